@@ -1,0 +1,166 @@
+#include "base/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { LARGEST_PIPED_FILE = 1 << 30, TEMPORARY_NAME_TRIES = 1000 };
+
+static Status fail_errno(Diag *diag, const char *verb, const char *path) {
+    char reason[128] = "unknown error";
+    Status status = errno == ENOMEM ? ERR_MEMORY : ERR_IO;
+    (void)strerror_r(errno, reason, sizeof reason);
+    diag_report(diag, status, "cannot %s %s: %s", verb, path, reason);
+    return status;
+}
+
+static bool read_stream(int descriptor, MappedFile *file) {
+    file->on_heap = true;
+    for (size_t capacity = 0;;) {
+        if (file->size == capacity) {
+            capacity = capacity ? 2 * capacity : 1 << 16;
+            errno = EFBIG;
+            char *larger = capacity > LARGEST_PIPED_FILE ? NULL : realloc(file->bytes, capacity);
+            if (!larger)
+                return false;
+            file->bytes = larger;
+        }
+        ssize_t got = read(descriptor, file->bytes + file->size, capacity - file->size);
+        if (got == 0 || (got < 0 && errno != EINTR))
+            return got == 0;
+        file->size += (size_t)max64(got, 0);
+    }
+}
+
+static bool map_descriptor(int descriptor, MappedFile *file) {
+    struct stat info;
+    if (fstat(descriptor, &info))
+        return false;
+    if (!S_ISREG(info.st_mode) || info.st_size == 0)
+        return read_stream(descriptor, file);
+    void *bytes = mmap(NULL, (size_t)info.st_size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, descriptor, 0);
+    if (bytes == MAP_FAILED)
+        return false;
+    *file = (MappedFile){bytes, (size_t)info.st_size, false};
+    return true;
+}
+
+Status file_map(const char *path, MappedFile *file, Diag *diag) {
+    *file = (MappedFile){0};
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0)
+        return fail_errno(diag, "open", path);
+    Status status = map_descriptor(descriptor, file) ? OK : fail_errno(diag, "read", path);
+    close(descriptor);
+    if (status != OK)
+        file_unmap(file);
+    return status;
+}
+
+void file_unmap(MappedFile *file) {
+    if (file->on_heap)
+        free(file->bytes);
+    else if (file->bytes)
+        munmap(file->bytes, file->size);
+    *file = (MappedFile){0};
+}
+
+bool path_is_folder(const char *path) {
+    struct stat info;
+    return !stat(path, &info) && S_ISDIR(info.st_mode);
+}
+
+bool path_exists(const char *path) {
+    return !access(path, F_OK);
+}
+
+char *path_join(const char *folder, const char *name) {
+    size_t length = strlen(folder), size = length + strlen(name) + 2;
+    char *path = malloc(size);
+    if (path)
+        snprintf(path, size, "%s%s%s", folder, length && folder[length - 1] != '/' ? "/" : "", name);
+    return path;
+}
+
+static bool write_parts(int descriptor, const Span *parts, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        for (size_t done = 0; done < parts[i].size;) {
+            ssize_t written = write(descriptor, (const char *)parts[i].bytes + done, parts[i].size - done);
+            if (written < 0 && errno != EINTR)
+                return false;
+            done += (size_t)max64(written, 0);
+        }
+    return true;
+}
+
+static int create_temporary(StagedFile *staged) {
+    size_t size = strlen(staged->path) + 48;
+    char *name = malloc(size);
+    for (int attempt = 0; name && attempt < TEMPORARY_NAME_TRIES; attempt++) {
+        snprintf(name, size, "%s.%ld-%d.partial", staged->path, (long)getpid(), attempt);
+        int descriptor = open(name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+        if (descriptor >= 0) {
+            staged->temporary = name;
+            return descriptor;
+        }
+        if (errno != EEXIST)
+            break;
+    }
+    free(name);
+    return -1;
+}
+
+/* A device or a pipe is written to directly, since a rename would replace it. A link is followed, and stays a link. */
+static int open_destination(const char *path, StagedFile *staged) {
+    struct stat old;
+    bool exists = !stat(path, &old);
+    if (exists && !S_ISREG(old.st_mode))
+        return open(path, O_WRONLY | O_CLOEXEC);
+    staged->path = exists ? realpath(path, NULL) : strdup(path);
+    int descriptor = staged->path ? create_temporary(staged) : -1;
+    if (descriptor >= 0 && exists)
+        (void)fchmod(descriptor, old.st_mode & 0777);
+    return descriptor;
+}
+
+Status file_stage(const char *path, const Span *parts, size_t count, StagedFile *staged, Diag *diag) {
+    *staged = (StagedFile){0};
+    int descriptor = open_destination(path, staged);
+    bool written =
+        descriptor >= 0 && write_parts(descriptor, parts, count) && !(staged->temporary && fsync(descriptor));
+    Status status = written ? OK : fail_errno(diag, "write", path);
+    if (descriptor >= 0 && close(descriptor) && status == OK)
+        status = fail_errno(diag, "write", path);
+    if (status != OK)
+        file_discard(staged);
+    return status;
+}
+
+Status file_commit(StagedFile *staged, Diag *diag) {
+    if (staged->temporary && rename(staged->temporary, staged->path))
+        return fail_errno(diag, "write", staged->path);
+    free(staged->temporary);
+    staged->temporary = NULL;
+    return OK;
+}
+
+void file_discard(StagedFile *staged) {
+    if (staged->temporary)
+        unlink(staged->temporary);
+    free(staged->temporary);
+    free(staged->path);
+    *staged = (StagedFile){0};
+}
+
+Status file_replace(const char *path, const Span *parts, size_t count, Diag *diag) {
+    StagedFile staged;
+    TRY(file_stage(path, parts, count, &staged, diag));
+    Status status = file_commit(&staged, diag);
+    file_discard(&staged);
+    return status;
+}

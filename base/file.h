@@ -1,0 +1,37 @@
+/* Whole files: mapped for reading, and replaced atomically. */
+#ifndef FUSE8_BASE_FILE_H
+#define FUSE8_BASE_FILE_H
+
+#include "base/diag.h"
+
+typedef struct MappedFile {
+    char *bytes; /* private: a write changes this copy and never the file */
+    size_t size;
+    bool on_heap; /* a pipe cannot be mapped, so it is read */
+} MappedFile;
+
+MUST_USE Status file_map(const char *path, MappedFile *file, Diag *diag);
+void file_unmap(MappedFile *file);
+
+bool path_is_folder(const char *path);
+bool path_exists(const char *path);
+char *path_join(const char *folder, const char *name); /* to be freed; NULL when out of memory */
+
+typedef struct Span {
+    const void *bytes;
+    size_t size;
+} Span;
+
+/* A complete file on disk beside its destination. Staging several and then committing them all means that a failure
+ * to write one touches none. */
+typedef struct StagedFile {
+    char *path, *temporary;
+} StagedFile;
+
+MUST_USE Status file_stage(const char *path, const Span *parts, size_t count, StagedFile *staged, Diag *diag);
+MUST_USE Status file_commit(StagedFile *staged, Diag *diag);
+void file_discard(StagedFile *staged); /* harmless after a commit */
+
+MUST_USE Status file_replace(const char *path, const Span *parts, size_t count, Diag *diag);
+
+#endif

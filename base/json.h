@@ -1,0 +1,12 @@
+/* JSON files, through Jansson. */
+#ifndef FUSE8_BASE_JSON_H
+#define FUSE8_BASE_JSON_H
+
+#include <jansson.h>
+
+#include "base/diag.h"
+
+/* The caller owns `object`. */
+MUST_USE Status json_read_object(const char *path, json_t **object, Diag *diag);
+
+#endif

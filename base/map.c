@@ -1,0 +1,76 @@
+#include "base/map.h"
+
+#include <string.h>
+
+typedef struct MapEntry {
+    const void *key; /* NULL in a free entry */
+    size_t length;
+    uint32_t hash;
+    int32_t value;
+} MapEntry;
+
+static uint32_t hash_bytes(const char *bytes, size_t length) {
+    uint64_t hash = length;
+    for (size_t i = 0; i < length; i += sizeof hash) {
+        uint64_t word = 0;
+        if (length - i >= sizeof word)
+            memcpy(&word, bytes + i, sizeof word);
+        else
+            memcpy(&word, bytes + i, length - i);
+        hash = (hash ^ word) * 0x9E3779B97F4A7C15U;
+        hash ^= hash >> 32;
+    }
+    return (uint32_t)hash;
+}
+
+static MapEntry *probe(const Map *map, const void *key, size_t length, uint32_t hash) {
+    for (size_t i = hash;; i++) {
+        MapEntry *entry = &map->entries[i & (map->capacity - 1)];
+        if (!entry->key || (entry->hash == hash && entry->length == length && !memcmp(entry->key, key, length)))
+            return entry;
+    }
+}
+
+static void grow(Arena *arena, Map *map) {
+    Map old = *map;
+    map->capacity = old.capacity ? 2 * old.capacity : 16;
+    map->entries = NEW(arena, MapEntry, map->capacity);
+    for (size_t i = 0; i < old.capacity; i++) {
+        const MapEntry *entry = &old.entries[i];
+        if (entry->key)
+            *probe(map, entry->key, entry->length, entry->hash) = *entry;
+    }
+}
+
+int32_t *map_slot(Arena *arena, Map *map, const void *key, size_t length) {
+    if (2 * map->count >= map->capacity)
+        grow(arena, map);
+    uint32_t hash = hash_bytes(key, length);
+    MapEntry *entry = probe(map, key, length, hash);
+    if (!entry->key) {
+        *entry = (MapEntry){arena_copy(arena, key, length, 1), length, hash, NONE};
+        map->count++;
+    }
+    return &entry->value;
+}
+
+int32_t *map_name_slot(Arena *arena, Map *map, const char *name) {
+    return map_slot(arena, map, name, strlen(name));
+}
+
+void map_clear(Map *map) {
+    /* Wiping a table that was once large would make every later clear slow. */
+    if (map->capacity > 16 * map->count + 64)
+        *map = (Map){0};
+    else if (map->count)
+        memset(map->entries, 0, map->capacity * sizeof *map->entries);
+    map->count = 0;
+}
+
+int32_t map_find_name(const Map *map, const char *name) {
+    if (!map->count)
+        return NONE;
+    size_t length = strlen(name);
+    const MapEntry *entry = probe(map, name, length, hash_bytes(name, length));
+    return entry->key ? entry->value : NONE;
+}

@@ -1,0 +1,46 @@
+#include "ir/attrs.h"
+
+#include <assert.h>
+
+#include "base/terms.h"
+#include "ir/ops.h"
+
+const char *const recipe_names[] = {"", "none", "delayed", "tensorwise", "rowwise", NULL};
+const char *const format_names[] = {"", "e4m3", "hybrid", NULL};
+const char *const accumulate_names[] = {"", "fast", "precise", NULL};
+const char *const parallel_names[] = {"", "column", "row", NULL};
+
+#define FIELD(name) #name, offsetof(Attrs, name)
+
+const AttrField attr_fields[] = {
+    {FIELD(role), ATTR_WORD, role_names},
+    {FIELD(fill), ATTR_WORD, fill_names},
+    {FIELD(frozen), ATTR_INTEGER},
+    {FIELD(index), ATTR_INTEGER},
+    {FIELD(of), ATTR_WORD, op_names},
+    {FIELD(value), ATTR_NUMBER},
+    {FIELD(eps), ATTR_NUMBER},
+    {FIELD(zero_centered), ATTR_INTEGER},
+    {FIELD(theta), ATTR_NUMBER},
+    {FIELD(inverse), ATTR_INTEGER},
+    {FIELD(heads), ATTR_INTEGER},
+    {FIELD(causal), ATTR_INTEGER},
+    {FIELD(window), ATTR_INTEGER},
+    {FIELD(scale), ATTR_NUMBER},
+    {FIELD(softcap), ATTR_NUMBER},
+    {FIELD(gemm), ATTR_WORD, gemm_role_names},
+    {FIELD(a_layout), ATTR_WORD, layout_names},
+    {FIELD(b_layout), ATTR_WORD, layout_names},
+    {FIELD(recipe), ATTR_WORD, recipe_names},
+    {FIELD(format), ATTR_WORD, format_names},
+    {FIELD(accumulate), ATTR_WORD, accumulate_names},
+    {FIELD(parallel), ATTR_WORD, parallel_names},
+    {FIELD(start), ATTR_EXTENT},
+    {FIELD(size), ATTR_EXTENT},
+    {FIELD(inner), ATTR_EXTENT},
+    {NULL},
+};
+
+enum { NUMBER_FIELDS = 5, OTHER_FIELDS = COUNT_OF(attr_fields) - 1 - NUMBER_FIELDS };
+static_assert(sizeof(Attrs) == NUMBER_FIELDS * sizeof(double) + OTHER_FIELDS * sizeof(int32_t),
+              "every field of Attrs is listed above, and there is no padding");

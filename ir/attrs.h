@@ -1,0 +1,52 @@
+/* The compile-time settings of a node. One flat struct serves every op, and zero means "not set". */
+#ifndef FUSE8_IR_ATTRS_H
+#define FUSE8_IR_ATTRS_H
+
+#include "base/polynomial.h"
+
+typedef enum Recipe { RECIPE_UNSET, RECIPE_NONE, RECIPE_DELAYED, RECIPE_TENSORWISE, RECIPE_ROWWISE } Recipe;
+typedef enum Format { FORMAT_UNSET, FORMAT_E4M3, FORMAT_HYBRID } Format;
+typedef enum Accumulate { ACCUMULATE_UNSET, ACCUMULATE_FAST, ACCUMULATE_PRECISE } Accumulate;
+typedef enum Parallel { PARALLEL_UNSET, PARALLEL_COLUMN, PARALLEL_ROW } Parallel;
+
+extern const char *const recipe_names[];
+extern const char *const format_names[];
+extern const char *const accumulate_names[];
+extern const char *const parallel_names[];
+
+/* Has no padding, so equal settings have equal bytes. */
+typedef struct Attrs {
+    double value;           /* a constant; a fill; the target of a scale */
+    double eps;             /* norms */
+    double theta;           /* rope_table */
+    double scale, softcap;  /* attention */
+    int32_t role;           /* TensorRole, of an input or output */
+    int32_t fill;           /* Fill, of an input or param */
+    int32_t frozen;         /* param */
+    int32_t index;          /* result */
+    int32_t of;             /* the Op that this one applies or differentiates */
+    int32_t zero_centered;  /* norms */
+    int32_t inverse;        /* rope */
+    int32_t heads;          /* attention */
+    int32_t causal, window; /* attention */
+    int32_t gemm;           /* GemmRole */
+    int32_t a_layout, b_layout;
+    int32_t recipe, format; /* matmul: what the spec asks for */
+    int32_t accumulate;
+    int32_t parallel;
+    Extent start, size, inner;
+} Attrs;
+
+typedef enum AttrKind { ATTR_NUMBER, ATTR_INTEGER, ATTR_WORD, ATTR_EXTENT } AttrKind;
+
+/* Describes a field, for the text form. */
+typedef struct AttrField {
+    const char *name;
+    size_t offset;
+    AttrKind kind;
+    const char *const *words;
+} AttrField;
+
+extern const AttrField attr_fields[]; /* ends with a NULL name */
+
+#endif

@@ -1,0 +1,110 @@
+#include "ir/build.h"
+
+Ref build_constant(Graph *g, double value) {
+    return graph_add(g, (Node){OP_CONSTANT, DTYPE_F32, .attrs.value = value});
+}
+
+Ref build_size(Graph *g, Extent size) {
+    return graph_add(g, (Node){OP_SIZE, DTYPE_F32, .attrs.size = size});
+}
+
+Ref build_unary(Graph *g, Op op, DType dtype, Ref x) {
+    return graph_add(g, (Node){op, dtype, {x}});
+}
+
+Ref build_cast(Graph *g, Ref x, DType dtype) {
+    return node_at(g, x)->dtype == dtype ? x : build_unary(g, OP_CAST, dtype, x);
+}
+
+Ref build_reshape(Graph *g, Ref x, Shape shape) {
+    const Node *node = node_at(g, x);
+    if (shape_equal(&node->shape, &shape))
+        return x;
+    if (node->op == OP_RESHAPE && shape_equal(&node_at(g, node->operands[0])->shape, &shape))
+        return node->operands[0];
+    return graph_add(g, (Node){OP_RESHAPE, node->dtype, {x}, shape});
+}
+
+/* The run of axes that ends just before `end`, over which `narrow` has size 1. */
+static int run_start(const Shape *narrow, int end) {
+    while (end > 0 && narrow->axes[end - 1] == EXTENT_ONE)
+        end--;
+    return end;
+}
+
+/* Gives x all the rows of `to`, unless it has a single row, which pointwise ops broadcast themselves. */
+static Ref repeat_rows(Graph *g, Ref x, const Shape *to) {
+    if (node_at(g, x)->rows == EXTENT_ONE)
+        return x;
+    Shape shape = shape_with_rank(&node_at(g, x)->shape, to->rank);
+    for (int end = to->rank - 1; end > 0 && x; end--) {
+        if (shape.axes[end - 1] == to->axes[end - 1])
+            continue;
+        int start = run_start(&shape, end);
+        Attrs attrs = {.size = shape_product(g->sizes, to, start, end),
+                       .inner = shape_product(g->sizes, &shape, end, to->rank - 1)};
+        for (int axis = start; axis < end; axis++)
+            shape.axes[axis] = to->axes[axis];
+        x = graph_add(g, (Node){OP_REPEAT_ROWS, node_at(g, x)->dtype, {x}, shape, attrs});
+    }
+    return x;
+}
+
+Ref build_binary(Graph *g, Op op, DType dtype, Ref a, Ref b) {
+    Shape shape;
+    if (a && b && shape_broadcast(&node_at(g, a)->shape, &node_at(g, b)->shape, &shape)) {
+        a = repeat_rows(g, a, &shape);
+        b = repeat_rows(g, b, &shape);
+    }
+    return graph_add(g, (Node){op, dtype, {a, b}});
+}
+
+Ref build_broadcast(Graph *g, Ref x, Shape shape, DType dtype) {
+    return graph_add(g, (Node){OP_BROADCAST, dtype, {x ? repeat_rows(g, x, &shape) : 0}, shape});
+}
+
+Ref build_zeros(Graph *g, Shape shape, DType dtype) {
+    return build_broadcast(g, build_constant(g, 0), shape, dtype);
+}
+
+Ref build_slice(Graph *g, Ref x, Extent start, Extent size) {
+    return graph_add(g, (Node){OP_SLICE, node_at(g, x)->dtype, {x}, .attrs = {.start = start, .size = size}});
+}
+
+/* A balanced tree, so that no element is copied more than log2(count) times. */
+Ref build_concat(Graph *g, const Ref *parts, int count, DType dtype) {
+    if (count == 1)
+        return parts[0];
+    Ref left = build_concat(g, parts, count / 2, dtype);
+    Ref right = build_concat(g, parts + count / 2, count - count / 2, dtype);
+    return graph_add(g, (Node){OP_CONCAT, dtype, {left, right}});
+}
+
+/* Sums x, seen as `shape`, over the axes from `start` up to `end`, none of which is the last. */
+static Ref sum_leading_axes(Graph *g, Ref x, const Shape *shape, int start, int end, DType dtype) {
+    Extent outer = shape_product(g->sizes, shape, 0, start), summed = shape_product(g->sizes, shape, start, end);
+    Extent inner = shape_product(g->sizes, shape, end, shape->rank);
+    if (outer == EXTENT_ONE)
+        return build_unary(g, OP_COLUMN_SUM, dtype, build_reshape(g, x, shape_2d(summed, inner)));
+    x = build_reshape(g, x, (Shape){3, {outer, summed, inner}});
+    return build_unary(g, OP_ROW_SUM, dtype, build_unary(g, OP_TRANSPOSE, node_at(g, x)->dtype, x));
+}
+
+Ref build_sum_to(Graph *g, Ref x, Shape shape, DType dtype) {
+    if (!x)
+        return 0;
+    Shape from = node_at(g, x)->shape, to = shape_with_rank(&shape, from.rank);
+    for (int end = from.rank; end > 0; end--) {
+        if (from.axes[end - 1] == to.axes[end - 1])
+            continue;
+        int start = end == from.rank ? end - 1 : run_start(&to, end);
+        Shape summed = from;
+        for (int axis = start; axis < end; axis++)
+            summed.axes[axis] = EXTENT_ONE;
+        DType result = shape_equal(&summed, &to) ? dtype : DTYPE_F32;
+        x = end == from.rank ? build_unary(g, OP_ROW_SUM, result, x)
+                             : sum_leading_axes(g, x, &from, start, end, result);
+        from = summed;
+    }
+    return build_cast(g, build_reshape(g, x, shape), dtype);
+}

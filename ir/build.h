@@ -1,0 +1,26 @@
+/* Short ways to add nodes, for the front end and the passes. Each returns 0 after an error, and takes 0 silently. */
+#ifndef FUSE8_IR_BUILD_H
+#define FUSE8_IR_BUILD_H
+
+#include "ir/graph.h"
+
+Ref build_constant(Graph *g, double value);
+Ref build_size(Graph *g, Extent size);
+Ref build_unary(Graph *g, Op op, DType dtype, Ref x);
+
+/* These add nothing where nothing would change. */
+Ref build_cast(Graph *g, Ref x, DType dtype);
+Ref build_reshape(Graph *g, Ref x, Shape shape);
+
+/* Both broadcast as NumPy does. */
+Ref build_binary(Graph *g, Op op, DType dtype, Ref a, Ref b);
+Ref build_broadcast(Graph *g, Ref x, Shape shape, DType dtype);
+
+Ref build_zeros(Graph *g, Shape shape, DType dtype);
+Ref build_slice(Graph *g, Ref x, Extent start, Extent size);
+Ref build_concat(Graph *g, const Ref *parts, int count, DType dtype);
+
+/* Undoes a broadcast: sums over the axes where `shape` is 1 or absent. Rounds to `dtype` once, at the end. */
+Ref build_sum_to(Graph *g, Ref x, Shape shape, DType dtype);
+
+#endif

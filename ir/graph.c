@@ -1,0 +1,123 @@
+#include "ir/graph.h"
+
+#include <stdlib.h>
+
+#include "ir/shapes.h"
+
+const char *const phase_names[] = {"rows", "core", "finish", NULL};
+
+Graph *graph_create(Arena *arena, Diag *diag) {
+    Graph *g = NEW(arena, Graph, 1);
+    *g = (Graph){arena, diag, sizes_create(arena), .cursor.stage = STAGE_FORWARD};
+    PUSH(arena, g->nodes, (Node){OP_NONE});
+    return g;
+}
+
+Graph *graph_clone(const Graph *g) {
+    Graph *copy = arena_copy(g->arena, g, 1, sizeof *g);
+    copy->nodes.items = arena_copy(g->arena, g->nodes.items, (size_t)g->nodes.count, sizeof(Node));
+    copy->nodes.capacity = g->nodes.count;
+    return copy;
+}
+
+Ref graph_add(Graph *g, Node node) {
+    for (int i = 0; i < op_info[node.op].required_operands; i++)
+        if (!node.operands[i] && g->diag->errors)
+            return 0;
+    node.loc = g->cursor.loc;
+    node.label = g->cursor.label;
+    node.stage = g->cursor.stage;
+    node.before = g->cursor.before;
+    if (!infer_shape(g, &node))
+        return 0;
+    PUSH(g->arena, g->nodes, node);
+    return g->nodes.count - 1;
+}
+
+void graph_cursor_at(Graph *g, Ref ref) {
+    const Node *node = node_at(g, ref);
+    g->cursor = (Cursor){node->loc, node->label, node->stage, node->before ? node->before : ref};
+}
+
+typedef struct Place {
+    int64_t key;
+    Ref ref;
+} Place;
+
+static int compare_places(const void *left, const void *right) {
+    const Place *a = left, *b = right;
+    return a->key != b->key ? (a->key < b->key ? -1 : 1) : a->ref - b->ref;
+}
+
+void graph_reorder(Graph *g, const bool *keep) {
+    int count = 1;
+    Place *places = NEW(g->arena, Place, g->nodes.count);
+    for (Ref ref = 1; ref < g->nodes.count; ref++) {
+        const Node *node = node_at(g, ref);
+        int64_t position = node->before ? 2 * (int64_t)node->before : 2 * (int64_t)ref + 1;
+        if (!keep || keep[ref])
+            places[count++] = (Place){((int64_t)node->stage << 32) + position, ref};
+    }
+    qsort(places + 1, (size_t)count - 1, sizeof *places, compare_places);
+
+    Ref *moved_to = NEW(g->arena, Ref, g->nodes.count);
+    for (int i = 1; i < count; i++)
+        moved_to[places[i].ref] = i;
+    for (Ref ref = 1; ref < g->nodes.count; ref++) {
+        Node *node = node_at(g, ref);
+        node->before = 0;
+        for (int i = 0; i < MAX_OPERANDS; i++)
+            node->operands[i] = moved_to[node->operands[i]];
+    }
+    /* Nodes are large, so they are permuted in place. Each swap puts one where it belongs. */
+    for (Ref ref = 1; ref < g->nodes.count; ref++)
+        while (moved_to[ref] && moved_to[ref] != ref) {
+            Ref to = moved_to[ref];
+            Node displaced = *node_at(g, to);
+            *node_at(g, to) = *node_at(g, ref);
+            *node_at(g, ref) = displaced;
+            moved_to[ref] = moved_to[to];
+            moved_to[to] = to;
+        }
+    g->nodes.count = count;
+    g->cursor = (Cursor){.stage = STAGE_FORWARD};
+}
+
+Ref graph_storage(const Graph *g, Ref ref) {
+    while (ref && node_class(node_at(g, ref)) == CLASS_VIEW)
+        ref = node_at(g, ref)->operands[0];
+    return ref;
+}
+
+bool node_does_work(const Node *node) {
+    return node_class(node) != CLASS_SOURCE && node_class(node) != CLASS_VIEW;
+}
+
+static bool completes_last(const Node *node) {
+    return node_class(node) == CLASS_COLUMN || node_class(node) == CLASS_LAYOUT;
+}
+
+Extent node_domain(const Graph *g, const Node *node) {
+    return completes_last(node) ? node_at(g, node->operands[0])->rows : node->rows;
+}
+
+bool node_streams_operand(const Graph *g, const Node *node, int operand) {
+    const Node *seen = node_at(g, node->operands[operand]);
+    const Node *stored = node_at(g, graph_storage(g, node->operands[operand]));
+    if (op_info[node->op].whole_operands >> operand & 1 || completes_last(stored))
+        return false;
+    if (node->op == OP_MATMUL) {
+        bool along_rows = operand == MATMUL_A || operand == MATMUL_A_SCALE;
+        if (!along_rows || node->attrs.a_layout != LAYOUT_K_INNER)
+            return false;
+    }
+    return stored->rows == node_domain(g, node) && stored->rows == seen->rows && stored->columns == seen->columns;
+}
+
+const char *node_label(const Node *node) {
+    return node->label ? node->label : op_names[node->op];
+}
+
+Phrase node_type_text(const Graph *g, const Node *node) {
+    return phrase("%s%s", dtype_names[node->dtype], shape_format(g->sizes, &node->shape).text);
+}

@@ -1,0 +1,99 @@
+/* The graph: a list of nodes, each of which is one value.
+ *
+ * Between passes the list is in order: by stage, and operands before their users. A pass appends nodes and redirects
+ * operands as it likes, then calls graph_reorder. */
+#ifndef FUSE8_IR_GRAPH_H
+#define FUSE8_IR_GRAPH_H
+
+#include "base/dtype.h"
+#include "ir/attrs.h"
+#include "ir/ops.h"
+#include "ir/sizes.h"
+
+/* The index of a node. Zero is no node: an operand left out, or the result of a failed build. */
+typedef int32_t Ref;
+
+enum { MAX_OPERANDS = 7 };
+
+/* The parts of one kernel, in the order in which they run. */
+typedef enum Phase {
+    PHASE_ROWS,   /* row by row; before a GEMM, its prologue */
+    PHASE_CORE,   /* a GEMM with its epilogue, attention or a scatter */
+    PHASE_FINISH, /* one row, once the reductions are complete */
+    PHASE_COUNT
+} Phase;
+
+extern const char *const phase_names[];
+
+typedef struct Node {
+    Op op;
+    DType dtype;
+    Ref operands[MAX_OPERANDS];
+    Shape shape;
+    Attrs attrs;
+    const char *name;  /* of a tensor; for a matmul, of the linear that it belongs to */
+    const char *label; /* the op of the language that this node came from */
+    Loc loc;
+    Extent rows, columns;
+    Stage stage;
+    int32_t region; /* the kernel, counted from 1; 0 before fusion and for nodes that do no work */
+    Phase phase;
+    Ref before; /* where graph_reorder puts a new node; 0 leaves it where it is */
+} Node;
+
+/* What a new node inherits. */
+typedef struct Cursor {
+    Loc loc;
+    const char *label;
+    Stage stage;
+    Ref before;
+} Cursor;
+
+typedef struct Graph {
+    Arena *arena;
+    Diag *diag;
+    Sizes *sizes;
+    VEC(Node) nodes;
+    Cursor cursor;
+    int region_count;
+} Graph;
+
+Graph *graph_create(Arena *arena, Diag *diag);
+Graph *graph_clone(const Graph *g); /* the two share their sizes */
+
+/* Valid until the next node is added. */
+static inline Node *node_at(const Graph *g, Ref ref) {
+    return &g->nodes.items[ref];
+}
+
+static inline OpClass node_class(const Node *node) {
+    return op_info[node->op].class;
+}
+
+/* Checks the node, infers its shape and appends it. On failure, reports at the cursor and returns 0. A required
+ * operand of 0 fails silently, so that one mistake gives one message. */
+Ref graph_add(Graph *g, Node node);
+
+/* Moves the cursor so that new nodes stand in for `ref`: just before it, with its position, label and stage. */
+void graph_cursor_at(Graph *g, Ref ref);
+
+/* Restores the order, and drops the nodes that `keep` does not mark, if it is given. Every Ref changes. */
+void graph_reorder(Graph *g, const bool *keep);
+
+/* The node that owns the bytes behind any views. */
+Ref graph_storage(const Graph *g, Ref ref);
+
+/* Whether the node costs a kernel, or a part of one. */
+bool node_does_work(const Node *node);
+
+/* The rows that a node's kernel walks over: for a reduction over rows or a change of layout, those of its operand. */
+Extent node_domain(const Graph *g, const Node *node);
+
+/* Whether row r of the node needs only row r of this operand as its producer makes it, so that a kernel can hand the
+ * rows over one at a time. */
+bool node_streams_operand(const Graph *g, const Node *node, int operand);
+
+const char *node_label(const Node *node);
+Phrase node_type_text(const Graph *g, const Node *node); /* "bf16[tokens, 256]" */
+
+#endif

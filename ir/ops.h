@@ -1,0 +1,41 @@
+/* What ops.def says of each op. */
+#ifndef FUSE8_IR_OPS_H
+#define FUSE8_IR_OPS_H
+
+#include "base/common.h"
+
+typedef enum Op {
+    OP_NONE,
+#define OP(id, ...) OP_##id,
+#include "ir/ops.def"
+    OP_COUNT
+} Op;
+
+/* Fusion looks at an op's class, never at the op. */
+typedef enum OpClass {
+    CLASS_SOURCE,      /* is already there: no work */
+    CLASS_VIEW,        /* its operand's bytes under another shape: no work */
+    CLASS_PROJECTION,  /* written by its operand's kernel */
+    CLASS_POINTWISE,   /* an element needs the same element of each operand, or a broadcast one */
+    CLASS_ROW,         /* a row needs the same whole row of each operand */
+    CLASS_COLUMN,      /* reduces over rows, so it is complete only after the last of them */
+    CLASS_LAYOUT,      /* turns rows into columns, so it is complete only after the last of them */
+    CLASS_CONTRACTION, /* a GEMM */
+    CLASS_ATTENTION,
+    CLASS_SCATTER,
+} OpClass;
+
+typedef struct OpInfo {
+    OpClass class;
+    int required_operands, max_operands;
+    unsigned whole_operands;
+} OpInfo;
+
+extern const OpInfo op_info[OP_COUNT];
+extern const char *const op_names[]; /* ends with NULL */
+
+/* Operand positions of the ops that have many. */
+enum { MATMUL_A, MATMUL_B, MATMUL_BIAS, MATMUL_A_SCALE, MATMUL_B_SCALE };
+enum { ATTEND_Q, ATTEND_K, ATTEND_V, ATTEND_OFFSETS, ATTEND_Y, ATTEND_LSE, ATTEND_DY };
+
+#endif

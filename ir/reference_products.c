@@ -1,0 +1,123 @@
+/* Reference loops for the ops that sum across two tensors: matmul and attention. */
+#include <math.h>
+
+#include "ir/reference_ops.h"
+#include "ir/shapes.h"
+
+static double gemm_element(Matrix m, Layout layout, int64_t depth, int64_t outer, int64_t k) {
+    switch (layout) {
+    case LAYOUT_K_INNER: return *at(m, outer, k);
+    case LAYOUT_K_OUTER: return *at(m, k, outer);
+    default: return *at(m, outer / PANEL_WIDTH * depth + k, outer % PANEL_WIDTH);
+    }
+}
+
+static double scale_at(Matrix scale, int64_t index) {
+    return !scale.data ? 1 : scale.data[scale.rows * scale.columns == 1 ? 0 : index];
+}
+
+void ref_matmul(Eval *e) {
+    int64_t depth = reference_size(e->reference, gemm_shape(e->reference->graph, e->node).k);
+    Matrix bias = e->in[MATMUL_BIAS];
+    FOR_ELEMENTS(e->out, r, c) {
+        double sum = 0;
+        for (int64_t k = 0; k < depth; k++)
+            sum += gemm_element(e->in[MATMUL_A], e->attrs->a_layout, depth, r, k) *
+                   gemm_element(e->in[MATMUL_B], e->attrs->b_layout, depth, c, k);
+        *at(e->out, r, c) = sum * scale_at(e->in[MATMUL_A_SCALE], r) * scale_at(e->in[MATMUL_B_SCALE], c) +
+                            (bias.data ? bias.data[c] : 0);
+    }
+}
+
+/* One head of one query, and the keys that it sees. */
+typedef struct Query {
+    int64_t row, head, size;
+    int64_t column, kv_column; /* where its head starts in q, and in k and v */
+    int64_t first_key, end_key;
+} Query;
+
+static bool offsets_fit(Matrix offsets, int64_t rows) {
+    for (int64_t i = 1; i < offsets.columns; i++)
+        if (offsets.data[i] < offsets.data[i - 1])
+            return false;
+    return offsets.columns && offsets.data[0] == 0 && offsets.data[offsets.columns - 1] == (double)rows;
+}
+
+static Query query_at(const Eval *e, int64_t row, int64_t head) {
+    Matrix q = e->in[ATTEND_Q], offsets = e->in[ATTEND_OFFSETS];
+    int64_t length = reference_size(e->reference, e->node->shape.axes[e->node->shape.rank - 2]);
+    int64_t size = q.columns / e->attrs->heads, sharing = q.columns / e->in[ATTEND_K].columns;
+    Query query = {
+        row, head, size, head * size, head / sharing * size, row - row % length, row - row % length + length};
+    for (int64_t i = 0; offsets.data && offsets.data[i] <= (double)row; i++) {
+        query.first_key = (int64_t)offsets.data[i];
+        query.end_key = (int64_t)offsets.data[i + 1];
+    }
+    if (e->attrs->causal)
+        query.end_key = row + 1;
+    if (e->attrs->window) {
+        query.first_key = max64(query.first_key, row - e->attrs->window + 1);
+        query.end_key = min64(query.end_key, row + e->attrs->window);
+    }
+    return query;
+}
+
+static double dot(const double *a, const double *b, int64_t count) {
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++)
+        sum += a[i] * b[i];
+    return sum;
+}
+
+static void add_scaled(double *sum, const double *x, double factor, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        sum[i] += factor * x[i];
+}
+
+static double score(const Eval *e, const Query *query, int64_t key) {
+    double cap = e->attrs->softcap;
+    double raw = e->attrs->scale * dot(at(e->in[ATTEND_Q], query->row, query->column),
+                                       at(e->in[ATTEND_K], key, query->kv_column), query->size);
+    return cap ? cap * tanh(raw / cap) : raw;
+}
+
+void ref_attention(Eval *e) {
+    if (e->in[ATTEND_OFFSETS].data && !offsets_fit(e->in[ATTEND_OFFSETS], e->out.rows)) {
+        e->fault = "offsets must rise from 0 to the number of tokens";
+        return;
+    }
+    Matrix lse = reference_matrix(e, e->out.rows, e->attrs->heads);
+    e->further[0] = lse.data;
+    FOR_ELEMENTS(lse, row, head) {
+        Query query = query_at(e, row, head);
+        double top = -INFINITY, sum = 0;
+        for (int64_t key = query.first_key; key < query.end_key; key++)
+            top = fmax(top, score(e, &query, key));
+        for (int64_t key = query.first_key; key < query.end_key; key++)
+            sum += exp(score(e, &query, key) - top);
+        *at(lse, row, head) = top + log(sum);
+        for (int64_t key = query.first_key; key < query.end_key; key++)
+            add_scaled(at(e->out, row, query.column), at(e->in[ATTEND_V], key, query.kv_column),
+                       exp(score(e, &query, key) - top) / sum, query.size);
+    }
+}
+
+void ref_attention_grad(Eval *e) {
+    Matrix k = e->in[ATTEND_K], v = e->in[ATTEND_V], lse = e->in[ATTEND_LSE];
+    Matrix dk = reference_matrix(e, k.rows, k.columns), dv = reference_matrix(e, k.rows, k.columns);
+    e->further[0] = dk.data;
+    e->further[1] = dv.data;
+    FOR_ELEMENTS(lse, row, head) {
+        Query query = query_at(e, row, head);
+        const double *dy = at(e->in[ATTEND_DY], row, query.column);
+        double along = dot(dy, at(e->in[ATTEND_Y], row, query.column), query.size);
+        for (int64_t key = query.first_key; key < query.end_key; key++) {
+            double s = score(e, &query, key), p = exp(s - *at(lse, row, head));
+            double slope = e->attrs->scale * (e->attrs->softcap ? 1 - pow(s / e->attrs->softcap, 2) : 1);
+            double ds = p * (dot(dy, at(v, key, query.kv_column), query.size) - along) * slope;
+            add_scaled(at(dv, key, query.kv_column), dy, p, query.size);
+            add_scaled(at(dk, key, query.kv_column), at(e->in[ATTEND_Q], row, query.column), ds, query.size);
+            add_scaled(at(e->out, row, query.column), at(k, key, query.kv_column), ds, query.size);
+        }
+    }
+}

@@ -1,0 +1,134 @@
+#include "ir/sizes.h"
+
+#include <string.h>
+
+Sizes *sizes_create(Arena *arena) {
+    Sizes *sizes = NEW(arena, Sizes, 1);
+    sizes->arena = arena;
+    extent_of(sizes, 0);
+    extent_of(sizes, 1);
+    return sizes;
+}
+
+Extent extent_intern(Sizes *sizes, const Polynomial *p) {
+    int32_t *slot = map_slot(sizes->arena, &sizes->index, p, sizeof *p);
+    if (*slot == NONE) {
+        *slot = sizes->extents.count;
+        PUSH(sizes->arena, sizes->extents, *p);
+    }
+    return *slot;
+}
+
+Extent extent_of(Sizes *sizes, int64_t value) {
+    Polynomial p = poly_constant(value);
+    return extent_intern(sizes, &p);
+}
+
+static Extent intern_result(Sizes *sizes, bool fits, const Polynomial *p) {
+    sizes->overflowed |= !fits;
+    return fits ? extent_intern(sizes, p) : EXTENT_ONE;
+}
+
+Extent extent_add(Sizes *sizes, Extent a, Extent b) {
+    Polynomial sum;
+    return intern_result(sizes, poly_add(&sizes->extents.items[a], &sizes->extents.items[b], 1, &sum), &sum);
+}
+
+Extent extent_sub(Sizes *sizes, Extent a, Extent b) {
+    Polynomial rest;
+    return intern_result(sizes, poly_add(&sizes->extents.items[a], &sizes->extents.items[b], -1, &rest), &rest);
+}
+
+Extent extent_mul(Sizes *sizes, Extent a, Extent b) {
+    if (a == EXTENT_ONE || b == EXTENT_ONE)
+        return a == EXTENT_ONE ? b : a;
+    Polynomial product;
+    return intern_result(sizes, poly_multiply(&sizes->extents.items[a], &sizes->extents.items[b], &product), &product);
+}
+
+Extent extent_div(Sizes *sizes, Extent a, Extent b) {
+    Polynomial quotient;
+    if (!poly_divide(&sizes->extents.items[a], &sizes->extents.items[b], &quotient))
+        return NONE;
+    return extent_intern(sizes, &quotient);
+}
+
+bool extent_is_constant(const Sizes *sizes, Extent e) {
+    return poly_is_constant(&sizes->extents.items[e]);
+}
+
+bool extent_never_negative(const Sizes *sizes, Extent e) {
+    for (int i = 0; i < MAX_TERMS; i++)
+        if (sizes->extents.items[e].terms[i].coefficient < 0)
+            return false;
+    return true;
+}
+
+int64_t extent_bound(const Sizes *sizes, Extent e) {
+    int64_t bound;
+    return poly_bound(&sizes->extents.items[e], sizes->bounds, &bound) ? bound : INT64_MAX;
+}
+
+Phrase extent_format(const Sizes *sizes, Extent e) {
+    return poly_format(&sizes->extents.items[e], sizes->dim_names);
+}
+
+Shape shape_2d(Extent rows, Extent columns) {
+    return (Shape){2, {rows, columns}};
+}
+
+bool shape_equal(const Shape *a, const Shape *b) {
+    return !memcmp(a, b, sizeof *a);
+}
+
+Extent shape_product(Sizes *sizes, const Shape *shape, int from, int to) {
+    Extent product = EXTENT_ONE;
+    for (int axis = from; axis < to; axis++)
+        product = extent_mul(sizes, product, shape->axes[axis]);
+    return product;
+}
+
+Extent shape_columns(const Shape *shape) {
+    return shape->rank ? shape->axes[shape->rank - 1] : EXTENT_ONE;
+}
+
+Shape shape_with_columns(Shape shape, Extent columns) {
+    shape.rank += shape.rank == 0;
+    shape.axes[shape.rank - 1] = columns;
+    return shape;
+}
+
+Shape shape_with_rank(const Shape *shape, int rank) {
+    Shape result = {rank};
+    for (int axis = 0, added = rank - shape->rank; axis < rank; axis++)
+        result.axes[axis] = axis < added ? EXTENT_ONE : shape->axes[axis - added];
+    return result;
+}
+
+bool shape_broadcast(const Shape *a, const Shape *b, Shape *result) {
+    int rank = (int)max64(a->rank, b->rank);
+    Shape left = shape_with_rank(a, rank), right = shape_with_rank(b, rank);
+    for (int axis = 0; axis < rank; axis++) {
+        if (left.axes[axis] == EXTENT_ONE)
+            left.axes[axis] = right.axes[axis];
+        else if (right.axes[axis] != EXTENT_ONE && right.axes[axis] != left.axes[axis])
+            return false;
+    }
+    *result = left;
+    return true;
+}
+
+bool shape_is_constant(const Sizes *sizes, const Shape *shape) {
+    for (int axis = 0; axis < shape->rank; axis++)
+        if (!extent_is_constant(sizes, shape->axes[axis]))
+            return false;
+    return true;
+}
+
+Phrase shape_format(const Sizes *sizes, const Shape *shape) {
+    Phrase out = {"["};
+    for (int axis = 0; axis < shape->rank; axis++)
+        phrase_append(&out, "%s%s", axis ? ", " : "", extent_format(sizes, shape->axes[axis]).text);
+    phrase_append(&out, "]");
+    return out;
+}

@@ -1,0 +1,48 @@
+/* A graph's run-time dims, and the table of the sizes made from them. */
+#ifndef FUSE8_IR_SIZES_H
+#define FUSE8_IR_SIZES_H
+
+#include "base/map.h"
+#include "base/polynomial.h"
+#include "base/terms.h"
+
+typedef struct Sizes {
+    Arena *arena;
+    int dim_count;
+    const char *dim_names[MAX_DIMS];
+    int64_t bounds[MAX_DIMS];
+    VEC(Polynomial) extents;
+    Map index;
+    bool overflowed; /* some arithmetic below gave up; the next new node reports it */
+} Sizes;
+
+typedef struct Shape {
+    int32_t rank;
+    Extent axes[MAX_RANK]; /* zero past the rank */
+} Shape;
+
+Sizes *sizes_create(Arena *arena);
+
+Extent extent_intern(Sizes *sizes, const Polynomial *p);
+Extent extent_of(Sizes *sizes, int64_t value);
+Extent extent_add(Sizes *sizes, Extent a, Extent b);
+Extent extent_sub(Sizes *sizes, Extent a, Extent b);
+Extent extent_mul(Sizes *sizes, Extent a, Extent b);
+Extent extent_div(Sizes *sizes, Extent a, Extent b); /* NONE unless exact */
+
+bool extent_is_constant(const Sizes *sizes, Extent e);
+bool extent_never_negative(const Sizes *sizes, Extent e);
+int64_t extent_bound(const Sizes *sizes, Extent e); /* the largest value; INT64_MAX on overflow */
+Phrase extent_format(const Sizes *sizes, Extent e);
+
+Shape shape_2d(Extent rows, Extent columns);
+bool shape_equal(const Shape *a, const Shape *b);
+Extent shape_product(Sizes *sizes, const Shape *shape, int from, int to);
+Extent shape_columns(const Shape *shape);                            /* the last axis; 1 for a scalar */
+Shape shape_with_columns(Shape shape, Extent columns);               /* a scalar becomes a vector */
+Shape shape_with_rank(const Shape *shape, int rank);                 /* adds leading axes of size 1 */
+bool shape_broadcast(const Shape *a, const Shape *b, Shape *result); /* as in NumPy; false if they do not fit */
+bool shape_is_constant(const Sizes *sizes, const Shape *shape);
+Phrase shape_format(const Sizes *sizes, const Shape *shape);
+
+#endif

@@ -1,0 +1,74 @@
+#include "ir/verify.h"
+
+#include "ir/shapes.h"
+
+static const char *check_operands(const Graph *g, Ref ref) {
+    const Node *node = node_at(g, ref);
+    if (ref > 1 && node->stage < node_at(g, ref - 1)->stage)
+        return "is out of stage order";
+    for (int i = 0; i < MAX_OPERANDS; i++) {
+        Ref operand = node->operands[i];
+        if (operand < 0 || operand >= ref)
+            return "reads a value before it is defined";
+        if (operand && (node_at(g, operand)->op == OP_OUTPUT || node_at(g, operand)->op == OP_ASSIGN))
+            return "reads a node that only writes";
+    }
+    return NULL;
+}
+
+static const char *check_type(const Graph *g, const Node *node) {
+    Node again = *node;
+    if (!infer_shape(g, &again) || !shape_equal(&again.shape, &node->shape))
+        return "breaks its shape rule";
+    bool moves_codes = node_class(node) == CLASS_VIEW || node_class(node) == CLASS_LAYOUT;
+    if (node->dtype > DTYPE_E5M2 || (dtype_is_fp8(node->dtype) && node->op != OP_QUANTIZE && !moves_codes))
+        return "has an element type that its op cannot give";
+    return NULL;
+}
+
+/* State is written in place, so the stage order is what puts every reader before the write. */
+static const char *check_state(const Graph *g, const Node *node, bool *written) {
+    if (node->op != OP_ASSIGN) {
+        for (int i = 0; i < MAX_OPERANDS; i++)
+            if (written[graph_storage(g, node->operands[i])])
+                return "reads state that is already overwritten";
+        return NULL;
+    }
+    if (node->stage != STAGE_UPDATE || written[node->operands[0]])
+        return "must be the one write to its state, in the update stage";
+    written[node->operands[0]] = true;
+    return NULL;
+}
+
+static const char *check_region(const Graph *g, const Node *node) {
+    if (node->region < 0 || node->region > g->region_count || (node->region > 0) != node_does_work(node))
+        return "must have a region exactly if it does work";
+    for (int i = 0; i < MAX_OPERANDS && node->region; i++) {
+        const Node *from = node_at(g, graph_storage(g, node->operands[i]));
+        if (from->region > node->region || (from->region == node->region && from->phase > node->phase))
+            return "runs before its operand";
+        if (from->region != node->region || node->op == OP_RESULT)
+            continue;
+        bool waits_for_all_rows = node->phase == PHASE_FINISH && from->phase != PHASE_FINISH;
+        if (from->stage != node->stage || !(waits_for_all_rows || node_streams_operand(g, node, i)))
+            return "shares a region with an operand that is not ready row by row";
+    }
+    return NULL;
+}
+
+Status graph_verify(const Graph *g, const char *after) {
+    bool *written = NEW(g->arena, bool, g->nodes.count);
+    for (Ref ref = 1; ref < g->nodes.count; ref++) {
+        const Node *node = node_at(g, ref);
+        const char *breach = check_operands(g, ref);
+        breach = breach ? breach : check_type(g, node);
+        breach = breach ? breach : check_state(g, node, written);
+        breach = breach || !g->region_count ? breach : check_region(g, node);
+        if (breach) {
+            diag_report(g->diag, ERR_INTERNAL, "internal error after %s: %%%d (%s, from line %d) %s", after, ref,
+                        op_names[node->op], node->loc.line, breach);
+            return g->diag->status = ERR_INTERNAL;
+        }
+    }
+    return OK;
+}
