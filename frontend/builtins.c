@@ -1,0 +1,385 @@
+/* The ops of the language, each as a few nodes of the IR. Most checks of shape are the IR's own. */
+#include <math.h>
+#include <string.h>
+
+#include "frontend/elaborator.h"
+#include "ir/build.h"
+
+enum { MAX_PARAMETERS = 10 };
+
+typedef struct Call {
+    Elaborator *e;
+    Graph *g;
+    Loc loc;
+    Op op;
+    const char *const *names;
+    Value args[MAX_PARAMETERS];
+    bool failed; /* set by the getters below, which then return a harmless value */
+} Call;
+
+static Value argument(const Call *c, const char *name) {
+    return c->args[names_find(c->names, name)];
+}
+
+static bool given(const Call *c, const char *name) {
+    return argument(c, name).kind != VALUE_ABSENT;
+}
+
+static bool given_as(Call *c, const char *name, ValueKind kind) {
+    if (!given(c, name))
+        return false;
+    bool valid = as_kind(c->e, argument(c, name), kind, name);
+    c->failed |= !valid;
+    return valid;
+}
+
+static Ref tensor(Call *c, const char *name) {
+    return given_as(c, name, VALUE_TENSOR) ? argument(c, name).tensor : 0;
+}
+
+static bool flag(Call *c, const char *name, bool otherwise) {
+    return given_as(c, name, VALUE_BOOL) ? argument(c, name).integer : otherwise;
+}
+
+static double number(Call *c, const char *name, double otherwise) {
+    c->failed |= given(c, name) && !as_number(c->e, argument(c, name), name, &otherwise);
+    return otherwise;
+}
+
+static void require(Call *c, bool condition, const char *name, const char *what) {
+    Value value = argument(c, name);
+    if (!condition && given(c, name) && value.kind != VALUE_ERROR)
+        fail_at(c->e, value.loc, "%s must be %s, but it is %s", name, what, describe(c->e, value).text);
+    c->failed |= !condition && given(c, name);
+}
+
+static int32_t count(Call *c, const char *name) {
+    int64_t value = given_as(c, name, VALUE_INTEGER) ? argument(c, name).integer : 0;
+    require(c, value > 0 && value <= INT32_MAX, name, "positive and fit in 32 bits");
+    return (int32_t)(value & INT32_MAX);
+}
+
+/* A copy, because adding a node can move the others. */
+static Node node_of(const Call *c, Ref ref) {
+    return *node_at(c->g, ref);
+}
+
+#define TYPE(ref) node_type_text(c->g, node_at(c->g, ref)).text
+#define REFUSE(format, ...) fail_at(c->e, c->loc, "%s: " format, c->g->cursor.label, __VA_ARGS__)
+
+static Value add(const Call *c, Node node) {
+    return tensor_value(c->failed ? 0 : graph_add(c->g, node));
+}
+
+/* FP8 state is named after the weight. A weight that is computed is traced back to the tensor that it comes from. */
+static const char *site_name(const Call *c, Ref weight) {
+    for (const Node *node; (node = node_at(c->g, weight))->operands[0];) {
+        Op first = node_at(c->g, node->operands[0])->op;
+        weight = node->operands[first == OP_CONSTANT || first == OP_SIZE];
+    }
+    const char *name = node_at(c->g, weight)->name ? node_at(c->g, weight)->name : "linear";
+    int32_t *uses = map_name_slot(c->e->arena, &c->e->site_counts, name);
+    *uses = *uses == NONE ? 1 : *uses + 1;
+    return *uses == 1 ? name : arena_format(c->e->arena, "%s#%d", name, *uses);
+}
+
+static Value call_linear(Call *c) {
+    Ref x = tensor(c, "x"), w = tensor(c, "w"), bias = tensor(c, "bias");
+    Precision precision = c->e->frame ? c->e->frame->precision : (Precision){0};
+    int parallel = PARALLEL_UNSET;
+    c->failed |= !as_precision(c->e, &c->args[names_find(c->names, "recipe")], &precision);
+    c->failed |= !as_word(c->e, argument(c, "parallel"), "parallel", parallel_names, &parallel);
+    if (c->failed)
+        return tensor_value(0);
+    Node input = node_of(c, x), weight = node_of(c, w);
+    if (weight.shape.rank != 2 || input.shape.rank == 0 || weight.columns != input.columns)
+        return REFUSE("x is %s, so the weight must be [out, %s], but it is %s", TYPE(x),
+                      extent_format(c->g->sizes, input.columns).text, TYPE(w));
+    Attrs attrs = {.recipe = precision.recipe,
+                   .format = precision.format,
+                   .accumulate = precision.accumulate,
+                   .parallel = parallel};
+    Ref rows = build_reshape(c->g, x, shape_2d(input.rows, input.columns));
+    Ref y = graph_add(c->g, (Node){OP_MATMUL, input.dtype, {rows, w, bias}, .attrs = attrs, .name = site_name(c, w)});
+    return tensor_value(build_reshape(c->g, y, shape_with_columns(input.shape, weight.rows)));
+}
+
+static Value call_norm(Call *c) {
+    Ref x = tensor(c, "x"), gain = tensor(c, "gain"), bias = c->op == OP_LAYERNORM ? tensor(c, "bias") : 0;
+    Attrs attrs = {.eps = number(c, "eps", 1e-5), .zero_centered = flag(c, "zero_centered", false)};
+    require(c, attrs.eps >= 0, "eps", "zero or more");
+    return add(c, (Node){c->op, node_of(c, x).dtype, {x, gain, bias}, .attrs = attrs});
+}
+
+static Value call_unary(Call *c) {
+    Ref x = tensor(c, "x");
+    return add(c, (Node){c->op, node_of(c, x).dtype, {x}});
+}
+
+/* These also take a number, as in `scale = 1 / sqrt(size)`. */
+static Value call_function(Call *c) {
+    ValueKind kind = argument(c, "x").kind;
+    if (kind != VALUE_INTEGER && kind != VALUE_FLOAT)
+        return call_unary(c);
+    double x = number(c, "x", 0), y = c->op == OP_SQRT ? sqrt(x) : c->op == OP_LOG ? log(x) : exp(x);
+    return isfinite(y) ? (Value){VALUE_FLOAT, .number = y} : REFUSE("the result for %g is not a finite number", x);
+}
+
+static Value call_gated(Call *c) {
+    Ref x = tensor(c, "x");
+    return add(c, (Node){OP_GATED, node_of(c, x).dtype, {x}, .attrs.of = c->op});
+}
+
+/* Nothing divided by nothing is 0 here, so that an empty batch has a finite mean. */
+static Ref divide_by_count(Graph *g, Ref total, Ref count, DType dtype) {
+    Ref divisor = build_binary(g, OP_POSITIVE_OR, DTYPE_F32, count, build_constant(g, 1));
+    return build_binary(g, OP_DIV, dtype, total, divisor);
+}
+
+static Value call_reduce(Call *c) {
+    Ref x = tensor(c, "x");
+    int64_t axis = given_as(c, "axis", VALUE_INTEGER) ? argument(c, "axis").integer : -1;
+    if (c->failed)
+        return tensor_value(0);
+    Node input = node_of(c, x);
+    if (axis < -input.shape.rank || axis >= input.shape.rank)
+        return REFUSE("%s has no axis %lld", TYPE(x), (long long)axis);
+    if (!dtype_is_float(input.dtype))
+        return REFUSE("needs a float tensor, but got %s; convert it with cast(x, f32)", TYPE(x));
+    Shape shape = input.shape;
+    Extent *reduced = &shape.axes[axis < 0 ? axis + shape.rank : axis], size = *reduced;
+    *reduced = EXTENT_ONE;
+    if (c->op == OP_ADD)
+        return tensor_value(build_sum_to(c->g, x, shape, input.dtype));
+    Ref total = build_sum_to(c->g, x, shape, DTYPE_F32);
+    if (size != EXTENT_ZERO && extent_is_constant(c->g->sizes, size))
+        return tensor_value(build_binary(c->g, OP_DIV, input.dtype, total, build_size(c->g, size)));
+    return tensor_value(divide_by_count(c->g, total, build_size(c->g, size), input.dtype));
+}
+
+static Value call_cast(Call *c) {
+    Ref x = tensor(c, "x");
+    bool valid = given_as(c, "type", VALUE_DTYPE) && x;
+    return tensor_value(valid ? build_cast(c->g, x, argument(c, "type").dtype) : 0);
+}
+
+static Value call_reshape(Call *c) {
+    Ref x = tensor(c, "x");
+    if (!given_as(c, "shape", VALUE_LIST) || c->failed)
+        return tensor_value(0);
+    Value list = argument(c, "shape");
+    Value *sizes = arena_copy(c->e->arena, list.items, (size_t)list.count, sizeof *sizes);
+    list.items = sizes;
+    int open_axis = NONE;
+    for (int axis = 0; axis < list.count && open_axis == NONE; axis++)
+        if (sizes[axis].kind == VALUE_INTEGER && sizes[axis].integer == -1)
+            sizes[open_axis = axis].integer = 1;
+    Shape shape;
+    if (!as_shape(c->e, list, &shape))
+        return tensor_value(0);
+    if (open_axis != NONE) {
+        Node input = node_of(c, x);
+        Extent known = shape_product(c->g->sizes, &shape, 0, shape.rank);
+        shape.axes[open_axis] = extent_div(c->g->sizes, extent_mul(c->g->sizes, input.rows, input.columns), known);
+        if (shape.axes[open_axis] == NONE)
+            return REFUSE("no size for -1 fits: the elements of %s are not a multiple of %s", TYPE(x),
+                          extent_format(c->g->sizes, known).text);
+    }
+    return tensor_value(build_reshape(c->g, x, shape));
+}
+
+static Value call_split(Call *c) {
+    Ref x = tensor(c, "x");
+    if (!given_as(c, "sizes", VALUE_LIST) || c->failed)
+        return tensor_value(0);
+    Value list = argument(c, "sizes");
+    Extent *sizes = NEW(c->e->arena, Extent, list.count), total = EXTENT_ZERO;
+    for (int i = 0; i < list.count; i++) {
+        if (!as_extent(c->e, list.items[i], "a size", &sizes[i]))
+            return tensor_value(0);
+        total = extent_add(c->g->sizes, total, sizes[i]);
+    }
+    if (total != node_of(c, x).columns)
+        return REFUSE("the sizes add up to %s, but x is %s", extent_format(c->g->sizes, total).text, TYPE(x));
+    Value *parts = NEW(c->e->arena, Value, list.count);
+    Extent start = EXTENT_ZERO;
+    for (int i = 0; i < list.count; i++) {
+        parts[i] = tensor_value(build_slice(c->g, x, start, sizes[i]));
+        start = extent_add(c->g->sizes, start, sizes[i]);
+    }
+    return list.count == 1 ? parts[0] : (Value){VALUE_LIST, .items = parts, .count = list.count};
+}
+
+static Value call_concat(Call *c) {
+    Value list = c->args[0];
+    Ref *parts = NEW(c->e->arena, Ref, list.count);
+    for (int i = 0; i < list.count; i++) {
+        c->failed |= !as_kind(c->e, list.items[i], VALUE_TENSOR, "an argument of concat");
+        parts[i] = list.items[i].tensor;
+    }
+    if (!list.count)
+        return REFUSE("needs %s", "at least one tensor");
+    return tensor_value(c->failed ? 0 : build_concat(c->g, parts, list.count, node_of(c, parts[0]).dtype));
+}
+
+/* Views an i32 for each row of x as a column beside x. */
+static Ref index_column(Call *c, const char *name, Ref x) {
+    Ref indices = tensor(c, name);
+    if (c->failed)
+        return 0;
+    Node index = node_of(c, indices);
+    Shape column = shape_with_columns(node_of(c, x).shape, EXTENT_ONE), leading = column;
+    leading.axes[--leading.rank] = 0;
+    if (index.dtype == DTYPE_I32 && shape_equal(&index.shape, &leading))
+        return build_reshape(c->g, indices, column);
+    REFUSE("%s must be i32%s, one for each row of %s, but it is %s", name, shape_format(c->g->sizes, &leading).text,
+           TYPE(x), TYPE(indices));
+    c->failed = true;
+    return 0;
+}
+
+static Value call_rope(Call *c) {
+    Ref x = tensor(c, "x");
+    int32_t heads = count(c, "heads");
+    double theta = number(c, "theta", 10000);
+    require(c, theta > 0, "theta", "positive");
+    Ref positions = given(c, "positions") ? index_column(c, "positions", x) : 0;
+    if (c->failed)
+        return tensor_value(0);
+    Node input = node_of(c, x);
+    Extent size = extent_div(c->g->sizes, input.columns, extent_of(c->g->sizes, heads));
+    if (input.shape.rank < 2)
+        return REFUSE("x must be [batch, seq, heads * size] or [tokens, heads * size], but it is %s", TYPE(x));
+    if (size == NONE)
+        return REFUSE("x is %s, which does not split into %d heads", TYPE(x), heads);
+    if (!positions)
+        positions =
+            graph_add(c->g, (Node){OP_POSITIONS, DTYPE_I32, .shape = shape_with_columns(input.shape, EXTENT_ONE),
+                                   .attrs.size = input.shape.axes[input.shape.rank - 2]});
+    Ref table = graph_add(c->g, (Node){OP_ROPE_TABLE, DTYPE_F32, {positions}, .attrs = {.theta = theta, .size = size}});
+    return add(c, (Node){OP_ROPE, input.dtype, {x, table}});
+}
+
+static Value call_attention(Call *c) {
+    Node node = {OP_ATTENTION};
+    node.operands[ATTEND_Q] = tensor(c, "q");
+    node.operands[ATTEND_K] = tensor(c, "k");
+    node.operands[ATTEND_V] = tensor(c, "v");
+    node.operands[ATTEND_OFFSETS] = tensor(c, "offsets");
+    node.attrs.heads = count(c, "heads");
+    node.attrs.window = count(c, "window");
+    node.attrs.causal = flag(c, "causal", true);
+    node.attrs.softcap = number(c, "softcap", 0);
+    require(c, node.attrs.softcap > 0, "softcap", "positive");
+    Node q = node_of(c, node.operands[ATTEND_Q]);
+    node.dtype = q.dtype;
+    double size = (double)max64(extent_bound(c->g->sizes, q.columns) / max64(node.attrs.heads, 1), 1);
+    node.attrs.scale = number(c, "scale", 1 / sqrt(size));
+    return add(c, node);
+}
+
+static Value call_embedding(Call *c) {
+    Ref ids = tensor(c, "ids"), table = tensor(c, "table");
+    if (c->failed)
+        return tensor_value(0);
+    Shape column = node_of(c, ids).shape;
+    if (node_of(c, ids).dtype != DTYPE_I32 || column.rank == MAX_RANK)
+        return REFUSE("ids must be i32, with fewer than %d axes, but it is %s", MAX_RANK, TYPE(ids));
+    column.axes[column.rank++] = EXTENT_ONE;
+    ids = build_reshape(c->g, ids, column);
+    return add(c, (Node){OP_EMBEDDING, node_of(c, table).dtype, {ids, table}});
+}
+
+static Value call_cross_entropy(Call *c) {
+    enum { MEAN, SUM };
+    int reduction = MEAN;
+    c->failed |=
+        !as_word(c->e, argument(c, "reduction"), "reduction", (const char *const[]){"mean", "sum", NULL}, &reduction);
+    Ref logits = tensor(c, "logits"), labels = index_column(c, "labels", logits);
+    if (c->failed)
+        return tensor_value(0);
+    Ref losses = graph_add(c->g, (Node){OP_CROSS_ENTROPY, DTYPE_F32, {logits, labels}});
+    Ref total = build_sum_to(c->g, losses, (Shape){0}, DTYPE_F32);
+    if (reduction == SUM)
+        return tensor_value(total);
+    Ref counted = build_sum_to(c->g, build_unary(c->g, OP_COUNTED, DTYPE_F32, labels), (Shape){0}, DTYPE_F32);
+    return tensor_value(divide_by_count(c->g, total, counted, DTYPE_F32));
+}
+
+typedef struct Builtin {
+    const char *name;
+    Value (*build)(Call *);
+    Op op;
+    int required, positional;
+    const char *parameters[MAX_PARAMETERS + 1]; /* none: any number of arguments, passed on as one list */
+} Builtin;
+
+static const Builtin builtins[] = {
+    {"linear", call_linear, OP_MATMUL, 2, 3, {"x", "w", "bias", "parallel", "recipe", "format", "accumulate"}},
+    {"rmsnorm", call_norm, OP_RMSNORM, 2, 2, {"x", "gain", "eps", "zero_centered"}},
+    {"layernorm", call_norm, OP_LAYERNORM, 3, 3, {"x", "gain", "bias", "eps", "zero_centered"}},
+    {"gelu", call_unary, OP_GELU, 1, 1, {"x"}},
+    {"gelu_tanh", call_unary, OP_GELU_TANH, 1, 1, {"x"}},
+    {"silu", call_unary, OP_SILU, 1, 1, {"x"}},
+    {"relu", call_unary, OP_RELU, 1, 1, {"x"}},
+    {"tanh", call_unary, OP_TANH, 1, 1, {"x"}},
+    {"sigmoid", call_unary, OP_SIGMOID, 1, 1, {"x"}},
+    {"softmax", call_unary, OP_SOFTMAX, 1, 1, {"x"}},
+    {"stop_gradient", call_unary, OP_STOP_GRADIENT, 1, 1, {"x"}},
+    {"transpose", call_unary, OP_TRANSPOSE, 1, 1, {"x"}},
+    {"exp", call_function, OP_EXP, 1, 1, {"x"}},
+    {"log", call_function, OP_LOG, 1, 1, {"x"}},
+    {"sqrt", call_function, OP_SQRT, 1, 1, {"x"}},
+    {"swiglu", call_gated, OP_SILU, 1, 1, {"x"}},
+    {"geglu", call_gated, OP_GELU, 1, 1, {"x"}},
+    {"sum", call_reduce, OP_ADD, 1, 2, {"x", "axis"}},
+    {"mean", call_reduce, OP_DIV, 1, 2, {"x", "axis"}},
+    {"cast", call_cast, OP_CAST, 2, 2, {"x", "type"}},
+    {"reshape", call_reshape, OP_RESHAPE, 2, 2, {"x", "shape"}},
+    {"split", call_split, OP_SLICE, 2, 2, {"x", "sizes"}},
+    {"concat", call_concat, OP_CONCAT},
+    {"rope", call_rope, OP_ROPE, 2, 2, {"x", "heads", "theta", "positions"}},
+    {"attention",
+     call_attention,
+     OP_ATTENTION,
+     4,
+     4,
+     {"q", "k", "v", "heads", "causal", "scale", "window", "softcap", "offsets"}},
+    {"embedding", call_embedding, OP_EMBEDDING, 2, 2, {"ids", "table"}},
+    {"cross_entropy", call_cross_entropy, OP_CROSS_ENTROPY, 2, 2, {"logits", "labels", "reduction"}},
+};
+
+static const Builtin *find_builtin(const char *name) {
+    for (int i = 0; i < COUNT_OF(builtins); i++)
+        if (!strcmp(builtins[i].name, name))
+            return &builtins[i];
+    return NULL;
+}
+
+bool is_builtin(const char *name) {
+    return find_builtin(name) != NULL;
+}
+
+void guess_builtins(Guess *guess) {
+    for (int i = 0; i < COUNT_OF(builtins); i++)
+        guess_consider(guess, builtins[i].name);
+}
+
+static Value evaluate_variadic(Elaborator *e, const Expr *call) {
+    for (int i = 0; i < call->items.count; i++)
+        if (call->items.items[i]->keyword)
+            return fail_at(e, call->items.items[i]->keyword->loc, "%s takes no named arguments", call->text);
+    return evaluate(e, &(Expr){EXPR_LIST, call->loc, .items = call->items});
+}
+
+Value call_builtin(Elaborator *e, const Expr *call) {
+    const Builtin *builtin = find_builtin(call->text);
+    Call c = {e, e->g, call->loc, builtin->op, builtin->parameters};
+    bool bound = *c.names ? bind_arguments(e, call, c.names, builtin->required, builtin->positional, c.args)
+                          : (c.args[0] = evaluate_variadic(e, call)).kind == VALUE_LIST;
+    if (!bound)
+        return (Value){VALUE_ERROR};
+    e->g->cursor.loc = call->loc;
+    e->g->cursor.label = builtin->name;
+    return builtin->build(&c);
+}

@@ -1,0 +1,121 @@
+/* Elaboration runs a spec at compile time: numbers are computed, loops unrolled and layers inlined, and what is done
+ * to tensors becomes the graph.
+ *
+ * A mistake is reported once and yields VALUE_ERROR, which everything else accepts in silence, so one run finds many
+ * mistakes and none of their echoes. */
+#ifndef FUSE8_FRONTEND_ELABORATOR_H
+#define FUSE8_FRONTEND_ELABORATOR_H
+
+#include "frontend/ast.h"
+#include "frontend/frontend.h"
+
+typedef enum ValueKind {
+    VALUE_ERROR,
+    VALUE_ABSENT, /* an optional argument that was not given */
+    VALUE_INTEGER,
+    VALUE_FLOAT,
+    VALUE_BOOL,
+    VALUE_STRING,
+    VALUE_DTYPE,
+    VALUE_SIZE, /* an integer that depends on a dim */
+    VALUE_TENSOR,
+    VALUE_LIST,
+} ValueKind;
+
+typedef struct Value {
+    ValueKind kind;
+    Loc loc; /* of the expression that gave it */
+    union {
+        int64_t integer; /* also a bool */
+        double number;
+        const char *string;
+        DType dtype;
+        Extent size;
+        Ref tensor;
+        struct {
+            const struct Value *items;
+            int count;
+        };
+    };
+} Value;
+
+typedef struct Binding {
+    const char *name;
+    Value value;
+} Binding;
+
+typedef struct Scope {
+    VEC(Binding) bindings;
+    Map index;
+} Scope;
+
+/* What a layer call or a linear asks for. Unset fields are inherited. */
+typedef struct Precision {
+    Recipe recipe;
+    Format format;
+    Accumulate accumulate;
+} Precision;
+
+/* One call of a layer. */
+typedef struct Frame {
+    const Stmt *layer;
+    const char *prefix; /* of its parameters' names */
+    Precision precision;
+    Scope locals;
+} Frame;
+
+typedef struct Elaborator {
+    Arena *arena;
+    Graph *g;
+    Diag *diag;
+    Scope globals;
+    Stmts layers;
+    Map layer_index;
+    Map tensor_lines;    /* the line that claimed each tensor name */
+    Map site_counts;     /* how many linears are named after each weight */
+    uint32_t known_dims; /* those that the entry's inputs determine */
+    Frame *frame;        /* NULL at the top level */
+    int depth;
+    int64_t steps;
+    bool stopped; /* a limit was reached */
+} Elaborator;
+
+/* values.c. A conversion reports a value of the wrong kind, as "`what` must be ...", and returns false. */
+Value fail_at(Elaborator *e, Loc loc, const char *format, ...) PRINTF_LIKE(3);
+Phrase describe(const Elaborator *e, Value value);
+Value tensor_value(Ref tensor);
+Value size_value(const Elaborator *e, Extent size);
+bool as_kind(Elaborator *e, Value value, ValueKind kind, const char *what);
+bool as_number(Elaborator *e, Value value, const char *what, double *number);
+bool as_extent(Elaborator *e, Value value, const char *what, Extent *extent);
+bool as_shape(Elaborator *e, Value list, Shape *shape);
+bool as_word(Elaborator *e, Value value, const char *what, const char *const *words, int *index); /* keeps if absent */
+bool as_precision(Elaborator *e, const Value *recipe_format_accumulate, Precision *precision);
+const Value *scope_find(const Scope *scope, const char *name);
+void scope_bind(Elaborator *e, Scope *scope, const char *name, Value value);
+
+/* operators.c */
+Value apply_unary(Elaborator *e, const Expr *expr, Value x);
+Value apply_binary(Elaborator *e, const Expr *expr, Value a, Value b);
+
+/* expressions.c */
+Value evaluate(Elaborator *e, const Expr *expr);
+bool within_limits(Elaborator *e, Loc loc);
+
+/* Evaluates a call's arguments into `values`, one for each of `names`. The first `positional` may be given by
+ * position, and the first `required` must be given. */
+bool bind_arguments(Elaborator *e, const Expr *call, const char *const *names, int required, int positional,
+                    Value *values);
+
+/* layers.c */
+Value call_layer(Elaborator *e, const Stmt *layer, const Expr *call);
+Value run_layer(Elaborator *e, Frame *frame);
+bool evaluate_type(Elaborator *e, const Expr *type, Node *node);
+bool claim_tensor_name(Elaborator *e, const char *name, Loc loc);
+
+/* builtins.c */
+bool is_builtin(const char *name);
+Value call_builtin(Elaborator *e, const Expr *call);
+void guess_builtins(Guess *guess);
+
+#endif

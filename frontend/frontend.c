@@ -1,0 +1,218 @@
+/* The top level of a spec: consts and dims with their overrides, and the entry layer. */
+#include <errno.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "frontend/elaborator.h"
+
+Status spec_text_from_bytes(Arena *arena, const char *file, const char *bytes, size_t size, const char **text,
+                            Diag *diag) {
+    if (size >= 2 && (!memcmp(bytes, "\xFF\xFE", 2) || !memcmp(bytes, "\xFE\xFF", 2)))
+        return FAIL(diag, ERR_FORMAT, "%s is saved as UTF-16; save it as UTF-8", file);
+    if (memchr(bytes, '\0', (size_t)min64((int64_t)size, MAX_SPEC_BYTES)))
+        return FAIL(diag, ERR_FORMAT, "%s is a binary file, not a spec or a plan", file);
+    if (size > MAX_SPEC_BYTES)
+        return FAIL(diag, ERR_FORMAT, "%s is past the limit of %d MiB for a spec", file, MAX_SPEC_BYTES >> 20);
+    size_t mark = size >= 3 && !memcmp(bytes, "\xEF\xBB\xBF", 3) ? 3 : 0;
+    *text = arena_string(arena, bytes + mark, size - mark);
+    return OK;
+}
+
+static void bind_predefined(Elaborator *e) {
+    for (DType dtype = DTYPE_F32; dtype <= DTYPE_I32; dtype++)
+        scope_bind(e, &e->globals, dtype_names[dtype], (Value){VALUE_DTYPE, .dtype = dtype});
+    scope_bind(e, &e->globals, "true", (Value){VALUE_BOOL, .integer = true});
+    scope_bind(e, &e->globals, "false", (Value){VALUE_BOOL, .integer = false});
+}
+
+static const char *define_name(Elaborator *e, const char *define) {
+    return arena_string(e->arena, define, strcspn(define, "="));
+}
+
+static Status check_defines(Elaborator *e, const Spec *spec, const Stmts *declarations) {
+    for (int i = 0; i < spec->define_count; i++) {
+        Guess guess = {define_name(e, spec->defines[i])};
+        bool declared = false;
+        for (int j = 0; j < declarations->count; j++) {
+            const Stmt *stmt = declarations->items[j];
+            if (stmt->kind != STMT_LAYER) {
+                declared |= !strcmp(stmt->name->text, guess.wrong);
+                guess_consider(&guess, stmt->name->text);
+            }
+        }
+        if (!declared)
+            diag_report(e->diag, ERR_SPEC, "-D %s: %s has no const or dim named '%s'%s", spec->defines[i], spec->file,
+                        guess.wrong, guess_hint(&guess).text);
+    }
+    return e->diag->status;
+}
+
+/* The last one wins. */
+static const char *find_override(const Spec *spec, const char *name) {
+    size_t length = strlen(name);
+    for (int i = spec->define_count - 1; i >= 0; i--)
+        if (!strncmp(spec->defines[i], name, length) && spec->defines[i][length] == '=')
+            return spec->defines[i] + length + 1;
+    return NULL;
+}
+
+static Value read_literal(Elaborator *e, const char *text) {
+    char *end;
+    errno = 0;
+    int64_t integer = strtoll(text, &end, 10);
+    if (*text && !*end && !errno)
+        return (Value){VALUE_INTEGER, .integer = integer};
+    double number = strtod(text, &end);
+    if (*text && !*end && isfinite(number))
+        return (Value){VALUE_FLOAT, .number = number};
+    const Value *named = scope_find(&e->globals, text);
+    if (named)
+        return *named;
+    size_t length = strlen(text), quoted = length >= 2 && text[0] == '"' && text[length - 1] == '"';
+    return (Value){VALUE_STRING, .string = arena_string(e->arena, text + quoted, length - 2 * quoted)};
+}
+
+/* The default says what kind of value is wanted. Other overrides may have made it invalid, which is no error. */
+static ValueKind kind_of_default(Elaborator *e, const Expr *value) {
+    Diag *real = e->diag, muted;
+    diag_init(&muted);
+    e->diag = &muted;
+    ValueKind kind = evaluate(e, value).kind;
+    e->diag = real;
+    e->stopped = false;
+    return kind;
+}
+
+static Value evaluate_declared(Elaborator *e, const Spec *spec, const Stmt *stmt) {
+    const char *override = find_override(spec, stmt->name->text);
+    if (!override)
+        return evaluate(e, stmt->value);
+    ValueKind wanted = kind_of_default(e, stmt->value);
+    Value value = read_literal(e, override);
+    if (wanted == VALUE_FLOAT && value.kind == VALUE_INTEGER)
+        value = (Value){VALUE_FLOAT, .number = (double)value.integer};
+    if (wanted == VALUE_STRING && value.kind != VALUE_STRING)
+        value = (Value){VALUE_STRING, .string = override};
+    value.loc = stmt->name->loc;
+    bool fits = wanted == VALUE_ERROR || (wanted == VALUE_INTEGER && value.kind == VALUE_FLOAT) ||
+                as_kind(e, value, wanted, phrase("-D %s", stmt->name->text).text);
+    return fits ? value : (Value){VALUE_ERROR};
+}
+
+static Value declare_dim(Elaborator *e, const Stmt *stmt, Value bound) {
+    Sizes *sizes = e->g->sizes;
+    if (!as_kind(e, bound, VALUE_INTEGER, "the bound of a dim"))
+        return (Value){VALUE_ERROR};
+    if (bound.integer < 0 || bound.integer > INT32_MAX)
+        return fail_at(e, bound.loc, "the bound of a dim must be from 0 to %d, but it is %s", INT32_MAX,
+                       describe(e, bound).text);
+    if (sizes->dim_count == MAX_DIMS)
+        return fail_at(e, stmt->name->loc, "this is past the limit of %d dims", MAX_DIMS);
+    Polynomial dim = poly_dim(sizes->dim_count);
+    sizes->dim_names[sizes->dim_count] = stmt->name->text;
+    sizes->bounds[sizes->dim_count++] = bound.integer;
+    return size_value(e, extent_intern(sizes, &dim));
+}
+
+static void declare_layer(Elaborator *e, Stmt *layer) {
+    int32_t *index = map_name_slot(e->arena, &e->layer_index, layer->name->text);
+    if (*index != NONE)
+        fail_at(e, layer->name->loc, "the layer '%s' is declared twice, first at line %d", layer->name->text,
+                e->layers.items[*index]->name->loc.line);
+    *index = e->layers.count;
+    PUSH(e->arena, e->layers, layer);
+    Map seen = {0};
+    for (int i = 0; i < layer->inputs.count; i++) {
+        const Expr *input = layer->inputs.items[i];
+        if (++*map_name_slot(e->arena, &seen, input->text))
+            fail_at(e, input->loc, "the input '%s' is declared twice", input->text);
+    }
+}
+
+static void declare(Elaborator *e, const Spec *spec, Stmt *stmt) {
+    if (stmt->kind == STMT_LAYER) {
+        declare_layer(e, stmt);
+    } else if (scope_find(&e->globals, stmt->name->text)) {
+        fail_at(e, stmt->name->loc, "'%s' is already declared", stmt->name->text);
+    } else {
+        Value value = evaluate_declared(e, spec, stmt);
+        scope_bind(e, &e->globals, stmt->name->text, stmt->kind == STMT_DIM ? declare_dim(e, stmt, value) : value);
+    }
+}
+
+static Value declare_input(Elaborator *e, const Expr *input) {
+    Node node = {OP_INPUT, .name = input->text};
+    if (!input->type)
+        return fail_at(e, input->loc,
+                       "the last layer is the entry, so its inputs need types, as in %s: bf16[tokens, 256]",
+                       input->text);
+    if (!evaluate_type(e, input->type, &node) || !claim_tensor_name(e, input->text, input->loc))
+        return (Value){VALUE_ERROR};
+    e->g->cursor.loc = input->loc;
+    return tensor_value(graph_add(e->g, node));
+}
+
+/* A run learns its dims from the shapes of its inputs, one axis at a time. So far the graph holds only those. */
+static void find_known_dims(Elaborator *e) {
+    const Sizes *sizes = e->g->sizes;
+    uint32_t known = 0;
+    for (int round = 0; round < sizes->dim_count; round++)
+        for (Ref ref = 1; ref < e->g->nodes.count; ref++)
+            for (int axis = 0; axis < node_at(e->g, ref)->shape.rank; axis++) {
+                int dim = poly_solvable_dim(&sizes->extents.items[node_at(e->g, ref)->shape.axes[axis]], known);
+                known |= dim == NONE ? 0 : 1U << dim;
+            }
+    e->known_dims = e->diag->errors ? ~0U : known;
+    for (Ref ref = 1; ref < e->g->nodes.count; ref++)
+        for (int axis = 0; axis < node_at(e->g, ref)->shape.rank; axis++) {
+            Value size = size_value(e, node_at(e->g, ref)->shape.axes[axis]);
+            size.loc = node_at(e->g, ref)->loc;
+            as_extent(e, size, "a size", &(Extent){0});
+        }
+}
+
+static void run_entry(Elaborator *e, const Stmt *entry) {
+    Frame frame = {entry, ""};
+    e->frame = &frame;
+    e->known_dims = ~0U;
+    for (int i = 0; i < entry->inputs.count; i++)
+        scope_bind(e, &frame.locals, entry->inputs.items[i]->text, declare_input(e, entry->inputs.items[i]));
+    find_known_dims(e);
+
+    Value results = run_layer(e, &frame);
+    for (int i = 0; i < results.count; i++) {
+        const Expr *target = entry->targets.items[i];
+        Value result = results.items[i];
+        if (!as_kind(e, result, VALUE_TENSOR, "a result of the entry"))
+            continue;
+        e->g->cursor = (Cursor){target->loc, .stage = STAGE_FORWARD};
+        if (map_find_name(&e->tensor_lines, target->text) != NONE)
+            fail_at(e, target->loc, "'%s' already names a tensor of the entry; a result needs its own name",
+                    target->text);
+        else if (claim_tensor_name(e, target->text, target->loc))
+            graph_add(e->g, (Node){OP_OUTPUT,
+                                   node_at(e->g, result.tensor)->dtype,
+                                   {result.tensor},
+                                   .attrs.role = ROLE_RESULT,
+                                   .name = target->text});
+    }
+    e->frame = NULL;
+}
+
+Status frontend_build(Graph *g, const Spec *spec) {
+    Elaborator e = {g->arena, g, g->diag};
+    g->diag->file = spec->file;
+    g->diag->source = spec->text;
+    Stmts declarations;
+    TRY(parse_spec(g->arena, spec->text, &declarations, g->diag));
+    TRY(check_defines(&e, spec, &declarations));
+    bind_predefined(&e);
+    for (int i = 0; i < declarations.count; i++)
+        declare(&e, spec, declarations.items[i]);
+    if (e.layers.count)
+        run_entry(&e, e.layers.items[e.layers.count - 1]);
+    else
+        fail_at(&e, (Loc){1, 1, 1}, "the spec has no layer");
+    return g->diag->status;
+}

@@ -1,0 +1,23 @@
+/* From the text of a spec to the forward graph of its last layer. */
+#ifndef FUSE8_FRONTEND_FRONTEND_H
+#define FUSE8_FRONTEND_FRONTEND_H
+
+#include "ir/graph.h"
+
+typedef struct Spec {
+    const char *file; /* for messages */
+    const char *text;
+    const char *const *defines; /* each "NAME=VALUE" */
+    int define_count;
+} Spec;
+
+enum { MAX_SPEC_BYTES = 16 << 20 };
+
+/* Checks that bytes from a file can be a spec, and returns them as a string without a byte-order mark. */
+MUST_USE Status spec_text_from_bytes(Arena *arena, const char *file, const char *bytes, size_t size, const char **text,
+                                     Diag *diag);
+
+/* Fills an empty graph. Reports as many errors as it can find. */
+MUST_USE Status frontend_build(Graph *g, const Spec *spec);
+
+#endif
