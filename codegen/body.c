@@ -1,0 +1,87 @@
+#include "codegen/body.h"
+
+Val body_emit(Body *body, Primitive primitive) {
+    Arena *arena = body->g->arena;
+    primitive.shared &= body->rows != EXTENT_ONE;
+    int32_t *known = map_slot(arena, &body->known, &primitive, sizeof primitive);
+    if (*known == NONE) {
+        *known = body->primitives.count;
+        PUSH(arena, body->primitives, primitive);
+    }
+    return *known;
+}
+
+Val body_constant(Body *body, double value) {
+    return body_emit(body, (Primitive){value, TILE_CONSTANT, .width = EXTENT_ONE, .shared = true});
+}
+
+Val body_map(Body *body, TileOp op, Val a, Val b, Val c) {
+    Primitive result = {.op = op, .operands = {a, b, c}, .width = EXTENT_ONE, .shared = true};
+    for (int i = 0; i < TILE_OPERANDS && result.operands[i]; i++) {
+        const Primitive *operand = &body->primitives.items[result.operands[i]];
+        result.width = operand->width == EXTENT_ONE ? result.width : operand->width;
+        result.shared &= operand->shared;
+    }
+    return body_emit(body, result);
+}
+
+Val body_load(Body *body, int32_t buffer, Extent rows, Extent width) {
+    return body_emit(
+        body,
+        (Primitive){.op = TILE_LOAD, .width = width, .shared = rows == EXTENT_ONE, .buffer = buffer, .pitch = width});
+}
+
+static bool is_in_registers(const Node *from, const Node *user) {
+    return from->region == user->region && from->phase == user->phase;
+}
+
+Unrounded body_unrounded_operand(Body *body, const Node *node, int index) {
+    Ref source = graph_storage(body->g, node->operands[index]);
+    const Node *from = node_at(body->g, source), *seen = node_at(body->g, node->operands[index]);
+    if (is_in_registers(from, node))
+        return body->values[source];
+    if (lowerings[from->op] && !from->region)
+        return lowerings[from->op](body, source, from);
+    return (Unrounded){body_load(body, buffer_of(body->buffers, source), seen->rows, seen->columns)};
+}
+
+Val body_operand(Body *body, const Node *node, int index) {
+    const Node *from = node_at(body->g, graph_storage(body->g, node->operands[index]));
+    Val value = body_unrounded_operand(body, node, index).value;
+    if (!is_in_registers(from, node) || (from->dtype != DTYPE_BF16 && from->dtype != DTYPE_F16))
+        return value;
+    const Primitive *made = &body->primitives.items[value];
+    bool is_as_stored = (made->op == TILE_LOAD || made->op == TILE_LOAD_REPEATED || made->op == TILE_GATHER) &&
+                        body->buffers->plan->buffers.items[made->buffer].dtype == (int32_t)from->dtype;
+    return is_as_stored ? value
+                        : body_map(body, from->dtype == DTYPE_BF16 ? TILE_ROUND_BF16 : TILE_ROUND_F16, value, 0, 0);
+}
+
+static void lower_node(Body *body, Ref ref) {
+    const Node *node = node_at(body->g, ref);
+    Unrounded result = body->values[ref] = lowerings[node->op](body, ref, node);
+    int32_t buffer = buffer_of(body->buffers, ref);
+    if (!result.value || buffer == NONE)
+        return;
+    TileOp store = node->op == OP_OUTPUT && node->attrs.role == ROLE_PARAM_GRAD ? TILE_STORE_GRADIENT : TILE_STORE;
+    body_emit(
+        body,
+        (Primitive){.op = store, .operands = {result.value, result.scale}, .buffer = buffer, .pitch = node->columns});
+}
+
+bool body_build(Body *body, const Indices *nodes, Phase phase) {
+    body->primitives.count = 0;
+    map_clear(&body->known);
+    for (int n = 0; n < nodes->count; n++) {
+        const Node *node = node_at(body->g, nodes->items[n]);
+        if (node->phase != phase || !lowerings[node->op])
+            continue;
+        if (!body->primitives.count) {
+            body->rows = node_domain(body->g, node);
+            body->window = phase == PHASE_CORE ? node->columns : NONE;
+            PUSH(body->g->arena, body->primitives, (Primitive){0});
+        }
+        lower_node(body, nodes->items[n]);
+    }
+    return body->primitives.count > 0;
+}

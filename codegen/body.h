@@ -1,0 +1,61 @@
+/* The body of one phase of a region: its ops as a straight line of primitives, each value assigned once. It says what
+ * happens to a row, and nothing of tiles, threads or registers. */
+#ifndef FUSE8_CODEGEN_BODY_H
+#define FUSE8_CODEGEN_BODY_H
+
+#include "codegen/buffers.h"
+
+/* The index of a primitive. Zero is none. */
+typedef int32_t Val;
+
+/* Has no padding, since it is hashed as bytes. */
+typedef struct Primitive {
+    double value;
+    int32_t op; /* TileOp, which also says what the other fields mean */
+    Val operands[TILE_OPERANDS];
+    Extent width;
+    int32_t shared; /* the same for all rows */
+    int32_t buffer, helper;
+    Extent pitch, start, count, inner;
+    int32_t line, unused;
+} Primitive;
+
+/* A node's value before it is rounded to its type. For FP8 that is the product of the two. */
+typedef struct Unrounded {
+    Val value, scale;
+} Unrounded;
+
+typedef struct Body {
+    Buffers *buffers;
+    const Graph *g;
+    Extent rows;
+    Extent window; /* in an epilogue, the GEMM's columns; otherwise NONE */
+    VEC(Primitive) primitives;
+    Map known;         /* so that what two ops both need is computed once */
+    Unrounded *values; /* by node */
+} Body;
+
+/* Lowers those of `nodes` that are in `phase`, reusing the memory of the last body. False if there are none. */
+bool body_build(Body *body, const Indices *nodes, Phase phase);
+
+Val body_emit(Body *body, Primitive primitive);
+Val body_constant(Body *body, double value);
+
+/* Element by element; the result is as wide and as varied as its operands. */
+Val body_map(Body *body, TileOp op, Val a, Val b, Val c);
+
+/* `rows` says whether the buffer has a row for each of the body's, or one for all. */
+Val body_load(Body *body, int32_t buffer, Extent rows, Extent width);
+
+/* Operand `index` of `node`, from a register or from memory. The second gives it rounded to its type. */
+Unrounded body_unrounded_operand(Body *body, const Node *node, int index);
+Val body_operand(Body *body, const Node *node, int index);
+
+/* lower_ops.c. Each gives a node's unrounded value, or nothing if it has written the node's buffer itself. */
+typedef Unrounded Lowering(Body *body, Ref ref, const Node *node);
+extern Lowering *const lowerings[OP_COUNT];
+
+/* tile_program.c. Assigns registers, and appends the program to the plan. */
+int32_t emit_tile_program(PlanBuilder *plan, const Body *body);
+
+#endif

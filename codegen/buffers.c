@@ -1,0 +1,126 @@
+#include "codegen/buffers.h"
+
+typedef struct Usage {
+    bool in_memory;
+    Stage last_stage;
+    int32_t last_launch;
+} Usage;
+
+int32_t buffer_of(const Buffers *buffers, Ref ref) {
+    return buffers->of_node[graph_storage(buffers->g, ref)];
+}
+
+static int32_t add_buffer(Buffers *buffers, PlanBuffer buffer) {
+    PUSH(buffers->plan->arena, buffers->plan->buffers, buffer);
+    return buffers->plan->buffers.count - 1;
+}
+
+static int32_t add_workspace(Buffers *buffers, DType dtype, int64_t bytes, int32_t first, int32_t last) {
+    int32_t buffer = add_buffer(buffers, (PlanBuffer){0, bytes, SPACE_WORKSPACE, dtype});
+    PUSH(buffers->plan->arena, buffers->temporaries, buffer);
+    PUSH(buffers->plan->arena, buffers->ranges,
+         (LiveRange){bytes, first, (int32_t)max64(last, buffers->launches[first].concurrent_until)});
+    return buffer;
+}
+
+int32_t buffers_add_temporary(Buffers *buffers, const Node *node, DType dtype, int64_t elements) {
+    return add_workspace(buffers, dtype, elements * dtype_size(dtype), node->region - 1, node->region - 1);
+}
+
+static Usage *find_usage(const Graph *g, const Launch *launches) {
+    Usage *usage = NEW(g->arena, Usage, g->nodes.count);
+    for (Ref ref = 1; ref < g->nodes.count; ref++) {
+        const Node *node = node_at(g, ref);
+        if (!node->region)
+            continue;
+        OpClass class = node_class(node);
+        usage[ref].in_memory = class != CLASS_POINTWISE && class != CLASS_ROW && class != CLASS_CONTRACTION;
+        for (int i = 0; i < MAX_OPERANDS; i++) {
+            Ref source = graph_storage(g, node->operands[i]);
+            const Node *from = node_at(g, source);
+            usage[source].in_memory |= from->region != node->region || from->phase != node->phase;
+            usage[source].last_stage = node->stage;
+            usage[source].last_launch =
+                (int32_t)max64(usage[source].last_launch, launches[node->region - 1].concurrent_until);
+        }
+    }
+    return usage;
+}
+
+static int64_t bytes_of(const Graph *g, const Node *node) {
+    int64_t bytes = dtype_size(node->dtype);
+    for (int axis = 0; axis < node->shape.rank; axis++)
+        bytes *= extent_bound(g->sizes, node->shape.axes[axis]);
+    return bytes;
+}
+
+static int32_t add_value(Buffers *buffers, const Node *node, const Usage *usage) {
+    int64_t bytes = bytes_of(buffers->g, node);
+    if (node->stage > STAGE_FORWARD || usage->last_stage <= node->stage)
+        return add_workspace(buffers, node->dtype, bytes, node->region - 1, usage->last_launch);
+    Space space = node->stage == STAGE_PREPARE ? SPACE_PREPARED : SPACE_SAVED;
+    int64_t offset = buffers->bytes[space];
+    buffers->bytes[space] += round_up(bytes, BUFFER_ALIGN);
+    return add_buffer(buffers, (PlanBuffer){offset, bytes, space, node->dtype});
+}
+
+/* Tells the input behind `ref`, if there is one, what its integers must be. */
+static void note_index_use(Buffers *buffers, Ref ref, IndexUse use, Extent limit) {
+    const Graph *g = buffers->g;
+    while (node_at(g, ref)->operands[0] && node_at(g, ref)->dtype == DTYPE_I32)
+        ref = node_at(g, ref)->operands[0];
+    if (node_at(g, ref)->op != OP_INPUT || node_at(g, ref)->dtype != DTYPE_I32)
+        return;
+    PlanBuilder *plan = buffers->plan;
+    int32_t index = builder_tensor(plan, node_at(g, ref));
+    PlanTensor *tensor = &plan->tensors.items[index];
+    int64_t old_limit;
+    bool has_tighter = tensor->index_use == INDEX_BELOW_LIMIT &&
+                       poly_bound(&plan->extents.items[tensor->index_limit], g->sizes->bounds, &old_limit) &&
+                       old_limit < extent_bound(g->sizes, limit);
+    if (!has_tighter) {
+        tensor->index_use = use;
+        tensor->index_limit = builder_extent(plan, limit);
+    }
+}
+
+static void note_index_uses(Buffers *buffers, const Node *node) {
+    const Graph *g = buffers->g;
+    if (node->op == OP_EMBEDDING)
+        note_index_use(buffers, node->operands[0], INDEX_BELOW_LIMIT, node_at(g, node->operands[1])->rows);
+    else if (node->op == OP_CROSS_ENTROPY)
+        note_index_use(buffers, node->operands[1], INDEX_BELOW_LIMIT, node_at(g, node->operands[0])->columns);
+    else if (node->op == OP_ATTENTION)
+        note_index_use(buffers, node->operands[ATTEND_OFFSETS], INDEX_OFFSETS_TO_LIMIT, node->rows);
+}
+
+Status buffers_assign(Buffers *buffers, PlanBuilder *plan, const Graph *g, const Launch *launches) {
+    *buffers = (Buffers){plan, g, launches, arena_indices(g->arena, g->nodes.count)};
+    const Usage *usage = find_usage(g, launches);
+    for (Ref ref = 1; ref < g->nodes.count; ref++) {
+        const Node *node = node_at(g, ref);
+        if (node->name && node->op != OP_MATMUL) {
+            int32_t tensor = builder_tensor(plan, node);
+            if (tensor == NONE) {
+                diag_error_at(g->diag, node->loc, "two tensors of the plan would be named '%s'; rename one",
+                              node->name);
+                return ERR_SPEC;
+            }
+            buffers->of_node[ref] =
+                add_buffer(buffers, (PlanBuffer){tensor, bytes_of(g, node), SPACE_TENSOR, node->dtype});
+        } else if (node->op == OP_ASSIGN) {
+            buffers->of_node[ref] = buffer_of(buffers, node->operands[0]);
+        } else if (node->region && usage[ref].in_memory) {
+            buffers->of_node[ref] = add_value(buffers, node, &usage[ref]);
+        }
+        note_index_uses(buffers, node);
+    }
+    return OK;
+}
+
+void buffers_place(Buffers *buffers) {
+    buffers->bytes[SPACE_WORKSPACE] = place_ranges(buffers->plan->arena, buffers->ranges.items, buffers->ranges.count,
+                                                   buffers->g->region_count, BUFFER_ALIGN);
+    for (int i = 0; i < buffers->ranges.count; i++)
+        buffers->plan->buffers.items[buffers->temporaries.items[i]].offset = buffers->ranges.items[i].offset;
+}

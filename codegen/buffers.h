@@ -1,0 +1,30 @@
+/* Decides which values of a fused graph reach memory, and where. */
+#ifndef FUSE8_CODEGEN_BUFFERS_H
+#define FUSE8_CODEGEN_BUFFERS_H
+
+#include "codegen/codegen.h"
+#include "codegen/memory.h"
+#include "codegen/schedule.h"
+
+typedef struct Buffers {
+    PlanBuilder *plan;
+    const Graph *g;
+    const Launch *launches;
+    int32_t *of_node;      /* the plan's buffer; NONE for a value that stays in registers */
+    Indices temporaries;   /* the buffers in the workspace */
+    VEC(LiveRange) ranges; /* and when each is in use */
+    int64_t bytes[SPACE_COUNT];
+} Buffers;
+
+MUST_USE Status buffers_assign(Buffers *buffers, PlanBuilder *plan, const Graph *g, const Launch *launches);
+
+/* Looks through views. NONE for an operand that is left out. */
+int32_t buffer_of(const Buffers *buffers, Ref ref);
+
+/* Workspace that only the kernel of `node` uses. */
+int32_t buffers_add_temporary(Buffers *buffers, const Node *node, DType dtype, int64_t elements);
+
+/* Gives the workspace buffers their offsets, once all are known. */
+void buffers_place(Buffers *buffers);
+
+#endif

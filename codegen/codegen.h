@@ -1,0 +1,35 @@
+/* From fused graphs to the tables of a plan. */
+#ifndef FUSE8_CODEGEN_CODEGEN_H
+#define FUSE8_CODEGEN_CODEGEN_H
+
+#include "ir/graph.h"
+#include "ir/remarks.h"
+#include "ir/target.h"
+#include "runtime/plan.h"
+
+/* A plan under construction, in the compiler's arena. */
+typedef struct PlanBuilder {
+    Arena *arena;
+    Sizes *sizes; /* shared by the graphs of all variants */
+#define DECLARE_VECTOR(Type, name) VEC(Type)(name);
+    PLAN_TABLES(DECLARE_VECTOR)
+#undef DECLARE_VECTOR
+    Map string_index, extent_index, tensor_index;
+} PlanBuilder;
+
+PlanBuilder *builder_create(Sizes *sizes);
+Text builder_text(PlanBuilder *b, const char *text);
+
+/* The plan keeps only the sizes that it uses, under numbers of its own. A run checks each to be zero or more. */
+Extent builder_extent(PlanBuilder *b, Extent extent);
+
+/* The index of the tensor that an input, param, state or output node names. NONE if another has that name. */
+int32_t builder_tensor(PlanBuilder *b, const Node *node);
+
+void builder_add_remarks(PlanBuilder *b, const Remarks *remarks);
+Plan builder_draft(const PlanBuilder *b, PlanSource source);
+
+/* Schedules a fused graph, plans its memory and lowers its regions. */
+MUST_USE Status codegen_variant(PlanBuilder *b, const Graph *g, const Target *target, Guard guard);
+
+#endif

@@ -1,0 +1,397 @@
+/* Each op as primitives. An op lowers the same way wherever it stands, which is why fusion changes no bit. */
+#include <float.h>
+#include <math.h>
+
+#include "codegen/body.h"
+
+#define lower_memory NULL
+#define lower_kernel NULL
+
+static const double gelu_cubic = 0.044715;
+
+static Val apply(Body *b, TileOp op, Val x) {
+    return body_map(b, op, x, 0, 0);
+}
+
+static Val add(Body *b, Val x, Val y) {
+    return body_map(b, TILE_ADD, x, y, 0);
+}
+
+static Val sub(Body *b, Val x, Val y) {
+    return body_map(b, TILE_SUB, x, y, 0);
+}
+
+static Val mul(Body *b, Val x, Val y) {
+    return body_map(b, TILE_MUL, x, y, 0);
+}
+
+static Val divide(Body *b, Val x, Val y) {
+    return body_map(b, TILE_DIV, x, y, 0);
+}
+
+static Val times(Body *b, Val x, double factor) {
+    return mul(b, x, body_constant(b, factor));
+}
+
+static Val plus(Body *b, Val x, double term) {
+    return add(b, x, body_constant(b, term));
+}
+
+static Val one_minus(Body *b, Val x) {
+    return sub(b, body_constant(b, 1), x);
+}
+
+/* x `comparison` y ? then : otherwise */
+static Val choose(Body *b, Val x, TileOp comparison, Val y, Val then, Val otherwise) {
+    return body_map(b, TILE_SELECT, body_map(b, comparison, x, y, 0), then, otherwise);
+}
+
+static Extent width_of(const Body *b, Val x) {
+    return b->primitives.items[x].width;
+}
+
+static Val reduce(Body *b, TileOp op, Val x, Val factor) {
+    return body_emit(b, (Primitive){.op = op, .operands = {x, factor}, .width = EXTENT_ONE});
+}
+
+static Val size_of(Body *b, Extent size) {
+    return body_emit(b, (Primitive){.op = TILE_SIZE, .width = EXTENT_ONE, .shared = true, .count = size});
+}
+
+/* Of x, or of x * factor. */
+static Val row_mean(Body *b, Val x, Val factor) {
+    return divide(b, reduce(b, TILE_ROW_SUM, x, factor), size_of(b, width_of(b, x)));
+}
+
+static Val slice(Body *b, Val x, Extent start, Extent width) {
+    Sizes *sizes = b->g->sizes;
+    Primitive from = b->primitives.items[x];
+    /* Listing what lies to the right makes a run refuse dims for which the slice would pass the end. */
+    builder_extent(b->buffers->plan, extent_sub(sizes, from.width, extent_add(sizes, start, width)));
+    if (from.op != TILE_LOAD)
+        return body_emit(b, (Primitive){.op = TILE_SLICE, .operands = {x}, .width = width, .start = start});
+    from.start = extent_add(sizes, from.start, start);
+    from.width = width;
+    return body_emit(b, from);
+}
+
+static Val concat(Body *b, Val x, Val y) {
+    Extent width = extent_add(b->g->sizes, width_of(b, x), width_of(b, y));
+    return body_emit(b, (Primitive){.op = TILE_CONCAT, .operands = {x, y}, .width = width});
+}
+
+#define LOWERING(name) static Unrounded lower_##name(Body *b, __attribute__((unused)) Ref ref, const Node *node)
+#define OPERAND(index) body_operand(b, node, index)
+
+LOWERING(constant) {
+    return (Unrounded){body_constant(b, node->attrs.value)};
+}
+
+LOWERING(size) {
+    return (Unrounded){size_of(b, node->attrs.size)};
+}
+
+LOWERING(copy) {
+    return body_unrounded_operand(b, node, 0);
+}
+
+LOWERING(assign) {
+    return (Unrounded){OPERAND(1)};
+}
+
+LOWERING(cast) {
+    bool from_integer = node_at(b->g, node->operands[0])->dtype == DTYPE_I32, to_integer = node->dtype == DTYPE_I32;
+    return (Unrounded){from_integer == to_integer ? OPERAND(0)
+                                                  : apply(b, to_integer ? TILE_TO_INT : TILE_TO_FLOAT, OPERAND(0))};
+}
+
+LOWERING(broadcast) {
+    return (Unrounded){body_emit(b, (Primitive){.op = TILE_COPY, .operands = {OPERAND(0)}, .width = node->columns})};
+}
+
+LOWERING(primitive) {
+    static const TileOp ops[] = {[OP_ADD] = TILE_ADD, [OP_SUB] = TILE_SUB, [OP_MUL] = TILE_MUL, [OP_DIV] = TILE_DIV};
+    Val x = OPERAND(0);
+    return (Unrounded){body_map(b, ops[node->op], x, OPERAND(1), 0)};
+}
+
+LOWERING(positive_or) {
+    Val x = OPERAND(0), otherwise = OPERAND(1);
+    return (Unrounded){choose(b, x, TILE_LESS_EQUAL, body_constant(b, 0), otherwise, x)};
+}
+
+/* gelu_tanh(x) is x times this, since (1 + tanh(u)) / 2 = sigmoid(2u). */
+static Val gelu_tanh_gate(Body *b, Val x) {
+    Val cubic = mul(b, x, plus(b, times(b, mul(b, x, x), gelu_cubic), 1));
+    return apply(b, TILE_SIGMOID, times(b, cubic, 2 * sqrt(2 / M_PI)));
+}
+
+static Val activate(Body *b, Op op, Val x) {
+    switch (op) {
+    case OP_NEG: return apply(b, TILE_NEG, x);
+    case OP_RELU: return choose(b, x, TILE_LESS, body_constant(b, 0), body_constant(b, 0), x);
+    case OP_GELU: return mul(b, x, apply(b, TILE_NORMAL_CDF, x));
+    case OP_GELU_TANH: return mul(b, x, gelu_tanh_gate(b, x));
+    case OP_SILU: return mul(b, x, apply(b, TILE_SIGMOID, x));
+    case OP_TANH: return apply(b, TILE_TANH, x);
+    case OP_SIGMOID: return apply(b, TILE_SIGMOID, x);
+    case OP_EXP: return apply(b, TILE_EXP, x);
+    case OP_LOG: return apply(b, TILE_LOG, x);
+    default: return apply(b, TILE_SQRT, x);
+    }
+}
+
+/* The slope of x * gate, where the gate is a sigmoid whose argument has the slope `stretched` / x. */
+static Val self_gated_slope(Body *b, Val gate, Val stretched) {
+    return mul(b, gate, plus(b, mul(b, stretched, one_minus(b, gate)), 1));
+}
+
+static Val slope(Body *b, Op op, Val x) {
+    switch (op) {
+    case OP_GELU: {
+        Val density = times(b, apply(b, TILE_EXP, times(b, mul(b, x, x), -0.5)), 1 / sqrt(2 * M_PI));
+        Val rise = mul(b, x, density);
+        return add(b, apply(b, TILE_NORMAL_CDF, x), rise);
+    }
+    case OP_GELU_TANH: {
+        Val gate = gelu_tanh_gate(b, x), cubic = mul(b, x, plus(b, times(b, mul(b, x, x), 3 * gelu_cubic), 1));
+        return self_gated_slope(b, gate, times(b, cubic, 2 * sqrt(2 / M_PI)));
+    }
+    case OP_SILU: return self_gated_slope(b, apply(b, TILE_SIGMOID, x), x);
+    case OP_TANH: return one_minus(b, mul(b, activate(b, op, x), activate(b, op, x)));
+    case OP_SIGMOID: return mul(b, activate(b, op, x), one_minus(b, activate(b, op, x)));
+    default: return apply(b, TILE_EXP, x);
+    }
+}
+
+static Val backward(Body *b, Op op, Val dy, Val x) {
+    switch (op) {
+    case OP_RELU: return choose(b, x, TILE_LESS_EQUAL, body_constant(b, 0), body_constant(b, 0), dy);
+    case OP_LOG: return divide(b, dy, x);
+    case OP_SQRT: return divide(b, dy, times(b, apply(b, TILE_SQRT, x), 2));
+    default: return mul(b, dy, slope(b, op, x));
+    }
+}
+
+LOWERING(unary) {
+    return (Unrounded){activate(b, node->op, OPERAND(0))};
+}
+
+LOWERING(unary_grad) {
+    Val dy = OPERAND(0);
+    return (Unrounded){backward(b, node->attrs.of, dy, OPERAND(1))};
+}
+
+LOWERING(gated) {
+    Val x = OPERAND(0), gate = activate(b, node->attrs.of, slice(b, x, EXTENT_ZERO, node->columns));
+    return (Unrounded){mul(b, gate, slice(b, x, node->columns, node->columns))};
+}
+
+LOWERING(gated_grad) {
+    Val dy = OPERAND(0), x = OPERAND(1);
+    Extent half = width_of(b, dy);
+    Val gate = slice(b, x, EXTENT_ZERO, half);
+    Val d_gate = backward(b, node->attrs.of, mul(b, dy, slice(b, x, half, half)), gate);
+    return (Unrounded){concat(b, d_gate, mul(b, dy, activate(b, node->attrs.of, gate)))};
+}
+
+/* `then` where amax is neither zero, infinite nor NaN. */
+static Val if_usable(Body *b, Val amax, Val then, Val otherwise) {
+    Val if_finite = choose(b, amax, TILE_LESS, body_constant(b, INFINITY), then, otherwise);
+    return choose(b, body_constant(b, 0), TILE_LESS, amax, if_finite, otherwise);
+}
+
+LOWERING(scale) {
+    Val amax = OPERAND(0), ratio = divide(b, body_constant(b, node->attrs.value), amax),
+        most = body_constant(b, FLT_MAX);
+    Val clamped = choose(b, ratio, TILE_LESS, most, ratio, most);
+    return (Unrounded){if_usable(b, amax, clamped, body_constant(b, 1))};
+}
+
+LOWERING(quantize) {
+    Val x = OPERAND(0);
+    return (Unrounded){x, OPERAND(1)};
+}
+
+LOWERING(push_amax) {
+    Val history = OPERAND(0), amax = OPERAND(1);
+    Val kept = slice(b, history, EXTENT_ZERO, extent_sub(b->g->sizes, node->columns, EXTENT_ONE));
+    return (Unrounded){if_usable(b, amax, concat(b, amax, kept), history)};
+}
+
+typedef struct Normalized {
+    Val value, inverse_deviation;
+} Normalized;
+
+static Normalized normalize(Body *b, Op norm, double eps, Val x) {
+    Val centred = norm == OP_LAYERNORM ? sub(b, x, row_mean(b, x, 0)) : x;
+    Val deviation = apply(b, TILE_SQRT, plus(b, row_mean(b, centred, centred), eps));
+    Val inverse = divide(b, body_constant(b, 1), deviation);
+    return (Normalized){mul(b, centred, inverse), inverse};
+}
+
+static Val gain_of(Body *b, const Node *node, int index) {
+    return node->attrs.zero_centered ? plus(b, OPERAND(index), 1) : OPERAND(index);
+}
+
+LOWERING(norm) {
+    Val x = normalize(b, node->op, node->attrs.eps, OPERAND(0)).value, y = mul(b, x, gain_of(b, node, 1));
+    return (Unrounded){node->operands[2] ? add(b, y, OPERAND(2)) : y};
+}
+
+LOWERING(norm_grad) {
+    Normalized x = normalize(b, node->attrs.of, node->attrs.eps, OPERAND(1));
+    Val gain = gain_of(b, node, 2), scaled = mul(b, OPERAND(0), gain);
+    Val across = sub(b, scaled, mul(b, x.value, row_mean(b, scaled, x.value)));
+    if (node->attrs.of == OP_LAYERNORM)
+        across = sub(b, across, row_mean(b, scaled, 0));
+    return (Unrounded){mul(b, across, x.inverse_deviation)};
+}
+
+LOWERING(norm_gain_terms) {
+    Val x = normalize(b, node->attrs.of, node->attrs.eps, OPERAND(1)).value;
+    return (Unrounded){mul(b, OPERAND(0), x)};
+}
+
+static Val shifted(Body *b, Val x) {
+    return sub(b, x, reduce(b, TILE_ROW_MAX, x, 0));
+}
+
+static Val softmax(Body *b, Val x) {
+    Val weights = apply(b, TILE_EXP, shifted(b, x));
+    return divide(b, weights, reduce(b, TILE_ROW_SUM, weights, 0));
+}
+
+LOWERING(softmax) {
+    return (Unrounded){softmax(b, OPERAND(0))};
+}
+
+LOWERING(softmax_grad) {
+    Val y = softmax(b, OPERAND(1)), dy = OPERAND(0);
+    return (Unrounded){mul(b, y, sub(b, dy, reduce(b, TILE_ROW_SUM, dy, y)))};
+}
+
+/* Any other negative label is a fault, which TILE_PICK reports. */
+static Val if_counted(Body *b, Val labels, Val then) {
+    Val zero = body_constant(b, 0);
+    return choose(b, zero, TILE_LESS_EQUAL, apply(b, TILE_TO_FLOAT, labels), then, zero);
+}
+
+LOWERING(counted) {
+    Val labels = OPERAND(0);
+    return (Unrounded){if_counted(b, labels, body_constant(b, 1))};
+}
+
+LOWERING(cross_entropy) {
+    Val logits = shifted(b, OPERAND(0)), labels = OPERAND(1);
+    Val picked = body_emit(
+        b, (Primitive){.op = TILE_PICK, .operands = {logits, labels}, .width = EXTENT_ONE, .line = node->loc.line});
+    Val total = apply(b, TILE_LOG, reduce(b, TILE_ROW_SUM, apply(b, TILE_EXP, logits), 0));
+    return (Unrounded){if_counted(b, labels, sub(b, total, picked))};
+}
+
+LOWERING(cross_entropy_grad) {
+    Val probabilities = softmax(b, OPERAND(0)), labels = OPERAND(1);
+    Val target = body_emit(b, (Primitive){.op = TILE_ONE_HOT, .operands = {labels}, .width = node->columns});
+    Val error = sub(b, probabilities, target);
+    return (Unrounded){if_counted(b, labels, mul(b, error, OPERAND(2)))};
+}
+
+LOWERING(slice) {
+    return (Unrounded){slice(b, OPERAND(0), node->attrs.start, node->columns)};
+}
+
+LOWERING(concat) {
+    Val left = OPERAND(0);
+    return (Unrounded){concat(b, left, OPERAND(1))};
+}
+
+LOWERING(repeat_rows) {
+    return (Unrounded){body_emit(b, (Primitive){.op = TILE_LOAD_REPEATED,
+                                                .width = node->columns,
+                                                .buffer = buffer_of(b->buffers, node->operands[0]),
+                                                .pitch = node->columns,
+                                                .count = node->attrs.size,
+                                                .inner = node->attrs.inner})};
+}
+
+LOWERING(embedding) {
+    return (Unrounded){body_emit(b, (Primitive){.op = TILE_GATHER,
+                                                .operands = {OPERAND(0)},
+                                                .width = node->columns,
+                                                .buffer = buffer_of(b->buffers, node->operands[1]),
+                                                .pitch = node->columns,
+                                                .count = node_at(b->g, node->operands[1])->rows,
+                                                .line = node->loc.line})};
+}
+
+LOWERING(positions) {
+    return (Unrounded){body_emit(b, (Primitive){.op = TILE_POSITIONS, .width = EXTENT_ONE, .count = node->attrs.size})};
+}
+
+LOWERING(rope_table) {
+    return (Unrounded){body_emit(b, (Primitive){node->attrs.theta, TILE_ROPE_TABLE, {OPERAND(0)}, node->columns})};
+}
+
+LOWERING(rope) {
+    Val x = OPERAND(0);
+    return (Unrounded){
+        body_emit(b, (Primitive){node->attrs.inverse ? -1 : 1, TILE_ROTATE, {x, OPERAND(1)}, node->columns})};
+}
+
+LOWERING(row_reduce) {
+    return (Unrounded){reduce(b, node->op == OP_ROW_SUM ? TILE_ROW_SUM : TILE_ROW_AMAX, OPERAND(0), 0)};
+}
+
+LOWERING(column_reduce) {
+    Primitive sink = {.op = TILE_AMAX,
+                      .operands = {OPERAND(0)},
+                      .buffer = buffer_of(b->buffers, ref),
+                      .helper = NONE,
+                      .pitch = node->columns};
+    if (node->op != OP_AMAX) {
+        int64_t runs = ceil_div(extent_bound(b->g->sizes, b->rows), SUM_RUN_ROWS);
+        sink.op = node->op == OP_COLUMN_SUM ? TILE_COLUMN_SUM : TILE_COLUMN_AMAX;
+        sink.helper =
+            buffers_add_temporary(b->buffers, node, DTYPE_F32, runs * extent_bound(b->g->sizes, node->columns));
+    }
+    body_emit(b, sink);
+    return (Unrounded){0};
+}
+
+/* Where the rows lie in memory anyway, they are transposed from there. */
+LOWERING(transpose) {
+    int32_t stored = buffer_of(b->buffers, node->operands[0]);
+    Unrounded x = stored == NONE ? body_unrounded_operand(b, node, 0) : (Unrounded){0};
+    body_emit(b, (Primitive){.op = TILE_TRANSPOSE,
+                             .operands = {x.value, x.scale},
+                             .buffer = buffer_of(b->buffers, ref),
+                             .helper = stored,
+                             .pitch = node_at(b->g, node->operands[0])->columns,
+                             .count = node->columns});
+    return (Unrounded){0};
+}
+
+/* A scale holds one number, or one for each row of its operand, in whichever layout that has. */
+static Val gemm_scale(Body *b, const Node *node, int index) {
+    const Node *scale = node_at(b->g, node->operands[index]);
+    bool is_single = scale->rows == EXTENT_ONE && scale->columns == EXTENT_ONE;
+    Extent rows = is_single || index == MATMUL_B_SCALE ? EXTENT_ONE : node->rows;
+    Extent width = is_single || index == MATMUL_A_SCALE ? EXTENT_ONE : node->columns;
+    return body_load(b, buffer_of(b->buffers, node->operands[index]), rows, width);
+}
+
+/* One scale at a time, because their product can underflow where the result does not. */
+LOWERING(matmul) {
+    Val y = body_emit(b, (Primitive){.op = TILE_PRODUCT, .width = node->columns});
+    for (int scale = MATMUL_B_SCALE; scale >= MATMUL_A_SCALE; scale--)
+        if (node->operands[scale])
+            y = mul(b, y, gemm_scale(b, node, scale));
+    return (Unrounded){node->operands[MATMUL_BIAS] ? add(b, y, OPERAND(MATMUL_BIAS)) : y};
+}
+
+Lowering *const lowerings[OP_COUNT] = {
+#define OP(id, spelling, class, required, most, whole, shape, reference, gradient, lowering) \
+    [OP_##id] = lower_##lowering,
+#include "ir/ops.def"
+};

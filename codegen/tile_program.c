@@ -1,0 +1,143 @@
+/* Turns a body into a tile program: drops what no store needs, reuses registers, and sizes the tile to the cache. */
+#include "codegen/body.h"
+
+enum { TILE_FLOATS = 6 * 1024 }; /* 24 KiB, which leaves room in a 32 KiB L1 for the rows being loaded and stored */
+
+typedef struct Slot {
+    int64_t stride; /* floats a row */
+    Extent width;
+    bool shared, free;
+} Slot;
+
+typedef struct Allocator {
+    PlanBuilder *plan;
+    const Body *body;
+    Val *last_use; /* 0 for a value that no store needs */
+    int32_t *slot_of;
+    VEC(Slot) slots;
+} Allocator;
+
+static bool is_sink(const Primitive *primitive) {
+    return primitive->op >= TILE_FIRST_SINK;
+}
+
+static void find_last_uses(Allocator *a) {
+    for (Val val = a->body->primitives.count - 1; val > 0; val--) {
+        const Primitive *primitive = &a->body->primitives.items[val];
+        if (is_sink(primitive))
+            a->last_use[val] = val;
+        for (int i = 0; i < TILE_OPERANDS && a->last_use[val]; i++)
+            if (primitive->operands[i] && !a->last_use[primitive->operands[i]])
+                a->last_use[primitive->operands[i]] = val;
+    }
+}
+
+static int64_t visible_columns(const Allocator *a, Extent width) {
+    int64_t bound = extent_bound(a->plan->sizes, width);
+    return a->body->window == NONE ? bound : min64(bound, EPILOGUE_COLUMNS);
+}
+
+static void release_operands(Allocator *a, Val val) {
+    const Primitive *primitive = &a->body->primitives.items[val];
+    for (int i = 0; i < TILE_OPERANDS; i++) {
+        Val operand = primitive->operands[i];
+        if (operand && a->last_use[operand] == val)
+            a->slots.items[a->slot_of[operand]].free = true;
+    }
+}
+
+/* A shared value is computed once for many tiles, so it keeps a slot to itself. */
+static int32_t take_slot(Allocator *a, const Primitive *primitive) {
+    for (int i = 0; i < a->slots.count && !primitive->shared; i++) {
+        Slot *slot = &a->slots.items[i];
+        if (slot->free && !slot->shared && slot->width == primitive->width) {
+            slot->free = false;
+            return i;
+        }
+    }
+    int64_t padded = round_up(max64(visible_columns(a, primitive->width), 1), REGISTER_ALIGN);
+    PUSH(a->plan->arena, a->slots,
+         (Slot){primitive->width == EXTENT_ONE ? 1 : padded, primitive->width, primitive->shared});
+    return a->slots.count - 1;
+}
+
+static void assign_slots(Allocator *a) {
+    for (Val val = 1; val < a->body->primitives.count; val++) {
+        const Primitive *primitive = &a->body->primitives.items[val];
+        bool works_in_place = primitive->op <= TILE_LAST_MAP;
+        if (!a->last_use[val])
+            continue;
+        if (works_in_place)
+            release_operands(a, val);
+        a->slot_of[val] = is_sink(primitive) ? NONE : take_slot(a, primitive);
+        if (!works_in_place)
+            release_operands(a, val);
+    }
+}
+
+static int32_t choose_tile_rows(const Allocator *a) {
+    int64_t row_floats = 0, rows = 1, most = min64(TRANSPOSE_ROWS, extent_bound(a->plan->sizes, a->body->rows));
+    for (int i = 0; i < a->slots.count; i++)
+        row_floats += a->slots.items[i].shared ? 0 : a->slots.items[i].stride;
+    while (2 * rows <= most && 2 * rows * row_floats <= TILE_FLOATS)
+        rows *= 2;
+    return (int32_t)rows;
+}
+
+/* The gap after each keeps equal offsets in two registers from falling into one cache set. */
+static int64_t take_scratch(TileProgram *program, int64_t floats) {
+    int64_t offset = program->scratch_floats;
+    program->scratch_floats += round_up(floats, REGISTER_ALIGN) + REGISTER_ALIGN;
+    return offset;
+}
+
+static void emit_registers(Allocator *a, TileProgram *program) {
+    for (int i = 0; i < a->slots.count; i++) {
+        const Slot *slot = &a->slots.items[i];
+        int64_t offset = take_scratch(program, slot->stride * (slot->shared ? 1 : program->tile_rows));
+        PUSH(a->plan->arena, a->plan->registers,
+             (TileRegister){offset, slot->shared ? 0 : slot->stride, builder_extent(a->plan, slot->width)});
+    }
+}
+
+static void emit_instr(Allocator *a, TileProgram *program, Val val, int32_t first_register) {
+    PlanBuilder *plan = a->plan;
+    const Primitive *primitive = &a->body->primitives.items[val];
+    TileInstr instr = {primitive->value, .op = primitive->op, .buffer = primitive->buffer, .helper = primitive->helper,
+                       .line = primitive->line};
+    instr.result = is_sink(primitive) ? NONE : first_register + a->slot_of[val];
+    for (int i = 0; i < TILE_OPERANDS; i++)
+        instr.operands[i] = primitive->operands[i] ? first_register + a->slot_of[primitive->operands[i]] : NONE;
+    instr.pitch = builder_extent(plan, primitive->pitch);
+    instr.start = builder_extent(plan, primitive->start);
+    instr.count = builder_extent(plan, primitive->count);
+    instr.inner = builder_extent(plan, primitive->inner);
+    if (primitive->op == TILE_TRANSPOSE && primitive->helper == NONE) {
+        int64_t rows = min64(TRANSPOSE_ROWS, extent_bound(plan->sizes, a->body->rows));
+        int64_t bytes =
+            rows * visible_columns(a, primitive->pitch) * dtype_size(plan->buffers.items[instr.buffer].dtype);
+        instr.staging = take_scratch(program, ceil_div(bytes, sizeof(float)));
+    }
+    PUSH(plan->arena, plan->instrs, instr);
+    program->count++;
+    program->shared_count += primitive->shared;
+}
+
+int32_t emit_tile_program(PlanBuilder *plan, const Body *body) {
+    int count = body->primitives.count;
+    Allocator a = {plan, body, NEW(plan->arena, Val, count), NEW(plan->arena, int32_t, count)};
+    find_last_uses(&a);
+    assign_slots(&a);
+
+    TileProgram program = {.first = plan->instrs.count, .tile_rows = choose_tile_rows(&a)};
+    program.rows = builder_extent(plan, body->rows);
+    program.window = builder_extent(plan, body->window);
+    int32_t first_register = plan->registers.count;
+    emit_registers(&a, &program);
+    for (int shared = true; shared >= false; shared--)
+        for (Val val = 1; val < count; val++)
+            if (a.last_use[val] && body->primitives.items[val].shared == shared)
+                emit_instr(&a, &program, val, first_register);
+    PUSH(plan->arena, plan->programs, program);
+    return plan->programs.count - 1;
+}

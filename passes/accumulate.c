@@ -1,0 +1,27 @@
+/* Chooses how each GEMM sums. Fast accumulation keeps about 14 bits of a running sum on Hopper and Ada. Activations
+ * bear that, while a gradient's error would reach the weights, so only an FP8 Fprop gets it. The CPU sums in FP32
+ * whatever is chosen. */
+#include "passes/passes.h"
+
+static const char *reason_for_precise(const PassContext *cx, const Node *gemm) {
+    if (gemm->attrs.gemm != GEMM_FPROP)
+        return "it computes a gradient";
+    if (gemm->attrs.accumulate)
+        return gemm->attrs.accumulate == ACCUMULATE_PRECISE ? "the spec asks for that" : NULL;
+    return cx->fast_accumulation ? NULL : "fast accumulation is turned off";
+}
+
+void pass_accumulate(Graph *g, PassContext *cx) {
+    for (Ref ref = 1; ref < g->nodes.count; ref++) {
+        Node *node = node_at(g, ref);
+        if (node->op != OP_MATMUL)
+            continue;
+        bool is_fp8 = dtype_is_fp8(node_at(g, node->operands[MATMUL_A])->dtype);
+        const char *reason = reason_for_precise(cx, node), *role = gemm_role_names[node->attrs.gemm];
+        node->attrs.accumulate = is_fp8 && !reason ? ACCUMULATE_FAST : ACCUMULATE_PRECISE;
+        if (is_fp8 && reason)
+            remark_missed(&cx->remarks, node->loc, "%s accumulates precisely: %s", role, reason);
+        else if (is_fp8)
+            remark_applied(&cx->remarks, node->loc, "%s may accumulate fast", role);
+    }
+}

@@ -1,0 +1,171 @@
+/* Fusion: divides the graph into regions, each of which becomes one kernel. It looks only at the classes of ops.
+ *
+ *     %2 = rmsnorm(%x, %gain)      in 1.rows      the prologue, row by row
+ *     %3 = amax(%2)                in 1.rows      a side output
+ *     %4 = quantize(%2, %s)        in 1.rows
+ *     %5 = matmul(%4, %w, ...)     in 1.core
+ *     %6 = add(%5, %x)             in 1.core      the epilogue, tile by tile
+ *
+ * No bit changes: a value is still rounded to its type when it never reaches memory. */
+#include "passes/fuse.h"
+
+/* Bounds the cost of each legality check, and the size of a generated kernel. */
+enum { MAX_GROUP_SIZE = 256 };
+
+static bool works_by_rows(const Group *group) {
+    return group && !group->core;
+}
+
+static bool is_gemm(const Graph *g, const Group *group) {
+    return group && group->core && node_class(node_at(g, group->core)) == CLASS_CONTRACTION;
+}
+
+/* The operand's group, if it hands the node its rows one by one within a stage. */
+static Group *streaming_producer(const Partition *p, const Node *node, int operand) {
+    Group *producer = partition_producer(p, node, operand);
+    return producer && producer->stage == node->stage && node_streams_operand(p->g, node, operand) ? producer : NULL;
+}
+
+static bool is_ready_at_start(const Partition *p, const Node *node, const Group *head) {
+    for (int i = 0; i < MAX_OPERANDS; i++) {
+        const Group *producer = partition_producer(p, node, i);
+        if (node_at(p->g, graph_storage(p->g, node->operands[i]))->op == OP_INPUT)
+            return false;
+        if (producer && producer->stage == node->stage && !(producer == head && node_streams_operand(p->g, node, i)))
+            return false;
+    }
+    return true;
+}
+
+/* One-row work that waits for nothing, such as every delayed scale, opens its stage as one kernel. */
+static void gather_heads(Partition *p) {
+    Group *heads[STAGE_COUNT] = {0};
+    Ref stage_start = 1;
+    for (Ref ref = 1; ref < p->g->nodes.count; ref++) {
+        const Node *node = node_at(p->g, ref);
+        Group *group = p->group_of[ref], **head = &heads[node->stage];
+        stage_start = node->stage == node_at(p->g, stage_start)->stage ? stage_start : ref;
+        if (!works_by_rows(group) || group->rows != EXTENT_ONE || !is_ready_at_start(p, node, *head))
+            continue;
+        if (*head) {
+            partition_merge(p, *head, group, PHASE_ROWS);
+        } else {
+            *head = group;
+            group->position = 2 * (int64_t)stage_start - 1;
+        }
+    }
+}
+
+static bool is_head(const Group *group) {
+    return group->position % 2;
+}
+
+/* A GEMM finishes its result tile by tile, so its epilogue can hold only what needs no whole row. */
+static bool try_epilogue(Partition *p, Ref ref) {
+    const Node *node = node_at(p->g, ref);
+    if (node_class(node) == CLASS_ROW)
+        return false;
+    Extent columns = node_class(node) == CLASS_POINTWISE ? node->columns : node_at(p->g, node->operands[0])->columns;
+    for (int i = 0; i < MAX_OPERANDS; i++) {
+        Group *gemm = streaming_producer(p, node, i), *own = p->group_of[ref];
+        if (is_gemm(p->g, gemm) && node_at(p->g, gemm->core)->columns == columns &&
+            gemm->members.count < MAX_GROUP_SIZE && partition_streams(p, gemm, PHASE_CORE, own) &&
+            partition_can_hoist(p, gemm, own)) {
+            partition_merge(p, gemm, own, PHASE_CORE);
+            return true;
+        }
+    }
+    return false;
+}
+
+/* Where `earlier` and `later` can run as one; NONE if what stands between them keeps them apart. */
+static int64_t meeting_point(const Partition *p, const Group *earlier, const Group *later) {
+    if (is_head(earlier) || earlier->stage != later->stage || earlier->rows != later->rows ||
+        !partition_streams(p, earlier, PHASE_ROWS, later))
+        return NONE;
+    if (partition_can_hoist(p, earlier, later))
+        return earlier->position;
+    return partition_can_sink(p, earlier, later) ? later->position : NONE;
+}
+
+static void try_rows(Partition *p, Group *a, Group *b) {
+    if (a == b || !works_by_rows(a) || a->members.count + b->members.count > MAX_GROUP_SIZE)
+        return;
+    Group *earlier = a->position < b->position ? a : b, *later = earlier == a ? b : a;
+    int64_t position = meeting_point(p, earlier, later);
+    if (position == NONE)
+        return;
+    partition_merge(p, earlier, later, PHASE_ROWS);
+    earlier->position = position;
+}
+
+/* Joins a node to its producers, and to the last node that read the same rows, so that they are loaded once. */
+static void fuse_rows_and_epilogues(Partition *p) {
+    Ref *last_reader = NEW(p->g->arena, Ref, p->g->nodes.count);
+    for (Ref ref = 1; ref < p->g->nodes.count; ref++) {
+        const Node *node = node_at(p->g, ref);
+        if (!works_by_rows(p->group_of[ref]) || is_head(p->group_of[ref]) || try_epilogue(p, ref))
+            continue;
+        for (int i = 0; i < MAX_OPERANDS; i++)
+            try_rows(p, streaming_producer(p, node, i), p->group_of[ref]);
+        for (int i = 0; i < MAX_OPERANDS; i++) {
+            Ref source = graph_storage(p->g, node->operands[i]);
+            if (!source || !node_streams_operand(p->g, node, i) || node_at(p->g, source)->columns == EXTENT_ONE)
+                continue;
+            try_rows(p, p->group_of[last_reader[source]], p->group_of[ref]);
+            last_reader[source] = ref;
+        }
+    }
+}
+
+static void fuse_prologues(Partition *p) {
+    for (Ref ref = 1; ref < p->g->nodes.count; ref++) {
+        const Node *node = node_at(p->g, ref);
+        Group *gemm = p->group_of[ref];
+        Group *rows = node_class(node) == CLASS_CONTRACTION ? streaming_producer(p, node, MATMUL_A) : NULL;
+        int64_t position = works_by_rows(rows) ? meeting_point(p, rows, gemm) : NONE;
+        if (position != NONE) {
+            partition_merge(p, gemm, rows, PHASE_ROWS);
+            gemm->position = position;
+        }
+    }
+}
+
+static Group *last_producer(const Partition *p, const Group *group) {
+    Group *last = NULL;
+    for (int m = 0; m < group->members.count; m++)
+        for (int i = 0; i < MAX_OPERANDS; i++) {
+            Group *producer = partition_producer(p, node_at(p->g, group->members.items[m]), i);
+            if (producer && producer != group && (!last || producer->position > last->position))
+                last = producer;
+        }
+    return last;
+}
+
+/* One-row work on the result of a reduction, such as a scale from an amax, closes the kernel that reduces. */
+static void fuse_finishes(Partition *p) {
+    for (Ref ref = 1; ref < p->g->nodes.count; ref++) {
+        Group *group = p->group_of[ref];
+        if (!works_by_rows(group) || group->rows != EXTENT_ONE || group->members.items[0] != ref)
+            continue;
+        bool has_finish = node_at(p->g, group->members.items[group->members.count - 1])->phase == PHASE_FINISH;
+        Group *last = has_finish ? NULL : last_producer(p, group);
+        if (last && last->stage == group->stage && partition_streams(p, last, PHASE_FINISH, group))
+            partition_merge(p, last, group, PHASE_FINISH);
+    }
+}
+
+void pass_fuse(Graph *g, PassContext *cx) {
+    Partition p = partition_create(g);
+    if (cx->fuse) {
+        gather_heads(&p);
+        fuse_rows_and_epilogues(&p);
+        fuse_prologues(&p);
+        fuse_finishes(&p);
+    }
+    partition_finish(&p);
+    if (cx->fuse)
+        remark_on_fusion(&p, &cx->remarks);
+    else
+        remark_missed(&cx->remarks, (Loc){0}, "nothing is fused: fusion is turned off");
+}

@@ -1,0 +1,63 @@
+#include <string.h>
+
+#include "passes/fuse.h"
+
+/* The operand of `node` that is ready last. */
+static const Node *latest_operand(const Graph *g, const Node *node) {
+    const Node *latest = node_at(g, 0);
+    for (int i = 0; i < MAX_OPERANDS; i++) {
+        const Node *from = node_at(g, graph_storage(g, node->operands[i]));
+        if (from->region != node->region &&
+            (from->region > latest->region || (from->region == latest->region && from->phase > latest->phase)))
+            latest = from;
+    }
+    return latest;
+}
+
+static Phrase reason_apart(const Partition *p, const Node *from, const Node *node, int operand) {
+    const Graph *g = p->g;
+    const Node *core = node_at(g, partition_producer(p, node, operand)->core), *latest = latest_operand(g, node);
+    if (node_class(node) > CLASS_CONTRACTION || node_class(core) > CLASS_CONTRACTION)
+        return phrase("%s has a kernel of its own", node_label(node_class(core) > CLASS_CONTRACTION ? core : node));
+    if (node_class(from) == CLASS_COLUMN || node_class(from) == CLASS_LAYOUT)
+        return phrase("%s is complete only after its last row", node_label(from));
+    if (!node_streams_operand(g, node, operand))
+        return phrase(node->op == OP_MATMUL ? "each row of the GEMM reads all of it" : "their rows do not line up");
+    if (from->phase == PHASE_CORE && (node_class(node) == CLASS_ROW || node->op == OP_MATMUL))
+        return phrase("it needs whole rows, and a GEMM finishes its result in tiles");
+    if (latest->phase == PHASE_FINISH)
+        return phrase("it waits for %s, which needs a reduction over all rows", node_label(latest));
+    if (latest->region > from->region)
+        return phrase("it also needs %s from line %d, which runs later", node_label(latest), latest->loc.line);
+    if (core->op && from->phase == PHASE_ROWS)
+        return phrase("that is already the prologue of the GEMM at line %d", core->loc.line);
+    return phrase("it is fused with other ops that cannot join that kernel");
+}
+
+static const char *place_of(const Node *from, const Node *node) {
+    if (node->op == OP_MATMUL)
+        return "as its prologue";
+    return from->phase == PHASE_CORE ? "in the GEMM's epilogue" : "row by row";
+}
+
+/* Scales and sums are a few numbers each: where they go costs nothing, and would crowd out the rest. */
+static bool is_small(const Node *node) {
+    return node->rows == EXTENT_ONE || node->columns == EXTENT_ONE;
+}
+
+void remark_on_fusion(const Partition *p, Remarks *remarks) {
+    for (Ref ref = 1; ref < p->g->nodes.count; ref++) {
+        const Node *node = node_at(p->g, ref);
+        for (int i = 0; i < MAX_OPERANDS && node->region && node->op != OP_RESULT; i++) {
+            const Node *from = node_at(p->g, graph_storage(p->g, node->operands[i]));
+            if (!from->region || from->stage != node->stage || is_small(from))
+                continue;
+            if (from->region != node->region)
+                remark_missed(remarks, node->loc, "%s is not fused with the %s before it: %s", node_label(node),
+                              node_label(from), reason_apart(p, from, node, i).text);
+            else if (node->op != OP_OUTPUT && strcmp(node_label(node), node_label(from)) != 0)
+                remark_applied(remarks, node->loc, "%s is fused with the %s before it, %s", node_label(node),
+                               node_label(from), place_of(from, node));
+        }
+    }
+}

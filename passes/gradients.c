@@ -1,0 +1,167 @@
+#include "passes/gradients.h"
+
+#include "ir/build.h"
+
+#define gradient_none NULL
+
+static Ref operand(const Pullback *p, int index) {
+    return p->node.operands[index];
+}
+
+static Shape operand_shape(const Pullback *p, int index) {
+    return node_at(p->g, operand(p, index))->shape;
+}
+
+/* Where the operand was broadcast, `terms` is summed back to its shape. */
+static void give(Pullback *p, int index, Ref terms) {
+    p->gradient[index] = build_sum_to(p->g, terms, operand_shape(p, index), p->dtype[index]);
+}
+
+/* Terms that are still to be summed stay in FP32. */
+static DType term_type(const Pullback *p, int index) {
+    Shape shape = operand_shape(p, index);
+    return shape_equal(&shape, &p->node.shape) ? p->dtype[index] : DTYPE_F32;
+}
+
+static void give_node(Pullback *p, int index, Node node) {
+    node.dtype = p->dtype[index];
+    p->gradient[index] = graph_add(p->g, node);
+}
+
+static void gradient_identity(Pullback *p) {
+    for (int i = 0; i < MAX_OPERANDS; i++)
+        if (p->wanted[i])
+            give(p, i, p->dy);
+}
+
+static void gradient_reshape(Pullback *p) {
+    give(p, 0, build_reshape(p->g, p->dy, operand_shape(p, 0)));
+}
+
+static void gradient_transpose(Pullback *p) {
+    give(p, 0, build_unary(p->g, OP_TRANSPOSE, node_at(p->g, p->dy)->dtype, p->dy));
+}
+
+static void gradient_spread(Pullback *p) {
+    p->gradient[0] = build_broadcast(p->g, p->dy, operand_shape(p, 0), p->dtype[0]);
+}
+
+static void gradient_neg(Pullback *p) {
+    give_node(p, 0, (Node){OP_NEG, .operands = {p->dy}});
+}
+
+static void give_negated(Pullback *p, int index, Ref terms) {
+    give(p, index, terms);
+    give_node(p, index, (Node){OP_NEG, .operands = {p->gradient[index]}});
+}
+
+static void gradient_sub(Pullback *p) {
+    if (p->wanted[0])
+        give(p, 0, p->dy);
+    if (p->wanted[1])
+        give_negated(p, 1, p->dy);
+}
+
+static void gradient_mul(Pullback *p) {
+    for (int i = 0; i < 2; i++)
+        if (p->wanted[i])
+            give(p, i, build_binary(p->g, OP_MUL, term_type(p, i), p->dy, operand(p, 1 - i)));
+}
+
+static void gradient_div(Pullback *p) {
+    Ref a = operand(p, 0), b = operand(p, 1);
+    if (p->wanted[0])
+        give(p, 0, build_binary(p->g, OP_DIV, term_type(p, 0), p->dy, b));
+    if (p->wanted[1]) {
+        Ref dy_over_b = build_binary(p->g, OP_DIV, DTYPE_F32, p->dy, b);
+        Ref a_over_b = build_binary(p->g, OP_DIV, DTYPE_F32, a, b);
+        give_negated(p, 1, build_binary(p->g, OP_MUL, term_type(p, 1), dy_over_b, a_over_b));
+    }
+}
+
+static void gradient_unary(Pullback *p) {
+    give_node(p, 0, (Node){OP_UNARY_GRAD, .operands = {p->dy, operand(p, 0)}, .attrs.of = p->node.op});
+}
+
+static void gradient_gated(Pullback *p) {
+    give_node(p, 0, (Node){OP_GATED_GRAD, .operands = {p->dy, operand(p, 0)}, .attrs = p->node.attrs});
+}
+
+static void gradient_softmax(Pullback *p) {
+    give_node(p, 0, (Node){OP_SOFTMAX_GRAD, .operands = {p->dy, operand(p, 0)}});
+}
+
+static void gradient_norm(Pullback *p) {
+    Attrs attrs = p->node.attrs;
+    attrs.of = p->node.op;
+    if (p->wanted[0])
+        give_node(p, 0, (Node){OP_NORM_GRAD, .operands = {p->dy, operand(p, 0), operand(p, 1)}, .attrs = attrs});
+    if (p->wanted[1])
+        give(p, 1, graph_add(p->g, (Node){OP_NORM_GAIN_TERMS, DTYPE_F32, {p->dy, operand(p, 0)}, .attrs = attrs}));
+    if (p->wanted[2])
+        give(p, 2, p->dy);
+}
+
+static void gradient_concat(Pullback *p) {
+    Extent start = EXTENT_ZERO;
+    for (int i = 0; i < 2; i++) {
+        Extent size = node_at(p->g, operand(p, i))->columns;
+        if (p->wanted[i])
+            give(p, i, build_slice(p->g, p->dy, start, size));
+        start = size;
+    }
+}
+
+static void gradient_rope(Pullback *p) {
+    give_node(p, 0, (Node){OP_ROPE, .operands = {p->dy, operand(p, 1)}, .attrs.inverse = !p->node.attrs.inverse});
+}
+
+static void gradient_embedding(Pullback *p) {
+    Extent entries = node_at(p->g, operand(p, 1))->rows;
+    give(p, 1, graph_add(p->g, (Node){OP_EMBEDDING_GRAD, DTYPE_F32, {operand(p, 0), p->dy}, .attrs.size = entries}));
+}
+
+static void gradient_cross_entropy(Pullback *p) {
+    give_node(p, 0, (Node){OP_CROSS_ENTROPY_GRAD, .operands = {operand(p, 0), operand(p, 1), p->dy}});
+}
+
+static void give_gemm(Pullback *p, int index, GemmRole role, Layout dy_layout, Ref other) {
+    Node gemm = {OP_MATMUL, .operands = {p->dy, other}, .attrs = p->node.attrs, .name = p->node.name};
+    gemm.attrs.gemm = role;
+    gemm.attrs.a_layout = dy_layout;
+    gemm.attrs.b_layout = LAYOUT_K_OUTER;
+    give_node(p, index, gemm);
+}
+
+static void gradient_matmul(Pullback *p) {
+    p->g->cursor.label = p->node.label;
+    if (p->wanted[MATMUL_A])
+        give_gemm(p, MATMUL_A, GEMM_DGRAD, LAYOUT_K_INNER, operand(p, MATMUL_B));
+    if (p->wanted[MATMUL_B])
+        give_gemm(p, MATMUL_B, GEMM_WGRAD, LAYOUT_K_OUTER, operand(p, MATMUL_A));
+    p->g->cursor.label = "bias_grad";
+    if (p->wanted[MATMUL_BIAS])
+        give(p, MATMUL_BIAS, p->dy);
+}
+
+static void gradient_attention(Pullback *p) {
+    Cursor backward = p->g->cursor;
+    p->g->cursor = (Cursor){p->node.loc, p->node.label, STAGE_FORWARD, p->y + 1};
+    Ref lse = graph_add(p->g, (Node){OP_RESULT, DTYPE_F32, {p->y}, .attrs.index = 1});
+    p->g->cursor = backward;
+
+    Node grad = p->node;
+    grad.op = OP_ATTENTION_GRAD;
+    grad.operands[ATTEND_Y] = p->y;
+    grad.operands[ATTEND_LSE] = lse;
+    grad.operands[ATTEND_DY] = p->dy;
+    give_node(p, ATTEND_Q, grad);
+    for (int i = ATTEND_K; i <= ATTEND_V; i++)
+        if (p->wanted[i])
+            give_node(p, i, (Node){OP_RESULT, .operands = {p->gradient[ATTEND_Q]}, .attrs.index = i});
+}
+
+void (*const gradient_rules[OP_COUNT])(Pullback *) = {
+#define OP(id, spelling, class, required, most, whole, shape, reference, gradient, ...) [OP_##id] = gradient_##gradient,
+#include "ir/ops.def"
+};

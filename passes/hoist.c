@@ -1,0 +1,37 @@
+/* Moves what depends only on fixed weights to the prepare stage, which runs when they change and not in every step.
+ * For inference all weights are fixed, and so is the FP8 state; for training, only frozen weights are. No bit changes.
+ */
+#include "passes/passes.h"
+
+static bool is_fixed(const Graph *g, const PassContext *cx, const Node *node) {
+    switch (node->op) {
+    case OP_PARAM: return !cx->train || node->attrs.frozen;
+    case OP_STATE: return !cx->train;
+    case OP_SIZE: return extent_is_constant(g->sizes, node->attrs.size);
+    case OP_INPUT:
+    case OP_OUTPUT:
+    case OP_BROADCAST: /* cheaper to redo than to keep */
+    case OP_REPEAT_ROWS: return false;
+    default: break;
+    }
+    for (int i = 0; i < MAX_OPERANDS; i++)
+        if (node->operands[i] && node_at(g, node->operands[i])->stage != STAGE_PREPARE)
+            return false;
+    return shape_is_constant(g->sizes, &node->shape);
+}
+
+void pass_hoist(Graph *g, PassContext *cx) {
+    for (Ref ref = 1; ref < g->nodes.count; ref++) {
+        Node *node = node_at(g, ref);
+        if (node->stage == STAGE_FORWARD && is_fixed(g, cx, node))
+            node->stage = STAGE_PREPARE;
+        if (node->op != OP_QUANTIZE || node_at(g, graph_storage(g, node->operands[0]))->op != OP_PARAM)
+            continue;
+        if (node->stage == STAGE_PREPARE)
+            remark_applied(&cx->remarks, node->loc, "the weight is cast once, ahead of the steps");
+        else
+            remark_missed(&cx->remarks, node->loc,
+                          "the weight is cast in every step: training changes it or its scale");
+    }
+    graph_reorder(g, NULL);
+}

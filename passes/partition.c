@@ -1,0 +1,87 @@
+#include "passes/partition.h"
+
+/* Positions are even at first, which leaves room before each. */
+Partition partition_create(Graph *g) {
+    Partition p = {g, NEW(g->arena, Group *, g->nodes.count), NEW(g->arena, Indices, g->nodes.count)};
+    for (Ref ref = 1; ref < g->nodes.count; ref++) {
+        Node *node = node_at(g, ref);
+        if (!node_does_work(node))
+            continue;
+        for (int i = 0; i < MAX_OPERANDS; i++)
+            if (node->operands[i])
+                PUSH(g->arena, p.users[graph_storage(g, node->operands[i])], ref);
+        bool is_core = node_class(node) >= CLASS_CONTRACTION;
+        node->phase = is_core || node->op == OP_RESULT ? PHASE_CORE : PHASE_ROWS;
+        Group *group = node->op == OP_RESULT ? p.group_of[node->operands[0]] : NULL;
+        if (!group) {
+            group = NEW(g->arena, Group, 1);
+            *group = (Group){2 * (int64_t)ref, node->stage, node_domain(g, node), is_core ? ref : 0};
+        }
+        PUSH(g->arena, group->members, ref);
+        p.group_of[ref] = group;
+    }
+    return p;
+}
+
+Group *partition_producer(const Partition *p, const Node *node, int operand) {
+    return p->group_of[graph_storage(p->g, node->operands[operand])];
+}
+
+bool partition_can_hoist(const Partition *p, const Group *earlier, const Group *later) {
+    for (int m = 0; m < later->members.count; m++)
+        for (int i = 0; i < MAX_OPERANDS; i++) {
+            const Group *producer = partition_producer(p, node_at(p->g, later->members.items[m]), i);
+            if (producer && producer != later && producer->position > earlier->position)
+                return false;
+        }
+    return true;
+}
+
+bool partition_can_sink(const Partition *p, const Group *earlier, const Group *later) {
+    for (int m = 0; m < earlier->members.count; m++) {
+        const Indices *users = &p->users[earlier->members.items[m]];
+        for (int u = 0; u < users->count; u++) {
+            const Group *user = p->group_of[users->items[u]];
+            if (user != earlier && user->position < later->position)
+                return false;
+        }
+    }
+    return true;
+}
+
+bool partition_streams(const Partition *p, const Group *earlier, Phase phase, const Group *later) {
+    for (int m = 0; m < later->members.count; m++) {
+        const Node *node = node_at(p->g, later->members.items[m]);
+        for (int i = 0; i < MAX_OPERANDS; i++) {
+            Ref from = graph_storage(p->g, node->operands[i]);
+            if (p->group_of[from] == earlier && node_at(p->g, from)->phase == phase &&
+                !node_streams_operand(p->g, node, i))
+                return false;
+        }
+    }
+    return true;
+}
+
+void partition_merge(Partition *p, Group *into, Group *from, Phase phase) {
+    for (int m = 0; m < from->members.count; m++) {
+        Ref ref = from->members.items[m];
+        PUSH(p->g->arena, into->members, ref);
+        p->group_of[ref] = into;
+        node_at(p->g, ref)->phase = phase;
+    }
+    from->members.count = 0;
+}
+
+void partition_finish(Partition *p) {
+    Graph *g = p->g;
+    int64_t positions = 2 * (int64_t)g->nodes.count;
+    const Group **at = NEW(g->arena, const Group *, positions);
+    for (Ref ref = 1; ref < g->nodes.count; ref++)
+        if (p->group_of[ref])
+            at[p->group_of[ref]->position] = p->group_of[ref];
+    for (int64_t position = 0; position < positions; position++) {
+        g->region_count += at[position] != NULL;
+        for (int m = 0; at[position] && m < at[position]->members.count; m++)
+            node_at(g, at[position]->members.items[m])->region = g->region_count;
+    }
+}

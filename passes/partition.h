@@ -1,0 +1,41 @@
+/* The nodes of a graph, divided into groups that run one after another. Groups merge only where an order survives.
+ * Which of them should merge is the business of fuse.c. */
+#ifndef FUSE8_PASSES_PARTITION_H
+#define FUSE8_PASSES_PARTITION_H
+
+#include "ir/graph.h"
+
+typedef struct Group {
+    int64_t position; /* every producer's is lower */
+    Stage stage;
+    Extent rows;
+    Ref core;        /* its GEMM, attention or scatter; 0 if it works only row by row */
+    Indices members; /* empty once it has merged into another */
+} Group;
+
+typedef struct Partition {
+    Graph *g;
+    Group **group_of; /* NULL for a node that does no work */
+    Indices *users;   /* of each node, through any views */
+} Partition;
+
+/* A group for each op. */
+Partition partition_create(Graph *g);
+
+/* The group that makes an operand of `node`, or NULL. */
+Group *partition_producer(const Partition *p, const Node *node, int operand);
+
+/* Whether `later` can run at the position of `earlier`, and `earlier` at the position of `later`. */
+bool partition_can_hoist(const Partition *p, const Group *earlier, const Group *later);
+bool partition_can_sink(const Partition *p, const Group *earlier, const Group *later);
+
+/* Whether all that `later` reads from the given phase of `earlier` can be handed over row by row. */
+bool partition_streams(const Partition *p, const Group *earlier, Phase phase, const Group *later);
+
+/* Moves the members of `from` into the given phase of `into`. */
+void partition_merge(Partition *p, Group *into, Group *from, Phase phase);
+
+/* Numbers the groups in order, and writes the numbers to the nodes. */
+void partition_finish(Partition *p);
+
+#endif

@@ -1,0 +1,46 @@
+/* The passes, and the pipeline that runs them. Each takes a verified graph and leaves one. */
+#ifndef FUSE8_PASSES_PASSES_H
+#define FUSE8_PASSES_PASSES_H
+
+#include "ir/graph.h"
+#include "ir/remarks.h"
+#include "ir/target.h"
+
+typedef enum AmaxRule { AMAX_MAX, AMAX_MOST_RECENT } AmaxRule;
+
+typedef struct PassContext {
+    const Target *target;
+    bool train;
+    Recipe recipe; /* for linears that ask for none of their own */
+    Format format; /* may be unset: then each recipe has its default */
+    int margin, history_length;
+    AmaxRule amax_rule;
+    bool fast_accumulation, fuse;
+
+    /* Whether every amax history can be assumed to hold an entry. Without that, a delayed cast needs its own tensor's
+     * amax first. */
+    bool steady;
+
+    Remarks remarks;
+
+    /* Called with the graph after the pass named `dump_after`, or after each if that is "all". */
+    const char *dump_after;
+    void (*dump)(void *context, const char *pass, const char *text);
+    void *dump_context;
+} PassContext;
+
+void pass_cse(Graph *g, PassContext *cx);
+void pass_dce(Graph *g, PassContext *cx);
+void pass_differentiate(Graph *g, PassContext *cx);
+void pass_quantize(Graph *g, PassContext *cx);
+void pass_accumulate(Graph *g, PassContext *cx);
+void pass_hoist(Graph *g, PassContext *cx);
+void pass_layout(Graph *g, PassContext *cx);
+void pass_fuse(Graph *g, PassContext *cx);
+
+extern const char *const dump_points[]; /* what `dump_after` can name; ends with NULL */
+
+/* From the front end's graph to regions, with the verifier after every pass. */
+MUST_USE Status run_passes(Graph *g, PassContext *cx);
+
+#endif

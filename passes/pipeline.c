@@ -1,0 +1,44 @@
+#include <string.h>
+
+#include "ir/text.h"
+#include "ir/verify.h"
+#include "passes/passes.h"
+
+typedef struct Pass {
+    const char *name;
+    void (*run)(Graph *, PassContext *);
+} Pass;
+
+static const Pass pipeline[] = {
+    {"cse", pass_cse},
+    {"dce", pass_dce}, /* so that a linear that nothing reads gets no FP8 state */
+    {"differentiate", pass_differentiate},
+    {"quantize", pass_quantize},
+    {"accumulate", pass_accumulate},
+    {"hoist", pass_hoist},
+    {"layout", pass_layout},
+    {"cse", pass_cse},
+    {"dce", pass_dce},
+    {"fuse", pass_fuse},
+};
+
+const char *const dump_points[] = {"frontend", "cse",    "dce",  "differentiate", "quantize", "accumulate",
+                                   "hoist",    "layout", "fuse", "all",           NULL};
+
+static Status inspect(const Graph *g, const PassContext *cx, const char *after) {
+    TRY(g->diag->status);
+    if (cx->dump && cx->dump_after && (!strcmp(cx->dump_after, after) || !strcmp(cx->dump_after, "all")))
+        cx->dump(cx->dump_context, after, graph_print(g));
+    return graph_verify(g, after);
+}
+
+Status run_passes(Graph *g, PassContext *cx) {
+    cx->remarks = (Remarks){g->arena};
+    TRY(inspect(g, cx, "frontend"));
+    for (const Pass *pass = pipeline; pass < pipeline + COUNT_OF(pipeline); pass++) {
+        cx->remarks.pass = pass->name;
+        pass->run(g, cx);
+        TRY(inspect(g, cx, pass->name));
+    }
+    return OK;
+}
