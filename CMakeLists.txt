@@ -1,0 +1,96 @@
+cmake_minimum_required(VERSION 3.18)
+file(STRINGS api/fuse8.h version_line REGEX "define F8_VERSION")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(fuse8 VERSION ${version} LANGUAGES C)
+
+option(FUSE8_TESTS "Build the tests, which need Criterion" OFF)
+option(FUSE8_WERROR "Make warnings errors" OFF)
+option(FUSE8_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+# A compiler must never fuse a multiply and an add by itself: results are the same bits however they are computed.
+add_compile_options(-ffp-contract=off -fno-math-errno)
+add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -Wvla -Wno-missing-field-initializers)
+add_compile_definitions(_DEFAULT_SOURCE)
+include_directories("${PROJECT_SOURCE_DIR}")
+if(FUSE8_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(FUSE8_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -UNDEBUG)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+find_package(BISON 3.7 REQUIRED)
+find_package(FLEX 2.6 REQUIRED)
+find_package(OpenMP REQUIRED)
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson>=2.13)
+include(cmake/libraries.cmake)
+
+add_library(fuse8_dependencies INTERFACE)
+target_link_libraries(fuse8_dependencies INTERFACE OpenMP::OpenMP_C PkgConfig::JANSSON Threads::Threads m)
+
+# ---- The runtime
+
+add_simd_kernels(portable 4)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_simd_kernels(avx2 8 -DSIMD_X86 -mavx2 -mfma -mf16c)
+  add_simd_kernels(avx512 16 -DSIMD_X86 -mavx512f -mavx512bw -mfma)
+  add_simd_kernels(lanes16 16 -mavx2 -mfma)
+else()
+  add_simd_kernels(lanes16 16)
+endif()
+
+file(GLOB runtime_sources CONFIGURE_DEPENDS base/*.c runtime/*.c runtime/cpu/*.c)
+add_library(runtime_objects OBJECT ${runtime_sources} api/boundary.c api/instance.c api/plan.c api/tensors.c)
+target_link_libraries(runtime_objects PRIVATE fuse8_dependencies)
+add_library(no_compiler_objects OBJECT api/no_compiler.c)
+
+# ---- The compiler
+
+set(generated "${CMAKE_CURRENT_BINARY_DIR}/generated")
+file(MAKE_DIRECTORY "${generated}")
+bison_target(parser frontend/parser.y "${generated}/parser.c" DEFINES_FILE "${generated}/parser.h" COMPILE_FLAGS -Wall)
+flex_target(scanner frontend/scanner.l "${generated}/scanner.c")
+add_flex_bison_dependency(scanner parser)
+set_source_files_properties(${BISON_parser_OUTPUT_SOURCE} ${FLEX_scanner_OUTPUTS} PROPERTIES
+  COMPILE_OPTIONS "-Wno-unused-parameter;-Wno-unused-function;-Wno-unused-but-set-variable")
+add_custom_command(
+  OUTPUT "${generated}/llama.c"
+  COMMAND "${CMAKE_COMMAND}" "-DINPUT=${PROJECT_SOURCE_DIR}/frontend/models/llama.f8" "-DOUTPUT=${generated}/llama.c"
+          -DNAME=embedded_llama_f8 -P "${PROJECT_SOURCE_DIR}/cmake/embed.cmake"
+  DEPENDS frontend/models/llama.f8 cmake/embed.cmake VERBATIM)
+
+file(GLOB compiler_sources CONFIGURE_DEPENDS ir/*.c frontend/*.c passes/*.c codegen/*.c)
+add_library(compiler_objects OBJECT ${compiler_sources} api/compile.c api/options.c ${BISON_parser_OUTPUTS}
+  ${FLEX_scanner_OUTPUTS} "${generated}/llama.c")
+target_link_libraries(compiler_objects PRIVATE fuse8_dependencies)
+
+# ---- Libraries and programs
+
+set(all_parts compiler_objects runtime_objects ${SIMD_PARTS})
+add_sealed_library(fuse8_static fuse8 ${all_parts})
+add_sealed_library(fuse8_runtime fuse8_runtime no_compiler_objects runtime_objects ${SIMD_PARTS})
+
+add_library(fuse8_shared SHARED)
+target_link_libraries(fuse8_shared PRIVATE ${all_parts} fuse8_dependencies)
+target_include_directories(fuse8_shared INTERFACE api)
+set_target_properties(fuse8_shared PROPERTIES OUTPUT_NAME fuse8 VERSION ${PROJECT_VERSION} SOVERSION 0)
+
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
+add_executable(fuse8 ${cli_sources})
+target_link_libraries(fuse8 PRIVATE fuse8_static)
+
+if(FUSE8_TESTS)
+  add_subdirectory(tests)
+endif()

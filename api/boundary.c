@@ -1,0 +1,79 @@
+#include "api/boundary.h"
+
+#include <assert.h>
+#include <stdlib.h>
+#include <string.h>
+
+static_assert((int)F8_ERROR_INTERNAL == ERR_INTERNAL && (int)F8_ERROR_TENSOR == ERR_TENSOR, "the statuses agree");
+static_assert((int)F8_BOOL == DTYPE_BOOL && (int)F8_E4M3 == DTYPE_E4M3, "the dtypes agree");
+static_assert((int)F8_STATE == ROLE_STATE && (int)F8_RESULT == ROLE_RESULT, "the roles agree");
+static_assert(F8_MAX_RANK == MAX_RANK && sizeof((f8_error){0}.message) == DIAG_CAPACITY, "the limits agree");
+
+enum { LARGEST_STRUCT = 4096 };
+
+const char *f8_version(void) {
+    return F8_VERSION;
+}
+
+void f8_text_destroy(char *text) {
+    free(text);
+}
+
+f8_status publish(Status status, const Diag *diag, f8_error *error) {
+    if (error) {
+        error->status = (f8_status)status;
+        memcpy(error->message, diag->message, strlen(diag->message) + 1);
+    }
+    return (f8_status)status;
+}
+
+static Status size_of_theirs(const void *theirs, size_t *size, Diag *diag) {
+    memcpy(size, theirs, sizeof *size);
+    if (*size < sizeof *size || *size > LARGEST_STRUCT)
+        return FAIL(diag, ERR_ARGUMENT, "a struct's size field is %zu; start the struct from its _INIT macro", *size);
+    return OK;
+}
+
+Status read_sized(void *ours, size_t our_size, const void *theirs, Diag *diag) {
+    memset(ours, 0, our_size);
+    size_t size = 0;
+    if (theirs)
+        TRY(size_of_theirs(theirs, &size, diag));
+    for (size_t at = our_size; at < size; at++)
+        if (((const char *)theirs)[at])
+            return FAIL(diag, ERR_UNSUPPORTED, "an option is set that came after this release, %s", F8_VERSION);
+    if (theirs)
+        memcpy(ours, theirs, size < our_size ? size : our_size);
+    return OK;
+}
+
+Status write_sized(void *theirs, const void *ours, size_t our_size, Diag *diag) {
+    size_t size;
+    TRY(size_of_theirs(theirs, &size, diag));
+    memset(theirs, 0, size);
+    memcpy(theirs, ours, size < our_size ? size : our_size);
+    memcpy(theirs, &size, sizeof size);
+    return OK;
+}
+
+Status read_tensor(const f8_tensor *given, const char *name, bool needs_data, Tensor *tensor, Diag *diag) {
+    static char nothing[sizeof(double)] __attribute__((aligned(sizeof(double)))); /* never written */
+    if (!f8_dtype_size(given->dtype) || f8_tensor_count(given) < 0)
+        return FAIL(diag, ERR_TENSOR, "'%s' has no valid dtype, rank or shape", name);
+    if (given->device != F8_HOST)
+        return FAIL(diag, ERR_TENSOR, "'%s' is not in host memory", name);
+    if (needs_data && !given->data && f8_tensor_count(given))
+        return FAIL(diag, ERR_TENSOR, "'%s' has elements, but its data pointer is NULL", name);
+    if (needs_data && (uintptr_t)given->data % f8_dtype_size(given->dtype))
+        return FAIL(diag, ERR_TENSOR, "the data of '%s' are not aligned to its %zu-byte elements", name,
+                    f8_dtype_size(given->dtype));
+    *tensor = (Tensor){given->data ? given->data : nothing, (DType)given->dtype, given->rank};
+    memcpy(tensor->shape, given->shape, (size_t)given->rank * sizeof *given->shape);
+    return OK;
+}
+
+f8_tensor public_tensor(const Tensor *tensor) {
+    f8_tensor result = {tensor->data, (f8_dtype)tensor->dtype, tensor->rank};
+    memcpy(result.shape, tensor->shape, sizeof result.shape);
+    return result;
+}

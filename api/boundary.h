@@ -1,0 +1,28 @@
+/* Between the public header and the inside. A handle is the inner object itself, under another name. */
+#ifndef FUSE8_API_BOUNDARY_H
+#define FUSE8_API_BOUNDARY_H
+
+#include "api/fuse8.h"
+#include "runtime/plan_file.h"
+#include "runtime/tensors.h"
+
+f8_status publish(Status status, const Diag *diag, f8_error *error);
+
+/* The body of a public function. `work` is an expression that may use `diag`, and runs only if `given` holds. */
+#define RETURN_STATUS(given, work)                                                                                 \
+    Diag diagnostics, *diag = &diagnostics;                                                                        \
+    diag_init(diag);                                                                                               \
+    return publish((given) ? (work) : FAIL(diag, ERR_ARGUMENT, "%s: a required argument is NULL", __func__), diag, \
+                   error)
+
+/* Copies a struct that starts with its size, from a caller built against any version of the header, or to one. */
+MUST_USE Status read_sized(void *ours, size_t our_size, const void *theirs, Diag *diag);
+MUST_USE Status write_sized(void *theirs, const void *ours, size_t our_size, Diag *diag);
+
+MUST_USE Status read_tensor(const f8_tensor *given, const char *name, bool needs_data, Tensor *tensor, Diag *diag);
+f8_tensor public_tensor(const Tensor *tensor);
+
+/* NULL in the library that has no compiler. */
+extern PlanRebuilder *const plan_rebuilder;
+
+#endif

@@ -1,0 +1,306 @@
+/* fuse8: a compiler and runtime for FP8 transformer layers. docs/c-api.md walks through this header.
+ *
+ * Errors     A call that can fail returns a status and, unless its last argument is NULL, leaves a message there. It
+ * then changes nothing that the caller can see, unless its comment says otherwise. The library never prints or exits.
+ * Ownership  Each handle has a destroy function, which accepts NULL. All other pointers are borrowed.
+ * Threads    There is no global state. Plans, weights and unchanging tensor sets can be shared by any threads; an
+ *            instance and its tapes belong to one thread at a time.
+ * Growth     A struct that starts with `size` may gain fields. Start it from its _INIT macro: zero always means the
+ *            default. Enums may gain values. */
+#ifndef FUSE8_H
+#define FUSE8_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define F8_VERSION "0.1.0"
+#define F8_MAX_RANK 8
+#define F8_API __attribute__((visibility("default")))
+
+/* ---- Errors */
+
+typedef enum f8_status {
+    F8_OK,
+    F8_ERROR_ARGUMENT,    /* a NULL, an index out of range, a malformed struct */
+    F8_ERROR_OPTION,      /* an option with a value that it cannot have */
+    F8_ERROR_SPEC,        /* mistakes in a spec: the message lists them, with their lines */
+    F8_ERROR_IO,          /* a file cannot be read or written */
+    F8_ERROR_FORMAT,      /* a file is damaged, or of another kind */
+    F8_ERROR_TENSOR,      /* a tensor is missing, or has the wrong type or shape */
+    F8_ERROR_DATA,        /* a step met an id, a label or offsets out of range */
+    F8_ERROR_ORDER,       /* a call came before another that it needs */
+    F8_ERROR_UNSUPPORTED, /* valid, but not something that this release can do */
+    F8_ERROR_MEMORY,
+    F8_ERROR_INTERNAL /* a bug in fuse8 */
+} f8_status;
+
+typedef struct f8_error {
+    f8_status status;
+    char message[4096];
+} f8_error;
+
+F8_API const char *f8_version(void);
+
+/* Frees text that the library returned through a `char **`. */
+F8_API void f8_text_destroy(char *text);
+
+/* ---- Tensors */
+
+/* A plan's tensors have one of the first four types. The rest occur in files. */
+typedef enum f8_dtype {
+    F8_F32,
+    F8_BF16,
+    F8_F16,
+    F8_I32,
+    F8_E4M3,
+    F8_E5M2,
+    F8_E8M0,
+    F8_F64,
+    F8_I64,
+    F8_I16,
+    F8_I8,
+    F8_U64,
+    F8_U32,
+    F8_U16,
+    F8_U8,
+    F8_BOOL
+} f8_dtype;
+
+typedef enum f8_device { F8_HOST } f8_device;
+
+/* A dense, row-major array, aligned to its element. `data` may be NULL if there are no elements. */
+typedef struct f8_tensor {
+    void *data;
+    f8_dtype dtype;
+    int32_t rank;
+    int64_t shape[F8_MAX_RANK];
+    f8_device device;
+} f8_tensor;
+
+F8_API const char *f8_dtype_name(f8_dtype dtype);        /* NULL if it is not a dtype */
+F8_API size_t f8_dtype_size(f8_dtype dtype);             /* 0 if it is not a dtype */
+F8_API int64_t f8_tensor_count(const f8_tensor *tensor); /* of elements; -1 if the shape is not valid */
+
+/* A set of named tensors: weights, inputs, results or FP8 state. The data of a tensor stay where they are until it is
+ * replaced or the set is destroyed. */
+typedef struct f8_tensors f8_tensors;
+
+F8_API f8_status f8_tensors_create(f8_tensors **tensors, f8_error *error);
+F8_API void f8_tensors_destroy(f8_tensors *tensors);
+
+/* Adds the tensors of a safetensors file, of a .json index and its shards, or of a model folder, replacing those of the
+ * same name. Files are mapped, not read. Their tensors may be written to, which never changes the files. */
+F8_API f8_status f8_tensors_load(f8_tensors *tensors, const char *path, f8_error *error);
+
+/* Writes a safetensors file, atomically. The second form writes several, and replaces none until all are on disk. */
+F8_API f8_status f8_tensors_save(const f8_tensors *tensors, const char *path, f8_error *error);
+F8_API f8_status f8_tensors_save_all(const f8_tensors *const *sets, const char *const *paths, size_t count,
+                                     f8_error *error);
+
+/* Adds or replaces a tensor. The first borrows its data. The second gives it zeroed memory, and sets `tensor->data`. */
+F8_API f8_status f8_tensors_put(f8_tensors *tensors, const char *name, const f8_tensor *tensor, f8_error *error);
+F8_API f8_status f8_tensors_allocate(f8_tensors *tensors, const char *name, f8_tensor *tensor, f8_error *error);
+
+/* Replaces a tensor by a copy in another type: any float to f32, bf16 or f16, and any integer that fits to i32. */
+F8_API f8_status f8_tensors_convert(f8_tensors *tensors, const char *name, f8_dtype dtype, f8_error *error);
+
+F8_API f8_status f8_tensors_get(const f8_tensors *tensors, const char *name, f8_tensor *tensor, f8_error *error);
+F8_API size_t f8_tensors_count(const f8_tensors *tensors);
+F8_API const char *f8_tensors_name(const f8_tensors *tensors, size_t index); /* NULL past the last */
+
+/* ---- Plans */
+
+typedef struct f8_plan f8_plan;
+
+/* The words are those of the command line, and NULL is the default. */
+typedef struct f8_compile_options {
+    size_t size;
+    const char *mode;   /* "infer" or "train" */
+    const char *target; /* "cpu" */
+    const char *recipe; /* "none", "delayed" (default for training), "tensorwise", "rowwise" (for inference) */
+    const char *format; /* "e4m3" or "hybrid"; by default the recipe's own */
+    const char *amax_compute_algo; /* "max" or "most_recent" */
+    int32_t amax_history_len;      /* 0 means 1024 */
+    int32_t margin;                /* delayed scales are smaller by 2^margin */
+    const char *const *defines;    /* each "NAME=VALUE" */
+    size_t define_count;
+
+    /* `dump` is called with the IR after the pass named `dump_after`, or after each if that is "all". */
+    const char *dump_after;
+    void (*dump)(void *context, const char *pass, const char *ir);
+    void *dump_context;
+
+    int32_t no_fast_accum; /* these two are true if not 0 */
+    int32_t no_fuse;
+} f8_compile_options;
+
+#define F8_COMPILE_OPTIONS_INIT \
+    { sizeof(f8_compile_options) }
+
+/* `path` is a spec or a Hugging Face model folder; or a plan file, if no option is set. `options` may be NULL. */
+F8_API f8_status f8_compile(const char *path, const f8_compile_options *options, f8_plan **plan, f8_error *error);
+
+/* `name` stands for the file in messages. */
+F8_API f8_status f8_compile_text(const char *spec, const char *name, const f8_compile_options *options, f8_plan **plan,
+                                 f8_error *error);
+
+/* The spec that a Hugging Face model folder is compiled from. */
+F8_API f8_status f8_import(const char *folder, char **spec, f8_error *error);
+
+F8_API f8_status f8_plan_save(const f8_plan *plan, const char *path, f8_error *error); /* atomically */
+F8_API f8_status f8_plan_load(const char *path, f8_plan **plan, f8_error *error);
+
+/* The same in memory. The bytes live as long as the plan; those that are loaded are copied. */
+F8_API const void *f8_plan_bytes(const f8_plan *plan, size_t *size);
+F8_API f8_status f8_plan_load_bytes(const void *bytes, size_t size, f8_plan **plan, f8_error *error);
+
+/* After its instances. */
+F8_API void f8_plan_destroy(f8_plan *plan);
+
+/* Sizes are at the dims' bounds. */
+typedef struct f8_plan_info {
+    size_t size;
+    const char *spec, *mode, *target, *recipe;
+    size_t tensor_count, dim_count;
+    size_t kernel_count;     /* of one steady step */
+    double flops;            /* of its GEMMs and attention */
+    int64_t workspace_bytes; /* for each instance */
+    int64_t saved_bytes;     /* for each tape */
+    int64_t prepared_bytes;  /* of cast and packed weights */
+} f8_plan_info;
+
+#define F8_PLAN_INFO_INIT \
+    { sizeof(f8_plan_info) }
+
+typedef enum f8_role {
+    F8_INPUT,
+    F8_PARAM,
+    F8_RESULT,
+    F8_RESULT_GRAD, /* read by backward */
+    F8_INPUT_GRAD,  /* written by backward */
+    F8_PARAM_GRAD,  /* written by backward, always as f32 */
+    F8_STATE
+} f8_role;
+
+typedef struct f8_tensor_info {
+    size_t size;
+    const char *name;
+    f8_role role;
+    f8_dtype dtype;
+    int32_t rank;
+    bool frozen;                /* a param with no gradient */
+    bool optional;              /* the gradient of a result that has a default */
+    bool varies[F8_MAX_RANK];   /* whether an axis depends on a dim */
+    int64_t shape[F8_MAX_RANK]; /* at the dims' bounds */
+} f8_tensor_info;
+
+#define F8_TENSOR_INFO_INIT \
+    { sizeof(f8_tensor_info) }
+
+F8_API f8_status f8_plan_describe(const f8_plan *plan, f8_plan_info *info, f8_error *error);
+F8_API f8_status f8_plan_tensor(const f8_plan *plan, size_t index, f8_tensor_info *info, f8_error *error);
+F8_API f8_status f8_plan_dim(const f8_plan *plan, size_t index, const char **name, int64_t *bound, f8_error *error);
+
+typedef enum f8_explanation { F8_EXPLAIN_TEXT, F8_EXPLAIN_JSON } f8_explanation;
+
+F8_API f8_status f8_plan_explain(const f8_plan *plan, f8_explanation kind, char **text, f8_error *error);
+
+/* Adds the plan's tensors of one role that the set lacks: for F8_PARAM their first values, and for F8_INPUT or
+ * F8_RESULT_GRAD valid random data at the dims' bounds. If memory runs out, some may have been added. */
+F8_API f8_status f8_tensors_fill(f8_tensors *tensors, const f8_plan *plan, f8_role role, uint64_t seed,
+                                 f8_error *error);
+
+/* ---- Weights */
+
+/* A tensor set in use as the params of any number of instances and plans. It keeps what they derive from the set:
+ * copies in a plan's type, and the casts and packing that inference does once. The set must outlive it, and it its
+ * instances. */
+typedef struct f8_weights f8_weights;
+
+F8_API f8_status f8_weights_create(const f8_tensors *tensors, f8_weights **weights, f8_error *error);
+F8_API void f8_weights_destroy(f8_weights *weights);
+
+/* Call this after writing to a weight or replacing one, which must not happen during a step. */
+F8_API void f8_weights_changed(f8_weights *weights);
+
+/* ---- Instances */
+
+/* A plan with its memory and FP8 state. */
+typedef struct f8_instance f8_instance;
+
+typedef struct f8_instance_options {
+    size_t size;
+    const char *cpu_kernels; /* one of f8_cpu_kernels; by default the first */
+    int64_t threads;         /* by default, as many as OpenMP would use */
+} f8_instance_options;
+
+#define F8_INSTANCE_OPTIONS_INIT \
+    { sizeof(f8_instance_options) }
+
+/* The sets of vector kernels that this machine can run, best first; NULL past the last. */
+F8_API const char *f8_cpu_kernels(size_t index);
+F8_API int f8_cpu_threads(void);
+
+/* Checks the weights against the plan, and allocates all that any step will need. `options` may be NULL. */
+F8_API f8_status f8_instance_create(const f8_plan *plan, f8_weights *weights, const f8_instance_options *options,
+                                    f8_instance **instance, f8_error *error);
+F8_API void f8_instance_destroy(f8_instance *instance);
+
+/* Binds the caller's buffer to an input, a result or a gradient, until the next bind of that name; NULL unbinds.
+ * The shapes of the inputs give the dims of a step. A buffer that is written needs only room for that step's elements,
+ * which it receives densely; it must not overlap another. If none is bound, the instance uses one of its own. */
+F8_API f8_status f8_instance_bind(f8_instance *instance, const char *name, const f8_tensor *tensor, f8_error *error);
+
+/* Where a tensor other than a param is, with the shape that the last call gave it. */
+F8_API f8_status f8_instance_get(const f8_instance *instance, const char *name, f8_tensor *tensor, f8_error *error);
+
+/* Does now what the next step would do first: casts and packs changed weights and, if all inputs are bound, takes the
+ * dims from them. */
+F8_API f8_status f8_instance_prepare(f8_instance *instance, f8_error *error);
+
+/* Copies the FP8 state into a set, or from one. A history that the set lacks becomes empty, so NULL clears all. */
+F8_API f8_status f8_instance_read_state(const f8_instance *instance, f8_tensors *into, f8_error *error);
+F8_API f8_status f8_instance_write_state(f8_instance *instance, const f8_tensors *from, f8_error *error);
+
+/* ---- Steps. These allocate nothing. After F8_ERROR_DATA the results are undefined, the gradients and the FP8 state
+ * are untouched, and the instance is ready for the next step. */
+
+/* What a forward call saves for its backward. Each instance has one, which NULL stands for. More of them let several
+ * forwards precede their backwards. */
+typedef struct f8_tape f8_tape;
+
+F8_API f8_status f8_tape_create(const f8_instance *instance, f8_tape **tape, f8_error *error);
+F8_API void f8_tape_destroy(f8_tape *tape);
+
+typedef enum f8_step_flags {
+    F8_ACCUMULATE = 1 /* add to the gradients of params, in place of overwriting them */
+} f8_step_flags;
+
+/* The buffers of the inputs must stay unchanged until the tape's backward, though others may be bound meanwhile. */
+F8_API f8_status f8_forward(f8_instance *instance, f8_tape *tape, f8_error *error);
+
+/* Also records the step's amaxes in the FP8 state, which forward alone never changes. */
+F8_API f8_status f8_backward(f8_instance *instance, f8_tape *tape, uint32_t flags, f8_error *error);
+
+/* Forward, and for a training plan backward too. */
+F8_API f8_status f8_step(f8_instance *instance, uint32_t flags, f8_error *error);
+
+typedef enum f8_events {
+    F8_NONFINITE_CAST = 1 /* an infinity or a NaN met a cast to FP8 */
+} f8_events;
+
+/* Returns when the instance's steps have finished, with the events since the last wait; `events` may be NULL. On the
+ * CPU a step has finished when its call returns. Code that waits before it reads results, and expects F8_ERROR_DATA
+ * from either call, does not depend on that. */
+F8_API f8_status f8_wait(f8_instance *instance, uint32_t *events, f8_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

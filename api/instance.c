@@ -1,0 +1,114 @@
+#include "runtime/instance.h"
+
+#include "api/boundary.h"
+
+f8_status f8_weights_create(const f8_tensors *tensors, f8_weights **weights, f8_error *error) {
+    RETURN_STATUS(tensors && weights, weights_create((const Tensors *)tensors, (Weights **)weights, diag));
+}
+
+void f8_weights_destroy(f8_weights *weights) {
+    weights_destroy((Weights *)weights);
+}
+
+void f8_weights_changed(f8_weights *weights) {
+    if (weights)
+        weights_changed((Weights *)weights);
+}
+
+const char *f8_cpu_kernels(size_t index) {
+    const SimdKernels *simd = index < INT32_MAX ? simd_supported((int)index) : NULL;
+    return simd ? simd->name : NULL;
+}
+
+int f8_cpu_threads(void) {
+    return cpu_default_threads();
+}
+
+static Status create(const Plan *plan, Weights *weights, const f8_instance_options *theirs, Instance **instance,
+                     Diag *diag) {
+    f8_instance_options options;
+    TRY(read_sized(&options, sizeof options, theirs, diag));
+    if (options.threads < 0 || options.threads > MAX_THREADS)
+        return FAIL(diag, ERR_OPTION, "the number of threads must be from 1 to %d, but it is %lld", MAX_THREADS,
+                    (long long)options.threads);
+    return instance_create(plan, weights, (int)options.threads, options.cpu_kernels, instance, diag);
+}
+
+f8_status f8_instance_create(const f8_plan *plan, f8_weights *weights, const f8_instance_options *options,
+                             f8_instance **instance, f8_error *error) {
+    RETURN_STATUS(plan && weights && instance,
+                  create((const Plan *)plan, (Weights *)weights, options, (Instance **)instance, diag));
+}
+
+void f8_instance_destroy(f8_instance *instance) {
+    instance_destroy((Instance *)instance);
+}
+
+static Status bind(Instance *instance, const char *name, const f8_tensor *given, Diag *diag) {
+    Tensor tensor;
+    if (given)
+        TRY(read_tensor(given, name, true, &tensor, diag));
+    return instance_bind(instance, name, given ? &tensor : NULL, diag);
+}
+
+f8_status f8_instance_bind(f8_instance *instance, const char *name, const f8_tensor *tensor, f8_error *error) {
+    RETURN_STATUS(instance && name, bind((Instance *)instance, name, tensor, diag));
+}
+
+static Status get(const Instance *instance, const char *name, f8_tensor *theirs, Diag *diag) {
+    Tensor tensor;
+    TRY(instance_get(instance, name, &tensor, diag));
+    *theirs = public_tensor(&tensor);
+    return OK;
+}
+
+f8_status f8_instance_get(const f8_instance *instance, const char *name, f8_tensor *tensor, f8_error *error) {
+    RETURN_STATUS(instance && name && tensor, get((const Instance *)instance, name, tensor, diag));
+}
+
+f8_status f8_instance_prepare(f8_instance *instance, f8_error *error) {
+    RETURN_STATUS(instance, instance_prepare((Instance *)instance, diag));
+}
+
+f8_status f8_instance_read_state(const f8_instance *instance, f8_tensors *into, f8_error *error) {
+    RETURN_STATUS(instance && into, instance_read_state((const Instance *)instance, (Tensors *)into, diag));
+}
+
+f8_status f8_instance_write_state(f8_instance *instance, const f8_tensors *from, f8_error *error) {
+    RETURN_STATUS(instance, instance_write_state((Instance *)instance, (const Tensors *)from, diag));
+}
+
+f8_status f8_tape_create(const f8_instance *instance, f8_tape **tape, f8_error *error) {
+    RETURN_STATUS(instance && tape, tape_create((const Instance *)instance, (Tape **)tape, diag));
+}
+
+void f8_tape_destroy(f8_tape *tape) {
+    tape_destroy((Tape *)tape);
+}
+
+f8_status f8_forward(f8_instance *instance, f8_tape *tape, f8_error *error) {
+    RETURN_STATUS(instance, instance_forward((Instance *)instance, (Tape *)tape, diag));
+}
+
+#define WITH_KNOWN_FLAGS(flags, work) \
+    ((flags) & ~(uint32_t)F8_ACCUMULATE ? FAIL(diag, ERR_ARGUMENT, "%s: unknown flags 0x%x", __func__, flags) : (work))
+
+f8_status f8_backward(f8_instance *instance, f8_tape *tape, uint32_t flags, f8_error *error) {
+    RETURN_STATUS(instance, WITH_KNOWN_FLAGS(flags, instance_backward((Instance *)instance, (Tape *)tape,
+                                                                      flags & F8_ACCUMULATE, diag)));
+}
+
+f8_status f8_step(f8_instance *instance, uint32_t flags, f8_error *error) {
+    RETURN_STATUS(instance, WITH_KNOWN_FLAGS(flags, instance_step((Instance *)instance, flags & F8_ACCUMULATE, diag)));
+}
+
+static Status take_events(Instance *instance, uint32_t *events) {
+    if (events)
+        *events = instance->met_nonfinite ? F8_NONFINITE_CAST : 0;
+    instance->met_nonfinite = false;
+    return OK;
+}
+
+f8_status f8_wait(f8_instance *instance, uint32_t *events, f8_error *error) {
+    RETURN_STATUS(instance, take_events((Instance *)instance, events));
+}

@@ -1,0 +1,134 @@
+#include "api/options.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { DEFAULT_HISTORY = 1024, MAX_HISTORY = 1 << 20, MAX_MARGIN = 64, MAX_DEFINES = 10000 };
+
+static const Target targets[] = {{"cpu", LAYOUT_K_INNER, LAYOUT_K_OUTER, .packs_weights = true, .streams = 1}};
+static const char *const target_names[] = {"cpu", NULL};
+static const char *const mode_names[] = {"infer", "train", NULL};
+static const char *const amax_rule_names[] = {"max", "most_recent", NULL};
+
+/* Leaves `index` as it is for a NULL word. */
+static Status choose(const char *what, const char *word, const char *const *names, int *index, Diag *diag) {
+    if (!word || (*index = names_find(names, word)) != NONE)
+        return OK;
+    Guess guess = {word};
+    guess_consider_all(&guess, names);
+    return FAIL(diag, ERR_OPTION, "the %s must be %s, but it is '%s'%s", what, names_list(names).text, word,
+                guess_hint(&guess).text);
+}
+
+static Status check_range(const char *what, int value, int lowest, int highest, Diag *diag) {
+    if (value < lowest || value > highest)
+        return FAIL(diag, ERR_OPTION, "the %s must be from %d to %d, but it is %d", what, lowest, highest, value);
+    return OK;
+}
+
+static Status check_defines(const f8_compile_options *options, Diag *diag) {
+    if (options->define_count > MAX_DEFINES)
+        return FAIL(diag, ERR_OPTION, "there are more defines than the limit of %d", MAX_DEFINES);
+    for (size_t i = 0; i < options->define_count; i++) {
+        const char *define = options->defines ? options->defines[i] : NULL;
+        if (!define)
+            return FAIL(diag, ERR_ARGUMENT, "define %zu is NULL", i);
+        if (*define == '=' || !strchr(define, '='))
+            return FAIL(diag, ERR_OPTION, "a define has the form NAME=VALUE, but this is '%s'", define);
+    }
+    return OK;
+}
+
+Status options_check(const f8_compile_options *options, PassContext *cx, Diag *diag) {
+    int train = false, target = 0, format = FORMAT_UNSET, amax_rule = AMAX_MAX, dump_point;
+    TRY(choose("mode", options->mode, mode_names, &train, diag));
+    int recipe = train ? RECIPE_DELAYED : RECIPE_ROWWISE;
+    TRY(choose("target", options->target, target_names, &target, diag));
+    TRY(choose("FP8 recipe", options->recipe, recipe_names, &recipe, diag));
+    TRY(choose("FP8 format", options->format, format_names, &format, diag));
+    TRY(choose("amax compute algorithm", options->amax_compute_algo, amax_rule_names, &amax_rule, diag));
+    TRY(choose("pass to dump after", options->dump_after, dump_points, &dump_point, diag));
+    int history = options->amax_history_len ? options->amax_history_len : DEFAULT_HISTORY;
+    TRY(check_range("length of the amax history", history, 1, MAX_HISTORY, diag));
+    TRY(check_range("FP8 margin", options->margin, 0, MAX_MARGIN, diag));
+    TRY(check_defines(options, diag));
+    *cx = (PassContext){&targets[target],
+                        train,
+                        recipe,
+                        format,
+                        options->margin,
+                        history,
+                        amax_rule,
+                        .fast_accumulation = !options->no_fast_accum,
+                        .fuse = !options->no_fuse,
+                        .dump_after = options->dump_after,
+                        .dump = options->dump,
+                        .dump_context = options->dump_context};
+    return OK;
+}
+
+typedef VEC(char) Bytes;
+
+static void put(Arena *arena, Bytes *out, const char *key, const char *value) {
+    const char *option = arena_format(arena, "%s=%s", key, value);
+    for (size_t i = 0, length = strlen(option); i <= length; i++)
+        PUSH(arena, *out, option[i]);
+}
+
+const char *options_to_text(Arena *arena, const f8_compile_options *options, const PassContext *cx, const char *file) {
+    Bytes out = {0};
+    const char *slash = strrchr(file, '/'); /* without its folder, so that a plan is the same wherever it is built */
+    put(arena, &out, "file", slash ? slash + 1 : file);
+    put(arena, &out, "mode", mode_names[cx->train]);
+    put(arena, &out, "target", cx->target->name);
+    put(arena, &out, "recipe", recipe_names[cx->recipe]);
+    put(arena, &out, "format", format_names[cx->format]);
+    put(arena, &out, "amax_compute_algo", amax_rule_names[cx->amax_rule]);
+    put(arena, &out, "amax_history_len", phrase("%d", cx->history_length).text);
+    put(arena, &out, "margin", phrase("%d", cx->margin).text);
+    put(arena, &out, "no_fast_accum", cx->fast_accumulation ? "0" : "1");
+    put(arena, &out, "no_fuse", cx->fuse ? "0" : "1");
+    for (size_t i = 0; i < options->define_count; i++)
+        put(arena, &out, "define", options->defines[i]);
+    PUSH(arena, out, '\0');
+    return out.items;
+}
+
+static const char *value_of(const char *option, const char *key) {
+    size_t length = strlen(key);
+    return !strncmp(option, key, length) && option[length] == '=' ? option + length + 1 : NULL;
+}
+
+static void take_word(const char *option, const char *key, const char **field) {
+    const char *value = value_of(option, key);
+    if (value && *value)
+        *field = value;
+}
+
+static void take_integer(const char *option, const char *key, int32_t *field) {
+    const char *value = value_of(option, key);
+    if (value)
+        *field = (int32_t)strtol(value, NULL, 10);
+}
+
+f8_compile_options options_from_text(Arena *arena, const char *text, const char **file) {
+    f8_compile_options options = F8_COMPILE_OPTIONS_INIT;
+    VEC(const char *) defines = {0};
+    for (const char *option = text; *option; option += strlen(option) + 1) {
+        take_word(option, "file", file);
+        take_word(option, "mode", &options.mode);
+        take_word(option, "target", &options.target);
+        take_word(option, "recipe", &options.recipe);
+        take_word(option, "format", &options.format);
+        take_word(option, "amax_compute_algo", &options.amax_compute_algo);
+        take_integer(option, "amax_history_len", &options.amax_history_len);
+        take_integer(option, "margin", &options.margin);
+        take_integer(option, "no_fast_accum", &options.no_fast_accum);
+        take_integer(option, "no_fuse", &options.no_fuse);
+        if (value_of(option, "define"))
+            PUSH(arena, defines, value_of(option, "define"));
+    }
+    options.defines = defines.items;
+    options.define_count = (size_t)defines.count;
+    return options;
+}

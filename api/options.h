@@ -1,0 +1,14 @@
+/* Compile options: checked, and stored in a plan as text that any later release can read. */
+#ifndef FUSE8_API_OPTIONS_H
+#define FUSE8_API_OPTIONS_H
+
+#include "api/fuse8.h"
+#include "passes/passes.h"
+
+MUST_USE Status options_check(const f8_compile_options *options, PassContext *cx, Diag *diag);
+
+/* In the form of PlanSource, with every default spelled out, since a later release may have other defaults. */
+const char *options_to_text(Arena *arena, const f8_compile_options *options, const PassContext *cx, const char *file);
+f8_compile_options options_from_text(Arena *arena, const char *text, const char **file);
+
+#endif

@@ -1,0 +1,98 @@
+#include "api/boundary.h"
+#include "runtime/explain.h"
+
+f8_status f8_plan_save(const f8_plan *plan, const char *path, f8_error *error) {
+    Span image;
+    image.bytes = f8_plan_bytes(plan, &image.size);
+    RETURN_STATUS(plan && path, file_replace(path, &image, 1, diag));
+}
+
+static Status load(const char *path, Plan **plan, Diag *diag) {
+    MappedFile file;
+    TRY(file_map(path, &file, diag));
+    Status status = plan_decode(file.bytes, file.size, path, plan_rebuilder, plan, diag);
+    file_unmap(&file);
+    return status;
+}
+
+f8_status f8_plan_load(const char *path, f8_plan **plan, f8_error *error) {
+    RETURN_STATUS(path && plan, load(path, (Plan **)plan, diag));
+}
+
+const void *f8_plan_bytes(const f8_plan *plan, size_t *size) {
+    if (size)
+        *size = plan ? ((const Plan *)plan)->image_size : 0;
+    return plan ? ((const Plan *)plan)->image : NULL;
+}
+
+f8_status f8_plan_load_bytes(const void *bytes, size_t size, f8_plan **plan, f8_error *error) {
+    RETURN_STATUS(bytes && plan, plan_decode(bytes, size, "the buffer", plan_rebuilder, (Plan **)plan, diag));
+}
+
+void f8_plan_destroy(f8_plan *plan) {
+    plan_destroy((Plan *)plan);
+}
+
+static Status describe(const Plan *plan, f8_plan_info *theirs, Diag *diag) {
+    const int32_t *starts = plan_steady_variant(plan)->stage_start;
+    f8_plan_info info = {
+        .spec = plan->source.spec,
+        .mode = plan_option(plan, "mode"),
+        .target = plan_option(plan, "target"),
+        .recipe = plan_option(plan, "recipe"),
+        .tensor_count = (size_t)plan->tensors.count,
+        .dim_count = (size_t)plan->dims.count,
+        .kernel_count = (size_t)(starts[STAGE_COUNT] - starts[STAGE_FORWARD]),
+        .flops = plan_step_flops(plan),
+        .workspace_bytes = plan_space_bytes(plan, SPACE_WORKSPACE),
+        .saved_bytes = plan_space_bytes(plan, SPACE_SAVED),
+        .prepared_bytes = plan_space_bytes(plan, SPACE_PREPARED),
+    };
+    return write_sized(theirs, &info, sizeof info, diag);
+}
+
+f8_status f8_plan_describe(const f8_plan *plan, f8_plan_info *info, f8_error *error) {
+    RETURN_STATUS(plan && info, describe((const Plan *)plan, info, diag));
+}
+
+static Status describe_tensor(const Plan *plan, size_t index, f8_tensor_info *theirs, Diag *diag) {
+    if (index >= (size_t)plan->tensors.count)
+        return FAIL(diag, ERR_ARGUMENT, "the plan has %d tensors, so none has the index %zu", plan->tensors.count,
+                    index);
+    const PlanTensor *tensor = &plan->tensors.items[index];
+    f8_tensor_info info = {0,
+                           plan_text(plan, tensor->name),
+                           tensor->role,
+                           tensor->dtype,
+                           tensor->rank,
+                           tensor->frozen,
+                           .optional = tensor->role == ROLE_RESULT_GRAD && tensor->fill != FILL_NONE};
+    for (int axis = 0; axis < tensor->rank; axis++) {
+        info.varies[axis] = !poly_is_constant(&plan->extents.items[tensor->shape[axis]]);
+        info.shape[axis] = plan_extent_bound(plan, tensor->shape[axis]);
+    }
+    return write_sized(theirs, &info, sizeof info, diag);
+}
+
+f8_status f8_plan_tensor(const f8_plan *plan, size_t index, f8_tensor_info *info, f8_error *error) {
+    RETURN_STATUS(plan && info, describe_tensor((const Plan *)plan, index, info, diag));
+}
+
+static Status describe_dim(const Plan *plan, size_t index, const char **name, int64_t *bound, Diag *diag) {
+    if (index >= (size_t)plan->dims.count)
+        return FAIL(diag, ERR_ARGUMENT, "the plan has %d dims, so none has the index %zu", plan->dims.count, index);
+    *name = plan_text(plan, plan->dims.items[index].name);
+    *bound = plan->dims.items[index].bound;
+    return OK;
+}
+
+f8_status f8_plan_dim(const f8_plan *plan, size_t index, const char **name, int64_t *bound, f8_error *error) {
+    RETURN_STATUS(plan && name && bound, describe_dim((const Plan *)plan, index, name, bound, diag));
+}
+
+f8_status f8_plan_explain(const f8_plan *plan, f8_explanation kind, char **text, f8_error *error) {
+    RETURN_STATUS(plan && text, kind == F8_EXPLAIN_TEXT ? explain_text((const Plan *)plan, text, diag)
+                                : kind == F8_EXPLAIN_JSON
+                                    ? explain_json((const Plan *)plan, text, diag)
+                                    : FAIL(diag, ERR_ARGUMENT, "%d is not a kind of explanation", kind));
+}

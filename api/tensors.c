@@ -1,0 +1,118 @@
+#include <stdlib.h>
+#include <string.h>
+
+#include "api/boundary.h"
+#include "runtime/fill.h"
+#include "runtime/safetensors.h"
+
+const char *f8_dtype_name(f8_dtype dtype) {
+    return (unsigned)dtype < DTYPE_COUNT ? dtype_names[dtype] : NULL;
+}
+
+size_t f8_dtype_size(f8_dtype dtype) {
+    return (unsigned)dtype < DTYPE_COUNT ? (size_t)dtype_size((DType)dtype) : 0;
+}
+
+int64_t f8_tensor_count(const f8_tensor *tensor) {
+    if (!tensor || tensor->rank < 0 || tensor->rank > MAX_RANK)
+        return NONE;
+    Tensor inner = {.rank = tensor->rank};
+    memcpy(inner.shape, tensor->shape, (size_t)tensor->rank * sizeof *inner.shape);
+    return tensor_count(&inner);
+}
+
+f8_status f8_tensors_create(f8_tensors **tensors, f8_error *error) {
+    RETURN_STATUS(tensors, tensors_create((Tensors **)tensors, diag));
+}
+
+void f8_tensors_destroy(f8_tensors *tensors) {
+    tensors_destroy((Tensors *)tensors);
+}
+
+f8_status f8_tensors_load(f8_tensors *tensors, const char *path, f8_error *error) {
+    RETURN_STATUS(tensors && path, safetensors_load((Tensors *)tensors, path, diag));
+}
+
+static Status stage_and_commit(const f8_tensors *const *sets, const char *const *paths, size_t count,
+                               StagedFile *staged, Diag *diag) {
+    for (size_t i = 0; i < count; i++) {
+        if (!sets[i] || !paths[i])
+            return FAIL(diag, ERR_ARGUMENT, "a tensor set or a path to save it to is NULL");
+        for (size_t j = 0; j < i; j++)
+            if (!strcmp(paths[i], paths[j]))
+                return FAIL(diag, ERR_ARGUMENT, "two files would be written to %s", paths[i]);
+        TRY(safetensors_stage((const Tensors *)sets[i], paths[i], &staged[i], diag));
+    }
+    for (size_t i = 0; i < count; i++)
+        TRY(file_commit(&staged[i], diag));
+    return OK;
+}
+
+static Status save_all(const f8_tensors *const *sets, const char *const *paths, size_t count, Diag *diag) {
+    StagedFile *staged = calloc(count + 1, sizeof *staged);
+    if (!staged)
+        return FAIL_MEMORY(diag);
+    Status status = stage_and_commit(sets, paths, count, staged, diag);
+    for (size_t i = 0; i < count; i++)
+        file_discard(&staged[i]);
+    free(staged);
+    return status;
+}
+
+f8_status f8_tensors_save(const f8_tensors *tensors, const char *path, f8_error *error) {
+    RETURN_STATUS(tensors && path, save_all(&tensors, &path, 1, diag));
+}
+
+f8_status f8_tensors_save_all(const f8_tensors *const *sets, const char *const *paths, size_t count, f8_error *error) {
+    RETURN_STATUS(sets && paths, save_all(sets, paths, count, diag));
+}
+
+static Status put(Tensors *tensors, const char *name, const f8_tensor *given, Diag *diag) {
+    Tensor tensor;
+    TRY(read_tensor(given, name, true, &tensor, diag));
+    return tensors_put(tensors, name, &tensor, NULL, diag);
+}
+
+f8_status f8_tensors_put(f8_tensors *tensors, const char *name, const f8_tensor *tensor, f8_error *error) {
+    RETURN_STATUS(tensors && name && tensor, put((Tensors *)tensors, name, tensor, diag));
+}
+
+static Status allocate(Tensors *tensors, const char *name, f8_tensor *given, Diag *diag) {
+    Tensor tensor;
+    TRY(read_tensor(given, name, false, &tensor, diag));
+    TRY(tensors_allocate(tensors, name, &tensor, diag));
+    given->data = tensor.data;
+    return OK;
+}
+
+f8_status f8_tensors_allocate(f8_tensors *tensors, const char *name, f8_tensor *tensor, f8_error *error) {
+    RETURN_STATUS(tensors && name && tensor, allocate((Tensors *)tensors, name, tensor, diag));
+}
+
+f8_status f8_tensors_convert(f8_tensors *tensors, const char *name, f8_dtype dtype, f8_error *error) {
+    RETURN_STATUS(tensors && name, f8_dtype_size(dtype) ? tensors_convert((Tensors *)tensors, name, (DType)dtype, diag)
+                                                        : FAIL(diag, ERR_ARGUMENT, "%d is not a dtype", dtype));
+}
+
+static Status get(const Tensors *tensors, const char *name, f8_tensor *tensor, Diag *diag) {
+    const Tensor *found;
+    TRY(tensors_require(tensors, name, &found, diag));
+    *tensor = public_tensor(found);
+    return OK;
+}
+
+f8_status f8_tensors_get(const f8_tensors *tensors, const char *name, f8_tensor *tensor, f8_error *error) {
+    RETURN_STATUS(tensors && name && tensor, get((const Tensors *)tensors, name, tensor, diag));
+}
+
+size_t f8_tensors_count(const f8_tensors *tensors) {
+    return tensors ? ((const Tensors *)tensors)->count : 0;
+}
+
+const char *f8_tensors_name(const f8_tensors *tensors, size_t index) {
+    return index < f8_tensors_count(tensors) ? ((const Tensors *)tensors)->items[index].name : NULL;
+}
+
+f8_status f8_tensors_fill(f8_tensors *tensors, const f8_plan *plan, f8_role role, uint64_t seed, f8_error *error) {
+    RETURN_STATUS(tensors && plan, tensors_fill((Tensors *)tensors, (const Plan *)plan, (TensorRole)role, seed, diag));
+}

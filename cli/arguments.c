@@ -1,0 +1,192 @@
+/* One table of options serves both parsing and --help. getopt_long would accept any unambiguous prefix of an option,
+ * and each new option would then break somebody's script. */
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/cli.h"
+
+typedef enum OptionKind { FLAG, WORD, REPEATED_WORD, POSITIVE, NATURAL, SEED } OptionKind;
+
+typedef struct Option {
+    OptionGroup group;
+    const char *name, *value; /* the value's name is NULL for a flag */
+    OptionKind kind;
+    size_t offset;
+    const char *help;
+} Option;
+
+#define AT(field) offsetof(Arguments, field)
+
+static const Option options[] = {
+    {OPTIONS_PLAN_OUTPUT, "-o", "PLAN", WORD, AT(output), "the file to write (required)"},
+    {OPTIONS_PLAN_OUTPUT, "--output", "PLAN", WORD, AT(output), "the same"},
+    {OPTIONS_FILES, "--input", "FILE", REPEATED_WORD, AT(inputs),
+     "the inputs, and for training RESULT.grad; can be repeated"},
+    {OPTIONS_FILES, "--output", "FILE", WORD, AT(output),
+     "gets the results, and for training the gradients (required)"},
+    {OPTIONS_FILES, "-o", "FILE", WORD, AT(output), "the same"},
+    {OPTIONS_FILES, "--state-in", "FILE", WORD, AT(state_in), "the FP8 state to start from"},
+    {OPTIONS_FILES, "--state-out", "FILE", WORD, AT(state_out), "gets the FP8 state after the step"},
+    {OPTIONS_JSON, "--json", NULL, FLAG, AT(json), "print JSON"},
+    {OPTIONS_TIMING, "--steps", "N", POSITIVE, AT(steps), "how many steps to time (default: about 5 seconds of them)"},
+    {OPTIONS_EXECUTE, "--weights", "PATH", REPEATED_WORD, AT(weights),
+     "a file, an index or a folder; can be repeated, and the last wins"},
+    {OPTIONS_EXECUTE, "--init", NULL, FLAG, AT(init), "give params that the weights lack their first values"},
+    {OPTIONS_EXECUTE, "--seed", "N", SEED, AT(seed), "for random values (default: 0)"},
+    {OPTIONS_EXECUTE, "--threads", "N", POSITIVE, AT(threads), "default: all cores"},
+    {OPTIONS_EXECUTE, "--cpu-kernels", "NAME", WORD, AT(cpu_kernels),
+     "one of those that 'fuse8 info' lists (default: the best)"},
+    {OPTIONS_COMPILE, "--mode", "MODE", WORD, AT(compile.mode), "infer (default) or train"},
+    {OPTIONS_COMPILE, "--target", "TARGET", WORD, AT(compile.target), "cpu"},
+    {OPTIONS_COMPILE, "-D", "NAME=VALUE", REPEATED_WORD, AT(defines), "override a const, or the bound of a dim"},
+    {OPTIONS_COMPILE, "--fp8-recipe", "RECIPE", WORD, AT(compile.recipe),
+     "none, delayed (default to train), tensorwise or rowwise (to infer)"},
+    {OPTIONS_COMPILE, "--fp8-format", "FORMAT", WORD, AT(compile.format),
+     "e4m3 (default for rowwise) or hybrid (for the others)"},
+    {OPTIONS_COMPILE, "--fp8-margin", "N", NATURAL, AT(compile.margin),
+     "make delayed scales smaller by 2^N (default: 0)"},
+    {OPTIONS_COMPILE, "--fp8-amax-history-len", "N", POSITIVE, AT(compile.amax_history_len), "default: 1024"},
+    {OPTIONS_COMPILE, "--fp8-amax-compute-algo", "ALGO", WORD, AT(compile.amax_compute_algo),
+     "max (default) or most_recent"},
+    {OPTIONS_COMPILE, "--no-fast-accum", NULL, FLAG, AT(compile.no_fast_accum), "accumulate precisely in Fprop too"},
+    {OPTIONS_COMPILE, "--no-fuse", NULL, FLAG, AT(compile.no_fuse),
+     "a kernel for each op; the results are the same bits"},
+    {OPTIONS_COMPILE, "--dump-after", "PASS", WORD, AT(compile.dump_after),
+     "print the IR to standard error; 'all' shows the passes"},
+    {0},
+};
+
+int usage_error(const char *command, const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    fputs("fuse8: error: ", stderr);
+    vfprintf(stderr, format, args);
+    va_end(args);
+    fprintf(stderr, " (see 'fuse8 %s%s--help')\n", command ? command : "", command ? " " : "");
+    return EXIT_USAGE;
+}
+
+static void print_help(const Command *command) {
+    printf("%s.\n\nUsage: fuse8 %s%s%s%s\n", command->summary, command->name, command->operand ? " " : "",
+           command->operand ? command->operand : "", command->options ? " [OPTIONS]" : "");
+    if (command->options & OPTIONS_COMPILE)
+        printf("MODEL is a .f8 spec, a compiled .f8plan or a Hugging Face model folder.\n\n");
+    for (const Option *option = options; option->name; option++) {
+        if (!(option->group & command->options))
+            continue;
+        if (option->group == OPTIONS_COMPILE && option[-1].group != OPTIONS_COMPILE)
+            printf("\nTo compile a spec or a folder:\n");
+        int width = printf("  %s %s", option->name, option->value ? option->value : "");
+        printf("%*s%s\n", 32 - width, "", option->help);
+    }
+}
+
+/* A value may follow `=`, or a short option directly. */
+static const Option *find_option(const Command *command, const char *word, const char **attached) {
+    for (const Option *option = options; option->name; option++) {
+        size_t length = strlen(option->name);
+        if (!(option->group & command->options) || strncmp(word, option->name, length) != 0)
+            continue;
+        bool is_short = option->name[1] != '-';
+        *attached = !word[length] ? NULL : word + length + !is_short;
+        if (!word[length] || is_short || word[length] == '=')
+            return option;
+    }
+    return NULL;
+}
+
+static int store_number(const Command *command, const Option *option, const char *value, void *field) {
+    char *end;
+    errno = 0;
+    unsigned long long number = strtoull(value, &end, 10);
+    if (*value < '0' || *value > '9' || *end || (option->kind == POSITIVE && !number))
+        return usage_error(command->name, "%s needs a whole number from %d up, but got '%s'", option->name,
+                           option->kind == POSITIVE, value);
+    if (errno || (option->kind != SEED && number > INT32_MAX))
+        return usage_error(command->name, "%s %s is too large", option->name, value);
+    if (option->kind == SEED)
+        *(uint64_t *)field = number;
+    else
+        *(int32_t *)field = (int32_t)number;
+    return EXIT_DONE;
+}
+
+static int store(const Command *command, const Option *option, const char *value, Arguments *arguments) {
+    void *field = (char *)arguments + option->offset;
+    if (option->kind == FLAG) {
+        *(int32_t *)field = true;
+        return value ? usage_error(command->name, "%s takes no value", option->name) : EXIT_DONE;
+    }
+    if (!value || !*value)
+        return usage_error(command->name, "%s needs its %s", option->name, option->value);
+    if (option->kind == WORD)
+        *(const char **)field = value;
+    else if (option->kind == REPEATED_WORD)
+        ((Words *)field)->items[((Words *)field)->count++] = value;
+    else
+        return store_number(command, option, value, field);
+    return EXIT_DONE;
+}
+
+static int parse_words(const Command *command, int argc, char **argv, Arguments *arguments) {
+    bool options_ended = false;
+    for (int i = 0, status = EXIT_DONE; i < argc; i++) {
+        const char *word = argv[i], *value;
+        const Option *option = find_option(command, word, &value);
+        if (options_ended || *word != '-') {
+            if (arguments->model || !command->operand)
+                return usage_error(command->name, "unexpected argument '%s'", word);
+            arguments->model = word;
+        } else if (!strcmp(word, "--")) {
+            options_ended = true;
+        } else if (!option) {
+            return usage_error(command->name, "%s has no option '%s'", command->name, word);
+        } else {
+            if (!value && option->kind != FLAG && i + 1 < argc && strncmp(argv[i + 1], "--", 2) != 0)
+                value = argv[++i];
+            if ((status = store(command, option, value, arguments)) != EXIT_DONE)
+                return status;
+        }
+    }
+    if (command->operand && !arguments->model)
+        return usage_error(command->name, "%s needs a %s", command->name, command->operand);
+    if (command->options & (OPTIONS_PLAN_OUTPUT | OPTIONS_FILES) && !arguments->output)
+        return usage_error(command->name, "%s needs a file to write: give it with -o", command->name);
+    return EXIT_DONE;
+}
+
+static void dump_ir(void *context, const char *pass, const char *ir) {
+    fprintf(context, "# after %s\n%s", pass, ir);
+}
+
+bool arguments_parse(const Command *command, int argc, char **argv, Arguments *arguments, int *status) {
+    *arguments = (Arguments){.compile = F8_COMPILE_OPTIONS_INIT};
+    for (int i = 0; i < argc; i++)
+        if (!strcmp(argv[i], "--help") || !strcmp(argv[i], "-h")) {
+            print_help(command);
+            *status = EXIT_DONE;
+            return false;
+        }
+    const char **words = arguments->defines.items = calloc(3 * (size_t)argc + 1, sizeof *words);
+    if (!words) {
+        *status = report(&(f8_error){F8_ERROR_MEMORY, "out of memory"});
+        return false;
+    }
+    arguments->weights.items = words + argc;
+    arguments->inputs.items = words + argc + argc;
+    *status = parse_words(command, argc, argv, arguments);
+    arguments->compile.define_count = arguments->defines.count;
+    arguments->compile.defines = arguments->defines.count ? arguments->defines.items : NULL;
+    if (arguments->compile.dump_after) {
+        arguments->compile.dump = dump_ir;
+        arguments->compile.dump_context = stderr;
+    }
+    return *status == EXIT_DONE;
+}
+
+void arguments_destroy(Arguments *arguments) {
+    free(arguments->defines.items);
+}

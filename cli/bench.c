@@ -1,0 +1,74 @@
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "cli/cli.h"
+
+enum {
+    WARM_UP_STEPS = 2, /* the first touches the memory, and the second is the first steady one of delayed scaling */
+    FEWEST_STEPS = 5,
+    MOST_STEPS = 2000,
+    BUDGET_MS = 5000,
+};
+
+static f8_status time_step(Model *model, double *ms) {
+    double start = now_ms();
+    TRY(f8_step(model->instance, 0, &model->error));
+    TRY(f8_wait(model->instance, NULL, &model->error));
+    *ms = now_ms() - start;
+    return F8_OK;
+}
+
+static int ascending(const void *left, const void *right) {
+    double a = *(const double *)left, b = *(const double *)right;
+    return (a > b) - (a < b);
+}
+
+static void print_times(const Model *model, const Arguments *arguments, double *times, int count) {
+    qsort(times, (size_t)count, sizeof *times, ascending);
+    double median = (times[(count - 1) / 2] + times[count / 2]) / 2,
+           gflops = median > 0 ? model->info.flops / median / 1e6 : 0;
+    int threads = arguments->threads ? arguments->threads : f8_cpu_threads();
+    const char *kernels = arguments->cpu_kernels ? arguments->cpu_kernels : f8_cpu_kernels(0);
+    if (arguments->json)
+        printf("{\"median_ms\": %.4f, \"min_ms\": %.4f, \"max_ms\": %.4f, \"steps\": %d, \"gflops\": %.2f, "
+               "\"compile_ms\": %.3f, "
+               "\"mode\": \"%s\", \"recipe\": \"%s\", \"target\": \"%s\", \"cpu_kernels\": \"%s\", \"threads\": %d}\n",
+               median, times[0], times[count - 1], count, gflops, model->compile_ms, model->info.mode,
+               model->info.recipe, model->info.target, kernels, threads);
+    else
+        printf("%s on %s (%s, %d thread%s), recipe %s\n"
+               "compile  %.1f ms\n"
+               "step     %.3f ms, the median of %d from %.3f to %.3f; %.1f GFLOP/s\n",
+               model->info.mode, model->info.target, kernels, threads, threads == 1 ? "" : "s", model->info.recipe,
+               model->compile_ms, median, count, times[0], times[count - 1], gflops);
+}
+
+static f8_status time_steps(Model *model, const Arguments *arguments, double *times) {
+    for (int i = 0; i < WARM_UP_STEPS; i++)
+        TRY(time_step(model, times));
+    int count = 0;
+    for (double start = now_ms(); count < (arguments->steps ? arguments->steps : MOST_STEPS); count++) {
+        if (!arguments->steps && count >= FEWEST_STEPS && now_ms() - start > BUDGET_MS)
+            break;
+        TRY(time_step(model, &times[count]));
+    }
+    print_times(model, arguments, times, count);
+    return F8_OK;
+}
+
+static f8_status bench(Model *model, const Arguments *arguments) {
+    TRY(model_instantiate(model, arguments, true));
+    TRY(f8_tensors_fill(model->inputs, model->plan, F8_INPUT, arguments->seed, &model->error));
+    TRY(f8_tensors_fill(model->inputs, model->plan, F8_RESULT_GRAD, arguments->seed, &model->error));
+    TRY(model_bind_inputs(model));
+    double *times = calloc(arguments->steps ? (size_t)arguments->steps : MOST_STEPS, sizeof *times);
+    if (!times)
+        return (model->error = (f8_error){F8_ERROR_MEMORY, "out of memory"}).status;
+    f8_status status = time_steps(model, arguments, times);
+    free(times);
+    return status;
+}
+
+int command_bench(const Arguments *arguments) {
+    return with_model(arguments, bench);
+}

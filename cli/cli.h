@@ -1,0 +1,77 @@
+/* The fuse8 command. It uses the library through fuse8.h alone. */
+#ifndef FUSE8_CLI_CLI_H
+#define FUSE8_CLI_CLI_H
+
+#include "fuse8.h"
+
+enum { EXIT_DONE, EXIT_FAILED, EXIT_USAGE };
+
+/* Each option belongs to one group, and each command takes some groups. */
+typedef enum OptionGroup {
+    OPTIONS_COMPILE = 1 << 0,
+    OPTIONS_EXECUTE = 1 << 1,
+    OPTIONS_PLAN_OUTPUT = 1 << 2,
+    OPTIONS_FILES = 1 << 3,
+    OPTIONS_JSON = 1 << 4,
+    OPTIONS_TIMING = 1 << 5,
+} OptionGroup;
+
+typedef struct Words {
+    const char **items;
+    size_t count;
+} Words;
+
+typedef struct Arguments {
+    const char *model;
+    f8_compile_options compile;
+    const char *cpu_kernels, *output, *state_in, *state_out;
+    Words defines, weights, inputs;
+    int32_t threads, steps, init, json;
+    uint64_t seed;
+} Arguments;
+
+typedef struct Command {
+    const char *name, *operand; /* the operand is NULL if it takes none */
+    const char *summary;
+    unsigned options;
+    int (*run)(const Arguments *);
+} Command;
+
+/* arguments.c. Returns false, with an exit status, if the command should not run. */
+bool arguments_parse(const Command *command, int argc, char **argv, Arguments *arguments, int *status);
+void arguments_destroy(Arguments *arguments);
+int usage_error(const char *command, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* What a command holds while it runs a model. */
+typedef struct Model {
+    f8_error error;
+    f8_plan *plan;
+    f8_plan_info info;
+    double compile_ms;
+    f8_tensors *params, *inputs, *state, *outputs;
+    f8_weights *weights;
+    f8_instance *instance;
+} Model;
+
+#define TRY(call)                  \
+    do {                           \
+        f8_status tried_ = (call); \
+        if (tried_ != F8_OK)       \
+            return tried_;         \
+    } while (0)
+
+/* model.c. Compiles or loads the model, calls `work`, reports any error and frees everything. */
+int with_model(const Arguments *arguments, f8_status (*work)(Model *, const Arguments *));
+f8_status model_instantiate(Model *model, const Arguments *arguments, bool init_missing);
+f8_status model_bind_inputs(Model *model);
+int report(const f8_error *error);
+double now_ms(void);
+
+int command_compile(const Arguments *arguments);
+int command_explain(const Arguments *arguments);
+int command_import(const Arguments *arguments);
+int command_run(const Arguments *arguments);
+int command_bench(const Arguments *arguments);
+int command_info(const Arguments *arguments);
+
+#endif

@@ -1,0 +1,37 @@
+/* The commands that only compile: compile, explain and import. */
+#include <stdio.h>
+
+#include "cli/cli.h"
+
+static f8_status save(Model *model, const Arguments *arguments) {
+    TRY(f8_plan_save(model->plan, arguments->output, &model->error));
+    fprintf(stderr, "%s: %s on %s, recipe %s, %zu kernels a step, compiled in %.1f ms\n", arguments->output,
+            model->info.mode, model->info.target, model->info.recipe, model->info.kernel_count, model->compile_ms);
+    return F8_OK;
+}
+
+int command_compile(const Arguments *arguments) {
+    return with_model(arguments, save);
+}
+
+static f8_status explain(Model *model, const Arguments *arguments) {
+    char *text;
+    TRY(f8_plan_explain(model->plan, arguments->json ? F8_EXPLAIN_JSON : F8_EXPLAIN_TEXT, &text, &model->error));
+    printf("%s%s", text, arguments->json ? "\n" : "");
+    f8_text_destroy(text);
+    return F8_OK;
+}
+
+int command_explain(const Arguments *arguments) {
+    return with_model(arguments, explain);
+}
+
+int command_import(const Arguments *arguments) {
+    f8_error error;
+    char *spec;
+    if (f8_import(arguments->model, &spec, &error) != F8_OK)
+        return report(&error);
+    fputs(spec, stdout);
+    f8_text_destroy(spec);
+    return EXIT_DONE;
+}

@@ -1,0 +1,63 @@
+#include <errno.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "cli/cli.h"
+
+static const Command commands[] = {
+    {"compile", "MODEL", "Compile a model and write its plan", OPTIONS_PLAN_OUTPUT | OPTIONS_COMPILE, command_compile},
+    {"run", "MODEL", "Run one step on safetensors files", OPTIONS_FILES | OPTIONS_EXECUTE | OPTIONS_COMPILE,
+     command_run},
+    {"explain", "MODEL", "Show the kernels, what was fused and what was not, and the memory",
+     OPTIONS_JSON | OPTIONS_COMPILE, command_explain},
+    {"bench", "MODEL", "Time steps on random data, at the dims' bounds",
+     OPTIONS_JSON | OPTIONS_TIMING | OPTIONS_EXECUTE | OPTIONS_COMPILE, command_bench},
+    {"import", "FOLDER", "Print the spec of a Hugging Face model folder", 0, command_import},
+    {"info", NULL, "Describe this machine, and what fuse8 can use of it", 0, command_info},
+    {NULL},
+};
+
+static void print_overview(FILE *out) {
+    fprintf(out,
+            "fuse8 compiles transformer layers to FP8 plans, and runs them.\n\nUsage: fuse8 COMMAND [OPTIONS]\n\n");
+    for (const Command *command = commands; command->name; command++)
+        fprintf(out, "  %-8s %-7s %s\n", command->name, command->operand ? command->operand : "", command->summary);
+    fprintf(out, "\nMODEL is a .f8 spec, a compiled .f8plan or a Hugging Face model folder.\n"
+                 "'fuse8 COMMAND --help' lists a command's options, and 'fuse8 --version' gives the version.\n");
+}
+
+static int run_command(const Command *command, int argc, char **argv) {
+    Arguments arguments;
+    int status;
+    if (arguments_parse(command, argc, argv, &arguments, &status))
+        status = command->run(&arguments);
+    arguments_destroy(&arguments);
+    return status;
+}
+
+static int dispatch(int argc, char **argv) {
+    if (argc < 2) {
+        print_overview(stderr);
+        return EXIT_USAGE;
+    }
+    for (const Command *command = commands; command->name; command++)
+        if (!strcmp(argv[1], command->name))
+            return run_command(command, argc - 2, argv + 2);
+    if (!strcmp(argv[1], "--version"))
+        printf("fuse8 %s\n", f8_version());
+    else if (!strcmp(argv[1], "--help") || !strcmp(argv[1], "-h") || !strcmp(argv[1], "help"))
+        print_overview(stdout);
+    else
+        return usage_error(NULL, "unknown command '%s'", argv[1]);
+    return EXIT_DONE;
+}
+
+int main(int argc, char **argv) {
+    signal(SIGXFSZ, SIG_IGN); /* a file that grows past its limit is then an error like any other, and is cleaned up */
+    int status = dispatch(argc, argv);
+    if (!fflush(stdout) && !ferror(stdout))
+        return status;
+    fprintf(stderr, "fuse8: error: cannot write to standard output: %s\n", strerror(errno));
+    return EXIT_FAILED;
+}

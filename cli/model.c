@@ -1,0 +1,95 @@
+/* From the command line to a plan and an instance. */
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <time.h>
+
+#include "cli/cli.h"
+
+double now_ms(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec * 1e3 + (double)now.tv_nsec / 1e6;
+}
+
+int report(const f8_error *error) {
+    bool has_position = error->status == F8_ERROR_SPEC && strstr(error->message, ": error: ");
+    fprintf(stderr, "%s%s\n", has_position ? "" : "fuse8: error: ", error->message);
+    return error->status == F8_ERROR_OPTION ? EXIT_USAGE : EXIT_FAILED;
+}
+
+static f8_status open_model(Model *model, const Arguments *arguments) {
+    double start = now_ms();
+    TRY(f8_compile(arguments->model, &arguments->compile, &model->plan, &model->error));
+    model->compile_ms = now_ms() - start;
+    TRY(f8_tensors_create(&model->params, &model->error));
+    TRY(f8_tensors_create(&model->inputs, &model->error));
+    TRY(f8_tensors_create(&model->state, &model->error));
+    TRY(f8_tensors_create(&model->outputs, &model->error));
+    return f8_plan_describe(model->plan, &model->info, &model->error);
+}
+
+int with_model(const Arguments *arguments, f8_status (*work)(Model *, const Arguments *)) {
+    Model model = {.info = F8_PLAN_INFO_INIT};
+    bool succeeded = open_model(&model, arguments) == F8_OK && work(&model, arguments) == F8_OK;
+    f8_instance_destroy(model.instance);
+    f8_weights_destroy(model.weights);
+    f8_tensors_destroy(model.outputs);
+    f8_tensors_destroy(model.state);
+    f8_tensors_destroy(model.inputs);
+    f8_tensors_destroy(model.params);
+    f8_plan_destroy(model.plan);
+    return succeeded ? EXIT_DONE : report(&model.error);
+}
+
+/* A folder with only its config.json still serves if the weights can come from elsewhere. */
+static f8_status load_own_weights(Model *model, const Arguments *arguments, bool has_other_source) {
+    struct stat info;
+    if (stat(arguments->model, &info) || !S_ISDIR(info.st_mode))
+        return F8_OK;
+    f8_status status = f8_tensors_load(model->params, arguments->model, &model->error);
+    return status == F8_ERROR_TENSOR && has_other_source ? F8_OK : status;
+}
+
+f8_status model_instantiate(Model *model, const Arguments *arguments, bool init_missing) {
+    TRY(load_own_weights(model, arguments, init_missing || arguments->weights.count));
+    for (size_t i = 0; i < arguments->weights.count; i++)
+        TRY(f8_tensors_load(model->params, arguments->weights.items[i], &model->error));
+    if (init_missing)
+        TRY(f8_tensors_fill(model->params, model->plan, F8_PARAM, arguments->seed, &model->error));
+    TRY(f8_weights_create(model->params, &model->weights, &model->error));
+
+    f8_instance_options options = F8_INSTANCE_OPTIONS_INIT;
+    options.threads = arguments->threads;
+    options.cpu_kernels = arguments->cpu_kernels;
+    f8_status status = f8_instance_create(model->plan, model->weights, &options, &model->instance, &model->error);
+    size_t length = strlen(model->error.message);
+    if (status == F8_ERROR_TENSOR && !f8_tensors_count(model->params))
+        snprintf(model->error.message + length, sizeof model->error.message - length,
+                 "; give --weights, or --init for first values");
+    return status;
+}
+
+static f8_status bind_input(Model *model, const f8_tensor_info *wanted) {
+    f8_tensor tensor;
+    f8_error absent;
+    if (f8_tensors_get(model->inputs, wanted->name, &tensor, &absent) != F8_OK) {
+        if (wanted->optional)
+            return F8_OK;
+        snprintf(model->error.message, sizeof model->error.message, "--input: %.4000s", absent.message);
+        return model->error.status = F8_ERROR_TENSOR;
+    }
+    TRY(f8_tensors_convert(model->inputs, wanted->name, wanted->dtype, &model->error));
+    TRY(f8_tensors_get(model->inputs, wanted->name, &tensor, &model->error));
+    return f8_instance_bind(model->instance, wanted->name, &tensor, &model->error);
+}
+
+f8_status model_bind_inputs(Model *model) {
+    for (size_t i = 0; i < model->info.tensor_count; i++) {
+        f8_tensor_info tensor = F8_TENSOR_INFO_INIT;
+        TRY(f8_plan_tensor(model->plan, i, &tensor, &model->error));
+        if (tensor.role == F8_INPUT || tensor.role == F8_RESULT_GRAD)
+            TRY(bind_input(model, &tensor));
+    }
+    return F8_OK;
+}

@@ -1,0 +1,27 @@
+# A static library that exports only f8_ symbols, as the shared one does: its objects are linked into one, whose hidden
+# symbols then become local. Otherwise an inner name such as graph_add could clash with one of the user's.
+function(add_sealed_library name file_name)
+  set(sealed "${CMAKE_CURRENT_BINARY_DIR}/${file_name}.o")
+  set(objects "")
+  foreach(part IN LISTS ARGN)
+    list(APPEND objects "$<TARGET_OBJECTS:${part}>")
+  endforeach()
+  add_custom_command(
+    OUTPUT "${sealed}"
+    COMMAND "${CMAKE_LINKER}" -r -o "${sealed}" ${objects}
+    COMMAND "${CMAKE_OBJCOPY}" --localize-hidden "${sealed}"
+    DEPENDS ${ARGN} ${objects}
+    COMMAND_EXPAND_LISTS VERBATIM)
+  add_library(${name} STATIC "${sealed}")
+  set_target_properties(${name} PROPERTIES OUTPUT_NAME ${file_name} LINKER_LANGUAGE C)
+  target_include_directories(${name} INTERFACE "${PROJECT_SOURCE_DIR}/api")
+  target_link_libraries(${name} INTERFACE fuse8_dependencies)
+endfunction()
+
+# One build of the vector kernels. Only this file gets the instruction set's flags.
+function(add_simd_kernels name lanes)
+  add_library(simd_${name} OBJECT runtime/cpu/simd/kernels.c)
+  target_compile_definitions(simd_${name} PRIVATE SIMD_NAME=${name} LANES=${lanes})
+  target_compile_options(simd_${name} PRIVATE -O2 -Wno-psabi ${ARGN})
+  set(SIMD_PARTS ${SIMD_PARTS} simd_${name} PARENT_SCOPE)
+endfunction()

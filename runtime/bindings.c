@@ -1,0 +1,165 @@
+/* The caller's buffers, and the run-time dims that their shapes give. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "runtime/fill.h"
+#include "runtime/instance.h"
+
+static Status find_tensor(const Plan *plan, const char *name, int *index, Diag *diag) {
+    *index = plan_find_tensor(plan, name);
+    if (*index != NONE)
+        return OK;
+    Guess guess = {name};
+    for (int i = 0; i < plan->tensors.count; i++)
+        guess_consider(&guess, plan_text(plan, plan->tensors.items[i].name));
+    return FAIL(diag, ERR_TENSOR, "the plan has no tensor '%s'%s", name, guess_hint(&guess).text);
+}
+
+static Status report_misfit(const Plan *plan, const PlanTensor *wanted, const Tensor *given, Phrase detail,
+                            Diag *diag) {
+    return FAIL(diag, ERR_TENSOR, "'%s' is %s, but the model needs %s%s", plan_text(plan, wanted->name),
+                tensor_type(given).text, plan_tensor_type(plan, wanted).text, detail.text);
+}
+
+Status instance_bind(Instance *instance, const char *name, const Tensor *tensor, Diag *diag) {
+    const Plan *plan = instance->plan;
+    int index;
+    TRY(find_tensor(plan, name, &index, diag));
+    const PlanTensor *wanted = &plan->tensors.items[index];
+    if (wanted->role == ROLE_PARAM || wanted->role == ROLE_STATE)
+        return FAIL(diag, ERR_TENSOR, "'%s' cannot be bound: %s", name,
+                    wanted->role == ROLE_PARAM ? "a param comes from the weights"
+                                               : "FP8 state belongs to the instance");
+    bool fits = !tensor || (tensor->dtype == (DType)wanted->dtype && tensor->rank == wanted->rank);
+    for (int axis = 0; tensor && fits && axis < wanted->rank; axis++)
+        fits = !poly_is_constant(&plan->extents.items[wanted->shape[axis]]) ||
+               tensor->shape[axis] == plan_extent_bound(plan, wanted->shape[axis]);
+    if (!fits)
+        return report_misfit(plan, wanted, tensor, (Phrase){""}, diag);
+    instance->bindings[index].is_bound = tensor != NULL;
+    if (tensor)
+        instance->bindings[index].tensor = *tensor;
+    return OK;
+}
+
+Status instance_get(const Instance *instance, const char *name, Tensor *tensor, Diag *diag) {
+    int index;
+    TRY(find_tensor(instance->plan, name, &index, diag));
+    const PlanTensor *wanted = &instance->plan->tensors.items[index];
+    const Binding *binding = &instance->bindings[index];
+    if (wanted->role == ROLE_PARAM)
+        return FAIL(diag, ERR_TENSOR, "'%s' is a param: find it in the tensors behind the weights", name);
+    if (!binding->is_bound && !binding->own)
+        return FAIL(diag, ERR_ORDER, "'%s' is not bound", name);
+    *tensor = plan_tensor_at(instance->plan, wanted, instance->extents);
+    tensor->data = binding->own;
+    bool is_read = wanted->role == ROLE_INPUT || wanted->role == ROLE_RESULT_GRAD;
+    if (binding->is_bound && (is_read || tensor_count(&binding->tensor) < tensor_count(tensor)))
+        *tensor = binding->tensor;
+    else if (binding->is_bound)
+        tensor->data = binding->tensor.data;
+    return OK;
+}
+
+/* ", where batch = 2, seq = 7" */
+static Phrase describe_dims(const Plan *plan, const int64_t *dims, uint32_t which) {
+    Phrase text = {""};
+    for (int dim = 0; dim < plan->dims.count; dim++)
+        if (which >> dim & 1)
+            phrase_append(&text, ", %s%s = %" PRId64, *text.text ? "" : "where ",
+                          plan_text(plan, plan->dims.items[dim].name), dims[dim]);
+    return text;
+}
+
+Status instance_set_dims(Instance *instance, const int64_t *dims, Diag *diag) {
+    const Plan *plan = instance->plan;
+    for (int i = 0; i < plan->extents.count; i++) {
+        int64_t size;
+        if (!poly_evaluate(&plan->extents.items[i], dims, &size) || size < 0)
+            return FAIL(diag, ERR_TENSOR, "the inputs are too small: the model has a size %s%s",
+                        plan_extent_text(plan, i).text,
+                        describe_dims(plan, dims, poly_dims(&plan->extents.items[i])).text);
+    }
+    for (int i = 0; i < plan->extents.count; i++)
+        if (!poly_evaluate(&plan->extents.items[i], dims, &instance->extents[i]))
+            return FAIL(diag, ERR_INTERNAL, "a size that was checked overflows");
+    memmove(instance->dims, dims, sizeof instance->dims);
+    return OK;
+}
+
+typedef struct Solver {
+    const Plan *plan;
+    int64_t dims[MAX_DIMS]; /* 0 until known */
+    uint32_t known;
+} Solver;
+
+/* An axis gives a dim when that is its only unknown: its size is then base + slope * dim. */
+static Status solve_axis(Solver *s, const PlanTensor *wanted, const Tensor *given, int axis, Diag *diag) {
+    const Polynomial *size = &s->plan->extents.items[wanted->shape[axis]];
+    int dim = poly_solvable_dim(size, s->known);
+    if (dim == NONE)
+        return OK;
+    int64_t base = 0, next = 0;
+    bool evaluates = poly_evaluate(size, s->dims, &base);
+    s->dims[dim] = 1;
+    evaluates &= poly_evaluate(size, s->dims, &next);
+    s->dims[dim] = 0;
+    if (!evaluates || next == base)
+        return OK;
+    int64_t value = (given->shape[axis] - base) / (next - base);
+    const PlanDim *declared = &s->plan->dims.items[dim];
+    const char *name = plan_text(s->plan, declared->name);
+    if (value > declared->bound)
+        return report_misfit(s->plan, wanted, given,
+                             phrase(" with %s <= %" PRId64 "; compile with -D %s=%" PRId64 " to raise the bound", name,
+                                    declared->bound, name, value),
+                             diag);
+    s->dims[dim] = max64(value, 0);
+    s->known |= 1U << dim;
+    return OK;
+}
+
+Status instance_infer_dims(Instance *instance, Diag *diag) {
+    const Plan *plan = instance->plan;
+    Solver solver = {plan};
+    uint32_t known_before;
+    do {
+        known_before = solver.known;
+        for (int i = 0; i < plan->tensors.count; i++) {
+            const PlanTensor *wanted = &plan->tensors.items[i];
+            if (wanted->role == ROLE_INPUT && !instance->bindings[i].is_bound)
+                return FAIL(diag, ERR_ORDER, "the input '%s' is not bound", plan_text(plan, wanted->name));
+            for (int axis = 0; wanted->role == ROLE_INPUT && axis < wanted->rank; axis++)
+                TRY(solve_axis(&solver, wanted, &instance->bindings[i].tensor, axis, diag));
+        }
+    } while (solver.known != known_before);
+    return instance_set_dims(instance, solver.dims, diag);
+}
+
+/* What is read must have exactly its shape. What is written needs only the room. */
+static Status check_size(const Instance *instance, const PlanTensor *wanted, const Tensor *given, Diag *diag) {
+    Tensor needed = plan_tensor_at(instance->plan, wanted, instance->extents);
+    bool is_read = wanted->role == ROLE_INPUT || wanted->role == ROLE_RESULT_GRAD;
+    if (is_read ? !memcmp(given->shape, needed.shape, (size_t)needed.rank * sizeof *needed.shape)
+                : tensor_count(given) >= tensor_count(&needed))
+        return OK;
+    uint32_t dims = 0;
+    for (int axis = 0; axis < wanted->rank; axis++)
+        dims |= poly_dims(&instance->plan->extents.items[wanted->shape[axis]]);
+    return report_misfit(instance->plan, wanted, given, describe_dims(instance->plan, instance->dims, dims), diag);
+}
+
+Status instance_resolve(Instance *instance, TensorRole role, Diag *diag) {
+    const Plan *plan = instance->plan;
+    for (int i = 0; i < plan->tensors.count; i++) {
+        const Binding *binding = &instance->bindings[i];
+        if (plan->tensors.items[i].role != (int32_t)role)
+            continue;
+        if (binding->is_bound)
+            TRY(check_size(instance, &plan->tensors.items[i], &binding->tensor, diag));
+        else if (!binding->own)
+            return FAIL(diag, ERR_ORDER, "'%s' is not bound", plan_text(plan, plan->tensors.items[i].name));
+        instance->addresses[i] = binding->is_bound ? binding->tensor.data : binding->own;
+    }
+    return OK;
+}

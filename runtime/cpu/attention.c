@@ -1,0 +1,112 @@
+/* Spreads attention over the threads, by sequence, block of tokens and head. A block is counted from the start of its
+ * own sequence, so a sequence gives the same bits wherever it lies in a batch. */
+#include "runtime/cpu/launch.h"
+
+typedef struct AttentionTasks {
+    const Job *job;
+    const int32_t *offsets; /* NULL if all sequences are `length` long */
+    int64_t sequences, length;
+    int64_t places; /* for blocks: enough for every sequence, and a few that stay empty */
+    int64_t heads;
+    bool last_block_first; /* under a causal mask the longest tasks then start first */
+    void (*run)(const AttentionBlock *);
+} AttentionTasks;
+
+static int64_t sequence_start(const AttentionTasks *tasks, int64_t sequence) {
+    return tasks->offsets ? tasks->offsets[sequence] : sequence * tasks->length;
+}
+
+static int64_t first_place(const AttentionTasks *tasks, int64_t sequence) {
+    return sequence_start(tasks, sequence) / ATTENTION_BLOCK + sequence;
+}
+
+static int64_t sequence_at(const AttentionTasks *tasks, int64_t place) {
+    int64_t low = 0, high = tasks->sequences;
+    while (high - low > 1) {
+        int64_t middle = (low + high) / 2;
+        *(first_place(tasks, middle) <= place ? &low : &high) = middle;
+    }
+    return low;
+}
+
+static HeadRows rows_from(const Job *job, AttentionSlot slot, int64_t token, int64_t pitch) {
+    int32_t buffer = job->kernel->attention.buffers[slot];
+    if (buffer == NONE)
+        return (HeadRows){0};
+    DType dtype = frame_dtype(job->frame, buffer);
+    return (HeadRows){frame_address(job->frame, buffer) + token * pitch * dtype_size(dtype), dtype, pitch};
+}
+
+static void attention_task(const void *context, int64_t index, float *scratch) {
+    const AttentionTasks *tasks = context;
+    const Job *job = tasks->job;
+    const PlanAttention *plan = &job->kernel->attention;
+    int64_t place = tasks->last_block_first ? tasks->places - 1 - index / tasks->heads : index / tasks->heads;
+    int64_t sequence = sequence_at(tasks, place), start = sequence_start(tasks, sequence);
+    int64_t length = sequence_start(tasks, sequence + 1) - start;
+    int64_t first = (place - first_place(tasks, sequence)) * ATTENTION_BLOCK;
+    if (first >= length)
+        return;
+    int64_t width = (int64_t)plan->heads * plan->head_size, kv_width = (int64_t)plan->kv_heads * plan->head_size;
+    tasks->run(&(AttentionBlock){
+        .q = rows_from(job, SLOT_Q, start, width),
+        .k = rows_from(job, SLOT_K, start, kv_width),
+        .v = rows_from(job, SLOT_V, start, kv_width),
+        .y = rows_from(job, SLOT_Y, start, width),
+        .dy = rows_from(job, SLOT_DY, start, width),
+        .dq = rows_from(job, SLOT_DQ, start, width),
+        .dk = rows_from(job, SLOT_DK, start, kv_width),
+        .dv = rows_from(job, SLOT_DV, start, kv_width),
+        .lse = (float *)rows_from(job, SLOT_LSE, start, plan->heads).data,
+        .delta = (float *)rows_from(job, SLOT_DELTA, start, plan->heads).data,
+        .length = length,
+        .first = first,
+        .count = min64(ATTENTION_BLOCK, length - first),
+        .head = index % tasks->heads,
+        .heads = plan->heads,
+        .heads_per_key = plan->heads / plan->kv_heads,
+        .head_size = plan->head_size,
+        .window = plan->window ? plan->window : length,
+        .causal = plan->causal,
+        .scale = plan->scale,
+        .softcap = plan->softcap,
+        .scratch = scratch,
+    });
+}
+
+static bool offsets_fit(const Job *job, const int32_t *offsets, int64_t count, int64_t rows) {
+    int64_t at = 0;
+    while (at < count && (at ? offsets[at] >= offsets[at - 1] : offsets[0] == 0) &&
+           (at + 1 < count || offsets[at] == rows))
+        at++;
+    if (at < count || (!count && rows))
+        frame_raise(job->frame, (Fault){FAULT_OFFSETS, job->kernel->line, at, rows});
+    return !frame_has_fault(job->frame);
+}
+
+static void run_pass(AttentionTasks *tasks, void (*run)(const AttentionBlock *), int64_t heads, bool queries_resident) {
+    tasks->run = run;
+    tasks->heads = heads;
+    tasks->last_block_first = queries_resident;
+    run_tasks(tasks->job->cpu, tasks->places * heads, attention_task, tasks);
+}
+
+void launch_attention(const Job *job) {
+    const PlanAttention *plan = &job->kernel->attention;
+    const int64_t *extents = job->frame->extents, rows = extents[plan->rows];
+    AttentionTasks tasks = {job, .length = extents[plan->length]};
+    tasks.sequences = rows / max64(tasks.length, 1);
+    if (plan->buffers[SLOT_OFFSETS] != NONE) {
+        tasks.offsets = (const int32_t *)frame_address(job->frame, plan->buffers[SLOT_OFFSETS]);
+        tasks.sequences = extents[plan->offset_count] - 1;
+        if (!offsets_fit(job, tasks.offsets, extents[plan->offset_count], rows))
+            return;
+    }
+    tasks.places = rows ? first_place(&tasks, tasks.sequences) : 0;
+
+    const SimdKernels *simd = job->cpu->simd;
+    run_pass(&tasks, job->kernel->kind == KERNEL_ATTENTION ? simd->attend : simd->attend_grad_queries, plan->heads,
+             true);
+    if (plan->buffers[SLOT_DK] != NONE || plan->buffers[SLOT_DV] != NONE)
+        run_pass(&tasks, simd->attend_grad_keys, plan->kv_heads, false);
+}

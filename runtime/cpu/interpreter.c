@@ -1,0 +1,264 @@
+/* Runs a tile program over a patch of rows: every instruction on one tile, then the next tile. */
+#include <math.h>
+#include <string.h>
+
+#include "runtime/cpu/launch.h"
+
+typedef struct Tile {
+    Frame *frame;
+    const SimdKernels *simd;
+    const TileProgram *program;
+    const Patch *patch;
+    float *scratch;
+    int64_t row, rows;
+    int64_t block_row; /* the first of the rows that will be transposed together */
+} Tile;
+
+/* A register, as one tile sees it. */
+typedef struct View {
+    float *data;
+    int64_t stride, rows, columns;
+    int64_t first_row, first_column; /* within its tensor */
+    bool narrow;                     /* one column wide, so its rows lie side by side */
+} View;
+
+static int64_t extent(const Tile *t, Extent index) {
+    return t->frame->extents[index];
+}
+
+static View view_of(const Tile *t, int32_t index) {
+    if (index == NONE)
+        return (View){0};
+    const TileRegister *reg = &t->frame->plan->registers.items[index];
+    bool narrow = reg->width == EXTENT_ONE, shared = reg->stride == 0, windowed = t->program->window != NONE && !narrow;
+    return (View){t->scratch + reg->offset,
+                  reg->stride,
+                  shared ? 1 : t->rows,
+                  windowed ? t->patch->columns : extent(t, reg->width),
+                  shared ? 0 : t->row,
+                  windowed ? t->patch->column : 0,
+                  narrow};
+}
+
+static float *row_of(const View *view, int64_t row) {
+    return view->data + row * view->stride;
+}
+
+static int32_t integer_at(const View *view, int64_t row) {
+    int32_t value;
+    memcpy(&value, row_of(view, row), sizeof value);
+    return value;
+}
+
+static void copy_floats(float *to, const float *from, int64_t count) {
+    memcpy(to, from, (size_t)count * sizeof *to);
+}
+
+static char *element_address(const Tile *t, int32_t buffer, int64_t index) {
+    return frame_address(t->frame, buffer) + index * dtype_size(frame_dtype(t->frame, buffer));
+}
+
+/* A narrow result is computed across its rows, as if they were one wide row. */
+static void run_map(const Tile *t, TileOp op, const View *out, const View *in) {
+    Lanes operands[TILE_OPERANDS];
+    for (int i = 0; i < TILE_OPERANDS; i++)
+        operands[i] = (Lanes){in[i].data, in[i].stride, out->narrow ? in[i].stride == 0 : in[i].narrow};
+    t->simd->map(op, (Lanes){out->data, out->stride}, operands, out->narrow ? 1 : out->rows,
+                 out->narrow ? out->rows : out->columns);
+}
+
+/* Whether the view's rows follow each other with no gap, both in the register and in memory. */
+static bool is_dense(const View *view, int64_t pitch) {
+    return view->stride == view->columns && pitch == view->columns;
+}
+
+static void run_load(const Tile *t, const TileInstr *instr, const View *out) {
+    DType dtype = frame_dtype(t->frame, instr->buffer);
+    int64_t pitch = extent(t, instr->pitch), start = extent(t, instr->start) + out->first_column;
+    int64_t together = instr->op == TILE_LOAD && is_dense(out, pitch) ? out->rows : 1;
+    for (int64_t r = 0; r < out->rows; r += together) {
+        int64_t row = out->first_row + r, inner = extent(t, instr->inner);
+        if (instr->op == TILE_LOAD_REPEATED)
+            row = row / (inner * extent(t, instr->count)) * inner + row % inner;
+        t->simd->decode(row_of(out, r), element_address(t, instr->buffer, row * pitch + start), dtype,
+                        together * out->columns);
+    }
+}
+
+static void gather_row(const Tile *t, const TileInstr *instr, float *out, int64_t id) {
+    int64_t width = extent(t, instr->pitch), entries = extent(t, instr->count);
+    if (id >= 0 && id < entries)
+        t->simd->decode(out, element_address(t, instr->buffer, id * width), frame_dtype(t->frame, instr->buffer),
+                        width);
+    else
+        frame_raise(t->frame, (Fault){FAULT_ID, instr->line, id, entries});
+}
+
+static float pick_label(const Tile *t, const TileInstr *instr, const float *logits, int64_t classes, int64_t label) {
+    if (label >= 0 && label < classes)
+        return logits[label];
+    if (label != IGNORED_LABEL)
+        frame_raise(t->frame, (Fault){FAULT_LABEL, instr->line, label, classes});
+    return 0;
+}
+
+/* In double precision, because an FP32 angle is already off by 0.004 at position 100,000. */
+static void run_rope_table(const TileInstr *instr, const View *out, const View *positions) {
+    int64_t half = out->columns / 2;
+    double frequency = 1, ratio = pow(instr->value, -1 / (double)half);
+    for (int64_t i = 0; i < half; i++) {
+        for (int64_t r = 0; r < out->rows; r++) {
+            double angle = integer_at(positions, r) * frequency;
+            row_of(out, r)[i] = (float)cos(angle);
+            row_of(out, r)[half + i] = (float)sin(angle);
+        }
+        frequency *= ratio;
+    }
+}
+
+static void run_row(const Tile *t, const TileInstr *instr, const View *result, const View *in, int64_t r) {
+    float *out = row_of(result, r);
+    const float *a = in[0].data ? row_of(&in[0], r) : out, *b = in[1].data ? row_of(&in[1], r) : NULL;
+    switch (instr->op) {
+    case TILE_CONSTANT: *out = (float)instr->value; break;
+    case TILE_SIZE: *out = (float)extent(t, instr->count); break;
+    case TILE_POSITIONS: memcpy(out, &(int32_t){(int32_t)((t->row + r) % extent(t, instr->count))}, sizeof *out); break;
+    case TILE_GATHER: gather_row(t, instr, out, integer_at(&in[0], r)); break;
+    case TILE_PRODUCT:
+        copy_floats(out, t->patch->sums + (t->row - t->patch->row + r) * GEMM_SUM_PITCH, result->columns);
+        break;
+    case TILE_ROW_SUM: *out = t->simd->sum(a, b, in[0].columns); break;
+    case TILE_ROW_MAX: *out = t->simd->max(a, in[0].columns); break;
+    case TILE_ROW_AMAX: *out = t->simd->amax(a, in[0].columns); break;
+    case TILE_SLICE: copy_floats(out, a + extent(t, instr->start), result->columns); break;
+    case TILE_CONCAT:
+        copy_floats(out, a, in[0].columns);
+        copy_floats(out + in[0].columns, row_of(&in[1], r), in[1].columns);
+        break;
+    case TILE_ROTATE: t->simd->rotate(out, a, b, in[1].columns, result->columns, (float)instr->value); break;
+    case TILE_PICK: *out = pick_label(t, instr, a, in[0].columns, integer_at(&in[1], r)); break;
+    default: { /* TILE_ONE_HOT */
+        int32_t label = integer_at(&in[0], r);
+        memset(out, 0, (size_t)result->columns * sizeof *out);
+        if (label >= 0 && label < result->columns)
+            out[label] = 1;
+    }
+    }
+}
+
+/* Writes the tile's rows of `x`, times `scale` if the type is FP8, from `to` on. */
+static void write_rows(const Tile *t, char *to, int64_t pitch, DType dtype, const View *x, const View *scale) {
+    int64_t together = !scale->data && is_dense(x, pitch) ? t->rows : 1;
+    bool met_nonfinite = false;
+    for (int64_t r = 0; r < t->rows; r += together) {
+        char *row = to + r * pitch * dtype_size(dtype);
+        if (scale->data)
+            met_nonfinite |=
+                t->simd->quantize(row, row_of(x, r), (Lanes){row_of(scale, r), 0, scale->narrow}, dtype, x->columns);
+        else
+            t->simd->encode(row, row_of(x, r), dtype, together * x->columns);
+    }
+    if (met_nonfinite)
+        atomic_store_explicit(&t->frame->met_nonfinite, true, memory_order_relaxed);
+}
+
+static void run_store(const Tile *t, const TileInstr *instr, const View *in) {
+    int64_t pitch = extent(t, instr->pitch);
+    char *to = element_address(t, instr->buffer, t->row * pitch + in->first_column);
+    if (instr->op == TILE_STORE_GRADIENT && t->frame->accumulate)
+        for (int64_t r = 0; r < t->rows; r++)
+            t->simd->add_into((float *)to + r * pitch, row_of(in, r), in->columns);
+    else
+        write_rows(t, to, pitch, frame_dtype(t->frame, instr->buffer), &in[0], &in[1]);
+}
+
+static void stage_for_transpose(const Tile *t, const TileInstr *instr, const View *in) {
+    DType dtype = frame_dtype(t->frame, instr->buffer);
+    char *staging = (char *)(t->scratch + instr->staging);
+    write_rows(t, staging + (t->row - t->block_row) * in->columns * dtype_size(dtype), in->columns, dtype, &in[0],
+               &in[1]);
+}
+
+static void reduce_columns(const Tile *t, const TileInstr *instr, const View *x) {
+    for (int64_t r = 0; r < t->rows; r++) {
+        int64_t row = t->row + r;
+        float *partial =
+            (float *)element_address(t, instr->helper, row / SUM_RUN_ROWS * extent(t, instr->pitch) + x->first_column);
+        if (row % SUM_RUN_ROWS == 0)
+            memset(partial, 0, (size_t)x->columns * sizeof *partial);
+        (instr->op == TILE_COLUMN_SUM ? t->simd->add_into : t->simd->amax_into)(partial, row_of(x, r), x->columns);
+    }
+}
+
+/* A maximum is the same in any order, so the threads share one word. */
+static void raise_amax(const Tile *t, const TileInstr *instr, const View *x) {
+    _Atomic int32_t *shared = (_Atomic int32_t *)frame_address(t->frame, instr->buffer);
+    int64_t together = x->stride == x->columns ? t->rows : 1;
+    for (int64_t r = 0; r < t->rows; r += together) {
+        float amax = t->simd->amax(row_of(x, r), together * x->columns);
+        int32_t bits, seen = atomic_load_explicit(shared, memory_order_relaxed);
+        memcpy(&bits, &amax, sizeof bits);
+        while (bits > seen && !atomic_compare_exchange_weak(shared, &seen, bits)) {
+        }
+    }
+}
+
+static void run_instr(const Tile *t, const TileInstr *instr) {
+    View out = view_of(t, instr->result), in[TILE_OPERANDS];
+    for (int i = 0; i < TILE_OPERANDS; i++)
+        in[i] = view_of(t, instr->operands[i]);
+    switch (instr->op) {
+    case TILE_LOAD:
+    case TILE_LOAD_REPEATED: run_load(t, instr, &out); break;
+    case TILE_ROPE_TABLE: run_rope_table(instr, &out, in); break;
+    case TILE_STORE:
+    case TILE_STORE_GRADIENT: run_store(t, instr, in); break;
+    case TILE_COLUMN_SUM:
+    case TILE_COLUMN_AMAX: reduce_columns(t, instr, in); break;
+    case TILE_AMAX: raise_amax(t, instr, in); break;
+    case TILE_TRANSPOSE:
+        if (instr->helper == NONE)
+            stage_for_transpose(t, instr, in);
+        break;
+    default:
+        if (instr->op <= TILE_LAST_MAP)
+            run_map(t, instr->op, &out, in);
+        else
+            for (int64_t r = 0; r < out.rows; r++)
+                run_row(t, instr, &out, in, r);
+    }
+}
+
+/* Row r of group g, which is row g * group + r, becomes column r of the group's [width, group] matrix. */
+static void transpose_block(const Tile *t, const TileInstr *instr, int64_t end) {
+    int64_t width = extent(t, instr->pitch), group = extent(t, instr->count);
+    bool windowed = t->program->window != NONE, staged = instr->helper == NONE;
+    int64_t column = windowed ? t->patch->column : 0, columns = windowed ? t->patch->columns : width;
+    int size = dtype_size(frame_dtype(t->frame, instr->buffer));
+    for (int64_t row = t->block_row, rows; row < end; row += rows) {
+        rows = min64(group - row % group, end - row);
+        const char *from = staged ? (const char *)(t->scratch + instr->staging) + (row - t->block_row) * columns * size
+                                  : element_address(t, instr->helper, row * width + column);
+        char *to = element_address(t, instr->buffer, (row / group * width + column) * group + row % group);
+        t->simd->transpose(to, group, from, staged ? columns : width, rows, columns, size);
+    }
+}
+
+void program_run(const Job *job, const TileProgram *program, Patch patch, float *scratch) {
+    Tile t = {job->frame, job->cpu->simd, program, &patch, scratch};
+    const TileInstr *first = job->frame->plan->instrs.items + program->first;
+    const TileInstr *varying = first + program->shared_count, *last = first + program->count;
+    for (const TileInstr *instr = first; instr < varying; instr++)
+        run_instr(&t, instr);
+    for (t.block_row = patch.row; t.block_row < patch.row + patch.rows; t.block_row += TRANSPOSE_ROWS) {
+        int64_t end = min64(t.block_row + TRANSPOSE_ROWS, patch.row + patch.rows);
+        for (t.row = t.block_row; t.row < end; t.row += t.rows) {
+            t.rows = min64(program->tile_rows, end - t.row);
+            for (const TileInstr *instr = varying; instr < last; instr++)
+                run_instr(&t, instr);
+        }
+        for (const TileInstr *instr = varying; instr < last; instr++)
+            if (instr->op == TILE_TRANSPOSE)
+                transpose_block(&t, instr, end);
+    }
+}

@@ -1,0 +1,104 @@
+/* The vector kernels. One source, simd/kernels.c, is compiled once for each instruction set, and a table of function
+ * pointers picks among them at run time.
+ *
+ * No result depends on the vector width. Every set with a fused multiply-add gives the same bits. */
+#ifndef FUSE8_RUNTIME_CPU_SIMD_H
+#define FUSE8_RUNTIME_CPU_SIMD_H
+
+#include "base/dtype.h"
+#include "base/terms.h"
+#include "runtime/tile.h"
+
+/* Rows of FP32 in a register of a tile program. */
+typedef struct Lanes {
+    float *data;
+    int64_t stride;
+    bool splat; /* one value stands for the whole row */
+} Lanes;
+
+typedef struct GemmOperand {
+    const char *data;
+    DType dtype;
+    Layout layout;
+    int64_t outer; /* m or n */
+} GemmOperand;
+
+enum {
+    GEMM_DEPTH = 256,   /* of a decoded block: with EPILOGUE_COLUMNS, half of a 512 KiB L2 */
+    GEMM_ROW_UNIT = 48, /* a multiple of every micro-kernel's rows, and of SUM_RUN_ROWS */
+    GEMM_TILE_ROWS = 11 * GEMM_ROW_UNIT,
+    GEMM_SUM_PITCH = EPILOGUE_COLUMNS + REGISTER_ALIGN,
+    GEMM_DECODED_FLOATS = (GEMM_DEPTH + REGISTER_ALIGN) * (EPILOGUE_COLUMNS + GEMM_ROW_UNIT),
+};
+
+/* Some rows and columns of a product, summed over all of k in order. */
+typedef struct GemmTile {
+    GemmOperand a, b;
+    int64_t depth;
+    int64_t row, rows;
+    int64_t column, columns; /* `column` is a multiple of PANEL_WIDTH */
+    float *sums;             /* the result, in rows of GEMM_SUM_PITCH */
+    float *decoded;          /* scratch of GEMM_DECODED_FLOATS */
+} GemmTile;
+
+/* One tensor of attention, from the first token of a sequence on. */
+typedef struct HeadRows {
+    char *data; /* NULL if absent */
+    DType dtype;
+    int64_t pitch; /* elements a token */
+} HeadRows;
+
+enum { ATTENTION_BLOCK = 64, ATTENTION_STREAM = 48 };
+
+/* Up to ATTENTION_BLOCK tokens of one head of one sequence. */
+typedef struct AttentionBlock {
+    HeadRows q, k, v, y, dy, dq, dk, dv;
+    float *lse, *delta; /* a row of `heads` for each token */
+    int64_t length, first, count;
+    int64_t head; /* of q; for attend_grad_keys, of k */
+    int64_t heads, heads_per_key, head_size;
+    int64_t window; /* at least 1 */
+    bool causal;
+    float scale, softcap;
+    float *scratch; /* of attention_scratch_floats */
+} AttentionBlock;
+
+static inline int64_t attention_scratch_floats(int64_t head_size) {
+    int64_t padded = round_up(head_size, REGISTER_ALIGN);
+    return padded * (5 * ATTENTION_BLOCK + 2 * ATTENTION_STREAM) +
+           (int64_t)(2 * ATTENTION_STREAM + 4) * ATTENTION_BLOCK;
+}
+
+/* Counts are exact, and nothing needs to be aligned. Only `map` touches the padding of its rows. */
+typedef struct SimdKernels {
+    const char *name;
+    int lanes;
+    bool fuses_multiply_add;
+
+    void (*decode)(float *out, const void *in, DType dtype, int64_t count);
+    void (*encode)(void *out, const float *in, DType dtype, int64_t count); /* not for FP8 */
+    /* Writes the FP8 codes of x * scale. Returns whether x held an infinity or a NaN. */
+    bool (*quantize)(void *out, const float *x, Lanes scale, DType dtype, int64_t count);
+    /* Pitches count elements of `size` bytes. */
+    void (*transpose)(void *out, int64_t out_pitch, const void *in, int64_t in_pitch, int64_t rows, int64_t columns,
+                      int size);
+
+    void (*map)(TileOp op, Lanes out, const Lanes in[TILE_OPERANDS], int64_t rows, int64_t columns);
+    float (*sum)(const float *x, const float *factor, int64_t count); /* `factor` may be NULL */
+    float (*max)(const float *x, int64_t count);
+    float (*amax)(const float *x, int64_t count); /* NaN if there is one */
+    void (*add_into)(float *sums, const float *x, int64_t count);
+    void (*amax_into)(float *amaxes, const float *x, int64_t count);
+    /* Each head of x by table = [cosines, sines]. `out` is not x. */
+    void (*rotate)(float *out, const float *x, const float *table, int64_t head_size, int64_t count, float direction);
+
+    void (*gemm)(const GemmTile *tile);
+    void (*attend)(const AttentionBlock *block);
+    void (*attend_grad_queries)(const AttentionBlock *block); /* writes dq and delta */
+    void (*attend_grad_keys)(const AttentionBlock *block);    /* reads delta; writes dk and dv */
+} SimdKernels;
+
+/* The sets that this machine can run, best first; NULL past the last. */
+const SimdKernels *simd_supported(int index);
+
+#endif

@@ -1,0 +1,228 @@
+/* Between FP32 and the narrow types, a pair of vectors at a time. The bits are those of base/dtype.c. */
+#ifndef FUSE8_RUNTIME_CPU_SIMD_CONVERT_H
+#define FUSE8_RUNTIME_CPU_SIMD_CONVERT_H
+
+#include "runtime/cpu/simd/vector.h"
+
+typedef int8_t PairOfBytes __attribute__((vector_size(PAIR)));
+typedef uint16_t PairOfWords __attribute__((vector_size(2 * PAIR)));
+typedef uint16_t Words __attribute__((vector_size(2 * LANES)));
+
+typedef struct Pair {
+    F32 half[2];
+} Pair;
+
+/* Runs `statement` with DTYPE a constant, so that the loops inside it are specialised. */
+#define WITH_CONSTANT_DTYPE(dtype, statement)    \
+    switch (dtype) {                             \
+        CASE_OF_DTYPE(DTYPE_BF16, statement)     \
+        CASE_OF_DTYPE(DTYPE_F16, statement)      \
+        CASE_OF_DTYPE(DTYPE_E4M3, statement)     \
+        CASE_OF_DTYPE(DTYPE_E5M2, statement)     \
+    default: CASE_OF_DTYPE(DTYPE_F32, statement) \
+    }
+#define CASE_OF_DTYPE(value, statement) \
+    case value: {                       \
+        const DType DTYPE = value;      \
+        statement;                      \
+        break;                          \
+    }
+
+INLINE int64_t element_size(DType dtype) {
+    return dtype == DTYPE_E4M3 || dtype == DTYPE_E5M2 ? 1 : dtype == DTYPE_BF16 || dtype == DTYPE_F16 ? 2 : 4;
+}
+
+INLINE U32 widen_words(Words words) {
+#ifdef SIMD_X86
+    return (U32)X86(cvtepu16_epi32)((X86HalfInt)words);
+#else
+    return __builtin_convertvector(words, U32);
+#endif
+}
+
+INLINE PairOfWords sign_extend_bytes(const void *from) {
+    PairOfBytes bytes;
+    memcpy(&bytes, from, sizeof bytes);
+#ifdef SIMD_X86
+    return (PairOfWords)X86(cvtepi8_epi16)((X86HalfInt)bytes);
+#else
+    return __builtin_convertvector(bytes, PairOfWords);
+#endif
+}
+
+INLINE Words half_of(PairOfWords pair, int index) {
+#if defined(SIMD_X86) && LANES == 8
+    return (Words)(index ? _mm256_extracti128_si256((__m256i)pair, 1) : _mm256_castsi256_si128((__m256i)pair));
+#elif defined(SIMD_X86)
+    return (Words)(index ? _mm512_extracti64x4_epi64((__m512i)pair, 1) : _mm512_castsi512_si256((__m512i)pair));
+#else
+    Words words;
+    memcpy(&words, (const char *)&pair + index * sizeof words, sizeof words);
+    return words;
+#endif
+}
+
+/* Each lane already fits in `size` bytes. */
+INLINE void store_narrowed(void *to, I32 low, I32 high, int64_t size) {
+#if defined(SIMD_X86) && LANES == 8
+    __m256i words = _mm256_permute4x64_epi64(_mm256_packus_epi32((__m256i)low, (__m256i)high), 0xD8);
+    if (size == 2)
+        _mm256_storeu_si256(to, words);
+    else
+        _mm_storeu_si128(to, _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
+#else
+    typedef uint8_t Bytes __attribute__((vector_size(LANES)));
+    Words words[2] = {__builtin_convertvector(low, Words), __builtin_convertvector(high, Words)};
+    Bytes bytes[2] = {__builtin_convertvector(low, Bytes), __builtin_convertvector(high, Bytes)};
+    memcpy(to, size == 2 ? (void *)words : (void *)bytes, (size_t)(PAIR * size));
+#endif
+}
+
+INLINE F32 from_f16(Words words) {
+#if defined(SIMD_X86)
+    return X86(cvtph_ps)((X86HalfInt)words);
+#elif defined(SIMD_NEON)
+    return vcvt_f32_f16(vreinterpret_f16_u16(words));
+#else
+    U32 bits = widen_words(words);
+    I32 size = (I32)bits & 0x7FFF;
+    I32 normal = (size << 13) + pick_int(size >= 0x7C00, splat_int(224 << 23), splat_int(112 << 23));
+    return (F32)(pick_int(size < 0x400, (I32)(to_float(size) * 0x1p-24F), normal) | (I32)((bits & 0x8000) << 16));
+#endif
+}
+
+/* The code of |x|, at most `limit`, in a float with the given fraction bits and bias. Adding a large power of two makes
+ * the FPU round at the right bit, subnormals included, and leaves the count of steps in the low bits. */
+INLINE I32 round_magnitude(F32 x, float limit, int fraction_bits, int bias) {
+    const int dropped = 23 - fraction_bits;
+    const I32 lowest = splat_int((128 - bias) << 23);
+    I32 size = smaller_int(magnitude_bits(x), (I32)splat(limit));
+    I32 exponent = larger_int(size & FLOAT_INFINITY_BITS, lowest), rounder = exponent + (dropped << 23);
+    return (I32)((F32)size + (F32)rounder) - rounder + ((exponent - lowest) >> dropped);
+}
+
+INLINE I32 to_fp8(F32 x, DType dtype) {
+    I32 code = dtype == DTYPE_E4M3 ? round_magnitude(x, 448, 3, 7) : round_magnitude(x, 57344, 2, 15);
+    return pick_int(is_nan(x), splat_int(0x7F), code | (I32)((U32)x >> 24 & 0x80));
+}
+
+INLINE I32 to_f16(F32 x) {
+    return pick_int(is_nan(x), splat_int(0x7E00), round_magnitude(x, 65536, 10, 15) | (I32)((U32)x >> 16 & 0x8000));
+}
+
+INLINE F32 round_to_bf16(F32 x) {
+    U32 rounded = ((U32)x + 0x7FFF + ((U32)x >> 16 & 1)) & 0xFFFF0000;
+    return pick(is_nan(x), (F32)splat_int(0x7FC00000), (F32)rounded);
+}
+
+INLINE F32 round_to_f16(F32 x) {
+#ifdef SIMD_X86
+    return X86(cvtph_ps)(X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT));
+#else
+    return from_f16(__builtin_convertvector(to_f16(x), Words));
+#endif
+}
+
+/* E4M3 is decoded by way of FP16, whose bias makes it this many times too small. */
+INLINE float decode_factor(DType dtype) {
+    return dtype == DTYPE_E4M3 ? 256 : 1;
+}
+
+/* PAIR elements, each divided by decode_factor. */
+INLINE Pair load_pair_unscaled(const char *from, DType dtype) {
+    if (element_size(dtype) == 4)
+        return (Pair){{load(from), load(from + sizeof(F32))}};
+    if (element_size(dtype) == 2) {
+        Words low, high;
+        memcpy(&low, from, sizeof low);
+        memcpy(&high, from + sizeof low, sizeof high);
+        if (dtype == DTYPE_BF16)
+            return (Pair){{(F32)(widen_words(low) << 16), (F32)(widen_words(high) << 16)}};
+        return (Pair){{from_f16(low), from_f16(high)}};
+    }
+    PairOfWords words = sign_extend_bytes(from) << (dtype == DTYPE_E4M3 ? 7 : 8);
+    /* The top exponent bit now repeats the sign. It must be clear, except in a NaN, whose seven ones carry into it. */
+    if (dtype == DTYPE_E4M3)
+        words ^= (words + 0x80) & 0x4000;
+    return (Pair){{from_f16(half_of(words, 0)), from_f16(half_of(words, 1))}};
+}
+
+INLINE Pair load_pair(const char *from, DType dtype) {
+    Pair pair = load_pair_unscaled(from, dtype);
+    if (dtype == DTYPE_E4M3)
+        return (Pair){{pair.half[0] * decode_factor(dtype), pair.half[1] * decode_factor(dtype)}};
+    return pair;
+}
+
+INLINE void store_pair(void *to, Pair pair, DType dtype) {
+    F32 low = pair.half[0], high = pair.half[1];
+    if (element_size(dtype) == 4) {
+        store(to, low);
+        store((float *)to + LANES, high);
+    } else if (dtype == DTYPE_BF16) {
+        store_narrowed(to, (I32)((U32)round_to_bf16(low) >> 16), (I32)((U32)round_to_bf16(high) >> 16), 2);
+    } else if (dtype == DTYPE_F16) {
+        store_narrowed(to, to_f16(low), to_f16(high), 2);
+    } else {
+        store_narrowed(to, to_fp8(low, dtype), to_fp8(high, dtype), 1);
+    }
+}
+
+/* Fewer than PAIR elements, with zeros after them. */
+INLINE Pair load_partial_pair(const char *from, DType dtype, int64_t count) {
+    char padded[sizeof(Pair)] = {0};
+    memcpy(padded, from, (size_t)(count * element_size(dtype)));
+    return load_pair(padded, dtype);
+}
+
+INLINE void store_partial_pair(void *to, Pair pair, DType dtype, int64_t count) {
+    Pair padded;
+    store_pair(&padded, pair, dtype);
+    memcpy(to, &padded, (size_t)(count * element_size(dtype)));
+}
+
+INLINE void convert(char *out, DType to, const char *in, DType from, int64_t count) {
+    int64_t i = 0;
+    for (; i + PAIR <= count; i += PAIR)
+        store_pair(out + i * element_size(to), load_pair(in + i * element_size(from), from), to);
+    if (i < count)
+        store_partial_pair(out + i * element_size(to), load_partial_pair(in + i * element_size(from), from, count - i),
+                           to, count - i);
+}
+
+static void decode(float *out, const void *in, DType dtype, int64_t count) {
+    WITH_CONSTANT_DTYPE(dtype, convert((char *)out, DTYPE_F32, in, DTYPE, count))
+}
+
+static void encode(void *out, const float *in, DType dtype, int64_t count) {
+    WITH_CONSTANT_DTYPE(dtype, convert(out, DTYPE, (const char *)in, DTYPE_F32, count))
+}
+
+INLINE Pair scaled(Pair x, Pair scale, I32 *largest) {
+    *largest = larger_int(*largest, larger_int(magnitude_bits(x.half[0]), magnitude_bits(x.half[1])));
+    return (Pair){{x.half[0] * scale.half[0], x.half[1] * scale.half[1]}};
+}
+
+INLINE bool quantize_as(char *out, const float *x, Lanes scale, DType dtype, int64_t count) {
+    Pair repeated = {{splat(*scale.data), splat(*scale.data)}};
+    const char *scales = scale.splat ? (const char *)&repeated : (const char *)scale.data;
+    int64_t i = 0, step = scale.splat ? 0 : sizeof(Pair);
+    I32 largest = {0};
+    for (; i + PAIR <= count; i += PAIR, scales += step)
+        store_pair(out + i, scaled(load_pair((const char *)(x + i), DTYPE_F32), load_pair(scales, DTYPE_F32), &largest),
+                   dtype);
+    if (i < count) {
+        Pair rest = load_partial_pair((const char *)(x + i), DTYPE_F32, count - i);
+        store_partial_pair(out + i, scaled(rest, load_partial_pair(scales, DTYPE_F32, count - i), &largest), dtype,
+                           count - i);
+    }
+    return largest_lane(largest) >= FLOAT_INFINITY_BITS;
+}
+
+static bool quantize(void *out, const float *x, Lanes scale, DType dtype, int64_t count) {
+    if (dtype == DTYPE_E4M3)
+        return quantize_as(out, x, scale, DTYPE_E4M3, count);
+    return quantize_as(out, x, scale, DTYPE_E5M2, count);
+}
+
+#endif

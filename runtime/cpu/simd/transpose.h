@@ -1,0 +1,75 @@
+/* Transposes in squares of 16 bytes a side, which every instruction set shuffles in one step. */
+#ifndef FUSE8_RUNTIME_CPU_SIMD_TRANSPOSE_H
+#define FUSE8_RUNTIME_CPU_SIMD_TRANSPOSE_H
+
+#include "runtime/cpu/simd/vector.h"
+
+enum { LINE_BYTES = 16 };
+
+typedef uint8_t Line __attribute__((vector_size(LINE_BYTES)));
+typedef uint16_t LineOfWords __attribute__((vector_size(LINE_BYTES)));
+typedef uint32_t LineOfInts __attribute__((vector_size(LINE_BYTES)));
+
+#ifdef __clang__
+#define SHUFFLE(Type, a, b, ...) ((Line)__builtin_shufflevector((Type)(a), (Type)(b), __VA_ARGS__))
+#else
+#define SHUFFLE(Type, a, b, ...) ((Line)__builtin_shuffle((Type)(a), (Type)(b), (Type){__VA_ARGS__}))
+#endif
+
+INLINE Line zip_low(Line a, Line b, int size) {
+    return size == 1   ? SHUFFLE(Line, a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23)
+           : size == 2 ? SHUFFLE(LineOfWords, a, b, 0, 8, 1, 9, 2, 10, 3, 11)
+                       : SHUFFLE(LineOfInts, a, b, 0, 4, 1, 5);
+}
+
+INLINE Line zip_high(Line a, Line b, int size) {
+    return size == 1   ? SHUFFLE(Line, a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31)
+           : size == 2 ? SHUFFLE(LineOfWords, a, b, 4, 12, 5, 13, 6, 14, 7, 15)
+                       : SHUFFLE(LineOfInts, a, b, 2, 6, 3, 7);
+}
+
+/* log2(side) perfect shuffles of a square's lines transpose it. Pitches are in bytes. */
+INLINE void transpose_square(char *out, int64_t out_pitch, const char *in, int64_t in_pitch, int size) {
+    const int64_t side = LINE_BYTES / size;
+    const int rounds = size == 1 ? 4 : size == 2 ? 3 : 2;
+    Line lines[2][LINE_BYTES];
+    UNROLL
+    for (int64_t i = 0; i < side; i++)
+        memcpy(&lines[0][i], in + i * in_pitch, LINE_BYTES);
+    UNROLL
+    for (int round = 0; round < rounds; round++) {
+        const Line *from = lines[round % 2];
+        UNROLL
+        for (int64_t i = 0; i < side / 2; i++) {
+            lines[1 - round % 2][2 * i] = zip_low(from[i], from[i + side / 2], size);
+            lines[1 - round % 2][2 * i + 1] = zip_high(from[i], from[i + side / 2], size);
+        }
+    }
+    UNROLL
+    for (int64_t i = 0; i < side; i++)
+        memcpy(out + i * out_pitch, &lines[rounds % 2][i], LINE_BYTES);
+}
+
+INLINE void transpose_as(char *out, int64_t out_pitch, const char *in, int64_t in_pitch, int64_t rows, int64_t columns,
+                         int size) {
+    const int64_t side = LINE_BYTES / size, whole_rows = rows - rows % side, whole_columns = columns - columns % side;
+    for (int64_t c = 0; c < whole_columns; c += side)
+        for (int64_t r = 0; r < whole_rows; r += side)
+            transpose_square(out + (c * out_pitch + r) * size, out_pitch * size, in + (r * in_pitch + c) * size,
+                             in_pitch * size, size);
+    for (int64_t r = 0; r < rows; r++)
+        for (int64_t c = r < whole_rows ? whole_columns : 0; c < columns; c++)
+            memcpy(out + (c * out_pitch + r) * size, in + (r * in_pitch + c) * size, (size_t)size);
+}
+
+static void transpose(void *out, int64_t out_pitch, const void *in, int64_t in_pitch, int64_t rows, int64_t columns,
+                      int size) {
+    if (size == 1)
+        transpose_as(out, out_pitch, in, in_pitch, rows, columns, 1);
+    else if (size == 2)
+        transpose_as(out, out_pitch, in, in_pitch, rows, columns, 2);
+    else
+        transpose_as(out, out_pitch, in, in_pitch, rows, columns, 4);
+}
+
+#endif

@@ -1,0 +1,92 @@
+/* A Jansson constructor gives NULL when memory runs out, and every container here passes that up. */
+#include <jansson.h>
+#include <string.h>
+
+#include "runtime/cpu/cpu.h"
+#include "runtime/explain.h"
+
+static json_t *append(json_t *array, json_t *item) {
+    if (!json_array_append_new(array, item))
+        return array;
+    json_decref(array);
+    return NULL;
+}
+
+static json_t *with_member(json_t *object, const char *key, json_t *value) {
+    if (!json_object_set_new(object, key, value))
+        return object;
+    json_decref(object);
+    return NULL;
+}
+
+static json_t *describe_gemm(const Plan *plan, const PlanGemm *gemm) {
+    return json_pack("[{s:s, s:[s,s], s:b, s:s, s:s, s:s, s:s}]", "role", gemm_role_names[gemm->role], "formats",
+                     dtype_names[plan->buffers.items[gemm->a].dtype], dtype_names[plan->buffers.items[gemm->b].dtype],
+                     "fast_accum", gemm->fast_accumulation, "linear", plan_text(plan, gemm->linear), "m",
+                     plan_extent_text(plan, gemm->m).text, "n", plan_extent_text(plan, gemm->n).text, "k",
+                     plan_extent_text(plan, gemm->k).text);
+}
+
+static json_t *describe_kernel(const Plan *plan, const PlanKernel *kernel) {
+    json_t *ops = json_array();
+    for (const char *op = plan_text(plan, kernel->ops); *op;) {
+        size_t length = strcspn(op, " ");
+        ops = append(ops, json_stringn(op, length));
+        op += length + (op[length] == ' ');
+    }
+    json_t *object = json_pack("{s:o, s:i, s:s, s:i, s:f}", "ops", ops, "stream", kernel->stream, "stage",
+                               stage_names[kernel->stage], "line", kernel->line, "flops", kernel_flops(plan, kernel));
+    return kernel->kind == KERNEL_GEMM ? with_member(object, "gemms", describe_gemm(plan, &kernel->gemm)) : object;
+}
+
+static json_t *describe_kernels(const Plan *plan, const PlanVariant *variant, Stage first, Stage end) {
+    json_t *kernels = json_array();
+    for (int i = variant->stage_start[first]; i < variant->stage_start[end]; i++)
+        kernels = append(kernels, describe_kernel(plan, &plan->kernels.items[i]));
+    return kernels;
+}
+
+static json_t *describe_dims(const Plan *plan) {
+    json_t *dims = json_object();
+    for (const PlanDim *dim = plan->dims.items; dim < plan->dims.items + plan->dims.count; dim++)
+        dims = with_member(dims, plan_text(plan, dim->name), json_integer(dim->bound));
+    return dims;
+}
+
+static json_t *describe_tensors(const Plan *plan) {
+    json_t *tensors = json_array();
+    for (const PlanTensor *tensor = plan->tensors.items; tensor < plan->tensors.items + plan->tensors.count; tensor++)
+        tensors = append(tensors, json_pack("{s:s, s:s, s:s}", "name", plan_text(plan, tensor->name), "role",
+                                            role_names[tensor->role], "type", plan_tensor_type(plan, tensor).text));
+    return tensors;
+}
+
+static json_t *describe_remarks(const Plan *plan) {
+    json_t *remarks = json_array();
+    for (const PlanRemark *remark = plan->remarks.items; remark < plan->remarks.items + plan->remarks.count; remark++)
+        remarks = append(remarks, json_pack("{s:s, s:b, s:i, s:s, s:i}", "pass", plan_text(plan, remark->pass),
+                                            "applied", remark->applied, "line", remark->line, "text",
+                                            plan_text(plan, remark->text), "count", remark->count));
+    return remarks;
+}
+
+Status explain_json(const Plan *plan, char **text, Diag *diag) {
+    const PlanVariant *steady = plan_steady_variant(plan);
+    json_t *root = json_pack("{s:s, s:s, s:s}", "mode", plan_option(plan, "mode"), "target",
+                             plan_option(plan, "target"), "recipe", plan_option(plan, "recipe"));
+    root = with_member(root, "dims", describe_dims(plan));
+    root = with_member(root, "workspace_bytes", json_integer(plan_space_bytes(plan, SPACE_WORKSPACE)));
+    root = with_member(root, "saved_bytes", json_integer(plan_space_bytes(plan, SPACE_SAVED)));
+    root = with_member(root, "prepared_bytes", json_integer(plan_space_bytes(plan, SPACE_PREPARED)));
+    root = with_member(root, "thread_scratch_bytes", json_integer(cpu_scratch_bytes(plan)));
+    root = with_member(root, "kernels", describe_kernels(plan, steady, STAGE_FORWARD, STAGE_COUNT));
+    root = with_member(root, "prepare_kernels", describe_kernels(plan, steady, STAGE_PREPARE, STAGE_FORWARD));
+    if (plan->variants.count > 1)
+        root =
+            with_member(root, "cold_kernels", describe_kernels(plan, plan->variants.items, STAGE_FORWARD, STAGE_COUNT));
+    root = with_member(root, "tensors", describe_tensors(plan));
+    root = with_member(root, "remarks", describe_remarks(plan));
+    *text = root ? json_dumps(root, JSON_INDENT(2)) : NULL;
+    json_decref(root);
+    return *text ? OK : FAIL_MEMORY(diag);
+}

@@ -1,0 +1,87 @@
+#include "runtime/fill.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "runtime/cpu/simd.h"
+
+Tensor plan_tensor_at(const Plan *plan, const PlanTensor *tensor, const int64_t *extents) {
+    Tensor type = {NULL, tensor->dtype, tensor->rank};
+    for (int axis = 0; axis < tensor->rank; axis++)
+        type.shape[axis] = extents ? extents[tensor->shape[axis]] : plan_extent_bound(plan, tensor->shape[axis]);
+    return type;
+}
+
+void fill_constant(const Tensor *tensor, double value) {
+    uint32_t element = 0;
+    dtype_store(tensor->dtype, &element, 0, value);
+    int64_t size = dtype_size(tensor->dtype), count = element ? tensor_count(tensor) : 0;
+    for (int64_t i = 0; i < count; i++)
+        memcpy((char *)tensor->data + i * size, &element, (size_t)size);
+}
+
+/* SplitMix64 */
+static uint64_t next_random(uint64_t *state) {
+    uint64_t z = *state += 0x9E3779B97F4A7C15U;
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9U;
+    z = (z ^ z >> 27) * 0x94D049BB133111EBU;
+    return z ^ z >> 31;
+}
+
+/* Marsaglia's polar method */
+static void draw_normal_pair(uint64_t *state, float deviation, float *pair) {
+    float x, y, radius;
+    do {
+        uint64_t bits = next_random(state);
+        x = (float)(int32_t)(uint32_t)bits * 0x1p-31F;
+        y = (float)(int32_t)(uint32_t)(bits >> 32) * 0x1p-31F;
+        radius = x * x + y * y;
+    } while (radius >= 1 || radius == 0);
+    float factor = deviation * sqrtf(-2 * logf(radius) / radius);
+    pair[0] = x * factor;
+    pair[1] = y * factor;
+}
+
+static void fill_normal(const Tensor *tensor, double deviation, uint64_t *state) {
+    const SimdKernels *simd = simd_supported(0);
+    float chunk[256];
+    for (int64_t at = 0, total = tensor_count(tensor); at < total; at += COUNT_OF(chunk)) {
+        int64_t count = min64(COUNT_OF(chunk), total - at);
+        for (int64_t i = 0; i < count; i += 2)
+            draw_normal_pair(state, (float)deviation, chunk + i);
+        simd->encode((char *)tensor->data + at * dtype_size(tensor->dtype), chunk, tensor->dtype, count);
+    }
+}
+
+static void fill_indices(const Tensor *tensor, IndexUse use, int64_t limit, uint64_t *state) {
+    int32_t *values = tensor->data;
+    for (int64_t i = 0, count = tensor_count(tensor); i < count; i++)
+        if (use == INDEX_BELOW_LIMIT)
+            values[i] = (int32_t)(next_random(state) % (uint64_t)max64(limit, 1));
+        else if (use == INDEX_OFFSETS_TO_LIMIT)
+            values[i] = (int32_t)(limit * i / max64(count - 1, 1));
+        else
+            values[i] = (int32_t)(i % (tensor->rank ? tensor->shape[tensor->rank - 1] : 1));
+}
+
+Status tensors_fill(Tensors *tensors, const Plan *plan, TensorRole role, uint64_t seed, Diag *diag) {
+    if (role != ROLE_PARAM && role != ROLE_INPUT && role != ROLE_RESULT_GRAD)
+        return FAIL(diag, ERR_ARGUMENT, "only params, inputs and the gradients of results can be filled");
+    for (const PlanTensor *wanted = plan->tensors.items; wanted < plan->tensors.items + plan->tensors.count; wanted++) {
+        const char *name = plan_text(plan, wanted->name);
+        if (wanted->role != (int32_t)role || tensors_find(tensors, name))
+            continue;
+        uint64_t state = seed;
+        for (const char *letter = name; *letter; letter++)
+            state = next_random(&state) ^ (unsigned char)*letter;
+        Tensor tensor = plan_tensor_at(plan, wanted, NULL);
+        TRY(tensors_allocate(tensors, name, &tensor, diag));
+        if (wanted->fill == FILL_CONSTANT)
+            fill_constant(&tensor, wanted->fill_value);
+        else if (wanted->dtype == DTYPE_I32)
+            fill_indices(&tensor, wanted->index_use, plan_extent_bound(plan, wanted->index_limit), &state);
+        else
+            fill_normal(&tensor, wanted->fill == FILL_NORMAL ? wanted->fill_value : 1, &state);
+    }
+    return OK;
+}

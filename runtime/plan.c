@@ -1,0 +1,51 @@
+#include "runtime/plan.h"
+
+#include <string.h>
+
+const char *plan_option(const Plan *plan, const char *key) {
+    size_t length = strlen(key);
+    for (const char *option = plan->source.options; *option; option += strlen(option) + 1)
+        if (!strncmp(option, key, length) && option[length] == '=')
+            return option + length + 1;
+    return "";
+}
+
+bool plan_trains(const Plan *plan) {
+    return !strcmp(plan_option(plan, "mode"), "train");
+}
+
+int plan_find_tensor(const Plan *plan, const char *name) {
+    for (int i = 0; i < plan->tensors.count; i++)
+        if (!strcmp(plan_text(plan, plan->tensors.items[i].name), name))
+            return i;
+    return NONE;
+}
+
+int64_t plan_extent_bound(const Plan *plan, Extent extent) {
+    int64_t bounds[MAX_DIMS] = {0}, bound;
+    for (int dim = 0; dim < plan->dims.count; dim++)
+        bounds[dim] = plan->dims.items[dim].bound;
+    return poly_bound(&plan->extents.items[extent], bounds, &bound) ? bound : 0;
+}
+
+int64_t plan_space_bytes(const Plan *plan, Space space) {
+    int64_t bytes = 0;
+    for (int i = 0; i < plan->variants.count; i++)
+        bytes = max64(bytes, plan->variants.items[i].bytes[space]);
+    return bytes;
+}
+
+Phrase plan_extent_text(const Plan *plan, Extent extent) {
+    const char *names[MAX_DIMS] = {0};
+    for (int dim = 0; dim < plan->dims.count; dim++)
+        names[dim] = plan_text(plan, plan->dims.items[dim].name);
+    return poly_format(&plan->extents.items[extent], names);
+}
+
+Phrase plan_tensor_type(const Plan *plan, const PlanTensor *tensor) {
+    Phrase out = phrase("%s[", dtype_names[tensor->dtype]);
+    for (int axis = 0; axis < tensor->rank; axis++)
+        phrase_append(&out, "%s%s", axis ? ", " : "", plan_extent_text(plan, tensor->shape[axis]).text);
+    phrase_append(&out, "]");
+    return out;
+}

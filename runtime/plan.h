@@ -1,0 +1,176 @@
+/* A plan: all that is needed to run a model, as flat tables that refer to each other by index. It never changes, so
+ * any number of threads can share one.
+ *
+ * Plan files store these structs as they are, and none has padding. Any change needs a new PLAN_BODY_VERSION. */
+#ifndef FUSE8_RUNTIME_PLAN_H
+#define FUSE8_RUNTIME_PLAN_H
+
+#include "base/dtype.h"
+#include "base/terms.h"
+#include "runtime/tile.h"
+
+enum { PLAN_BODY_VERSION = 1, MAX_STREAMS = 4, BUFFER_ALIGN = 64 };
+
+typedef int32_t Text; /* an offset into the plan's strings */
+
+typedef struct PlanDim {
+    int64_t bound;
+    Text name;
+    int32_t unused;
+} PlanDim;
+
+/* What an i32 input must hold, so that valid sample data can be made for it. */
+typedef enum IndexUse { INDEX_ANY, INDEX_BELOW_LIMIT, INDEX_OFFSETS_TO_LIMIT } IndexUse;
+
+typedef struct PlanTensor {
+    double fill_value;
+    Text name;
+    int32_t role, dtype, fill;
+    int32_t index_use;
+    Extent index_limit;
+    int32_t frozen;
+    int32_t rank;
+    Extent shape[MAX_RANK];
+} PlanTensor;
+
+typedef enum Space {
+    SPACE_TENSOR,    /* one of the plan's named tensors */
+    SPACE_WORKSPACE, /* lives within a call, and shares its bytes with others */
+    SPACE_SAVED,     /* lives from a forward call to its backward */
+    SPACE_PREPARED,  /* lives until the weights change */
+    SPACE_COUNT
+} Space;
+
+typedef struct PlanBuffer {
+    int64_t offset; /* in bytes within its space; for a tensor, its index */
+    int64_t bytes;  /* at the dims' bounds */
+    int32_t space, dtype;
+} PlanBuffer;
+
+typedef struct PlanGemm {
+    int32_t a, b; /* buffers */
+    int32_t a_layout, b_layout;
+    Extent m, n, k;
+    int32_t epilogue; /* a program: applies scales and bias, and stores */
+    int32_t progress; /* a buffer that counts finished rows of the prologue, or NONE */
+    int32_t role, fast_accumulation;
+    Text linear;
+} PlanGemm;
+
+typedef enum AttentionSlot {
+    SLOT_Q,
+    SLOT_K,
+    SLOT_V,
+    SLOT_OFFSETS,
+    SLOT_Y,
+    SLOT_LSE,
+    SLOT_DY,
+    SLOT_DQ,
+    SLOT_DK,
+    SLOT_DV,
+    SLOT_DELTA, /* backward's own: the sum of dy * y for each row and head */
+    SLOT_COUNT
+} AttentionSlot;
+
+typedef struct PlanAttention {
+    float scale, softcap;
+    int32_t buffers[SLOT_COUNT]; /* NONE where unused */
+    int32_t heads, kv_heads, head_size;
+    int32_t causal, window;
+    Extent rows, length; /* all tokens, and those of one sequence where there are no offsets */
+    Extent offset_count;
+} PlanAttention;
+
+/* table[ids[r]] += rows[r] */
+typedef struct PlanScatter {
+    int32_t ids, rows, table;
+    Extent count, entries, width;
+} PlanScatter;
+
+typedef enum KernelKind {
+    KERNEL_ROWS,
+    KERNEL_GEMM,
+    KERNEL_ATTENTION,
+    KERNEL_ATTENTION_GRAD,
+    KERNEL_SCATTER
+} KernelKind;
+
+typedef struct PlanKernel {
+    int32_t kind, stage;
+    int32_t rows;   /* a program, or NONE: the whole of a KERNEL_ROWS, or a GEMM's prologue */
+    int32_t finish; /* a one-row program that runs last, or NONE */
+    int32_t stream;
+    int32_t waits[MAX_STREAMS]; /* for each other stream, the kernel to wait for, or NONE */
+    Text ops;                   /* the names of the ops inside, separated by spaces */
+    int32_t line;
+    union {
+        PlanAttention attention; /* the largest first, so that {0} clears all */
+        PlanGemm gemm;
+        PlanScatter scatter;
+    };
+} PlanKernel;
+
+typedef enum Guard {
+    GUARD_ALWAYS,
+    GUARD_HISTORIES_FILLED, /* the steady schedule of delayed scaling */
+} Guard;
+
+/* One schedule of the whole model. A step takes the last variant whose guard holds. */
+typedef struct PlanVariant {
+    int64_t bytes[SPACE_COUNT];
+    int32_t guard;
+    int32_t stage_start[STAGE_COUNT + 1]; /* kernels */
+} PlanVariant;
+
+typedef struct PlanRemark {
+    Text pass, text;
+    int32_t line, applied, count;
+} PlanRemark;
+
+#define PLAN_TABLES(X)         \
+    X(char, strings)           \
+    X(PlanDim, dims)           \
+    X(Polynomial, extents)     \
+    X(PlanTensor, tensors)     \
+    X(PlanBuffer, buffers)     \
+    X(TileRegister, registers) \
+    X(TileInstr, instrs)       \
+    X(TileProgram, programs)   \
+    X(PlanKernel, kernels)     \
+    X(PlanVariant, variants)   \
+    X(PlanRemark, remarks)
+
+/* What a plan was compiled from. Every release reads this part of every plan file, and can compile it again. */
+typedef struct PlanSource {
+    const char *spec;
+    const char *options; /* strings of the form "key=value", one after another, ended by an empty one */
+} PlanSource;
+
+typedef struct Plan {
+    PlanSource source;
+#define DECLARE_TABLE(Type, name) \
+    struct {                      \
+        const Type *items;        \
+        int count;                \
+    }(name);
+    PLAN_TABLES(DECLARE_TABLE)
+#undef DECLARE_TABLE
+    char *image; /* the bytes of the file, into which everything above points */
+    size_t image_size;
+} Plan;
+
+static inline const char *plan_text(const Plan *plan, Text text) {
+    return plan->strings.items + text;
+}
+
+/* The value of the first option named `key`, or "" if there is none. */
+const char *plan_option(const Plan *plan, const char *key);
+bool plan_trains(const Plan *plan);
+
+int plan_find_tensor(const Plan *plan, const char *name); /* NONE if absent */
+int64_t plan_extent_bound(const Plan *plan, Extent extent);
+int64_t plan_space_bytes(const Plan *plan, Space space); /* enough for any variant */
+Phrase plan_extent_text(const Plan *plan, Extent extent);
+Phrase plan_tensor_type(const Plan *plan, const PlanTensor *tensor); /* "bf16[tokens, 256]" */
+
+#endif

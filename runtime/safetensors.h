@@ -1,0 +1,16 @@
+/* The safetensors file format. */
+#ifndef FUSE8_RUNTIME_SAFETENSORS_H
+#define FUSE8_RUNTIME_SAFETENSORS_H
+
+#include "runtime/tensors.h"
+
+/* `path` is a file, the .json index of a sharded checkpoint, or a folder that holds either under its usual name. The
+ * data stay in the mapped files, unless they are not aligned there. A bad file adds nothing to the set. */
+MUST_USE Status safetensors_load(Tensors *tensors, const char *path, Diag *diag);
+
+/* Writes the file beside `path`, for file_commit to put in place. */
+MUST_USE Status safetensors_stage(const Tensors *tensors, const char *path, StagedFile *staged, Diag *diag);
+
+extern const char *const safetensors_dtypes[]; /* by DType; ends with NULL */
+
+#endif

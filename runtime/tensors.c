@@ -1,0 +1,196 @@
+#include "runtime/tensors.h"
+
+#include <inttypes.h>
+#include <jansson.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime/block.h"
+#include "runtime/cpu/simd.h"
+
+typedef struct Mapping {
+    MappedFile file;
+    struct Mapping *next;
+} Mapping;
+
+int64_t tensor_count(const Tensor *tensor) {
+    int64_t count = 1;
+    bool empty = false;
+    for (int axis = 0; axis < tensor->rank; axis++) {
+        int64_t size = tensor->shape[axis];
+        empty |= size == 0;
+        if (size < 0 || __builtin_mul_overflow(count, max64(size, 1), &count) || count > MAX_ELEMENTS)
+            return NONE;
+    }
+    return empty ? 0 : count;
+}
+
+int64_t tensor_bytes(const Tensor *tensor) {
+    return tensor_count(tensor) * dtype_size(tensor->dtype);
+}
+
+Phrase tensor_type(const Tensor *tensor) {
+    Phrase out = phrase("%s[", dtype_names[tensor->dtype]);
+    for (int axis = 0; axis < tensor->rank; axis++)
+        phrase_append(&out, "%s%" PRId64, axis ? ", " : "", tensor->shape[axis]);
+    phrase_append(&out, "]");
+    return out;
+}
+
+static void convert_by_vectors(const Tensor *from, DType dtype, char *to) {
+    const SimdKernels *simd = simd_supported(0);
+    float chunk[1024];
+    for (int64_t at = 0, total = tensor_count(from); at < total; at += COUNT_OF(chunk)) {
+        int64_t count = min64(COUNT_OF(chunk), total - at);
+        simd->decode(chunk, (const char *)from->data + at * dtype_size(from->dtype), from->dtype, count);
+        simd->encode(to + at * dtype_size(dtype), chunk, dtype, count);
+    }
+}
+
+Status tensor_convert(const Tensor *from, DType dtype, void *to, const char *name, Diag *diag) {
+    if (dtype > DTYPE_I32 || dtype_is_float(from->dtype) != dtype_is_float(dtype))
+        return FAIL(diag, ERR_TENSOR, "'%s' is %s, which does not convert to %s", name, tensor_type(from).text,
+                    dtype_names[dtype]);
+    if (from->dtype <= DTYPE_E5M2) {
+        convert_by_vectors(from, dtype, to);
+        return OK;
+    }
+    for (int64_t i = 0, count = tensor_count(from); i < count; i++) {
+        double value = dtype_load(from->dtype, from->data, i);
+        if (dtype == DTYPE_I32 && (value < INT32_MIN || value > INT32_MAX))
+            return FAIL(diag, ERR_TENSOR, "element %" PRId64 " of '%s' is %.0f, which does not fit in i32", i, name,
+                        value);
+        dtype_store(dtype, to, i, value);
+    }
+    return OK;
+}
+
+Status tensors_create(Tensors **tensors, Diag *diag) {
+    *tensors = calloc(1, sizeof **tensors);
+    if (*tensors && ((*tensors)->index = json_object()))
+        return OK;
+    free(*tensors);
+    *tensors = NULL;
+    return FAIL_MEMORY(diag);
+}
+
+void tensors_destroy(Tensors *tensors) {
+    if (!tensors)
+        return;
+    for (size_t i = 0; i < tensors->count; i++) {
+        free(tensors->items[i].name);
+        block_destroy(tensors->items[i].owned);
+    }
+    for (Mapping *mapping = tensors->mappings, *next; mapping; mapping = next) {
+        next = mapping->next;
+        file_unmap(&mapping->file);
+        free(mapping);
+    }
+    json_decref(tensors->index);
+    free(tensors->items);
+    free(tensors);
+}
+
+static NamedTensor *find_item(const Tensors *tensors, const char *name) {
+    const json_t *position = json_object_get(tensors->index, name);
+    return position ? &tensors->items[json_integer_value(position)] : NULL;
+}
+
+const Tensor *tensors_find(const Tensors *tensors, const char *name) {
+    const NamedTensor *item = find_item(tensors, name);
+    return item ? &item->tensor : NULL;
+}
+
+Status tensors_require(const Tensors *tensors, const char *name, const Tensor **tensor, Diag *diag) {
+    *tensor = tensors_find(tensors, name);
+    if (*tensor)
+        return OK;
+    Guess guess = {name};
+    for (size_t i = 0; i < tensors->count; i++)
+        guess_consider(&guess, tensors->items[i].name);
+    return FAIL(diag, ERR_TENSOR, "there is no tensor '%s'%s", name, guess_hint(&guess).text);
+}
+
+static NamedTensor *append_item(Tensors *tensors, const char *name) {
+    if (tensors->count == tensors->capacity) {
+        size_t capacity = 2 * tensors->capacity + 16;
+        NamedTensor *items = realloc(tensors->items, capacity * sizeof *items);
+        if (!items)
+            return NULL;
+        tensors->items = items;
+        tensors->capacity = capacity;
+    }
+    char *copy = strdup(name);
+    if (!copy || json_object_set_new_nocheck(tensors->index, name, json_integer((json_int_t)tensors->count))) {
+        free(copy);
+        return NULL;
+    }
+    tensors->items[tensors->count] = (NamedTensor){copy};
+    return &tensors->items[tensors->count++];
+}
+
+Status tensors_put(Tensors *tensors, const char *name, const Tensor *tensor, char *owned, Diag *diag) {
+    NamedTensor *item = find_item(tensors, name);
+    if (!item && !(item = append_item(tensors, name))) {
+        block_destroy(owned);
+        return FAIL_MEMORY(diag);
+    }
+    /* A caller may put back, under another shape, the very data that the set owns. */
+    if (owned || tensor->data != item->owned) {
+        block_destroy(item->owned);
+        item->owned = owned;
+    }
+    item->tensor = *tensor;
+    return OK;
+}
+
+Status tensors_allocate(Tensors *tensors, const char *name, Tensor *tensor, Diag *diag) {
+    char *block;
+    TRY(block_create(tensor_bytes(tensor), name, &block, diag));
+    tensor->data = block;
+    return tensors_put(tensors, name, tensor, block, diag);
+}
+
+Status tensors_convert(Tensors *tensors, const char *name, DType dtype, Diag *diag) {
+    const Tensor *from;
+    TRY(tensors_require(tensors, name, &from, diag));
+    if (from->dtype == dtype)
+        return OK;
+    Tensor to = *from;
+    to.dtype = dtype;
+    char *block;
+    TRY(block_create(tensor_bytes(&to), name, &block, diag));
+    to.data = block;
+    Status status = tensor_convert(from, dtype, block, name, diag);
+    if (status == OK)
+        return tensors_put(tensors, name, &to, block, diag);
+    block_destroy(block);
+    return status;
+}
+
+Status tensors_map_file(Tensors *tensors, const char *path, MappedFile *file, Diag *diag) {
+    TRY(file_map(path, file, diag));
+    Mapping *mapping = malloc(sizeof *mapping);
+    if (!mapping) {
+        file_unmap(file);
+        return FAIL_MEMORY(diag);
+    }
+    *mapping = (Mapping){*file, tensors->mappings};
+    tensors->mappings = mapping;
+    return OK;
+}
+
+Status tensors_take(Tensors *tensors, Tensors *from, Diag *diag) {
+    while (from->mappings) {
+        Mapping *mapping = from->mappings;
+        from->mappings = mapping->next;
+        mapping->next = tensors->mappings;
+        tensors->mappings = mapping;
+    }
+    for (NamedTensor *item = from->items; item < from->items + from->count; item++) {
+        char *owned = item->owned;
+        item->owned = NULL;
+        TRY(tensors_put(tensors, item->name, &item->tensor, owned, diag));
+    }
+    return OK;
+}

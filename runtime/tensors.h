@@ -1,0 +1,57 @@
+/* Named tensors in host memory: weights, inputs, results or FP8 state. */
+#ifndef FUSE8_RUNTIME_TENSORS_H
+#define FUSE8_RUNTIME_TENSORS_H
+
+#include "base/dtype.h"
+#include "base/file.h"
+#include "base/names.h"
+#include "base/terms.h"
+
+/* Dense and row-major. */
+typedef struct Tensor {
+    void *data;
+    DType dtype;
+    int32_t rank;
+    int64_t shape[MAX_RANK];
+} Tensor;
+
+int64_t tensor_count(const Tensor *tensor); /* of elements; NONE if a size is negative or the total past the limit */
+int64_t tensor_bytes(const Tensor *tensor);
+Phrase tensor_type(const Tensor *tensor); /* "bf16[4, 256]" */
+
+/* Floats convert to floats and integers to i32. ERR_TENSOR for any other pair, or an integer that does not fit. */
+MUST_USE Status tensor_convert(const Tensor *from, DType dtype, void *to, const char *name, Diag *diag);
+
+typedef struct NamedTensor {
+    char *name;
+    Tensor tensor;
+    char *owned; /* the block behind the data, if it is not the caller's or a mapped file's */
+} NamedTensor;
+
+typedef struct Tensors {
+    NamedTensor *items; /* in the order in which they were first added */
+    size_t count, capacity;
+    struct json_t *index; /* from name to position */
+    struct Mapping *mappings;
+} Tensors;
+
+MUST_USE Status tensors_create(Tensors **tensors, Diag *diag);
+void tensors_destroy(Tensors *tensors);
+
+const Tensor *tensors_find(const Tensors *tensors, const char *name); /* NULL if absent */
+MUST_USE Status tensors_require(const Tensors *tensors, const char *name, const Tensor **tensor, Diag *diag);
+
+/* Adds or replaces. Takes over `owned`, which may be NULL, even on failure. */
+MUST_USE Status tensors_put(Tensors *tensors, const char *name, const Tensor *tensor, char *owned, Diag *diag);
+
+/* Adds or replaces a tensor of zeros with the given type and shape, and sets its `data`. */
+MUST_USE Status tensors_allocate(Tensors *tensors, const char *name, Tensor *tensor, Diag *diag);
+MUST_USE Status tensors_convert(Tensors *tensors, const char *name, DType dtype, Diag *diag);
+
+/* Maps a file for as long as the set lives. */
+MUST_USE Status tensors_map_file(Tensors *tensors, const char *path, MappedFile *file, Diag *diag);
+
+/* Moves everything out of `from`, replacing tensors of the same name. */
+MUST_USE Status tensors_take(Tensors *tensors, Tensors *from, Diag *diag);
+
+#endif

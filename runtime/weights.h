@@ -1,0 +1,44 @@
+/* Weights that instances share, and what each plan derives from them. */
+#ifndef FUSE8_RUNTIME_WEIGHTS_H
+#define FUSE8_RUNTIME_WEIGHTS_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "runtime/plan.h"
+#include "runtime/tensors.h"
+
+/* The weights as one plan reads them. Its instances share one, unless FP8 state makes each one's casts its own. */
+typedef struct Resident {
+    const Plan *plan;
+    char **params;    /* by the plan's tensor index */
+    char **converted; /* copies of those whose type is not the plan's */
+    char *prepared;   /* SPACE_PREPARED */
+
+    pthread_mutex_t lock; /* held while any of this is brought up to date */
+    uint64_t version;     /* of the weights behind `params`; 0 if they are not valid */
+    int variant;          /* whose prepare stage has run on that version, or NONE */
+    bool met_nonfinite;   /* in that stage */
+
+    int users;
+    struct Resident *next;
+} Resident;
+
+typedef struct Weights {
+    const Tensors *tensors; /* borrowed */
+    _Atomic uint64_t version;
+    pthread_mutex_t lock; /* of the list */
+    Resident *residents;
+} Weights;
+
+MUST_USE Status weights_create(const Tensors *tensors, Weights **weights, Diag *diag);
+void weights_destroy(Weights *weights);
+void weights_changed(Weights *weights);
+
+MUST_USE Status resident_acquire(Weights *weights, const Plan *plan, bool shared, Resident **resident, Diag *diag);
+void resident_release(Weights *weights, Resident *resident);
+
+/* Looks the params up again if the weights have changed. The caller holds the resident's lock. */
+MUST_USE Status resident_refresh(const Weights *weights, Resident *resident, Diag *diag);
+
+#endif
