@@ -91,6 +91,11 @@ file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
 add_executable(fuse8 ${cli_sources})
 target_link_libraries(fuse8 PRIVATE fuse8_static)
 
+add_executable(serve examples/serve.c)
+target_link_libraries(serve PRIVATE fuse8_runtime)
+add_executable(train examples/train.c)
+target_link_libraries(train PRIVATE fuse8_shared m)
+
 if(FUSE8_TESTS)
   add_subdirectory(tests)
 endif()

@@ -381,12 +381,15 @@ static Val gemm_scale(Body *b, const Node *node, int index) {
     return body_load(b, buffer_of(b->buffers, node->operands[index]), rows, width);
 }
 
-/* One scale at a time, because their product can underflow where the result does not. */
+/* One scale at a time, because their product can underflow where the result does not. The activation's comes last: it
+ * is the one that an outlier makes large enough to overflow on the way. */
 LOWERING(matmul) {
     Val y = body_emit(b, (Primitive){.op = TILE_PRODUCT, .width = node->columns});
-    for (int scale = MATMUL_B_SCALE; scale >= MATMUL_A_SCALE; scale--)
+    for (int last = false; last <= true; last++) {
+        int scale = last == (node->attrs.gemm == GEMM_WGRAD) ? MATMUL_B_SCALE : MATMUL_A_SCALE;
         if (node->operands[scale])
             y = mul(b, y, gemm_scale(b, node, scale));
+    }
     return (Unrounded){node->operands[MATMUL_BIAS] ? add(b, y, OPERAND(MATMUL_BIAS)) : y};
 }
 

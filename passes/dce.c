@@ -7,7 +7,7 @@ void pass_dce(Graph *g, PassContext *cx) {
     for (Ref ref = g->nodes.count - 1; ref > 0; ref--) {
         const Node *node = node_at(g, ref);
         bool is_interface = node->op == OP_INPUT || node->op == OP_PARAM;
-        if (is_interface && !live[ref])
+        if (is_interface && !live[ref] && !cx->reported_unread)
             remark_missed(&cx->remarks, node->loc, "this %s is never read, but stays in the plan", op_names[node->op]);
         live[ref] |= is_interface || node->op == OP_OUTPUT || node->op == OP_ASSIGN;
         if (live[ref])
@@ -16,5 +16,6 @@ void pass_dce(Graph *g, PassContext *cx) {
         else if (node_does_work(node))
             remark_applied(&cx->remarks, node->loc, "%s is dropped: nothing reads it", node_label(node));
     }
+    cx->reported_unread = true;
     graph_reorder(g, live);
 }

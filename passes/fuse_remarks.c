@@ -2,13 +2,17 @@
 
 #include "passes/fuse.h"
 
+static int64_t readiness(const Node *node) {
+    bool after_all_rows = node_class(node) == CLASS_COLUMN || node_class(node) == CLASS_LAYOUT;
+    return 2 * ((int64_t)node->region * PHASE_COUNT + node->phase) + after_all_rows;
+}
+
 /* The operand of `node` that is ready last. */
 static const Node *latest_operand(const Graph *g, const Node *node) {
     const Node *latest = node_at(g, 0);
     for (int i = 0; i < MAX_OPERANDS; i++) {
         const Node *from = node_at(g, graph_storage(g, node->operands[i]));
-        if (from->region != node->region &&
-            (from->region > latest->region || (from->region == latest->region && from->phase > latest->phase)))
+        if (from->region != node->region && readiness(from) > readiness(latest))
             latest = from;
     }
     return latest;
@@ -27,8 +31,8 @@ static Phrase reason_apart(const Partition *p, const Node *from, const Node *nod
         return phrase("it needs whole rows, and a GEMM finishes its result in tiles");
     if (latest->phase == PHASE_FINISH)
         return phrase("it waits for %s, which needs a reduction over all rows", node_label(latest));
-    if (latest->region > from->region)
-        return phrase("it also needs %s from line %d, which runs later", node_label(latest), latest->loc.line);
+    if (readiness(latest) > readiness(from))
+        return phrase("it also needs %s from line %d, which is ready only later", node_label(latest), latest->loc.line);
     if (core->op && from->phase == PHASE_ROWS)
         return phrase("that is already the prologue of the GEMM at line %d", core->loc.line);
     return phrase("it is fused with other ops that cannot join that kernel");

@@ -22,6 +22,7 @@ typedef struct PassContext {
     bool steady;
 
     Remarks remarks;
+    bool reported_unread; /* dce runs twice, and says it once */
 
     /* Called with the graph after the pass named `dump_after`, or after each if that is "all". */
     const char *dump_after;

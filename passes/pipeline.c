@@ -34,6 +34,7 @@ static Status inspect(const Graph *g, const PassContext *cx, const char *after) 
 
 Status run_passes(Graph *g, PassContext *cx) {
     cx->remarks = (Remarks){g->arena};
+    cx->reported_unread = false;
     TRY(inspect(g, cx, "frontend"));
     for (const Pass *pass = pipeline; pass < pipeline + COUNT_OF(pipeline); pass++) {
         cx->remarks.pass = pass->name;

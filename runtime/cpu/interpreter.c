@@ -72,9 +72,24 @@ static bool is_dense(const View *view, int64_t pitch) {
     return view->stride == view->columns && pitch == view->columns;
 }
 
+/* An epilogue touches a short piece of each long row, a pattern that hardware prefetchers do not follow. */
+static void prefetch_rows_ahead(const Tile *t, const TileInstr *instr, const View *view) {
+    enum { ROWS_AHEAD = 8, CACHE_LINE = 64 };
+    if (t->program->window == NONE || view->narrow || !view->stride)
+        return;
+    int64_t bytes = view->columns * dtype_size(frame_dtype(t->frame, instr->buffer));
+    int64_t end = min64(t->row + t->rows + ROWS_AHEAD, t->patch->row + t->patch->rows);
+    for (int64_t row = t->row + ROWS_AHEAD; row < end; row++) {
+        const char *from = element_address(t, instr->buffer, row * extent(t, instr->pitch) + view->first_column);
+        for (int64_t at = 0; at < bytes; at += CACHE_LINE)
+            __builtin_prefetch(from + at);
+    }
+}
+
 static void run_load(const Tile *t, const TileInstr *instr, const View *out) {
     DType dtype = frame_dtype(t->frame, instr->buffer);
     int64_t pitch = extent(t, instr->pitch), start = extent(t, instr->start) + out->first_column;
+    prefetch_rows_ahead(t, instr, out);
     int64_t together = instr->op == TILE_LOAD && is_dense(out, pitch) ? out->rows : 1;
     for (int64_t r = 0; r < out->rows; r += together) {
         int64_t row = out->first_row + r, inner = extent(t, instr->inner);
@@ -165,6 +180,7 @@ static void write_rows(const Tile *t, char *to, int64_t pitch, DType dtype, cons
 static void run_store(const Tile *t, const TileInstr *instr, const View *in) {
     int64_t pitch = extent(t, instr->pitch);
     char *to = element_address(t, instr->buffer, t->row * pitch + in->first_column);
+    prefetch_rows_ahead(t, instr, in);
     if (instr->op == TILE_STORE_GRADIENT && t->frame->accumulate)
         for (int64_t r = 0; r < t->rows; r++)
             t->simd->add_into((float *)to + r * pitch, row_of(in, r), in->columns);

@@ -1,0 +1,127 @@
+#include <jansson.h>
+
+#include "tests/support/support.h"
+
+static Run *run;
+
+static void write_files(void) {
+    write_text("m.f8", linear_spec);
+    run = run_open((Run){linear_spec, "train", "tokens=9"});
+    CHECK(f8_tensors_save(run->params, scratch_path("w"), error));
+    CHECK(f8_tensors_save(run->inputs, scratch_path("in"), error));
+}
+
+static void clean_up(void) {
+    run_close(run);
+    remove_scratch();
+}
+
+TestSuite(command, .init = write_files, .fini = clean_up);
+
+static Outcome succeed(const char *command) {
+    Outcome outcome = shell(command);
+    cr_assert_eq(outcome.status, 0, "%s: %s", command, outcome.err);
+    return outcome;
+}
+
+Test(command, every_command_has_help) {
+    for (const char *const *name = (const char *const[]){"compile", "run", "explain", "bench", "import", "info", NULL};
+         *name; name++) {
+        EXPECT_HAS(succeed("fuse8 --help").out, *name);
+        EXPECT_HAS(succeed(text_of("fuse8 %s --help", *name)).out, text_of("Usage: fuse8 %s", *name));
+    }
+    EXPECT_HAS(succeed("fuse8 --version").out, F8_VERSION);
+    EXPECT_HAS(succeed("fuse8 info").out, f8_cpu_kernels(0));
+}
+
+Test(command, steps_through_files_equal_steps_through_the_api) {
+    EXPECT_HAS(succeed("fuse8 compile m.f8 --mode=train -Dtokens=9 -o m.f8plan").err, "train on cpu");
+    succeed("fuse8 run m.f8plan --weights w --input in --output out --state-out state");
+    Outcome outcome = succeed(
+        "fuse8 run m.f8 --mode train --threads 3 --weights w --input in -o out --state-in state --state-out state");
+    cr_expect_str_empty(outcome.err);
+    run_step(run);
+    run_step(run);
+    f8_tensors *written;
+    CHECK(f8_tensors_create(&written, error));
+    CHECK(f8_tensors_load(written, scratch_path("out"), error));
+    CHECK(f8_tensors_load(written, scratch_path("state"), error));
+    expect_same_bits(outputs_of(run), written, "the command");
+    f8_tensors_destroy(written);
+    succeed("fuse8 run m.f8 --fp8-recipe delayed --weights w --input in -o out --state-in state --state-out served");
+    EXPECT_HAS(succeed("head -c 600 served | tr -d '\\0'").out, "grad_output");
+}
+
+Test(command, init_is_seeded) {
+    succeed("for n in a b; do fuse8 run m.f8 --init --seed 5 --input in -o $n; done; cmp a b");
+    EXPECT_HAS(succeed("fuse8 run m.f8 --init --seed 6 --input in -o c && ! cmp -s a c").err, "does not read 'y.grad'");
+}
+
+Test(command, json_and_dumps_have_what_they_promise) {
+    json_t *explained = json_loads(succeed("fuse8 explain m.f8 --json").out, 0, NULL);
+    json_int_t workspace = 0;
+    const char *role, *left, *right;
+    int stream, fast;
+    cr_expect(!json_unpack(explained, "{s:I, s:[{s:[], s:i, s:[{s:s, s:[s,s], s:b}]}]}", "workspace_bytes", &workspace,
+                           "kernels", "ops", "stream", &stream, "gemms", "role", &role, "formats", &left, &right,
+                           "fast_accum", &fast) &&
+              workspace > 0 && !strcmp(role, "fprop") && !strcmp(left, "e4m3") && fast);
+    json_decref(explained);
+    write_text("lm.f8", language_model_spec);
+    write_text("packed.f8", packed_spec);
+    succeed("fuse8 bench lm.f8 --mode train --steps 1");
+    json_t *timed = json_loads(succeed("fuse8 bench packed.f8 --mode train --steps 2 --json").out, 0, NULL);
+    cr_expect(json_is_real(json_object_get(timed, "median_ms")) && json_is_real(json_object_get(timed, "compile_ms")));
+    json_decref(timed);
+    EXPECT_HAS(succeed("fuse8 explain m.f8 --dump-after quantize").err, "# after quantize\ndim tokens <= 70\n");
+}
+
+Test(command, bad_input_gets_one_message_and_touches_no_file) {
+    succeed(
+        "fuse8 compile m.f8 -o m.f8plan && head -c 300 m.f8plan >cut.f8plan && head -c 900 w >cut && mkdir folder && "
+        "sed s/weight,/wieght,/ m.f8 >bad.f8 && iconv -t UTF-16 m.f8 >wide.f8 && echo precious >out");
+    static const struct {
+        const char *arguments;
+        int status;
+        const char *words;
+    } cases[] = {
+        {"frob", 2, "unknown command 'frob'"},
+        {"compile m.f8", 2, "needs a file to write"},
+        {"compile -o out", 2, "needs a MODEL"},
+        {"compile m.f8 m.f8 -o out", 2, "unexpected argument"},
+        {"compile m.f8 -o out --no-fus", 2, "no option '--no-fus'"},
+        {"compile m.f8 -o out --mode", 2, "--mode needs its MODE"},
+        {"compile m.f8 -o out --fp8-recipe rowise", 2, "did you mean 'rowwise'?"},
+        {"compile m.f8 -o out --fp8-amax-history-len 0", 2, "from 1 up"},
+        {"compile m.f8 -o out --fp8-margin 99", 2, "from 0 to 64"},
+        {"compile m.f8 -o out -D k", 2, "NAME=VALUE"},
+        {"compile m.f8plan -o out --no-fuse", 2, "already compiled"},
+        {"compile m.f8 -o out -D depth=2", 1, "no const or dim named 'depth'"},
+        {"compile bad.f8 -o out", 1, "bad.f8:8:17: error: unknown name 'wieght'"},
+        {"compile wide.f8 -o out", 1, "UTF-16"},
+        {"compile w -o out", 1, "binary file"},
+        {"compile absent.f8 -o out", 1, "cannot open absent.f8: No such file"},
+        {"compile folder -o out", 1, "config.json"},
+        {"compile m.f8 -o folder", 1, "Is a directory"},
+        {"run cut.f8plan --weights w --input in -o out", 1, "truncated"},
+        {"run m.f8 --weights cut --input in -o out", 1, "truncated"},
+        {"run m.f8 --input in -o out", 1, "give --weights, or --init"},
+        {"run m.f8 --weights in --input in -o out", 1, "the weights have no 'weight'"},
+        {"run m.f8 --weights w --input w -o out", 1, "no tensor 'x'"},
+        {"run m.f8 --weights w --input in -o out -D tokens=8", 1, "-D tokens=9"},
+        {"run m.f8 --weights w --input in -o out -D n=5", 1, "'weight' is f32[53, 77], but the model needs f32[5, 77]"},
+        {"run m.f8 --weights w --input in -o out --cpu-kernels sse9", 2, "portable"},
+        {"run m.f8 --weights w --input in -o out --mode train --state-in w", 1, "not the model's FP8 state"},
+        {"run m.f8 --weights w --input in -o out --mode train --state-out absent/state", 1,
+         "cannot write absent/state"},
+        {"explain m.f8 >/dev/full", 1, "cannot write to standard output"},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        Outcome outcome = shell(text_of("fuse8 %s", cases[i].arguments));
+        cr_expect(outcome.status == cases[i].status && count_words(outcome.err, "error:") == 1, "%s: %d, %s",
+                  cases[i].arguments, outcome.status, outcome.err);
+        EXPECT_HAS(outcome.err, cases[i].words);
+    }
+    cr_expect_eq(shell("ulimit -f 2; fuse8 run m.f8 --mode train --weights w --input in -o out").status, 1);
+    cr_expect_str_eq(succeed("cat out; ! ls | grep partial").out, "precious\n");
+}

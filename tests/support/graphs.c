@@ -1,0 +1,118 @@
+#include <jansson.h>
+
+#include "api/options.h"
+#include "frontend/frontend.h"
+#include "tests/support/support.h"
+
+f8_compile_options options_of(const char *words) {
+    f8_compile_options options = F8_COMPILE_OPTIONS_INIT;
+    const char **defines = kept(32 * sizeof *defines);
+    options.defines = defines;
+    char *rest = text_of("%s", words ? words : "");
+    for (char *word; (word = strtok_r(rest, " ", &rest));)
+        if (strchr(word, '='))
+            defines[options.define_count++] = word;
+        else if (!strcmp(word, "train"))
+            options.mode = word;
+        else if (!strcmp(word, "no_fuse"))
+            options.no_fuse = true;
+        else if (!strcmp(word, "no_fast_accum"))
+            options.no_fast_accum = true;
+        else if (!strcmp(word, "most_recent"))
+            options.amax_compute_algo = word;
+        else if (strchr(word, ':'))
+            *(*word == 'm' ? &options.margin : &options.amax_history_len) =
+                (int32_t)strtol(strchr(word, ':') + 1, NULL, 10);
+        else if (names_find(format_names, word) != NONE)
+            options.format = word;
+        else
+            options.recipe = word;
+    return options;
+}
+
+f8_plan *compile_spec(const char *spec, const char *options) {
+    f8_compile_options parsed = options_of(options);
+    f8_plan *plan;
+    CHECK(f8_compile_text(spec, "test.f8", &parsed, &plan, error));
+    return plan;
+}
+
+typedef struct GraphJob {
+    const char *spec, *options;
+    GraphTest *test;
+    void *context;
+    Diag diag;
+} GraphJob;
+
+static Status run_graph_job(Arena *arena, void *context) {
+    GraphJob *job = context;
+    f8_compile_options options = options_of(job->options);
+    PassContext cx;
+    Graph *g = graph_create(arena, &job->diag);
+    TRY(options_check(&options, &cx, &job->diag));
+    TRY(frontend_build(g, &(Spec){"test.f8", job->spec, options.defines, (int)options.define_count}));
+    cx.remarks = (Remarks){arena, "test"};
+    job->test(g, &cx, job->context);
+    return OK;
+}
+
+void with_graph(const char *spec, const char *options, GraphTest *test, void *context) {
+    GraphJob job = {spec, options, test, context};
+    Status status = arena_run(run_graph_job, &job, &job.diag);
+    cr_assert_eq(status, OK, "%s", job.diag.message);
+}
+
+static void keep_dump(void *context, const char *pass, const char *ir) {
+    (void)pass;
+    *(const char **)context = text_of("%s", ir);
+}
+
+const char *dump_after(const char *pass, const char *spec, const char *options) {
+    const char *ir = "";
+    f8_compile_options parsed = options_of(options);
+    parsed.dump_after = pass;
+    parsed.dump = keep_dump;
+    parsed.dump_context = &ir;
+    f8_plan *plan;
+    CHECK(f8_compile_text(spec, "test.f8", &parsed, &plan, error));
+    f8_plan_destroy(plan);
+    return ir;
+}
+
+static const char *explain_as(const char *spec, const char *options, f8_explanation kind) {
+    f8_plan *plan = compile_spec(spec, options);
+    char *text;
+    CHECK(f8_plan_explain(plan, kind, &text, error));
+    const char *copy = text_of("%s", text);
+    f8_text_destroy(text);
+    f8_plan_destroy(plan);
+    return copy;
+}
+
+const char *explain_spec(const char *spec, const char *options) {
+    return explain_as(spec, options, F8_EXPLAIN_TEXT);
+}
+
+int count_words(const char *text, const char *words) {
+    int count = 0;
+    for (const char *at = strstr(text, words); at; at = strstr(at + 1, words))
+        count++;
+    return count;
+}
+
+const char *kernels_of(const char *spec, const char *options, const char *list) {
+    json_t *root = json_loads(explain_as(spec, options, F8_EXPLAIN_JSON), 0, NULL);
+    const json_t *kernels = json_object_get(root, list ? list : "kernels");
+    cr_assert(json_is_array(kernels));
+    const char *text = "";
+    for (size_t k = 0; k < json_array_size(kernels); k++) {
+        const json_t *kernel = json_array_get(kernels, k), *ops = json_object_get(kernel, "ops");
+        for (size_t i = 0; i < json_array_size(ops); i++)
+            text = text_of("%s%s%s", text, i ? " " : "", json_string_value(json_array_get(ops, i)));
+        const char *role =
+            json_string_value(json_object_get(json_array_get(json_object_get(kernel, "gemms"), 0), "role"));
+        text = role ? text_of("%s (%s)\n", text, role) : text_of("%s\n", text);
+    }
+    json_decref(root);
+    return text;
+}

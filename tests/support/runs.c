@@ -1,0 +1,197 @@
+#include "ir/reference.h"
+#include "runtime/instance.h"
+#include "tests/support/support.h"
+
+double *values_of(const f8_tensor *tensor) {
+    int64_t count = f8_tensor_count(tensor);
+    double *values = kept((size_t)count * sizeof *values);
+    for (int64_t i = 0; i < count; i++)
+        values[i] = dtype_load((DType)tensor->dtype, tensor->data, i);
+    return values;
+}
+
+f8_tensor tensor_in(const f8_tensors *tensors, const char *name) {
+    f8_tensor tensor;
+    CHECK(f8_tensors_get(tensors, name, &tensor, error));
+    return tensor;
+}
+
+f8_tensor tensor_of(const Run *run, const char *name) {
+    f8_tensor tensor;
+    if (f8_tensors_get(run->params, name, &tensor, NULL) != F8_OK)
+        CHECK(f8_instance_get(run->instance, name, &tensor, error));
+    return tensor;
+}
+
+double *values_named(const Run *run, const char *name) {
+    f8_tensor tensor = tensor_of(run, name);
+    return values_of(&tensor);
+}
+
+void set_values(Run *run, const char *name, const double *values) {
+    f8_tensor tensor = tensor_of(run, name);
+    for (int64_t i = 0; i < f8_tensor_count(&tensor); i++)
+        dtype_store((DType)tensor.dtype, tensor.data, i, values[i]);
+    f8_weights_changed(run->weights);
+}
+
+void scale_values(Run *run, const char *name, double factor) {
+    f8_tensor tensor = tensor_of(run, name);
+    double *values = values_of(&tensor);
+    for (int64_t i = 0; i < f8_tensor_count(&tensor); i++)
+        values[i] *= factor;
+    set_values(run, name, values);
+}
+
+/* Gains of one and biases of zero would hide a skipped tensor, and weights of 0.02 a wrong softmax. */
+static void roughen_params(f8_tensors *params) {
+    uint32_t state = 1;
+    const char *name;
+    for (size_t t = 0; (name = f8_tensors_name(params, t)); t++) {
+        f8_tensor tensor = tensor_in(params, name);
+        double spread = tensor.rank > 1 ? 3 / sqrt((double)tensor.shape[tensor.rank - 1] + 1) : 0.6;
+        for (int64_t i = 0; i < f8_tensor_count(&tensor); i++) {
+            state = state * 1664525 + 1013904223;
+            dtype_store((DType)tensor.dtype, tensor.data, i,
+                        dtype_load((DType)tensor.dtype, tensor.data, i) + spread * (state / 0x1p32 - 0.5));
+        }
+    }
+}
+
+void run_bind(Run *run, const char *name) {
+    f8_tensor tensor = tensor_in(run->inputs, name);
+    CHECK(f8_instance_bind(run->instance, name, &tensor, error));
+}
+
+/* Inputs of the wanted sizes come from a plan whose bounds are those sizes. */
+static void make_inputs(Run *run) {
+    f8_plan *sized = compile_spec(run->spec, text_of("%s %s", run->options, run->dims ? run->dims : ""));
+    CHECK(f8_tensors_create(&run->inputs, error));
+    CHECK(f8_tensors_fill(run->inputs, sized, F8_INPUT, 1, error));
+    CHECK(f8_tensors_fill(run->inputs, sized, F8_RESULT_GRAD, 1, error));
+    f8_plan_destroy(sized);
+    for (size_t i = 0; i < f8_tensors_count(run->inputs); i++)
+        run_bind(run, f8_tensors_name(run->inputs, i));
+}
+
+Run *run_open(Run settings) {
+    Run *run = kept(sizeof *run);
+    *run = settings;
+    run->plan = run->plan ? run->plan : compile_spec(run->spec, run->options);
+    CHECK(f8_tensors_create(&run->params, error));
+    CHECK(f8_tensors_fill(run->params, run->plan, F8_PARAM, 1, error));
+    roughen_params(run->params);
+    CHECK(f8_weights_create(run->params, &run->weights, error));
+    f8_instance_options options = {sizeof options, run->cpu_kernels, run->threads ? run->threads : 2};
+    CHECK(f8_instance_create(run->plan, run->weights, &options, &run->instance, error));
+    make_inputs(run);
+    CHECK(f8_instance_prepare(run->instance, error));
+    return run;
+}
+
+void run_close(Run *run) {
+    f8_instance_destroy(run->instance);
+    f8_weights_destroy(run->weights);
+    f8_tensors_destroy(run->params);
+    f8_tensors_destroy(run->inputs);
+    f8_plan_destroy(run->plan);
+}
+
+void run_step(Run *run) {
+    CHECK(f8_step(run->instance, 0, error));
+}
+
+static f8_tensors *kept_tensors(void) {
+    f8_tensors **tensors = kept(sizeof(f8_tensors *));
+    CHECK(f8_tensors_create(tensors, error));
+    return *tensors;
+}
+
+f8_tensors *outputs_of(const Run *run) {
+    f8_tensors *outputs = kept_tensors();
+    f8_tensor_info info = F8_TENSOR_INFO_INIT;
+    for (size_t i = 0; f8_plan_tensor(run->plan, i, &info, NULL) == F8_OK; i++) {
+        if (info.role == F8_INPUT || info.role == F8_PARAM || info.role == F8_RESULT_GRAD)
+            continue;
+        f8_tensor live = tensor_of(run, info.name), copy = live;
+        CHECK(f8_tensors_allocate(outputs, info.name, &copy, error));
+        memcpy(copy.data, live.data, (size_t)f8_tensor_count(&live) * f8_dtype_size(live.dtype));
+    }
+    return outputs;
+}
+
+double relative_distance(const double *got, const double *want, int64_t count) {
+    double error = 0, size = 0;
+    for (int64_t i = 0; i < count; i++) {
+        error += (got[i] - want[i]) * (got[i] - want[i]);
+        size += want[i] * want[i];
+    }
+    return error == 0 ? 0 : sqrt(error / size);
+}
+
+void expect_same_bits(const f8_tensors *a, const f8_tensors *b, const char *what) {
+    cr_assert(f8_tensors_count(a) > 0 && f8_tensors_count(a) == f8_tensors_count(b));
+    const char *name;
+    for (size_t i = 0; (name = f8_tensors_name(a, i)); i++) {
+        f8_tensor left = tensor_in(a, name), right = tensor_in(b, name);
+        cr_assert_eq(f8_tensor_count(&left), f8_tensor_count(&right));
+        cr_expect(!memcmp(left.data, right.data, (size_t)f8_tensor_count(&left) * f8_dtype_size(left.dtype)),
+                  "%s changes '%s'", what, name);
+    }
+}
+
+static void read_from_run(void *context, const Node *node, double *values, int64_t count) {
+    f8_tensor tensor = tensor_of(context, node->name);
+    cr_assert_eq(f8_tensor_count(&tensor), count, "%s", node->name);
+    memcpy(values, values_of(&tensor), (size_t)count * sizeof *values);
+}
+
+typedef struct Evaluation {
+    const Run *run;
+    f8_tensors *outputs;
+} Evaluation;
+
+/* Only the passes that give a graph its meaning run here, and always the cold schedule. So a comparison also checks the
+ * passes that must change nothing, and the steady schedule. */
+static void evaluate_step(Graph *g, PassContext *cx, void *context) {
+    Evaluation *evaluation = context;
+    pass_cse(g, cx);
+    pass_dce(g, cx);
+    pass_differentiate(g, cx);
+    pass_quantize(g, cx);
+    pass_dce(g, cx);
+    Reference reference = {g, .read = read_from_run, .context = (void *)evaluation->run};
+    memcpy(reference.dims, ((const Instance *)evaluation->run->instance)->dims, sizeof reference.dims);
+    Status status = reference_run(&reference);
+    cr_assert_eq(status, OK, "%s", g->diag->message);
+    for (Ref ref = 1; ref < g->nodes.count; ref++) {
+        const Node *node = node_at(g, ref);
+        if (node->op != OP_OUTPUT && node->op != OP_ASSIGN)
+            continue;
+        f8_tensor tensor = {NULL, F8_F64, 1, {reference_count(&reference, node)}};
+        CHECK(f8_tensors_allocate(evaluation->outputs, node->name ? node->name : node_at(g, node->operands[0])->name,
+                                  &tensor, error));
+        memcpy(tensor.data, reference.values[ref], (size_t)tensor.shape[0] * sizeof(double));
+    }
+}
+
+f8_tensors *reference_step(const Run *run, const char *options) {
+    Evaluation evaluation = {run, kept_tensors()};
+    with_graph(run->spec, options, evaluate_step, &evaluation);
+    return evaluation.outputs;
+}
+
+void expect_step_agrees(Run *run, double tolerance) {
+    CHECK(f8_instance_prepare(run->instance, error));
+    f8_tensors *expected = reference_step(run, run->options);
+    run_step(run);
+    const char *name;
+    for (size_t i = 0; (name = f8_tensors_name(expected, i)); i++) {
+        f8_tensor want = tensor_in(expected, name), got = tensor_of(run, name);
+        cr_assert_eq(f8_tensor_count(&got), want.shape[0], "%s", name);
+        double distance = relative_distance(values_of(&got), want.data, want.shape[0]);
+        cr_expect(distance <= tolerance, "'%s' is off by %.2g, and may be by %.2g, with %s %s on %s", name, distance,
+                  tolerance, run->options, run->dims ? run->dims : "",
+                  run->cpu_kernels ? run->cpu_kernels : "the best kernels");
+    }
+}

@@ -1,0 +1,112 @@
+/* What the tests share. Criterion runs each test in a process of its own, so what a helper allocates is simply kept. */
+#ifndef FUSE8_TESTS_SUPPORT_H
+#define FUSE8_TESTS_SUPPORT_H
+
+#include <criterion/criterion.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "api/fuse8.h"
+#include "ir/graph.h"
+#include "passes/passes.h"
+
+/* Fails the test, with the library's message, unless the call succeeds. `error` names the f8_error to pass. */
+#define CHECK(call)                                                    \
+    do {                                                               \
+        f8_error error_, *error = &error_;                             \
+        f8_status status_ = (call);                                    \
+        cr_assert_eq(status_, F8_OK, "%s: %s", #call, error->message); \
+    } while (0)
+
+#define CHECK_FAILS(call, status, words)                                                        \
+    do {                                                                                        \
+        f8_error error_, *error = &error_;                                                      \
+        f8_status status_ = (call);                                                             \
+        cr_assert_eq(status_, status, "%s gave status %d: %s", #call, status_, error->message); \
+        EXPECT_HAS(error->message, words);                                                      \
+    } while (0)
+
+#define EXPECT_HAS(text, words) expect_words(text, words, true, __FILE__, __LINE__)
+#define EXPECT_LACKS(text, words) expect_words(text, words, false, __FILE__, __LINE__)
+void expect_words(const char *text, const char *words, bool present, const char *file, int line);
+
+/* ---- files.c */
+
+void *kept(size_t bytes); /* zeroed */
+char *text_of(const char *format, ...) PRINTF_LIKE(1);
+const char *scratch_path(const char *name); /* in a folder that is removed when the test ends */
+void remove_scratch(void);
+const char *write_bytes(const char *name, const void *bytes, size_t size);
+const char *write_text(const char *name, const char *text);
+char *read_file(const char *path, size_t *size);
+
+typedef struct Outcome {
+    int status;
+    const char *out, *err;
+} Outcome;
+
+Outcome shell(const char *command); /* in the scratch folder, with the build's programs on the path */
+
+/* ---- graphs.c */
+
+/* Options are words separated by spaces: "train", a recipe, a format, "no_fuse", "no_fast_accum", "most_recent",
+ * "margin:N", "history:N", or NAME=VALUE for a define. */
+f8_compile_options options_of(const char *words);
+f8_plan *compile_spec(const char *spec, const char *options);
+
+/* Runs `test` with a graph from the front end, and the context to run passes with. */
+typedef void GraphTest(Graph *g, PassContext *cx, void *context);
+void with_graph(const char *spec, const char *options, GraphTest *test, void *context);
+
+const char *dump_after(const char *pass, const char *spec, const char *options); /* the last time that it runs */
+const char *explain_spec(const char *spec, const char *options);
+int count_words(const char *text, const char *words);
+
+/* One line for each kernel of a step, or of "prepare_kernels" or "cold_kernels": its ops, and a GEMM's role. */
+const char *kernels_of(const char *spec, const char *options, const char *list);
+
+/* ---- runs.c */
+
+typedef struct Run {
+    const char *spec, *options;
+    const char *dims; /* run-time values, as "tokens=7 seqs=2"; by default the bounds */
+    int threads;
+    const char *cpu_kernels;
+
+    f8_plan *plan;
+    f8_tensors *params, *inputs;
+    f8_weights *weights;
+    f8_instance *instance;
+} Run;
+
+/* Compiles, makes random params and inputs, and binds the inputs. */
+Run *run_open(Run run);
+void run_close(Run *run);
+void run_step(Run *run);
+void run_bind(Run *run, const char *name);
+
+double *values_of(const f8_tensor *tensor);
+f8_tensor tensor_in(const f8_tensors *tensors, const char *name);
+f8_tensor tensor_of(const Run *run, const char *name); /* a param, or any tensor of the instance */
+double *values_named(const Run *run, const char *name);
+void set_values(Run *run, const char *name, const double *values);
+void scale_values(Run *run, const char *name, double factor);
+f8_tensors *outputs_of(const Run *run); /* copies of the results, the gradients and the state */
+
+double relative_distance(const double *got, const double *want, int64_t count);
+void expect_same_bits(const f8_tensors *a, const f8_tensors *b, const char *what);
+
+/* What the reference evaluator gives for the run's next step, as f64 tensors, under the given compile options. */
+f8_tensors *reference_step(const Run *run, const char *options);
+
+/* Takes a step, and holds every output against the reference. */
+void expect_step_agrees(Run *run, double tolerance);
+
+/* ---- specs.c */
+
+extern const char linear_spec[], norm_linear_spec[], mlp_spec[], block_spec[], language_model_spec[], small_ops_spec[],
+    broadcast_spec[], packed_spec[];
+
+#endif
