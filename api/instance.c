@@ -44,7 +44,7 @@ void f8_instance_destroy(f8_instance *instance) {
     instance_destroy((Instance *)instance);
 }
 
-static Status bind(Instance *instance, const char *name, const f8_tensor *given, Diag *diag) {
+static Status bind_tensor(Instance *instance, const char *name, const f8_tensor *given, Diag *diag) {
     Tensor tensor;
     if (given)
         TRY(read_tensor(given, name, true, &tensor, diag));
@@ -52,7 +52,7 @@ static Status bind(Instance *instance, const char *name, const f8_tensor *given,
 }
 
 f8_status f8_instance_bind(f8_instance *instance, const char *name, const f8_tensor *tensor, f8_error *error) {
-    RETURN_STATUS(instance && name, bind((Instance *)instance, name, tensor, diag));
+    RETURN_STATUS(instance && name, bind_tensor((Instance *)instance, name, tensor, diag));
 }
 
 static Status get(const Instance *instance, const char *name, f8_tensor *theirs, Diag *diag) {

@@ -37,7 +37,7 @@ typedef struct Model {
     int64_t count; /* of y */
 } Model;
 
-static float *bind(const Model *model, const char *name) {
+static float *bind_data(const Model *model, const char *name) {
     f8_tensor tensor;
     check(f8_tensors_get(model->data, name, &tensor, &error));
     check(f8_instance_bind(model->instance, name, &tensor, &error));
@@ -69,8 +69,8 @@ static Model open_model(const char *spec, const char *recipe, uint64_t seed) {
     check(f8_tensors_create(&model.data, &error));
     check(f8_tensors_fill(model.data, model.plan, F8_INPUT, 0, &error));
     check(f8_tensors_fill(model.data, model.plan, F8_RESULT_GRAD, 0, &error));
-    bind(&model, "x");
-    model.dy = bind(&model, "y.grad");
+    bind_data(&model, "x");
+    model.dy = bind_data(&model, "y.grad");
     model.y = find(&model, "y", &model.count);
     return model;
 }

@@ -23,8 +23,8 @@ static inline double *at(Matrix m, int64_t row, int64_t column) {
     return &m.data[(m.rows == 1 ? 0 : row) * m.columns + (m.columns == 1 ? 0 : column)];
 }
 
-#define FOR_ROWS(m, r) for (int64_t r = 0; r < (m).rows; r++)
-#define FOR_COLUMNS(m, c) for (int64_t c = 0; c < (m).columns; c++)
+#define FOR_ROWS(m, r) for (int64_t r = 0; (r) < (m).rows; (r)++)
+#define FOR_COLUMNS(m, c) for (int64_t c = 0; (c) < (m).columns; (c)++)
 #define FOR_ELEMENTS(m, r, c) \
     FOR_ROWS(m, r)            \
         FOR_COLUMNS(m, c)

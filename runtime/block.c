@@ -18,7 +18,7 @@ static void ask_for_huge_pages(char *block, int64_t bytes) {
 /* calloc leaves fresh pages untouched, which aligned_alloc and memset would not. The byte before the block says how far
  * it was moved. */
 Status block_create(int64_t bytes, const char *purpose, char **block, Diag *diag) {
-    char *raw = calloc(1, (size_t)bytes + ALIGNMENT);
+    char *raw = calloc(1, (size_t)max64(bytes, 1) + ALIGNMENT);
     if (!raw)
         return FAIL(diag, ERR_MEMORY, "out of memory: %s needs %" PRId64 " bytes", purpose, bytes);
     char shift = (char)(ALIGNMENT - (uintptr_t)raw % ALIGNMENT);

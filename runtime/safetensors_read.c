@@ -100,7 +100,7 @@ static Status add_entries(Tensors *tensors, const char *path, Shard shard, json_
     TRY(check_coverage(path, entries, count, (int64_t)data.size, diag));
     for (size_t i = 0; i < count; i++) {
         const char *home = json_string_value(json_object_get(shard.weight_map, entries[i].name));
-        if (!home || !strcmp(home, shard.name))
+        if (!home || !shard.name || !strcmp(home, shard.name))
             TRY(add_entry(tensors, &entries[i], (char *)data.bytes, diag));
     }
     return OK;

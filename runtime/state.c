@@ -5,7 +5,7 @@
 #include "runtime/fill.h"
 #include "runtime/instance.h"
 
-#define FOR_STATE(plan, i)                          \
+#define FOR_STATE(plan)                             \
     for (int i = 0; i < (plan)->tensors.count; i++) \
         if ((plan)->tensors.items[i].role == ROLE_STATE)
 
@@ -14,7 +14,7 @@ static const char *name_of(const Plan *plan, int index) {
 }
 
 bool instance_histories_filled(const Instance *instance) {
-    FOR_STATE(instance->plan, i) {
+    FOR_STATE(instance->plan) {
         if (*(const float *)instance->bindings[i].own == 0)
             return false;
     }
@@ -23,7 +23,7 @@ bool instance_histories_filled(const Instance *instance) {
 
 Status instance_read_state(const Instance *instance, Tensors *into, Diag *diag) {
     const Plan *plan = instance->plan;
-    FOR_STATE(plan, i) {
+    FOR_STATE(plan) {
         Tensor copy = plan_tensor_at(plan, &plan->tensors.items[i], NULL);
         TRY(tensors_allocate(into, name_of(plan, i), &copy, diag));
         memcpy(copy.data, instance->bindings[i].own, (size_t)tensor_bytes(&copy));
@@ -48,7 +48,7 @@ static Status check_history(const char *name, const Tensor *history, Diag *diag)
 static Status check_state(const Plan *plan, const Tensors *from, Diag *diag) {
     const char *wanted = NULL;
     bool matches = false;
-    FOR_STATE(plan, i) {
+    FOR_STATE(plan) {
         const Tensor *history = tensors_find(from, name_of(plan, i));
         wanted = wanted ? wanted : name_of(plan, i);
         matches |= history != NULL;
@@ -66,7 +66,7 @@ Status instance_write_state(Instance *instance, const Tensors *from, Diag *diag)
     const Plan *plan = instance->plan;
     if (from)
         TRY(check_state(plan, from, diag));
-    FOR_STATE(plan, i) {
+    FOR_STATE(plan) {
         const Tensor *given = from ? tensors_find(from, name_of(plan, i)) : NULL;
         float *history = (float *)instance->bindings[i].own;
         for (int64_t age = 0, length = plan_extent_bound(plan, plan->tensors.items[i].shape[0]); age < length; age++)

@@ -112,7 +112,7 @@ Status tensors_require(const Tensors *tensors, const char *name, const Tensor **
 }
 
 static NamedTensor *append_item(Tensors *tensors, const char *name) {
-    if (tensors->count == tensors->capacity) {
+    if (!tensors->items || tensors->count == tensors->capacity) {
         size_t capacity = 2 * tensors->capacity + 16;
         NamedTensor *items = realloc(tensors->items, capacity * sizeof *items);
         if (!items)

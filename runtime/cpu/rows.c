@@ -7,17 +7,19 @@ enum {
     CLOSED_COLUMNS = 1024,
 };
 
-#define FOR_INSTRS(job, program, instr)                                                \
-    for (const TileInstr *instr = (job)->frame->plan->instrs.items + (program)->first, \
-                         *end_ = instr + (program)->count;                             \
-         instr < end_; instr++)
+static const TileInstr *first_instr(const Job *job, const TileProgram *program) {
+    return job->frame->plan->instrs.items + program->first;
+}
+
+#define FOR_INSTRS(job, program) \
+    for (const TileInstr *instr = first_instr(job, program), *end = instr + (program)->count; instr < end; instr++)
 
 static bool reduces_columns(const TileInstr *instr) {
     return instr->op == TILE_COLUMN_SUM || instr->op == TILE_COLUMN_AMAX;
 }
 
 void program_open(const Job *job, const TileProgram *program) {
-    FOR_INSTRS(job, program, instr)
+    FOR_INSTRS(job, program)
         if (instr->op == TILE_AMAX)
             atomic_init((_Atomic int32_t *)frame_address(job->frame, instr->buffer), 0);
 }
@@ -45,7 +47,7 @@ static void close_columns(const void *context, int64_t index, float *scratch) {
 
 void program_close(const Job *job, const TileProgram *program) {
     const int64_t *extents = job->frame->extents;
-    FOR_INSTRS(job, program, instr)
+    FOR_INSTRS(job, program)
         if (reduces_columns(instr)) {
             Closing closing = {job, instr, ceil_div(extents[program->rows], SUM_RUN_ROWS), extents[instr->pitch]};
             run_tasks(job->cpu, ceil_div(closing.width, CLOSED_COLUMNS), close_columns, &closing);
@@ -55,7 +57,7 @@ void program_close(const Job *job, const TileProgram *program) {
 int64_t program_task_rows(const Job *job, const TileProgram *program) {
     const Frame *frame = job->frame;
     int64_t rows = program->tile_rows, row_work = 0;
-    FOR_INSTRS(job, program, instr) {
+    FOR_INSTRS(job, program) {
         row_work +=
             frame->extents[instr->result == NONE ? instr->pitch : frame->plan->registers.items[instr->result].width];
         if (reduces_columns(instr) || instr->op == TILE_TRANSPOSE)

@@ -8,10 +8,20 @@ static atomic_long allocations;
 static _Thread_local bool counted; /* Criterion has threads of its own */
 
 #ifdef __SANITIZE_ADDRESS__
-// NOLINTNEXTLINE(bugprone-reserved-identifier): AddressSanitizer calls this by name
-void __sanitizer_malloc_hook(const volatile void *block, size_t size) {
+// NOLINTNEXTLINE(bugprone-reserved-identifier): AddressSanitizer's own name
+int __sanitizer_install_malloc_and_free_hooks(void (*)(const volatile void *, size_t), void (*)(const volatile void *));
+
+static void on_allocation(const volatile void *block, size_t size) {
     (void)block, (void)size;
     allocations += counted;
+}
+
+static void on_free(const volatile void *block) {
+    (void)block;
+}
+
+__attribute__((constructor)) static void install_hooks(void) {
+    __sanitizer_install_malloc_and_free_hooks(on_allocation, on_free);
 }
 #else
 #define INTERPOSE(name, real, parameters, arguments)               \

@@ -33,7 +33,8 @@ Test(safetensors, every_dtype_and_odd_shapes_survive_a_round_trip) {
         CHECK(f8_tensors_allocate(set, f8_dtype_name(dtype), &tensor, error));
         memset(tensor.data, 1 + (int)dtype, (size_t)f8_tensor_count(&tensor) * f8_dtype_size(dtype));
     }
-    CHECK(f8_tensors_put(set, "scalar \"é\"", &(f8_tensor){&(float){2.5F}, F8_F32}, error));
+    float number = 2.5F;
+    CHECK(f8_tensors_put(set, "scalar \"é\"", &(f8_tensor){&number, F8_F32}, error));
     CHECK(f8_tensors_put(set, "empty", &(f8_tensor){NULL, F8_BF16, 2, {0, 4}}, error));
     CHECK(f8_tensors_save(set, scratch_path("all"), error));
     const char *header = read_file(scratch_path("all"), NULL) + 8;
@@ -64,7 +65,8 @@ Test(safetensors, fp8_converts_and_unaligned_data_are_aligned) {
 }
 
 Test(safetensors, integers_convert_only_if_they_fit) {
-    CHECK(f8_tensors_put(set, "ids", &(f8_tensor){(int64_t[]){-100, 1L << 31}, F8_I64, 1, {2}}, error));
+    int64_t ids[] = {-100, 1L << 31};
+    CHECK(f8_tensors_put(set, "ids", &(f8_tensor){ids, F8_I64, 1, {2}}, error));
     CHECK_FAILS(f8_tensors_convert(set, "ids", F8_I32, error), F8_ERROR_TENSOR, "element 1 of 'ids' is 2147483648");
     CHECK_FAILS(f8_tensors_convert(set, "ids", F8_F32, error), F8_ERROR_TENSOR, "does not convert to f32");
     CHECK_FAILS(f8_tensors_convert(set, "idz", F8_I32, error), F8_ERROR_TENSOR, "did you mean 'ids'?");

@@ -82,7 +82,7 @@ typedef struct Run {
 } Run;
 
 /* Compiles, makes random params and inputs, and binds the inputs. */
-Run *run_open(Run run);
+Run *run_open(Run settings);
 void run_close(Run *run);
 void run_step(Run *run);
 void run_bind(Run *run, const char *name);

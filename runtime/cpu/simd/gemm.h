@@ -136,7 +136,7 @@ INLINE void stream_panel(const GemmTile *t, int64_t column, int rows, DType dtyp
     const char *from = element_at(&t->b, t->depth, t->column + column, 0);
     Pair sums[STREAMED_ROWS][PAIRS] = {{{{{0}}}}};
     for (int64_t k = 0; k < t->depth; k++, from += PANEL_WIDTH * size) {
-        __builtin_prefetch((const void *)((uintptr_t)from + PREFETCH_BYTES));
+        __builtin_prefetch(from + PREFETCH_BYTES);
         UNROLL
         for (int64_t p = 0; p < PAIRS; p++) {
             Pair weights = load_pair_unscaled(from + p * PAIR * size, dtype);
