@@ -22,6 +22,14 @@ extern "C" {
 #define F8_MAX_RANK 8
 #define F8_API __attribute__((visibility("default")))
 
+/* clang-format off */
+#ifdef __cplusplus
+#define F8_SIZED(Type) ([] { Type sized_{}; sized_.size = sizeof sized_; return sized_; }())
+#else
+#define F8_SIZED(Type) {.size = sizeof(Type)}
+#endif
+/* clang-format on */
+
 /* ---- Errors */
 
 typedef enum f8_status {
@@ -139,8 +147,7 @@ typedef struct f8_compile_options {
     int32_t no_fuse;
 } f8_compile_options;
 
-#define F8_COMPILE_OPTIONS_INIT \
-    { sizeof(f8_compile_options) }
+#define F8_COMPILE_OPTIONS_INIT F8_SIZED(f8_compile_options)
 
 /* `path` is a spec or a Hugging Face model folder; or a plan file, if no option is set. `options` may be NULL. */
 F8_API f8_status f8_compile(const char *path, const f8_compile_options *options, f8_plan **plan, f8_error *error);
@@ -174,8 +181,7 @@ typedef struct f8_plan_info {
     int64_t prepared_bytes;  /* of cast and packed weights */
 } f8_plan_info;
 
-#define F8_PLAN_INFO_INIT \
-    { sizeof(f8_plan_info) }
+#define F8_PLAN_INFO_INIT F8_SIZED(f8_plan_info)
 
 typedef enum f8_role {
     F8_INPUT,
@@ -199,8 +205,7 @@ typedef struct f8_tensor_info {
     int64_t shape[F8_MAX_RANK]; /* at the dims' bounds */
 } f8_tensor_info;
 
-#define F8_TENSOR_INFO_INIT \
-    { sizeof(f8_tensor_info) }
+#define F8_TENSOR_INFO_INIT F8_SIZED(f8_tensor_info)
 
 F8_API f8_status f8_plan_describe(const f8_plan *plan, f8_plan_info *info, f8_error *error);
 F8_API f8_status f8_plan_tensor(const f8_plan *plan, size_t index, f8_tensor_info *info, f8_error *error);
@@ -239,8 +244,7 @@ typedef struct f8_instance_options {
     int64_t threads;         /* by default, as many as OpenMP would use */
 } f8_instance_options;
 
-#define F8_INSTANCE_OPTIONS_INIT \
-    { sizeof(f8_instance_options) }
+#define F8_INSTANCE_OPTIONS_INIT F8_SIZED(f8_instance_options)
 
 /* The sets of vector kernels that this machine can run, best first; NULL past the last. */
 F8_API const char *f8_cpu_kernels(size_t index);
@@ -253,7 +257,8 @@ F8_API void f8_instance_destroy(f8_instance *instance);
 
 /* Binds the caller's buffer to an input, a result or a gradient, until the next bind of that name; NULL unbinds.
  * The shapes of the inputs give the dims of a step. A buffer that is written needs only room for that step's elements,
- * which it receives densely; it must not overlap another. If none is bound, the instance uses one of its own. */
+ * which it receives densely; it must not overlap another of the same call, so copy a result before you bind it as an
+ * input. If none is bound, the instance uses one of its own. */
 F8_API f8_status f8_instance_bind(f8_instance *instance, const char *name, const f8_tensor *tensor, f8_error *error);
 
 /* Where a tensor other than a param is, with the shape that the last call gave it. */

@@ -38,10 +38,10 @@ static Status stage_and_commit(const f8_tensors *const *sets, const char *const 
     for (size_t i = 0; i < count; i++) {
         if (!sets[i] || !paths[i])
             return FAIL(diag, ERR_ARGUMENT, "a tensor set or a path to save it to is NULL");
-        for (size_t j = 0; j < i; j++)
-            if (!strcmp(paths[i], paths[j]))
-                return FAIL(diag, ERR_ARGUMENT, "two files would be written to %s", paths[i]);
         TRY(safetensors_stage((const Tensors *)sets[i], paths[i], &staged[i], diag));
+        for (size_t j = 0; j < i; j++)
+            if (staged[i].path && staged[j].path && !strcmp(staged[i].path, staged[j].path))
+                return FAIL(diag, ERR_ARGUMENT, "two files would be written to %s", paths[i]);
     }
     for (size_t i = 0; i < count; i++)
         TRY(file_commit(&staged[i], diag));

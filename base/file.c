@@ -115,13 +115,24 @@ static int create_temporary(StagedFile *staged) {
     return -1;
 }
 
-/* A device or a pipe is written to directly, since a rename would replace it. A link is followed, and stays a link. */
+/* Spelled in the one way that lets two destinations be compared. */
+static char *canonical_new_path(const char *path) {
+    const char *slash = strrchr(path, '/');
+    char *folder = slash ? strndup(path, (size_t)(slash + 1 - path)) : strdup(".");
+    char *real = folder ? realpath(folder, NULL) : NULL;
+    char *joined = real ? path_join(real, slash ? slash + 1 : path) : NULL;
+    free(real);
+    free(folder);
+    return joined;
+}
+
+/* A device or a pipe is written to directly, since a rename would replace it. A link to a file stays a link. */
 static int open_destination(const char *path, StagedFile *staged) {
     struct stat old;
     bool exists = !stat(path, &old);
     if (exists && !S_ISREG(old.st_mode))
         return open(path, O_WRONLY | O_CLOEXEC);
-    staged->path = exists ? realpath(path, NULL) : strdup(path);
+    staged->path = exists ? realpath(path, NULL) : canonical_new_path(path);
     int descriptor = staged->path ? create_temporary(staged) : -1;
     if (descriptor >= 0 && exists)
         (void)fchmod(descriptor, old.st_mode & 0777);

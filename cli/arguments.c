@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "cli/cli.h"
 
@@ -36,7 +37,7 @@ static const Option options[] = {
      "a file, an index or a folder; can be repeated, and the last wins"},
     {OPTIONS_EXECUTE, "--init", NULL, FLAG, AT(init), "give params that the weights lack their first values"},
     {OPTIONS_EXECUTE, "--seed", "N", SEED, AT(seed), "for random values (default: 0)"},
-    {OPTIONS_EXECUTE, "--threads", "N", POSITIVE, AT(threads), "default: all cores"},
+    {OPTIONS_EXECUTE, "--threads", "N", POSITIVE, AT(threads), "default: OMP_NUM_THREADS, or all cores"},
     {OPTIONS_EXECUTE, "--cpu-kernels", "NAME", WORD, AT(cpu_kernels),
      "one of those that 'fuse8 info' lists (default: the best)"},
     {OPTIONS_COMPILE, "--mode", "MODE", WORD, AT(compile.mode), "infer (default) or train"},
@@ -131,6 +132,24 @@ static int store(const Command *command, const Option *option, const char *value
     return EXIT_DONE;
 }
 
+static bool is_same_file(const char *a, const char *b) {
+    struct stat left, right;
+    return a && b && !stat(a, &left) && !stat(b, &right) && S_ISREG(left.st_mode) && left.st_dev == right.st_dev &&
+           left.st_ino == right.st_ino;
+}
+
+/* Only the FP8 state is meant to be replaced by its successor. */
+static const char *overwritten_input(const Arguments *arguments) {
+    const char *outputs[] = {arguments->output, arguments->state_out};
+    const Words inputs[] = {{(const char **)&arguments->model, 1}, arguments->weights, arguments->inputs};
+    for (size_t o = 0; o < sizeof outputs / sizeof *outputs; o++)
+        for (size_t list = 0; list < sizeof inputs / sizeof *inputs; list++)
+            for (size_t i = 0; i < inputs[list].count; i++)
+                if (is_same_file(outputs[o], inputs[list].items[i]))
+                    return outputs[o];
+    return is_same_file(arguments->output, arguments->state_in) ? arguments->output : NULL;
+}
+
 static int parse_words(const Command *command, int argc, char **argv, Arguments *arguments) {
     bool options_ended = false;
     for (int i = 0, status = EXIT_DONE; i < argc; i++) {
@@ -155,6 +174,9 @@ static int parse_words(const Command *command, int argc, char **argv, Arguments 
         return usage_error(command->name, "%s needs a %s", command->name, command->operand);
     if (command->options & (OPTIONS_PLAN_OUTPUT | OPTIONS_FILES) && !arguments->output)
         return usage_error(command->name, "%s needs a file to write: give it with -o", command->name);
+    if (overwritten_input(arguments))
+        return usage_error(command->name, "writing %s would destroy one of the command's own inputs",
+                           overwritten_input(arguments));
     return EXIT_DONE;
 }
 

@@ -64,6 +64,7 @@ typedef struct Model {
 int with_model(const Arguments *arguments, f8_status (*work)(Model *, const Arguments *));
 f8_status model_instantiate(Model *model, const Arguments *arguments, bool init_missing);
 f8_status model_bind_inputs(Model *model);
+bool model_has_tensor(const Model *model, f8_role role, const char *name); /* of any name, if that is NULL */
 int report(const f8_error *error);
 double now_ms(void);
 

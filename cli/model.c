@@ -51,8 +51,29 @@ static f8_status load_own_weights(Model *model, const Arguments *arguments, bool
     return status == F8_ERROR_TENSOR && has_other_source ? F8_OK : status;
 }
 
+bool model_has_tensor(const Model *model, f8_role role, const char *name) {
+    f8_tensor_info info = F8_TENSOR_INFO_INIT;
+    for (size_t i = 0; f8_plan_tensor(model->plan, i, &info, NULL) == F8_OK; i++)
+        if (info.role == role && (!name || !strcmp(info.name, name)))
+            return true;
+    return false;
+}
+
+/* A misspelt name would otherwise leave the folder's own weight, or a random one, in its place. */
+static void warn_of_unused_weights(const Model *model, size_t first) {
+    const char *name, *example = NULL;
+    size_t unused = 0;
+    for (size_t i = first; (name = f8_tensors_name(model->params, i)); i++)
+        if (!model_has_tensor(model, F8_PARAM, name) && !unused++)
+            example = name;
+    if (unused)
+        fprintf(stderr, "fuse8: warning: the model has no param for %zu of the tensors in --weights, such as '%s'\n",
+                unused, example);
+}
+
 f8_status model_instantiate(Model *model, const Arguments *arguments, bool init_missing) {
     TRY(load_own_weights(model, arguments, init_missing || arguments->weights.count));
+    size_t own_count = f8_tensors_count(model->params);
     for (size_t i = 0; i < arguments->weights.count; i++)
         TRY(f8_tensors_load(model->params, arguments->weights.items[i], &model->error));
     if (init_missing)
@@ -63,6 +84,8 @@ f8_status model_instantiate(Model *model, const Arguments *arguments, bool init_
     options.threads = arguments->threads;
     options.cpu_kernels = arguments->cpu_kernels;
     f8_status status = f8_instance_create(model->plan, model->weights, &options, &model->instance, &model->error);
+    if (status == F8_OK)
+        warn_of_unused_weights(model, own_count);
     size_t length = strlen(model->error.message);
     if (status == F8_ERROR_TENSOR && !f8_tensors_count(model->params))
         snprintf(model->error.message + length, sizeof model->error.message - length,

@@ -51,7 +51,7 @@ Status instance_get(const Instance *instance, const char *name, Tensor *tensor, 
         return FAIL(diag, ERR_TENSOR, "'%s' is a param: find it in the tensors behind the weights", name);
     if (!binding->is_bound && !binding->own)
         return FAIL(diag, ERR_ORDER, "'%s' is not bound", name);
-    *tensor = plan_tensor_at(instance->plan, wanted, instance->extents);
+    *tensor = binding->last;
     tensor->data = binding->own;
     bool is_read = wanted->role == ROLE_INPUT || wanted->role == ROLE_RESULT_GRAD;
     if (binding->is_bound && (is_read || tensor_count(&binding->tensor) < tensor_count(tensor)))
@@ -162,4 +162,32 @@ Status instance_resolve(Instance *instance, TensorRole role, Diag *diag) {
         instance->addresses[i] = binding->is_bound ? binding->tensor.data : binding->own;
     }
     return OK;
+}
+
+static int64_t bytes_now(const Instance *instance, int index) {
+    Tensor tensor = plan_tensor_at(instance->plan, &instance->plan->tensors.items[index], instance->extents);
+    return tensor_bytes(&tensor);
+}
+
+Status instance_check_overlap(const Instance *instance, TensorRole read, TensorRole written, Diag *diag) {
+    const Plan *plan = instance->plan;
+    for (int r = 0; r < plan->tensors.count; r++)
+        for (int w = 0; plan->tensors.items[r].role == (int32_t)read && w < plan->tensors.count; w++) {
+            if (plan->tensors.items[w].role != (int32_t)written)
+                continue;
+            intptr_t gap = (intptr_t)instance->addresses[w] - (intptr_t)instance->addresses[r];
+            int64_t read_bytes = bytes_now(instance, r), written_bytes = bytes_now(instance, w);
+            if (read_bytes && written_bytes && gap < read_bytes && -gap < written_bytes)
+                return FAIL(diag, ERR_TENSOR,
+                            "'%s' would be written over '%s' while that is read; bind it to a buffer of its own",
+                            plan_text(plan, plan->tensors.items[w].name), plan_text(plan, plan->tensors.items[r].name));
+        }
+    return OK;
+}
+
+void instance_note_shapes(Instance *instance, TensorRole role) {
+    const Plan *plan = instance->plan;
+    for (int i = 0; i < plan->tensors.count; i++)
+        if (plan->tensors.items[i].role == (int32_t)role)
+            instance->bindings[i].last = plan_tensor_at(plan, &plan->tensors.items[i], instance->extents);
 }

@@ -53,6 +53,13 @@ static json_t *describe_dims(const Plan *plan) {
     return dims;
 }
 
+static json_t *describe_options(const Plan *plan) {
+    json_t *options = json_array();
+    for (const char *option = plan->source.options; *option; option += strlen(option) + 1)
+        options = append(options, json_string(option));
+    return options;
+}
+
 static json_t *describe_tensors(const Plan *plan) {
     json_t *tensors = json_array();
     for (const PlanTensor *tensor = plan->tensors.items; tensor < plan->tensors.items + plan->tensors.count; tensor++)
@@ -74,6 +81,7 @@ Status explain_json(const Plan *plan, char **text, Diag *diag) {
     const PlanVariant *steady = plan_steady_variant(plan);
     json_t *root = json_pack("{s:s, s:s, s:s}", "mode", plan_option(plan, "mode"), "target",
                              plan_option(plan, "target"), "recipe", plan_option(plan, "recipe"));
+    root = with_member(root, "options", describe_options(plan));
     root = with_member(root, "dims", describe_dims(plan));
     root = with_member(root, "workspace_bytes", json_integer(plan_space_bytes(plan, SPACE_WORKSPACE)));
     root = with_member(root, "saved_bytes", json_integer(plan_space_bytes(plan, SPACE_SAVED)));

@@ -53,6 +53,10 @@ static void print_kernels(FILE *out, const Plan *plan) {
             "\nA step has %.3g GFLOP in GEMMs and attention. The CPU sums in FP32, whichever accumulation is chosen.\n",
             plan_step_flops(plan) / 1e9);
     if (plan->variants.count > 1)
+        fprintf(out, "Delayed scales take the %s of the last %s amaxes, with a margin of %s.\n",
+                plan_option(plan, "amax_compute_algo"), plan_option(plan, "amax_history_len"),
+                plan_option(plan, "margin"));
+    if (plan->variants.count > 1)
         fprintf(out, "Until every amax history has an entry, a step takes its amaxes first, in %d kernels.\n",
                 cold[STAGE_COUNT] - cold[STAGE_FORWARD]);
 }

@@ -49,7 +49,7 @@ static Status allocate_own(Instance *instance, int index, Diag *diag) {
     bool is_read = tensor->role == ROLE_INPUT || tensor->role == ROLE_RESULT_GRAD;
     if (tensor->role == ROLE_PARAM || (is_read && tensor->fill == FILL_NONE))
         return OK;
-    Tensor own = plan_tensor_at(instance->plan, tensor, NULL);
+    Tensor own = instance->bindings[index].last = plan_tensor_at(instance->plan, tensor, NULL);
     TRY(block_create(tensor_bytes(&own), plan_text(instance->plan, tensor->name), &instance->bindings[index].own,
                      diag));
     own.data = instance->addresses[index] = instance->bindings[index].own;

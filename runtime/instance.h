@@ -20,7 +20,8 @@ typedef struct Tape {
 typedef struct Binding {
     Tensor tensor;
     bool is_bound;
-    char *own; /* state, or what stands in while nothing is bound */
+    char *own;   /* state, or what stands in while nothing is bound */
+    Tensor last; /* its type as the last accepted call had it */
 } Binding;
 
 struct Instance {
@@ -52,6 +53,10 @@ MUST_USE Status instance_get(const Instance *instance, const char *name, Tensor 
 MUST_USE Status instance_set_dims(Instance *instance, const int64_t *dims, Diag *diag);
 MUST_USE Status instance_infer_dims(Instance *instance, Diag *diag);               /* from the inputs */
 MUST_USE Status instance_resolve(Instance *instance, TensorRole role, Diag *diag); /* checks sizes, sets addresses */
+
+/* Whether a buffer of one role overlaps one of another, which a call writes while it reads the first. */
+MUST_USE Status instance_check_overlap(const Instance *instance, TensorRole read, TensorRole written, Diag *diag);
+void instance_note_shapes(Instance *instance, TensorRole role);
 
 /* step.c. A NULL tape is the instance's own. */
 MUST_USE Status instance_prepare(Instance *instance, Diag *diag);

@@ -55,6 +55,8 @@ Status instance_prepare(Instance *instance, Diag *diag) {
     if (has_inputs) {
         TRY(instance_infer_dims(instance, diag));
         TRY(instance_resolve(instance, ROLE_INPUT, diag));
+        for (TensorRole role = ROLE_RESULT; role <= ROLE_INPUT_GRAD; role++)
+            instance_note_shapes(instance, role);
     }
     return refresh_weights(instance, choose_variant(instance), diag);
 }
@@ -69,18 +71,24 @@ static Status choose_tape(Instance *instance, Tape **tape, Diag *diag) {
 static Status resolve_forward(Instance *instance, Diag *diag) {
     TRY(instance_infer_dims(instance, diag));
     TRY(instance_resolve(instance, ROLE_INPUT, diag));
-    return instance_resolve(instance, ROLE_RESULT, diag);
+    TRY(instance_resolve(instance, ROLE_RESULT, diag));
+    return instance_check_overlap(instance, ROLE_INPUT, ROLE_RESULT, diag);
 }
 
 static Status resolve_backward(Instance *instance, Diag *diag) {
     TRY(instance_resolve(instance, ROLE_RESULT_GRAD, diag));
-    TRY(instance_resolve(instance, ROLE_INPUT_GRAD, diag));
-    return instance_resolve(instance, ROLE_PARAM_GRAD, diag);
+    for (TensorRole written = ROLE_INPUT_GRAD; written <= ROLE_PARAM_GRAD; written++) {
+        TRY(instance_resolve(instance, written, diag));
+        TRY(instance_check_overlap(instance, ROLE_INPUT, written, diag));
+        TRY(instance_check_overlap(instance, ROLE_RESULT_GRAD, written, diag));
+    }
+    return OK;
 }
 
 static Status run_forward(Instance *instance, Tape *tape, Diag *diag) {
     int variant = choose_variant(instance);
     TRY(refresh_weights(instance, variant, diag));
+    instance_note_shapes(instance, ROLE_RESULT);
     tape->variant = NONE;
     TRY(run_stages(instance, tape, variant, STAGE_FORWARD, STAGE_FORWARD, false, &instance->met_nonfinite, diag));
     tape->variant = variant;
@@ -94,9 +102,8 @@ static Status run_forward(Instance *instance, Tape *tape, Diag *diag) {
 static Status run_backward(Instance *instance, Tape *tape, bool accumulate, Diag *diag) {
     int variant = tape->variant;
     TRY(refresh_weights(instance, variant, diag));
-    for (int i = 0; i < instance->plan->tensors.count; i++)
-        if (instance->plan->tensors.items[i].role == ROLE_INPUT)
-            instance->addresses[i] = tape->inputs[i];
+    instance_note_shapes(instance, ROLE_RESULT_GRAD);
+    instance_note_shapes(instance, ROLE_INPUT_GRAD);
     tape->variant = NONE;
     return run_stages(instance, tape, variant, STAGE_BACKWARD, STAGE_UPDATE, accumulate, &instance->met_nonfinite,
                       diag);
@@ -118,6 +125,9 @@ Status instance_backward(Instance *instance, Tape *tape, bool accumulate, Diag *
         tape->state_version != instance->state_version)
         return FAIL(diag, ERR_ORDER, "the weights or the FP8 state were replaced between forward and backward");
     TRY(instance_set_dims(instance, tape->dims, diag));
+    for (int i = 0; i < instance->plan->tensors.count; i++)
+        if (instance->plan->tensors.items[i].role == ROLE_INPUT)
+            instance->addresses[i] = tape->inputs[i];
     TRY(resolve_backward(instance, diag));
     return run_backward(instance, tape, accumulate, diag);
 }

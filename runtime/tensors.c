@@ -129,16 +129,21 @@ static NamedTensor *append_item(Tensors *tensors, const char *name) {
     return &tensors->items[tensors->count++];
 }
 
+static bool points_into(const void *pointer, const char *block, size_t size) {
+    return block && (uintptr_t)pointer - (uintptr_t)block <= size;
+}
+
 Status tensors_put(Tensors *tensors, const char *name, const Tensor *tensor, char *owned, Diag *diag) {
     NamedTensor *item = find_item(tensors, name);
     if (!item && !(item = append_item(tensors, name))) {
         block_destroy(owned);
         return FAIL_MEMORY(diag);
     }
-    /* A caller may put back, under another shape, the very data that the set owns. */
-    if (owned || tensor->data != item->owned) {
+    /* A caller may put back, under another shape, some of the very data that the set owns. */
+    if (owned || !points_into(tensor->data, item->owned, (size_t)item->owned_bytes)) {
         block_destroy(item->owned);
         item->owned = owned;
+        item->owned_bytes = owned ? tensor_bytes(tensor) : 0;
     }
     item->tensor = *tensor;
     return OK;
@@ -180,6 +185,22 @@ Status tensors_map_file(Tensors *tensors, const char *path, MappedFile *file, Di
     return OK;
 }
 
+/* A loop that loads batch after batch would otherwise run out of mappings. */
+static void drop_unused_mappings(Tensors *tensors) {
+    for (Mapping **link = &tensors->mappings, *mapping; (mapping = *link);) {
+        bool used = false;
+        for (size_t i = 0; i < tensors->count && !used; i++)
+            used = points_into(tensors->items[i].tensor.data, mapping->file.bytes, mapping->file.size);
+        if (used) {
+            link = &mapping->next;
+        } else {
+            *link = mapping->next;
+            file_unmap(&mapping->file);
+            free(mapping);
+        }
+    }
+}
+
 Status tensors_take(Tensors *tensors, Tensors *from, Diag *diag) {
     while (from->mappings) {
         Mapping *mapping = from->mappings;
@@ -192,5 +213,6 @@ Status tensors_take(Tensors *tensors, Tensors *from, Diag *diag) {
         item->owned = NULL;
         TRY(tensors_put(tensors, item->name, &item->tensor, owned, diag));
     }
+    drop_unused_mappings(tensors);
     return OK;
 }

@@ -25,6 +25,7 @@ MUST_USE Status tensor_convert(const Tensor *from, DType dtype, void *to, const 
 typedef struct NamedTensor {
     char *name;
     Tensor tensor;
+    int64_t owned_bytes;
     char *owned; /* the block behind the data, if it is not the caller's or a mapped file's */
 } NamedTensor;
 
@@ -48,7 +49,7 @@ MUST_USE Status tensors_put(Tensors *tensors, const char *name, const Tensor *te
 MUST_USE Status tensors_allocate(Tensors *tensors, const char *name, Tensor *tensor, Diag *diag);
 MUST_USE Status tensors_convert(Tensors *tensors, const char *name, DType dtype, Diag *diag);
 
-/* Maps a file for as long as the set lives. */
+/* Maps a file for as long as a tensor of the set lies in it. */
 MUST_USE Status tensors_map_file(Tensors *tensors, const char *path, MappedFile *file, Diag *diag);
 
 /* Moves everything out of `from`, replacing tensors of the same name. */

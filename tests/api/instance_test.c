@@ -254,3 +254,28 @@ Test(api, instances_of_one_plan_run_in_different_threads) {
     }
     run_close(run);
 }
+
+Test(api, a_result_cannot_be_fed_back_in_place) {
+    Run *run = run_open((Run){mlp_spec, "train", "tokens=4"});
+    run_step(run);
+    f8_tensor y = tensor_of(run, "y"), dx = tensor_of(run, "x.grad");
+    CHECK(f8_instance_bind(run->instance, "x", &y, error));
+    CHECK_FAILS(f8_step(run->instance, 0, error), F8_ERROR_TENSOR, "'y' would be written over 'x'");
+    run_bind(run, "x");
+    CHECK(f8_instance_bind(run->instance, "y.grad", &dx, error));
+    CHECK_FAILS(f8_step(run->instance, 0, error), F8_ERROR_TENSOR, "'x.grad' would be written over 'y.grad'");
+    run_close(run);
+}
+
+Test(api, a_refused_step_leaves_the_shapes_of_the_results) {
+    Run *run = run_open((Run){mlp_spec, "train", "tokens=7"});
+    run_step(run);
+    f8_tensor x = tensor_in(run->inputs, "x");
+    x.shape[0] = 2;
+    CHECK(f8_instance_bind(run->instance, "x", &x, error));
+    CHECK_FAILS(f8_step(run->instance, 0, error), F8_ERROR_TENSOR, "y.grad");
+    cr_expect_eq(tensor_of(run, "y").shape[0], 7);
+    CHECK(f8_forward(run->instance, NULL, error));
+    cr_expect(tensor_of(run, "y").shape[0] == 2 && tensor_of(run, "x.grad").shape[0] == 7);
+    run_close(run);
+}

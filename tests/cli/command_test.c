@@ -57,6 +57,12 @@ Test(command, init_is_seeded) {
     EXPECT_HAS(succeed("fuse8 run m.f8 --init --seed 6 --input in -o c && ! cmp -s a c").err, "does not read 'y.grad'");
 }
 
+Test(command, what_is_given_and_not_used_gets_a_warning) {
+    const char *said = succeed("fuse8 run m.f8 --weights in --init --input in -o out --state-out state").err;
+    EXPECT_HAS(said, "no param for 2 of the tensors in --weights");
+    EXPECT_HAS(said, "only the delayed recipe has FP8 state");
+}
+
 Test(command, json_and_dumps_have_what_they_promise) {
     json_t *explained = json_loads(succeed("fuse8 explain m.f8 --json").out, 0, NULL);
     json_int_t workspace = 0;
@@ -114,6 +120,9 @@ Test(command, bad_input_gets_one_message_and_touches_no_file) {
         {"run m.f8 --weights w --input in -o out --mode train --state-in w", 1, "not the model's FP8 state"},
         {"run m.f8 --weights w --input in -o out --mode train --state-out absent/state", 1,
          "cannot write absent/state"},
+        {"run m.f8 --weights w --input in -o out --state-out ./out", 1, "two files would be written"},
+        {"run m.f8 --weights w --input in -o ./w", 2, "would destroy one of the command's own inputs"},
+        {"compile m.f8 -o m.f8", 2, "would destroy"},
         {"explain m.f8 >/dev/full", 1, "cannot write to standard output"},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {

@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include "tests/support/support.h"
 
 static f8_tensors *set;
@@ -120,4 +122,19 @@ Test(safetensors, shards_load_through_their_index) {
     index_with("\"a\": \"one\", \"b\": \"two\"");
     CHECK(f8_tensors_load(set, scratch_path(""), error));
     cr_expect(f8_tensors_count(set) == 2 && *(uint8_t *)tensor_in(set, "b").data == 0x38);
+}
+
+Test(safetensors, reloading_keeps_only_the_last_mapping) {
+    const char *path = file_with("batch", "{" ENTRY("a", "U8", "1", 0, 1) "}", 1);
+    for (int i = 0; i < 5; i++)
+        CHECK(f8_tensors_load(set, path, error));
+    cr_expect_str_eq(shell(text_of("grep -c batch /proc/%d/maps", getpid())).out, "1\n");
+}
+
+Test(safetensors, part_of_an_owned_tensor_can_take_its_place) {
+    f8_tensor tensor = {NULL, F8_I32, 1, {1 << 20}};
+    CHECK(f8_tensors_allocate(set, "a", &tensor, error));
+    ((int32_t *)tensor.data)[4] = 7;
+    CHECK(f8_tensors_put(set, "a", &(f8_tensor){(int32_t *)tensor.data + 4, F8_I32, 1, {1}}, error));
+    cr_expect_eq(*(int32_t *)tensor_in(set, "a").data, 7);
 }
