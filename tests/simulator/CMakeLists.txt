@@ -1,0 +1,43 @@
+# A simulated CUDA device: a libcuda.so.1 and a libcublasLt.so.13 that run on the host and refuse what a GPU would.
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+include_directories(SYSTEM ${CUDAToolkit_INCLUDE_DIRS})
+
+# Kernels are instrumented by GCC, whichever compiler builds the project.
+find_program(FUSE8_SIM_COMPILER g++ REQUIRED)
+
+# Always optimised and never sanitized: every access of a kernel passes through here, on stacks that no sanitizer knows.
+function(add_simulated_library target name version)
+  add_library(${target} SHARED ${ARGN})
+  set_target_properties(${target} PROPERTIES
+    PREFIX "" OUTPUT_NAME "lib${name}" SUFFIX ".so.${version}" LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/simulator")
+  target_compile_options(${target} PRIVATE -O2 -ftree-vectorize -fno-sanitize=all -fcf-protection=none)
+  target_link_options(${target} PRIVATE -fno-sanitize=all LINKER:-z,nodelete LINKER:-z,defs LINKER:-Bsymbolic-functions)
+  target_link_libraries(${target} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+endfunction()
+
+file(GLOB driver_sources CONFIGURE_DEPENDS driver/*.cpp kernel/*.cpp)
+add_simulated_library(simulated_cuda cuda 1 ${driver_sources})
+set(kernel_dir "${CMAKE_CURRENT_SOURCE_DIR}/kernel")
+set_source_files_properties(kernel/host_kernel.cpp PROPERTIES
+  COMPILE_DEFINITIONS "KERNEL_DIR=\"${kernel_dir}\";KERNEL_COMPILER=\"${FUSE8_SIM_COMPILER}\""
+  OBJECT_DEPENDS "${kernel_dir}/intrinsics.hpp;${kernel_dir}/prelude.cuh")
+
+file(GLOB blas_sources CONFIGURE_DEPENDS blas/*.cpp)
+add_simulated_library(simulated_cublaslt cublasLt 13 ${blas_sources})
+target_link_libraries(simulated_cublaslt PRIVATE simulated_cuda)
+target_compile_definitions(simulated_cublaslt PRIVATE REAL_CUBLASLT="$<TARGET_FILE:CUDA::cublasLt>")
+
+add_custom_target(fuse8_simulator)
+add_dependencies(fuse8_simulator simulated_cuda simulated_cublaslt)
+
+# NVRTC opens its builtins by name alone, so they must be loaded already or on the search path.
+find_library(FUSE8_NVRTC_BUILTINS nvrtc-builtins HINTS "${CUDAToolkit_LIBRARY_DIR}" REQUIRED)
+file(GLOB simulator_test_sources CONFIGURE_DEPENDS tests/*.cpp)
+add_executable(fuse8_simulator_tests ${simulator_test_sources})
+target_link_options(fuse8_simulator_tests PRIVATE LINKER:--no-as-needed LINKER:--disable-new-dtags)
+target_link_libraries(fuse8_simulator_tests PRIVATE
+  simulated_cuda simulated_cublaslt "${CUDA_nvrtc_LIBRARY}" "${FUSE8_NVRTC_BUILTINS}" PkgConfig::CRITERION Threads::Threads)
+target_compile_definitions(fuse8_simulator_tests PRIVATE PTX_SOURCE="${CMAKE_CURRENT_SOURCE_DIR}/../../codegen/cuda/kernels/ptx.cuh")

@@ -1,0 +1,127 @@
+// The entry points of cuBLASLt that would need a GPU.
+#include <cstring>
+
+#include "tests/simulator/blas/problem.hpp"
+#include "tests/simulator/driver/stream.hpp"
+
+struct cublasLtContext {};
+
+namespace sim {
+namespace {
+
+// What the heuristic hides in a cublasLtMatmulAlgo_t, so that the GEMM can be held to it.
+struct Algorithm {
+    uint64_t signature;
+    Preference promised;
+};
+static_assert(sizeof(Algorithm) <= sizeof(cublasLtMatmulAlgo_t));
+
+// A real algorithm is a kernel. It serves other sizes, but not other types, transposes, epilogues or scale modes.
+uint64_t signature_of(const Problem &p) {
+    uint64_t signature = 1;
+    for (int trait : std::initializer_list<int>{p.a.type, p.b.type, p.c.type, p.d.type, p.transpose_a, p.transpose_b,
+                                                p.has_bias, p.fast_accumulation, p.a_scale.mode})
+        signature = signature << 6 | trait;
+    return signature;
+}
+
+// Like in_context, for cuBLASLt's statuses.
+template <class Body> cublasStatus_t with_handle(cublasLtHandle_t handle, Body body) {
+    std::lock_guard lock(device_lock());
+    if (!handles<cublasLtContext>().find(handle))
+        return refuse(CUBLAS_STATUS_NOT_INITIALIZED, "the cuBLASLt handle is not live");
+    return check_context() || sticky_error() ? CUBLAS_STATUS_EXECUTION_FAILED : body();
+}
+
+cublasStatus_t refuse_null() {
+    return refuse(CUBLAS_STATUS_INVALID_VALUE, "an argument is NULL or out of range");
+}
+
+cublasStatus_t submit_gemm(const Problem &problem, const cublasLtMatmulAlgo_t *algo, CUstream stream) {
+    Algorithm algorithm = {signature_of(problem), {}};
+    if (algo)
+        memcpy(&algorithm, algo, sizeof algorithm);
+    if (cublasStatus_t status = check_problem(problem))
+        return status;
+    if (algorithm.signature != signature_of(problem))
+        return refuse(CUBLAS_STATUS_NOT_SUPPORTED, "the algorithm was not chosen for this kind of problem");
+    if (cublasStatus_t status = check_operands(problem, algorithm.promised))
+        return status;
+    std::string name =
+        "GEMM " + std::to_string(problem.m()) + "x" + std::to_string(problem.n()) + "x" + std::to_string(problem.k());
+    auto run = [problem](Footprint *footprint) { run_gemm(problem, footprint); };
+    return submit(stream, {name, true, run}) ? CUBLAS_STATUS_EXECUTION_FAILED : CUBLAS_STATUS_SUCCESS;
+}
+
+} // namespace
+} // namespace sim
+
+using namespace sim;
+
+cublasStatus_t cublasLtCreate(cublasLtHandle_t *lightHandle) {
+    if (!lightHandle)
+        return refuse_null();
+    CUresult error = in_context([&] {
+        CUresult unsafe = check_unsafe_call();
+        if (!unsafe)
+            *lightHandle = handles<cublasLtContext>().add(std::make_shared<cublasLtContext>());
+        return unsafe;
+    });
+    return error ? CUBLAS_STATUS_NOT_INITIALIZED : CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtDestroy(cublasLtHandle_t lightHandle) {
+    std::lock_guard lock(device_lock());
+    if (!handles<cublasLtContext>().remove(lightHandle))
+        return refuse(CUBLAS_STATUS_NOT_INITIALIZED, "the cuBLASLt handle is not live");
+    return check_unsafe_call() ? CUBLAS_STATUS_EXECUTION_FAILED : CUBLAS_STATUS_SUCCESS;
+}
+
+// The real heuristic has two ways to find nothing, an error and an empty list. So has this one.
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t operationDesc,
+                                              cublasLtMatrixLayout_t Adesc, cublasLtMatrixLayout_t Bdesc,
+                                              cublasLtMatrixLayout_t Cdesc, cublasLtMatrixLayout_t Ddesc,
+                                              cublasLtMatmulPreference_t preference, int requestedAlgoCount,
+                                              cublasLtMatmulHeuristicResult_t heuristicResultsArray[],
+                                              int *returnAlgoCount) {
+    return with_handle(lightHandle, [&] {
+        if (!operationDesc || !Adesc || !Bdesc || !Cdesc || !Ddesc || !preference || requestedAlgoCount < 1 ||
+            !heuristicResultsArray || !returnAlgoCount)
+            return refuse_null();
+        *returnAlgoCount = 0;
+        for (int i = 0; i < requestedAlgoCount; i++)
+            heuristicResultsArray[i] = {{}, 0, CUBLAS_STATUS_NOT_SUPPORTED};
+        Problem problem = read_problem(operationDesc, Adesc, Bdesc, Cdesc, Ddesc);
+        if (cublasStatus_t status = check_problem(problem))
+            return status;
+        Algorithm algorithm = {signature_of(problem), read_preference(preference)}; // it uses all that it is offered
+        for (uint32_t alignment : algorithm.promised.alignments)
+            if (problem.has_fp8_inputs() && alignment < 16)
+                return refuse(CUBLAS_STATUS_SUCCESS, "no FP8 algorithm takes matrices aligned to less than 16 bytes");
+        heuristicResultsArray[0] = {{}, algorithm.promised.workspace_bytes, CUBLAS_STATUS_SUCCESS, 1};
+        memcpy(&heuristicResultsArray[0].algo, &algorithm, sizeof algorithm);
+        *returnAlgoCount = 1;
+        return CUBLAS_STATUS_SUCCESS;
+    });
+}
+
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t computeDesc, const void *alpha,
+                              const void *A, cublasLtMatrixLayout_t Adesc, const void *B, cublasLtMatrixLayout_t Bdesc,
+                              const void *beta, const void *C, cublasLtMatrixLayout_t Cdesc, void *D,
+                              cublasLtMatrixLayout_t Ddesc, const cublasLtMatmulAlgo_t *algo, void *workspace,
+                              size_t workspaceSizeInBytes, cudaStream_t stream) {
+    return with_handle(lightHandle, [&] {
+        if (!computeDesc || !alpha || !beta || !Adesc || !Bdesc || !Cdesc || !Ddesc)
+            return refuse_null();
+        Problem problem = read_problem(computeDesc, Adesc, Bdesc, Cdesc, Ddesc);
+        problem.a.address = address_of(A);
+        problem.b.address = address_of(B);
+        problem.c.address = address_of(C);
+        problem.d.address = address_of(D);
+        memcpy(&problem.alpha, alpha, sizeof(float));
+        memcpy(&problem.beta, beta, sizeof(float));
+        problem.workspace = address_of(workspace);
+        problem.workspace_bytes = workspaceSizeInBytes;
+        return submit_gemm(problem, algo, stream);
+    });
+}

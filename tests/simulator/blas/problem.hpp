@@ -1,0 +1,82 @@
+// A GEMM, as read out of cuBLASLt's descriptors.
+#pragma once
+
+#pragma GCC visibility push(default)
+#include <cublasLt.h>
+#pragma GCC visibility pop
+
+#include "tests/simulator/driver/footprint.hpp"
+
+namespace sim {
+
+inline bool is_fp8(cudaDataType type) {
+    return type == CUDA_R_8F_E4M3 || type == CUDA_R_8F_E5M2;
+}
+
+inline size_t size_of(cudaDataType type) {
+    return is_fp8(type) ? 1 : type == CUDA_R_32F ? 4 : 2;
+}
+
+// In column order.
+struct Matrix {
+    cudaDataType type;
+    int64_t rows, columns, ld;
+    Address address; // unknown to the heuristic
+};
+
+struct Scale {
+    Address address;
+    int32_t mode;
+};
+
+// D[m, n] = d_scale * (alpha * a_scale * b_scale * op(A)[m, k] * op(B)[k, n] + beta * c_scale * C + bias[m])
+struct Problem {
+    Matrix a, b, c, d;
+    bool transpose_a, transpose_b, has_bias, fast_accumulation;
+    Scale a_scale, b_scale, c_scale, d_scale;
+    Address bias, amax;
+    std::optional<cudaDataType> stated_bias_type;
+    const char *not_simulated; // a feature that it asks for and the simulator lacks
+
+    // Unknown to the heuristic.
+    float alpha, beta;
+    Address workspace;
+    size_t workspace_bytes;
+
+    int64_t m() const {
+        return d.rows;
+    }
+    int64_t n() const {
+        return d.columns;
+    }
+    int64_t k() const {
+        return transpose_a ? a.rows : a.columns;
+    }
+    bool has_fp8_inputs() const {
+        return is_fp8(a.type) || is_fp8(b.type);
+    }
+    cudaDataType bias_type() const {
+        return stated_bias_type.value_or(d.type);
+    }
+};
+
+// What the caller of the heuristic promises to the algorithm.
+struct Preference {
+    uint64_t workspace_bytes;
+    uint32_t alignments[4]; // of A, B, C and D
+};
+
+// descriptors.cpp
+Problem read_problem(cublasLtMatmulDesc_t operation, cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
+                     cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d);
+Preference read_preference(cublasLtMatmulPreference_t preference);
+
+// rules.cpp
+cublasStatus_t refuse(cublasStatus_t status, const char *why);
+cublasStatus_t check_problem(const Problem &problem);
+cublasStatus_t check_operands(const Problem &problem, const Preference &promised);
+
+// gemm.cpp
+void run_gemm(const Problem &problem, Footprint *footprint);
+
+} // namespace sim

@@ -1,0 +1,138 @@
+// What cuBLASLt refuses. Where its manual and the frameworks that call it disagree, the stricter rule is here.
+#include <tuple>
+
+#include "tests/simulator/blas/problem.hpp"
+
+namespace sim {
+namespace {
+
+constexpr cudaDataType F32 = CUDA_R_32F, F16 = CUDA_R_16F, BF16 = CUDA_R_16BF;
+constexpr cudaDataType E4M3 = CUDA_R_8F_E4M3, E5M2 = CUDA_R_8F_E5M2;
+constexpr int32_t SCALAR = CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F, OUTER = CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
+
+// Each of these returns the rule that is broken, or null.
+
+const char *shape_mistake(const Problem &p) {
+    for (const Matrix *matrix : {&p.a, &p.b, &p.c, &p.d})
+        if (matrix->rows <= 0 || matrix->columns <= 0 || matrix->ld < matrix->rows)
+            return "a matrix is empty, or its leading dimension is less than its rows";
+    auto is = [](const Matrix &matrix, bool transposed, int64_t rows, int64_t columns) {
+        return matrix.rows == (transposed ? columns : rows) && matrix.columns == (transposed ? rows : columns);
+    };
+    if (!is(p.a, p.transpose_a, p.m(), p.k()) || !is(p.b, p.transpose_b, p.k(), p.n()) || !is(p.c, false, p.m(), p.n()))
+        return "the shapes of the matrices do not agree";
+    return nullptr;
+}
+
+const char *pointer_mistake(const Problem &p) {
+    if (p.bias && !p.has_bias)
+        return "a bias pointer without the bias epilogue";
+    if (p.has_bias && !p.bias)
+        return "the bias epilogue without a bias pointer, which the heuristic needs too";
+    if (!p.has_fp8_inputs() && (p.a_scale.address || p.b_scale.address || p.c_scale.address || p.a_scale.mode))
+        return "a scale on a GEMM that is not FP8";
+    if (!is_fp8(p.d.type) && (p.d_scale.address || p.amax))
+        return "a scale or an amax for a D that is not FP8";
+    for (Scale scale : {p.a_scale, p.b_scale, p.c_scale, p.d_scale}) {
+        if (scale.mode != SCALAR && !scale.address)
+            return "a scale mode other than scalar without its pointer";
+        if (scale.address % (scale.mode == SCALAR ? 4 : 16))
+            return "a scale pointer is misaligned";
+    }
+    if (p.amax % 4 || p.bias % (p.has_fp8_inputs() ? 16 : size_of(p.bias_type())))
+        return "the bias or the amax is misaligned";
+    return nullptr;
+}
+
+const char *scale_mode_mistake(const Problem &p) {
+    if (p.a_scale.mode != p.b_scale.mode)
+        return "different scale modes for A and B";
+    if ((p.a_scale.mode != SCALAR && p.a_scale.mode != OUTER) || p.c_scale.mode != SCALAR || p.d_scale.mode != SCALAR)
+        return "block scale modes are not simulated";
+    if (p.a_scale.mode == OUTER && (architecture() != 90 || is_fp8(p.d.type)))
+        return "vectors of scales need sm_90, and a D that is not FP8";
+    return nullptr;
+}
+
+const char *wide_mistake(const Problem &p) {
+    if (p.a.type != p.b.type || (p.a.type != F32 && p.a.type != F16 && p.a.type != BF16))
+        return "A and B must have the same type, of F32, F16 and BF16";
+    if (p.c.type != p.d.type || (p.d.type != p.a.type && p.d.type != F32))
+        return "C and D must both have the type of the inputs, or both F32";
+    if (p.has_bias && p.bias_type() != p.d.type)
+        return "the bias must have the type of D";
+    return p.fast_accumulation ? "fast accumulation on a GEMM that is not FP8" : nullptr;
+}
+
+const char *fp8_type_mistake(const Problem &p) {
+    if (architecture() < 89)
+        return "FP8 needs sm_89 or later";
+    if (!is_fp8(p.a.type) || !is_fp8(p.b.type) || (p.a.type == E5M2 && p.b.type == E5M2))
+        return "both inputs must be FP8, and at least one E4M3";
+    bool c_has_16_bits = p.c.type == F16 || p.c.type == BF16;
+    if (is_fp8(p.d.type) ? !c_has_16_bits : p.c.type != p.d.type || (!c_has_16_bits && p.c.type != F32))
+        return "C must be F32, F16 or BF16 like D, or have 16 bits if D is FP8";
+    if (p.d.type == E5M2 && p.a.type == E4M3 && p.b.type == E4M3)
+        return "an E5M2 result needs an E5M2 input";
+    if (p.has_bias && p.bias_type() != (p.c.type == F16 ? F16 : BF16))
+        return "the bias of an FP8 GEMM must be stated to be BF16, or F16 if C is";
+    return nullptr;
+}
+
+const char *fp8_layout_mistake(const Problem &p) {
+    if (architecture() != 100 && (!p.transpose_a || p.transpose_b))
+        return "on this chip an FP8 GEMM must be TN";
+    if (p.m() % 16 || p.k() % 16 || p.b.rows % 16)
+        return "an FP8 GEMM needs m, k and the rows of B to be multiples of 16";
+    for (const Matrix *matrix : {&p.a, &p.b, &p.c, &p.d})
+        if (matrix->ld * size_of(matrix->type) % 16)
+            return "an FP8 GEMM needs leading dimensions that are multiples of 16 bytes";
+    return nullptr;
+}
+
+const char *support_mistake(const Problem &p) {
+    if (const char *why = p.not_simulated ? p.not_simulated : scale_mode_mistake(p))
+        return why;
+    if (!p.has_fp8_inputs())
+        return wide_mistake(p);
+    const char *why = fp8_type_mistake(p);
+    return why ? why : fp8_layout_mistake(p);
+}
+
+} // namespace
+
+cublasStatus_t refuse(cublasStatus_t status, const char *why) {
+    note_refusal(why);
+    return status;
+}
+
+cublasStatus_t check_problem(const Problem &problem) {
+    if (const char *why = shape_mistake(problem))
+        return refuse(CUBLAS_STATUS_INVALID_VALUE, why);
+    if (const char *why = support_mistake(problem))
+        return refuse(CUBLAS_STATUS_NOT_SUPPORTED, why);
+    if (const char *why = pointer_mistake(problem))
+        return refuse(CUBLAS_STATUS_INVALID_VALUE, why);
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t check_operands(const Problem &problem, const Preference &promised) {
+    const auto &[a, b, c, d] = std::tie(problem.a, problem.b, problem.c, problem.d);
+    if (!a.address || !b.address || !d.address || (!c.address && problem.beta != 0))
+        return refuse(CUBLAS_STATUS_INVALID_VALUE, "a matrix is NULL");
+    if (c.address == d.address && (c.type != d.type || c.ld != d.ld))
+        return refuse(CUBLAS_STATUS_INVALID_VALUE, "in place, C and D must have the same layout");
+    if (problem.workspace % 256 || (!problem.workspace && problem.workspace_bytes))
+        return refuse(CUBLAS_STATUS_INVALID_VALUE, "the workspace is NULL or not aligned to 256 bytes");
+    if (problem.workspace_bytes < promised.workspace_bytes)
+        return refuse(CUBLAS_STATUS_INVALID_VALUE, "the workspace is smaller than the algorithm needs");
+    const uint32_t *alignment = promised.alignments;
+    for (const Matrix *matrix : {&a, &b, &c, &d}) {
+        size_t needed = problem.has_fp8_inputs() ? 16 : size_of(matrix->type);
+        if (matrix->address % std::max<size_t>(needed, *alignment++))
+            return refuse(CUBLAS_STATUS_NOT_SUPPORTED, "a matrix is less aligned than its type or the preference says");
+    }
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+} // namespace sim

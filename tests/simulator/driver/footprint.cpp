@@ -1,0 +1,55 @@
+#include "tests/simulator/driver/footprint.hpp"
+
+#include <algorithm>
+
+namespace sim {
+
+void ByteSet::add(Address begin, size_t size) {
+    if (!ranges.empty() && ranges.back().end == begin)
+        ranges.back().end += size;
+    else if (size)
+        ranges.push_back({begin, begin + size});
+}
+
+void ByteSet::sort() {
+    std::sort(ranges.begin(), ranges.end(), [](Range a, Range b) { return a.begin < b.begin; });
+    size_t kept = 0;
+    for (Range range : ranges) {
+        if (kept && range.begin <= ranges[kept - 1].end)
+            ranges[kept - 1].end = std::max(ranges[kept - 1].end, range.end);
+        else
+            ranges[kept++] = range;
+    }
+    ranges.resize(kept);
+}
+
+std::optional<Address> ByteSet::first_in_common(const ByteSet &other) const {
+    auto ends_by = [](Range range, Address address) { return range.end <= address; };
+    auto mine = ranges.begin(), theirs = other.ranges.begin();
+    while (mine != ranges.end() && theirs != other.ranges.end()) {
+        if (mine->end <= theirs->begin)
+            mine = std::lower_bound(mine, ranges.end(), theirs->begin, ends_by);
+        else if (theirs->end <= mine->begin)
+            theirs = std::lower_bound(theirs, other.ranges.end(), mine->begin, ends_by);
+        else
+            return std::max(mine->begin, theirs->begin);
+    }
+    return std::nullopt;
+}
+
+void Footprint::sort() {
+    for (ByteSet *set : {&reads, &writes, &atomics})
+        set->sort();
+}
+
+std::optional<Address> Footprint::conflict_with(const Footprint &other) const {
+    for (const ByteSet *mine : {&reads, &writes, &atomics})
+        for (const ByteSet *theirs : {&other.reads, &other.writes, &other.atomics}) {
+            bool commute = (mine == &reads && theirs == &other.reads) || (mine == &atomics && theirs == &other.atomics);
+            if (auto address = commute ? std::nullopt : mine->first_in_common(*theirs))
+                return address;
+        }
+    return std::nullopt;
+}
+
+} // namespace sim

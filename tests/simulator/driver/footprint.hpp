@@ -1,0 +1,38 @@
+// The exact bytes that one piece of work touched, by which races between the nodes of a graph are judged.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "tests/simulator/driver/device.hpp"
+
+namespace sim {
+
+struct Range {
+    Address begin, end;
+
+    bool holds(Address address, size_t size) const {
+        return address >= begin && address <= end && size <= end - address;
+    }
+};
+
+class SIM_EXPORT ByteSet {
+  public:
+    void add(Address begin, size_t size);
+    // Call after the last addition and before any comparison.
+    void sort();
+    std::optional<Address> first_in_common(const ByteSet &other) const;
+
+  private:
+    std::vector<Range> ranges;
+};
+
+struct Footprint {
+    ByteSet reads, writes, atomics;
+
+    void sort();
+    // A byte for which the order of the two pieces of work matters.
+    std::optional<Address> conflict_with(const Footprint &other) const;
+};
+
+} // namespace sim

@@ -1,0 +1,120 @@
+#include "tests/simulator/driver/graph.hpp"
+
+#include "tests/simulator/driver/memory.hpp"
+
+namespace sim {
+namespace {
+
+struct Executable {
+    Graph graph;
+    std::vector<bool> may_overlap; // for each node, whether some other has no path to it or from it
+};
+
+std::vector<bool> find_overlapping(const Graph &graph) {
+    std::vector<bool> may_overlap(graph.size());
+    for (size_t later = 0; later < graph.size(); later++)
+        for (size_t earlier = 0; earlier < later; earlier++)
+            if (!graph[later].ancestors.contains(earlier))
+                may_overlap[earlier] = may_overlap[later] = true;
+    return may_overlap;
+}
+
+void check_for_races(const Graph &graph, const std::vector<Footprint> &footprints, size_t node) {
+    for (size_t earlier = 0; earlier < node; earlier++) {
+        if (graph[node].ancestors.contains(earlier))
+            continue;
+        if (std::optional<Address> address = footprints[node].conflict_with(footprints[earlier]))
+            return report_violation(
+                CUDA_ERROR_LAUNCH_FAILED, "graph nodes %zu (%s) and %zu (%s) race at %s: no path joins them", earlier,
+                graph[earlier].work.name.c_str(), node, graph[node].work.name.c_str(), locate(*address).text);
+    }
+}
+
+void run(const Executable &executable) {
+    const Graph &graph = executable.graph;
+    std::vector<Footprint> footprints(graph.size());
+    for (size_t node = 0; node < graph.size() && !sticky_error(); node++) {
+        graph[node].work.run(executable.may_overlap[node] ? &footprints[node] : nullptr);
+        if (executable.may_overlap[node]) {
+            footprints[node].sort();
+            check_for_races(graph, footprints, node);
+        }
+    }
+}
+
+template <class T> CUresult destroy(const void *handle) {
+    if (!handles<T>().remove(handle))
+        return refuse(CUDA_ERROR_INVALID_VALUE, "the handle is not that of a live graph");
+    counts.live_graphs--;
+    return CUDA_SUCCESS;
+}
+
+} // namespace
+
+void NodeSet::insert(size_t node) {
+    words.resize(std::max(words.size(), node / 64 + 1));
+    words[node / 64] |= uint64_t{1} << node % 64;
+}
+
+void NodeSet::merge(const NodeSet &other) {
+    words.resize(std::max(words.size(), other.words.size()));
+    for (size_t i = 0; i < other.words.size(); i++)
+        words[i] |= other.words[i];
+}
+
+bool NodeSet::contains(size_t node) const {
+    return node / 64 < words.size() && words[node / 64] >> node % 64 & 1;
+}
+
+size_t NodeSet::size() const {
+    size_t count = 0;
+    for (uint64_t word : words)
+        count += __builtin_popcountll(word);
+    return count;
+}
+
+CUgraph publish(Graph graph) {
+    counts.live_graphs++;
+    return reinterpret_cast<CUgraph>(handles<Graph>().add(std::make_shared<Graph>(std::move(graph))));
+}
+
+} // namespace sim
+
+using namespace sim;
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *phGraphExec, CUgraph hGraph, unsigned long long flags) {
+    return in_context([&] {
+        std::shared_ptr<Graph> graph = handles<Graph>().find(hGraph);
+        if (!phGraphExec || !graph)
+            return refuse_argument();
+        if (flags)
+            return refuse(CUDA_ERROR_NOT_SUPPORTED, "instantiation flags are not simulated");
+        auto executable = std::make_shared<Executable>(Executable{*graph, find_overlapping(*graph)});
+        *phGraphExec = reinterpret_cast<CUgraphExec>(handles<Executable>().add(executable));
+        counts.graph_instantiations++;
+        counts.live_graphs++;
+        return CUDA_SUCCESS;
+    });
+}
+
+CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream) {
+    return in_context([&] {
+        std::shared_ptr<Executable> executable = handles<Executable>().find(hGraphExec);
+        if (CUresult error = executable ? check_not_capturing(hStream) : refuse_argument())
+            return error;
+        counts.graph_launches++;
+        run(*executable);
+        return CUDA_SUCCESS;
+    });
+}
+
+CUresult cuGraphDestroy(CUgraph hGraph) {
+    return releasing([&] { return destroy<Graph>(hGraph); });
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec hGraphExec) {
+    return releasing([&] {
+        CUresult error = check_unsafe_call();
+        return error ? error : destroy<Executable>(hGraphExec);
+    });
+}

@@ -1,0 +1,108 @@
+// Modules and kernel launches.
+#include "tests/simulator/driver/stream.hpp"
+#include "tests/simulator/kernel/cubin.hpp"
+#include "tests/simulator/kernel/grid.hpp"
+
+namespace sim {
+namespace {
+
+// A module holds one kernel, so its handle serves for the function too.
+struct Module {
+    std::unique_ptr<HostKernel> kernel; // null once unloaded
+    unsigned max_threads;
+};
+
+// A CUBIN runs on its own chip, and on later ones of the same major version.
+bool runs_here(int compiled_for) {
+    return compiled_for / 10 == architecture() / 10 && compiled_for <= architecture();
+}
+
+CUresult check_shape(const Module &module, Dim3 grid, Dim3 block) {
+    if (!grid.x || !grid.y || !grid.z || !block.x || !block.y || !block.z)
+        return refuse(CUDA_ERROR_INVALID_VALUE, "the grid or the block is empty");
+    if (grid.x > INT32_MAX || grid.y > 65535 || grid.z > 65535)
+        return refuse(CUDA_ERROR_INVALID_VALUE, "the grid is too large");
+    if (block.y != 1 || block.z != 1)
+        return refuse(CUDA_ERROR_NOT_SUPPORTED, "blocks of several dimensions are not simulated");
+    if (block.x > std::min(module.max_threads, MAX_THREADS))
+        return refuse(CUDA_ERROR_INVALID_VALUE, "the block exceeds the device's or the kernel's launch bounds");
+    return CUDA_SUCCESS;
+}
+
+Work launch(const std::shared_ptr<Module> &module, Dim3 grid, unsigned threads, const void *argument) {
+    const char *bytes = static_cast<const char *>(argument);
+    std::vector<char> copy(bytes, bytes + module->kernel->argument_bytes);
+    std::string name = module->kernel->name;
+    auto run = [=](Footprint *footprint) {
+        if (module->kernel)
+            run_grid(*module->kernel, grid, threads, copy.data(), footprint);
+        else
+            report_violation(CUDA_ERROR_LAUNCH_FAILED, "kernel %s: its module was unloaded", name.c_str());
+    };
+    return {"kernel " + name, true, run};
+}
+
+} // namespace
+} // namespace sim
+
+using namespace sim;
+
+CUresult cuModuleLoadData(CUmodule *module, const void *image) {
+    if (CUresult error = in_context([&] { return module && image ? check_unsafe_call() : refuse_argument(); }))
+        return error;
+    std::optional<Cubin> cubin = read_cubin(image);
+    if (!cubin)
+        return refuse(CUDA_ERROR_INVALID_IMAGE, "the image is not a CUBIN of one kernel followed by its source");
+    if (!runs_here(cubin->architecture))
+        return refuse(CUDA_ERROR_NO_BINARY_FOR_GPU, "the CUBIN is for another chip");
+    // Outside the lock, so that threads compile side by side.
+    std::unique_ptr<HostKernel> kernel = HostKernel::load(cubin->kernel, cubin->source);
+    if (!kernel)
+        return refuse(CUDA_ERROR_INVALID_SOURCE, "the source does not compile for the host");
+    return in_context([&] {
+        auto loaded = std::make_shared<Module>(Module{std::move(kernel), cubin->max_threads});
+        *module = reinterpret_cast<CUmodule>(handles<Module>().add(loaded));
+        return CUDA_SUCCESS;
+    });
+}
+
+CUresult cuModuleUnload(CUmodule hmod) {
+    return releasing([&] {
+        std::shared_ptr<Module> module = handles<Module>().find(hmod);
+        if (CUresult error = module ? check_unsafe_call() : refuse_handle())
+            return error;
+        module->kernel.reset();
+        handles<Module>().remove(hmod);
+        return CUDA_SUCCESS;
+    });
+}
+
+CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name) {
+    return in_context([&] {
+        std::shared_ptr<Module> module = handles<Module>().find(hmod);
+        if (!module)
+            return refuse_handle();
+        if (!hfunc || !name)
+            return refuse_argument();
+        if (module->kernel->name != name)
+            return refuse(CUDA_ERROR_NOT_FOUND, "the module has no kernel of that name");
+        *hfunc = reinterpret_cast<CUfunction>(hmod);
+        return CUDA_SUCCESS;
+    });
+}
+
+CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsigned gridDimZ, unsigned blockDimX,
+                        unsigned blockDimY, unsigned blockDimZ, unsigned sharedMemBytes, CUstream hStream,
+                        void **kernelParams, void **extra) {
+    return in_context([&] {
+        std::shared_ptr<Module> module = handles<Module>().find(f);
+        Dim3 grid = {gridDimX, gridDimY, gridDimZ};
+        if (CUresult error = module ? check_shape(*module, grid, {blockDimX, blockDimY, blockDimZ}) : refuse_handle())
+            return error;
+        if (sharedMemBytes || extra)
+            return refuse(CUDA_ERROR_NOT_SUPPORTED, "dynamic shared memory and packed arguments are not simulated");
+        if (!kernelParams || !kernelParams[0])
+            return refuse_argument();
+        return submit(hStream, launch(module, grid, blockDimX, kernelParams[0]));
+    });
+}

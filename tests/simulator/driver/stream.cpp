@@ -1,0 +1,280 @@
+#include "tests/simulator/driver/stream.hpp"
+
+#include <algorithm>
+#include <thread>
+
+#include "tests/simulator/driver/graph.hpp"
+
+namespace sim {
+namespace {
+
+struct Capture {
+    CUstream origin;
+    CUstreamCaptureMode mode;
+    std::thread::id thread = std::this_thread::get_id();
+    bool has_blocking_stream = false, spoiled = false, ended = false;
+    Graph graph;
+};
+
+// Where a stream or an event stands in a capture.
+struct Position {
+    std::shared_ptr<Capture> capture;
+    NodeSet after;
+
+    Capture *open_capture() const {
+        return capture && !capture->ended ? capture.get() : nullptr;
+    }
+};
+
+struct Stream : Position {
+    bool blocking = false;
+};
+
+struct Event : Position {
+    bool recorded = false;
+};
+
+std::vector<std::shared_ptr<Capture>> &open_captures() {
+    return immortal<std::vector<std::shared_ptr<Capture>>>();
+}
+
+CUresult spoil(Capture &capture, CUresult error, const char *why) {
+    capture.spoiled = true;
+    return refuse(error, why);
+}
+
+CUresult refuse_spoiled() {
+    return refuse(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "an earlier error spoiled the capture");
+}
+
+bool is_legacy(CUstream handle) {
+    return !handle || handle == CU_STREAM_LEGACY;
+}
+
+// The legacy stream waits for every blocking stream, which it cannot do for one that is capturing.
+Capture *capture_blocking_legacy() {
+    for (auto &capture : open_captures())
+        if (capture->has_blocking_stream)
+            return capture.get();
+    return nullptr;
+}
+
+template <class Body> CUresult using_stream(CUstream handle, Body body) {
+    if (is_legacy(handle)) {
+        if (Capture *capture = capture_blocking_legacy())
+            return spoil(*capture, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
+                         "the legacy stream is used while a blocking stream captures");
+        Stream legacy;
+        return body(legacy);
+    }
+    std::shared_ptr<Stream> stream = handles<Stream>().find(handle);
+    if (!stream)
+        return refuse_handle();
+    return stream->open_capture() && stream->capture->spoiled ? refuse_spoiled() : body(*stream);
+}
+
+void enter(Stream &stream, const std::shared_ptr<Capture> &capture) {
+    stream.capture = capture;
+    stream.after = {};
+    capture->has_blocking_stream |= stream.blocking;
+}
+
+void close(const std::shared_ptr<Capture> &capture) {
+    capture->ended = true;
+    open_captures().erase(std::find(open_captures().begin(), open_captures().end(), capture));
+}
+
+CUresult wait(Stream &stream, bool legacy, const Event &event) {
+    Capture *mine = stream.open_capture(), *theirs = event.open_capture();
+    if (event.capture && !theirs)
+        return refuse(CUDA_ERROR_INVALID_VALUE, "waiting for an event of a capture that has ended");
+    if (mine && !theirs && event.recorded)
+        return spoil(*mine, CUDA_ERROR_STREAM_CAPTURE_ISOLATION, "a capture waits for work outside it");
+    if (!theirs)
+        return CUDA_SUCCESS;
+    if (theirs->spoiled)
+        return refuse_spoiled();
+    if (legacy)
+        return spoil(*theirs, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, "the legacy stream waits for a captured event");
+    if (mine && mine != theirs) {
+        theirs->spoiled = true;
+        return spoil(*mine, CUDA_ERROR_STREAM_CAPTURE_MERGE, "a capture waits for an event of another");
+    }
+    if (!mine)
+        enter(stream, event.capture);
+    stream.after.merge(event.after);
+    return CUDA_SUCCESS;
+}
+
+CUresult end_capture(Stream &stream, CUstream handle, CUgraph &graph) {
+    if (!stream.open_capture())
+        return refuse(CUDA_ERROR_ILLEGAL_STATE, "the stream is not capturing");
+    Capture &capture = *stream.capture;
+    if (capture.origin != handle)
+        return spoil(capture, CUDA_ERROR_STREAM_CAPTURE_UNMATCHED, "a capture must end on the stream that began it");
+    close(stream.capture);
+    Graph captured = std::move(capture.graph);
+    if (capture.mode != CU_STREAM_CAPTURE_MODE_RELAXED && capture.thread != std::this_thread::get_id())
+        return refuse(CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD, "a capture must end on the thread that began it");
+    if (capture.spoiled)
+        return refuse_spoiled();
+    if (stream.after.size() != captured.size())
+        return refuse(CUDA_ERROR_STREAM_CAPTURE_UNJOINED, "a forked stream was not joined to the capture's origin");
+    graph = publish(std::move(captured));
+    return CUDA_SUCCESS;
+}
+
+} // namespace
+
+CUresult submit(CUstream stream, Work work) {
+    return using_stream(stream, [&](Stream &target) {
+        if (Capture *capture = target.open_capture()) {
+            capture->graph.push_back({std::move(work), target.after});
+            target.after.insert(capture->graph.size() - 1);
+        } else {
+            counts.direct_launches += work.is_launch;
+            work.run(nullptr);
+        }
+        return CUDA_SUCCESS; // as on a GPU, a fault shows only in later calls
+    });
+}
+
+CUresult check_not_capturing(CUstream stream) {
+    return using_stream(stream, [](Stream &target) {
+        Capture *capture = target.open_capture();
+        return capture ? spoil(*capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "the stream is capturing")
+                       : CUDA_SUCCESS;
+    });
+}
+
+CUresult check_unsafe_call() {
+    CUresult result = CUDA_SUCCESS;
+    for (auto &capture : open_captures())
+        if (capture->mode == CU_STREAM_CAPTURE_MODE_GLOBAL ||
+            (capture->mode == CU_STREAM_CAPTURE_MODE_THREAD_LOCAL && capture->thread == std::this_thread::get_id()))
+            result = spoil(*capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+                           "a call that may synchronise the device is made during a capture");
+    return result;
+}
+
+} // namespace sim
+
+using namespace sim;
+
+CUresult cuStreamCreate(CUstream *phStream, unsigned Flags) {
+    return in_context([&] {
+        if (!phStream || Flags > CU_STREAM_NON_BLOCKING)
+            return refuse_argument();
+        Stream *stream = handles<Stream>().add(std::make_shared<Stream>());
+        stream->blocking = Flags != CU_STREAM_NON_BLOCKING;
+        *phStream = reinterpret_cast<CUstream>(stream);
+        return CUDA_SUCCESS;
+    });
+}
+
+CUresult cuStreamDestroy_v2(CUstream hStream) {
+    return releasing([&] {
+        std::shared_ptr<Stream> stream = handles<Stream>().find(hStream);
+        if (stream && stream->open_capture() && stream->capture->origin == hStream)
+            close(stream->capture);
+        return handles<Stream>().remove(hStream) ? CUDA_SUCCESS : refuse_handle();
+    });
+}
+
+CUresult cuStreamSynchronize(CUstream hStream) {
+    return in_context([&] {
+        counts.synchronizations++;
+        CUresult error = check_not_capturing(hStream);
+        return error ? error : check_unsafe_call();
+    });
+}
+
+CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned Flags) {
+    return in_context([&] {
+        std::shared_ptr<Event> event = handles<Event>().find(hEvent);
+        if (!event)
+            return refuse_handle();
+        if (Flags)
+            return refuse(CUDA_ERROR_NOT_SUPPORTED, "external waits are not simulated");
+        return using_stream(hStream, [&](Stream &stream) { return wait(stream, is_legacy(hStream), *event); });
+    });
+}
+
+CUresult cuStreamIsCapturing(CUstream hStream, CUstreamCaptureStatus *captureStatus) {
+    return in_context([&] {
+        if (!captureStatus)
+            return refuse_argument();
+        *captureStatus = CU_STREAM_CAPTURE_STATUS_NONE;
+        if (is_legacy(hStream))
+            return capture_blocking_legacy() ? refuse(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, "a blocking stream captures")
+                                             : CUDA_SUCCESS;
+        std::shared_ptr<Stream> stream = handles<Stream>().find(hStream);
+        if (!stream)
+            return refuse_handle();
+        if (Capture *capture = stream->open_capture())
+            *captureStatus = capture->spoiled ? CU_STREAM_CAPTURE_STATUS_INVALIDATED : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+        return CUDA_SUCCESS;
+    });
+}
+
+CUresult cuStreamBeginCapture_v2(CUstream hStream, CUstreamCaptureMode mode) {
+    return in_context([&] {
+        if (is_legacy(hStream))
+            return refuse(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "the legacy stream cannot capture");
+        if (mode > CU_STREAM_CAPTURE_MODE_RELAXED)
+            return refuse_argument();
+        return using_stream(hStream, [&](Stream &stream) {
+            if (stream.open_capture())
+                return refuse(CUDA_ERROR_ILLEGAL_STATE, "the stream is already capturing");
+            open_captures().push_back(std::make_shared<Capture>(Capture{hStream, mode}));
+            enter(stream, open_captures().back());
+            return CUDA_SUCCESS;
+        });
+    });
+}
+
+CUresult cuStreamEndCapture(CUstream hStream, CUgraph *phGraph) {
+    return releasing([&] {
+        if (!phGraph)
+            return refuse_argument();
+        *phGraph = nullptr;
+        std::shared_ptr<Stream> stream = handles<Stream>().find(hStream);
+        return stream ? end_capture(*stream, hStream, *phGraph) : refuse_handle();
+    });
+}
+
+CUresult cuEventCreate(CUevent *phEvent, unsigned Flags) {
+    return in_context([&] {
+        if (!phEvent || Flags > (CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING))
+            return refuse_argument();
+        *phEvent = reinterpret_cast<CUevent>(handles<Event>().add(std::make_shared<Event>()));
+        return CUDA_SUCCESS;
+    });
+}
+
+CUresult cuEventDestroy_v2(CUevent hEvent) {
+    return releasing([&] { return handles<Event>().remove(hEvent) ? CUDA_SUCCESS : refuse_handle(); });
+}
+
+CUresult cuEventRecord(CUevent hEvent, CUstream hStream) {
+    return in_context([&] {
+        std::shared_ptr<Event> event = handles<Event>().find(hEvent);
+        if (!event)
+            return refuse_handle();
+        return using_stream(hStream, [&](Stream &stream) {
+            *event = {stream.open_capture() ? static_cast<Position &>(stream) : Position(), true};
+            return CUDA_SUCCESS;
+        });
+    });
+}
+
+CUresult cuEventQuery(CUevent hEvent) {
+    return in_context([&] {
+        std::shared_ptr<Event> event = handles<Event>().find(hEvent);
+        if (!event)
+            return refuse_handle();
+        if (event->capture)
+            return spoil(*event->capture, CUDA_ERROR_CAPTURED_EVENT, "querying an event last recorded in a capture");
+        return check_unsafe_call();
+    });
+}

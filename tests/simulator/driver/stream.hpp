@@ -1,0 +1,26 @@
+// Streams, events and capture. Work that is not captured runs at once, so there is never anything to wait for.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "tests/simulator/driver/footprint.hpp"
+
+namespace sim {
+
+struct Work {
+    std::string name;
+    bool is_launch;                       // a kernel or a GEMM
+    std::function<void(Footprint *)> run; // fills in the footprint, if it is given one
+};
+
+// Runs the work, or adds it to the stream's capture.
+SIM_EXPORT CUresult submit(CUstream stream, Work work);
+
+// For a call that no capture can hold. If the stream is capturing, this spoils the capture.
+CUresult check_not_capturing(CUstream stream);
+
+// For a call that may synchronise the device, as allocation does. This spoils the captures that forbid it.
+SIM_EXPORT CUresult check_unsafe_call();
+
+} // namespace sim

@@ -1,0 +1,39 @@
+// What a kernel compiled for the host calls in the simulator. It precedes every kernel, so it includes nothing.
+#ifndef FUSE8_SIM_INTRINSICS
+#define FUSE8_SIM_INTRINSICS
+
+namespace sim {
+
+struct Dim3 {
+    unsigned x, y, z;
+};
+
+struct Coordinates {
+    Dim3 thread, block, block_size, grid_size;
+};
+
+// Passed by value, so that a kernel's fragments need no address and their accesses no check.
+using Registers = unsigned __attribute__((vector_size(16)));
+
+// `line` tells one barrier from another. An address would not, because the compiler may duplicate a call.
+#pragma GCC visibility push(default)
+void sync_block(int line);
+void sync_warp(unsigned mask, int line);
+unsigned shuffle(unsigned mask, unsigned value, unsigned source_lane, int line);
+Registers load_matrices(const void *row, bool transposed, int line);
+Registers multiply_matrices(Registers c, Registers a, unsigned b0, unsigned b1, bool f16, int line);
+
+int atomic_max(int *address, int value);
+unsigned atomic_or(unsigned *address, unsigned value);
+int atomic_compare_and_swap(int *address, int expected, int value);
+
+__attribute__((const)) unsigned short to_e4m3x2(float low, float high);
+__attribute__((const)) unsigned short to_e5m2x2(float low, float high);
+__attribute__((const)) unsigned to_bf16x2(float low, float high);
+__attribute__((const)) unsigned to_f16x2(float low, float high);
+__attribute__((const)) float from_f16(unsigned short bits);
+#pragma GCC visibility pop
+
+} // namespace sim
+
+#endif

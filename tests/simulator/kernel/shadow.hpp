@@ -1,0 +1,26 @@
+// Remembers who last read and wrote each byte during a launch, and traps an access that is illegal or races.
+#pragma once
+
+#include "tests/simulator/kernel/host_kernel.hpp"
+
+namespace sim::shadow {
+
+void begin_launch(const HostKernel &kernel);
+void end_launch(Footprint *footprint);
+
+void begin_block();
+void pass_block_barrier();
+void pass_warp_barrier(unsigned warp);
+void enter_thread(unsigned thread);
+
+// Whether the launch has passed more barriers than can be told apart.
+bool is_exhausted();
+
+bool is_shared(Address address);
+
+// Accesses by the running thread. Size is 1, 2, 4, 8 or 16.
+template <size_t Size> void read(Address address);
+template <size_t Size> void write(Address address);
+void update_atomically(Address word);
+
+} // namespace sim::shadow

@@ -1,0 +1,25 @@
+/* What the simulated libcuda.so.1 offers to tests, besides the driver's own entry points. */
+#pragma once
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+/* What went wrong while work ran on the device, or NULL. From then on, every call that needs a context fails. */
+const char *fuse8_sim_last_violation(void);
+
+/* Why the driver or cuBLASLt last refused a call, or NULL. Set FUSE8_SIM_VERBOSE to have each refusal printed. */
+const char *fuse8_sim_last_refusal(void);
+
+/* Forgets both, which makes the device usable again. The counts stay. */
+void fuse8_sim_reset(void);
+
+/* One of "graph_launches", "graph_instantiations", "live_graphs" (executable or not), "direct_launches" (kernels and
+ * GEMMs outside a graph), "live_allocations" (on the device, or pinned) and "synchronizations". Otherwise -1. */
+long fuse8_sim_count(const char *what);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif

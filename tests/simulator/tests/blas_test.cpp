@@ -1,0 +1,224 @@
+// The simulated cuBLASLt: its results, its refusals and its place in graphs.
+#include <cublasLt.h>
+
+#include "tests/simulator/formats.hpp"
+#include "tests/simulator/tests/support.hpp"
+
+namespace {
+
+constexpr cudaDataType F32 = CUDA_R_32F, BF16 = CUDA_R_16BF, E4M3 = CUDA_R_8F_E4M3, E5M2 = CUDA_R_8F_E5M2;
+constexpr size_t WORKSPACE_BYTES = 1 << 20;
+
+template <class T = void> T *as_pointer(CUdeviceptr address) {
+    return __builtin_bit_cast(T *, address);
+}
+
+CUdeviceptr upload_as(cudaDataType type, const std::vector<float> &values) {
+    auto encoded = [&](auto code, uint32_t (*encode)(float)) {
+        std::vector<decltype(code)> codes(values.size());
+        std::transform(values.begin(), values.end(), codes.begin(), encode);
+        return upload(codes);
+    };
+    if (type == E4M3 || type == E5M2)
+        return encoded(uint8_t{}, type == E4M3 ? sim::E4M3::encode : sim::E5M2::encode);
+    return type == BF16 ? encoded(uint16_t{}, sim::BF16::encode) : upload(values);
+}
+
+// A GEMM into FP32, in place. A test changes what it wants and then calls plan().
+struct Gemm {
+    cudaDataType a_type = E4M3, b_type = E4M3;
+    size_t m = 32, n = 5, k = 48;
+    bool transpose_a = true, transpose_b = false;
+    float alpha = 2, beta = 0;
+    std::vector<float> a_values, b_values;
+    CUdeviceptr a = 0, b = 0, d = 0, workspace = allocate(WORKSPACE_BYTES);
+    cublasLtHandle_t handle = nullptr;
+    cublasLtMatmulDesc_t operation = nullptr;
+    cublasLtMatmulPreference_t preference = nullptr;
+    cublasLtMatrixLayout_t layouts[3] = {};
+    cublasLtMatmulHeuristicResult_t choice = {};
+    int found = 0;
+
+    Gemm() {
+        OK(cublasLtCreate(&handle));
+        OK(cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, F32));
+        OK(cublasLtMatmulPreferenceCreate(&preference));
+        prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, WORKSPACE_BYTES);
+    }
+
+    ~Gemm() {
+        for (cublasLtMatrixLayout_t layout : layouts)
+            cublasLtMatrixLayoutDestroy(layout);
+        cublasLtMatmulPreferenceDestroy(preference);
+        cublasLtMatmulDescDestroy(operation);
+        cublasLtDestroy(handle);
+    }
+
+    template <class T> void set(cublasLtMatmulDescAttributes_t attribute, T value) {
+        OK(cublasLtMatmulDescSetAttribute(operation, attribute, &value, sizeof value));
+    }
+
+    template <class T> void prefer(cublasLtMatmulPreferenceAttributes_t attribute, T value) {
+        OK(cublasLtMatmulPreferenceSetAttribute(preference, attribute, &value, sizeof value));
+    }
+
+    cublasStatus_t plan() {
+        auto lay_out = [&](int which, cudaDataType type, size_t rows, size_t columns, bool transposed) {
+            if (transposed)
+                std::swap(rows, columns);
+            OK(cublasLtMatrixLayoutCreate(&layouts[which], type, rows, columns, rows));
+        };
+        lay_out(0, a_type, m, k, transpose_a);
+        lay_out(1, b_type, k, n, transpose_b);
+        lay_out(2, F32, m, n, false);
+        set(CUBLASLT_MATMUL_DESC_TRANSA, transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
+        set(CUBLASLT_MATMUL_DESC_TRANSB, transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
+        a = upload_as(a_type, a_values = small_integers(m * k, 1));
+        b = upload_as(b_type, b_values = small_integers(k * n, 2));
+        d = allocate(m * n * sizeof(float));
+        return cublasLtMatmulAlgoGetHeuristic(handle, operation, layouts[0], layouts[1], layouts[2], layouts[2],
+                                              preference, 1, &choice, &found);
+    }
+
+    cublasStatus_t run(CUstream stream = nullptr, size_t workspace_bytes = WORKSPACE_BYTES) {
+        return cublasLtMatmul(handle, operation, &alpha, as_pointer(a), layouts[0], as_pointer(b), layouts[1], &beta,
+                              as_pointer(d), layouts[2], as_pointer(d), layouts[2], &choice.algo, as_pointer(workspace),
+                              workspace_bytes, stream);
+    }
+
+    float product(size_t row, size_t column) const {
+        float sum = 0;
+        for (size_t j = 0; j < k; j++)
+            sum += a_values[transpose_a ? row * k + j : j * m + row] *
+                   b_values[transpose_b ? j * n + column : column * k + j];
+        return sum;
+    }
+
+    template <class Expected> void expect(Expected expected) const {
+        std::vector<float> result = download(d, m * n);
+        for (size_t i = 0; i < m * n; i += 1 + m * n / 1000)
+            cr_assert_eq(result[i], expected(i % m, i / m), "element %zu", i);
+    }
+};
+
+template <class Change> void expect_no_plan(cublasStatus_t status, Change change) {
+    Gemm gemm;
+    change(gemm);
+    EXPECT_STATUS(gemm.plan(), status);
+    cr_assert_eq(gemm.found, 0);
+}
+
+} // namespace
+
+Test(blas, multiplies_with_every_transpose_and_accumulates) {
+    open_device();
+    for (int variant = 0; variant < 8; variant++) {
+        Gemm gemm;
+        gemm.a_type = gemm.b_type = variant & 4 ? BF16 : F32;
+        gemm.transpose_a = variant & 1;
+        gemm.transpose_b = variant & 2;
+        gemm.m = 19;
+        gemm.k = 7;
+        OK(gemm.plan());
+        OK(gemm.run()); // C is poison, which beta = 0 must not read
+        gemm.beta = 3;
+        OK(gemm.run());
+        gemm.expect([&](size_t row, size_t column) { return 8 * gemm.product(row, column); });
+    }
+}
+
+Test(blas, scales_fp8_and_adds_a_bias) {
+    open_device();
+    for (bool vectors : {false, true}) {
+        Gemm gemm;
+        gemm.b_type = E5M2;
+        gemm.m = gemm.n = gemm.k = 1024;
+        std::vector<float> a_scale = small_integers(1024, 3), b_scale = small_integers(1024, 4);
+        std::vector<float> bias = small_integers(1024, 5);
+        a_scale[0] = b_scale[0] = 0.5F;
+        gemm.set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, upload(a_scale));
+        gemm.set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, upload(b_scale));
+        for (auto mode : {CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_DESC_B_SCALE_MODE})
+            gemm.set(mode,
+                     vectors ? CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F : CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F);
+        gemm.set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+        gemm.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, upload_as(BF16, bias));
+        gemm.set(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, BF16);
+        gemm.set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1});
+        OK(gemm.plan());
+        OK(gemm.run());
+        gemm.expect([&](size_t row, size_t column) {
+            return 2 * a_scale[row * vectors] * b_scale[column * vectors] * gemm.product(row, column) + bias[row];
+        });
+    }
+}
+
+Test(blas, the_heuristic_refuses_what_the_chip_cannot_do) {
+    open_device();
+    constexpr cublasStatus_t UNSUPPORTED = CUBLAS_STATUS_NOT_SUPPORTED, INVALID = CUBLAS_STATUS_INVALID_VALUE;
+    CUdeviceptr memory = allocate(1024);
+    expect_no_plan(UNSUPPORTED, [](Gemm &g) { g.a_type = g.b_type = E5M2; });
+    expect_no_plan(UNSUPPORTED, [](Gemm &g) { g.b_type = BF16; });
+    expect_no_plan(UNSUPPORTED, [](Gemm &g) { g.transpose_a = false; });
+    expect_no_plan(UNSUPPORTED, [](Gemm &g) { g.k = 40; });
+    expect_no_plan(UNSUPPORTED, [](Gemm &g) { g.set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS); });
+    expect_no_plan(INVALID, [&](Gemm &g) { g.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, memory); });
+    expect_no_plan(INVALID, [&](Gemm &g) { g.set(CUBLASLT_MATMUL_DESC_D_SCALE_POINTER, memory); });
+    expect_no_plan(INVALID, [&](Gemm &g) { g.set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, memory + 2); });
+    expect_no_plan(INVALID, [&](Gemm &g) {
+        g.a_type = g.b_type = BF16;
+        g.set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, memory);
+    });
+    expect_no_plan(CUBLAS_STATUS_SUCCESS, [](Gemm &g) { g.prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, 8); });
+    setenv("FUSE8_SIM_ARCH", "80", 1);
+    expect_no_plan(UNSUPPORTED, [](Gemm &) {});
+    setenv("FUSE8_SIM_ARCH", "120", 1);
+    expect_no_plan(UNSUPPORTED, [](Gemm &g) {
+        for (auto mode : {CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_DESC_B_SCALE_MODE})
+            g.set(mode, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+    });
+    setenv("FUSE8_SIM_ARCH", "100", 1);
+    Gemm any_layout;
+    any_layout.transpose_a = false;
+    OK(any_layout.plan());
+}
+
+Test(blas, a_gemm_is_held_to_its_plan_and_its_memory) {
+    open_device();
+    Gemm gemm;
+    OK(gemm.plan());
+    EXPECT_STATUS(gemm.run(nullptr, WORKSPACE_BYTES / 2), CUBLAS_STATUS_INVALID_VALUE);
+    gemm.a += 16;
+    EXPECT_STATUS(gemm.run(), CUBLAS_STATUS_NOT_SUPPORTED);
+    gemm.a += 240;
+    OK(gemm.run());
+    expect_violation("is out of bounds");
+    gemm.a = gemm.workspace;
+    OK(gemm.run());
+    expect_violation("overlaps another operand");
+}
+
+Test(blas, graphs_copy_descriptors_and_see_a_shared_workspace) {
+    open_device();
+    CUstream origin = new_stream(), side = new_stream();
+    Gemm first, second;
+    OK(first.plan());
+    OK(second.plan());
+    auto capture = [&] {
+        begin_capture(origin);
+        wait_for(side, origin);
+        OK(first.run(origin));
+        OK(second.run(side));
+        wait_for(origin, side);
+        return finish_capture(origin);
+    };
+    CUgraphExec apart = capture();
+    second.workspace = first.workspace;
+    CUgraphExec sharing = capture();
+    first.set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_N);
+    first.alpha = 5;
+    OK(cuGraphLaunch(apart, origin));
+    first.expect([&](size_t row, size_t column) { return 2 * first.product(row, column); });
+    OK(cuGraphLaunch(sharing, origin));
+    expect_violation("(GEMM 32x5x48) race");
+}

@@ -1,0 +1,186 @@
+// Correct kernels compute what they should, and each kind of mistake in one is caught.
+#include <numeric>
+
+#include "tests/simulator/tests/support.hpp"
+
+namespace {
+
+// Runs a kernel that is correct for n = 0, and for n = 1, 2, ... makes the mistakes that the messages name.
+void expect_mistakes(const char *body, unsigned blocks, std::initializer_list<const char *> messages) {
+    open_device();
+    CUfunction kernel = load_kernel(body);
+    CUdeviceptr in = upload(small_integers(256)), out = upload(std::vector<float>(256));
+    int n = 0;
+    OK(launch(kernel, blocks, 128, in, out, n));
+    OK(cuStreamSynchronize(nullptr));
+    for (const char *message : messages) {
+        OK(launch(kernel, blocks, 128, in, out, ++n));
+        expect_violation(message);
+    }
+}
+
+} // namespace
+
+Test(kernel, reduces_with_shuffles_barriers_and_atomics) {
+    open_device();
+    CUfunction kernel = load_kernel(R"(
+        __shared__ float partial[4];
+        float4 v = ((const float4 *)in)[i];
+        float sum = v.x + v.y + v.z + v.w;
+        #pragma unroll
+        for (int flip = 16; flip; flip /= 2) sum += __shfl_xor_sync(~0u, sum, flip);
+        if (t % 32 == 0) partial[t / 32] = sum;
+        __syncthreads();
+        if (t >= 32) return;
+        sum = __shfl_sync(~0u, partial[0] + partial[1] + partial[2] + partial[3], 7);
+        if (t == 0) out[1 + blockIdx.x] = sum;
+        atomicMax((int *)out, max(i, n));)");
+    constexpr size_t BLOCKS = 8192;
+    std::vector<float> values = small_integers(BLOCKS * 512);
+    CUdeviceptr out = allocate((1 + BLOCKS) * 4);
+    OK(launch(kernel, BLOCKS, 128, upload(values), out));
+    std::vector<float> sums = download(out, 1 + BLOCKS);
+    for (size_t block = 0; block < BLOCKS; block++)
+        cr_assert_eq(sums[1 + block], std::accumulate(&values[block * 512], &values[block * 512] + 512, 0.0F));
+    cr_assert_eq(download<unsigned>(out, 1)[0], (BLOCKS - 1) * 128 + 31);
+    cr_assert_eq(fuse8_sim_count("direct_launches"), 1);
+}
+
+// A is 16x16 and B is 16x16, both row-major: the usual pairing of plain ldmatrix for A with the transposing one for B.
+Test(kernel, multiplies_on_tensor_cores) {
+    open_device();
+    CUfunction kernel = load_kernel(R"(
+        __shared__ alignas(16) unsigned tiles[32][8];
+        for (int j = 0; j < 8; j++) {
+            float2 pair = ((const float2 *)in)[t * 8 + j];
+            tiles[t][j] = n ? ptx_to_f16x2(pair.x, pair.y) : ptx_to_bf16x2(pair.x, pair.y);
+        }
+        __syncwarp();
+        unsigned a[4], b[4];
+        ptx_ldmatrix_x4(a, &tiles[t % 16][t / 16 * 4]);
+        ptx_ldmatrix_x4_trans(b, &tiles[16 + t % 16][t / 16 * 4]);
+        for (int half = 0; half < 2; half++) {
+            float c[4] = {1, 1, 1, 1};
+            if (n) ptx_mma_f16(c, a, b[2 * half], b[2 * half + 1]);
+            else ptx_mma_bf16(c, a, b[2 * half], b[2 * half + 1]);
+            for (int j = 0; j < 4; j++) out[(t / 4 + j / 2 * 8) * 16 + half * 8 + t % 4 * 2 + j % 2] = c[j];
+        })");
+    std::vector<float> values = small_integers(512), expected(256, 1);
+    for (int m = 0; m < 16; m++)
+        for (int n = 0; n < 16; n++)
+            for (int k = 0; k < 16; k++)
+                expected[m * 16 + n] += values[m * 16 + k] * values[256 + k * 16 + n];
+    for (int f16 : {0, 1}) {
+        CUdeviceptr out = allocate(1024);
+        OK(launch(kernel, 1, 32, upload(values), out, f16));
+        cr_assert(download(out, 256) == expected);
+    }
+}
+
+Test(kernel, catches_missing_barriers) {
+    expect_mistakes(R"(
+        __shared__ float s[128];
+        s[t] = 0;
+        __syncthreads();
+        s[t] = in[i];
+        if (n != 1) __syncthreads(); else __syncwarp();
+        float far = s[t ^ 32];
+        if (n != 2) __syncthreads();
+        s[t] = far;
+        if (n != 3) __syncwarp(); else far = __shfl_xor_sync(~0u, far, 1);
+        out[i] = far + s[t ^ 1];
+        if (n != 4) __syncthreads();
+        in[i ^ 64] = out[i ^ 64];)",
+                    2, {"races with a read by thread 0", "races with", "races with a write by thread 1", "races with"});
+}
+
+Test(kernel, remembers_every_reader) {
+    expect_mistakes(R"(
+        float value = in[0];
+        if (n == 0) __syncthreads();
+        if (n == 1) __syncwarp();
+        if (t == 127) in[0] = value + 1;)",
+                    1, {"races with a read by other threads", "races with a read by other threads"});
+}
+
+Test(kernel, catches_races_between_blocks) {
+    expect_mistakes(R"(
+        ((char *)out)[t * 2 + (n == 1 ? 0 : blockIdx.x)] = 1;
+        if (n == 2 && t == 0) in[blockIdx.x] = in[1];
+        if (n == 3 && i == 0) in[9] = 0;
+        __syncthreads();
+        atomicOr((unsigned *)in + 9, 1);
+        if (n == 4 && i == 255) out[200] = in[9];)",
+                    2,
+                    {"a write by another block", "a read by another block", "a write by another block",
+                     "an atomic by another block"});
+}
+
+Test(kernel, catches_accesses_out_of_bounds) {
+    expect_mistakes(R"(
+        __shared__ float s[128], next[128];
+        const float table[3] = {1, 2, 3};
+        float local[4] = {};
+        float *shared = s;
+        shared[t + (n == 3)] = next[t] = in[i + (n == 1)];
+        local[t % 4 + (n == 4)] = table[t % 3];
+        out[i - (n == 2)] = local[t % 3] + next[t] + shared[t + (n == 3)];
+        if (n == 5) ((float4 *)out)[64] = [&] { return float4{1, 2, 3, 4}; }();)",
+                    2,
+                    {"(offset 1024 in an allocation of 1024 bytes) is out of bounds", "(offset -4 in an allocation",
+                     "in a shared array of 512 bytes) is out of bounds", "the index 4", "a write of"});
+}
+
+Test(kernel, catches_misaligned_accesses) {
+    expect_mistakes(R"(
+        __shared__ __align__(16) float s[136];
+        s[t] = ((const float4 *)(in + (n == 1 ? 2 : 4)))->x;
+        out[t] = *(const float *)((const char *)in + (n == 2));
+        __syncthreads();
+        unsigned fragment[4];
+        ptx_ldmatrix_x4(fragment, (n == 4 ? in : s) + t % 32 * 4 + (n == 3));)",
+                    1, {"is misaligned", "is misaligned", "ldmatrix row", "is not in shared memory"});
+}
+
+Test(kernel, catches_shared_memory_left_by_another_block) {
+    expect_mistakes(R"(
+        __shared__ float s[128];
+        if (n == 0 || blockIdx.x == 0) s[t] = in[i];
+        __syncthreads();
+        out[i] = s[127 - t];)",
+                    2, {"which no thread of this block has written"});
+}
+
+Test(kernel, catches_divergence) {
+    expect_mistakes(R"(
+        if (n == 1 && t < 32) __syncthreads();
+        if (n == 2 && t % 2) out[t] = __shfl_xor_sync(~0u, 1.0f, 1);
+        __syncthreads();
+        if (n > 2 && t == 5) return;
+        if (n == 3) out[t] = __shfl_xor_sync(~0u, 1.0f, 1);
+        float c[4] = {};
+        unsigned a[4] = {};
+        ptx_mma_bf16(c, a, 0, 0);)",
+                    1, {"divergence", "divergence", "a lane that has exited", "need all 32 lanes"});
+}
+
+Test(kernel, refuses_bad_launches_and_images) {
+    open_device();
+    CUfunction kernel = load_kernel("out[i] = 0;");
+    EXPECT_STATUS(launch(kernel, 0, 32, 0, 0), CUDA_ERROR_INVALID_VALUE);
+    EXPECT_STATUS(launch(kernel, 1, 129, 0, 0), CUDA_ERROR_INVALID_VALUE);
+    CUdeviceptr freed = allocate(128);
+    OK(cuMemFree(freed));
+    OK(launch(kernel, 1, 32, 0, freed));
+    expect_violation("out of bounds");
+    CUmodule module = nullptr;
+    EXPECT_STATUS(cuModuleLoadData(&module, "not a CUBIN"), CUDA_ERROR_INVALID_IMAGE);
+    for (int architecture : {80, 89, 100, 120}) {
+        std::string image = make_image("out[i] = 0;", architecture);
+        setenv("FUSE8_SIM_ARCH", "90", 1);
+        EXPECT_STATUS(cuModuleLoadData(&module, image.c_str()), CUDA_ERROR_NO_BINARY_FOR_GPU);
+        setenv("FUSE8_SIM_ARCH", std::to_string(architecture).c_str(), 1);
+        OK(cuModuleLoadData(&module, image.c_str()));
+        OK(cuModuleUnload(module));
+    }
+}
