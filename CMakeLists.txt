@@ -18,7 +18,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 # A compiler must never fuse a multiply and an add by itself: results are the same bits however they are computed.
 add_compile_options(-ffp-contract=off -fno-math-errno)
-add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -Wvla -Wno-missing-field-initializers)
+add_compile_options(-Wall -Wextra -Wshadow $<$<COMPILE_LANGUAGE:C>:-Wstrict-prototypes> -Wvla -Wno-missing-field-initializers)
 add_compile_definitions(_DEFAULT_SOURCE)
 include_directories("${PROJECT_SOURCE_DIR}")
 if(FUSE8_WERROR)
@@ -38,7 +38,7 @@ pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson>=2.13)
 include(cmake/libraries.cmake)
 
 add_library(fuse8_dependencies INTERFACE)
-target_link_libraries(fuse8_dependencies INTERFACE OpenMP::OpenMP_C PkgConfig::JANSSON Threads::Threads m)
+target_link_libraries(fuse8_dependencies INTERFACE OpenMP::OpenMP_C PkgConfig::JANSSON Threads::Threads m ${CMAKE_DL_LIBS})
 
 # ---- The runtime
 
@@ -51,8 +51,9 @@ else()
   add_simd_kernels(lanes16 16)
 endif()
 
-file(GLOB runtime_sources CONFIGURE_DEPENDS base/*.c runtime/*.c runtime/cpu/*.c)
-add_library(runtime_objects OBJECT ${runtime_sources} api/boundary.c api/instance.c api/plan.c api/tensors.c)
+file(GLOB runtime_sources CONFIGURE_DEPENDS base/*.c runtime/*.c runtime/cpu/*.c runtime/cuda/*.c)
+add_library(runtime_objects OBJECT ${runtime_sources} api/boundary.c api/instance.c api/plan.c api/targets.c
+  api/tensors.c)
 target_link_libraries(runtime_objects PRIVATE fuse8_dependencies)
 add_library(no_compiler_objects OBJECT api/no_compiler.c)
 
@@ -65,15 +66,22 @@ flex_target(scanner frontend/scanner.l "${generated}/scanner.c")
 add_flex_bison_dependency(scanner parser)
 set_source_files_properties(${BISON_parser_OUTPUT_SOURCE} ${FLEX_scanner_OUTPUTS} PROPERTIES
   COMPILE_OPTIONS "-Wno-unused-parameter;-Wno-unused-function;-Wno-unused-but-set-variable")
-add_custom_command(
-  OUTPUT "${generated}/llama.c"
-  COMMAND "${CMAKE_COMMAND}" "-DINPUT=${PROJECT_SOURCE_DIR}/frontend/models/llama.f8" "-DOUTPUT=${generated}/llama.c"
-          -DNAME=embedded_llama_f8 -P "${PROJECT_SOURCE_DIR}/cmake/embed.cmake"
-  DEPENDS frontend/models/llama.f8 cmake/embed.cmake VERBATIM)
 
-file(GLOB compiler_sources CONFIGURE_DEPENDS ir/*.c frontend/*.c passes/*.c codegen/*.c)
+file(GLOB texts CONFIGURE_DEPENDS frontend/models/*.f8 codegen/cuda/kernels/*.cuh)
+foreach(text IN LISTS texts)
+  get_filename_component(name "${text}" NAME)
+  string(MAKE_C_IDENTIFIER "embedded_${name}" symbol)
+  add_custom_command(
+    OUTPUT "${generated}/${symbol}.c"
+    COMMAND "${CMAKE_COMMAND}" "-DINPUT=${text}" "-DOUTPUT=${generated}/${symbol}.c" -DNAME=${symbol}
+            -P "${PROJECT_SOURCE_DIR}/cmake/embed.cmake"
+    DEPENDS "${text}" cmake/embed.cmake VERBATIM)
+  list(APPEND embedded_sources "${generated}/${symbol}.c")
+endforeach()
+
+file(GLOB compiler_sources CONFIGURE_DEPENDS ir/*.c frontend/*.c passes/*.c codegen/*.c codegen/cuda/*.c)
 add_library(compiler_objects OBJECT ${compiler_sources} api/compile.c api/options.c ${BISON_parser_OUTPUTS}
-  ${FLEX_scanner_OUTPUTS} "${generated}/llama.c")
+  ${FLEX_scanner_OUTPUTS} ${embedded_sources})
 target_link_libraries(compiler_objects PRIVATE fuse8_dependencies)
 
 # ---- Libraries and programs

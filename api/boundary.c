@@ -60,20 +60,31 @@ Status read_tensor(const f8_tensor *given, const char *name, bool needs_data, Te
     static char nothing[sizeof(double)] __attribute__((aligned(sizeof(double)))); /* never written */
     if (!f8_dtype_size(given->dtype) || f8_tensor_count(given) < 0)
         return FAIL(diag, ERR_TENSOR, "'%s' has no valid dtype, rank or shape", name);
-    if (given->device != F8_HOST)
+    bool on_device = given->device == F8_CUDA;
+    if (given->device != F8_HOST && !(on_device && needs_data))
         return FAIL(diag, ERR_TENSOR, "'%s' is not in host memory", name);
+    size_t alignment = on_device ? 16 : f8_dtype_size(given->dtype);
     if (needs_data && !given->data && f8_tensor_count(given))
         return FAIL(diag, ERR_TENSOR, "'%s' has elements, but its data pointer is NULL", name);
-    if (needs_data && (uintptr_t)given->data % f8_dtype_size(given->dtype))
-        return FAIL(diag, ERR_TENSOR, "the data of '%s' are not aligned to its %zu-byte elements", name,
-                    f8_dtype_size(given->dtype));
-    *tensor = (Tensor){given->data ? given->data : nothing, (DType)given->dtype, given->rank};
+    if (needs_data && (uintptr_t)given->data % alignment)
+        return FAIL(diag, ERR_TENSOR, "the data of '%s' are not aligned to %zu bytes", name, alignment);
+    *tensor = (Tensor){given->data ? given->data : nothing, (DType)given->dtype, given->rank, .on_device = on_device};
     memcpy(tensor->shape, given->shape, (size_t)given->rank * sizeof *given->shape);
     return OK;
 }
 
 f8_tensor public_tensor(const Tensor *tensor) {
-    f8_tensor result = {tensor->data, (f8_dtype)tensor->dtype, tensor->rank};
+    f8_tensor result = {tensor->data, (f8_dtype)tensor->dtype, tensor->rank,
+                        .device = tensor->on_device ? F8_CUDA : F8_HOST};
     memcpy(result.shape, tensor->shape, sizeof result.shape);
     return result;
+}
+
+Status choose_word(const char *what, const char *word, const char *const *names, int *index, Diag *diag) {
+    if (!word || (*index = names_find(names, word)) != NONE)
+        return OK;
+    Guess guess = {word};
+    guess_consider_all(&guess, names);
+    return FAIL(diag, ERR_OPTION, "the %s must be %s, but it is '%s'%s", what, names_list(names).text, word,
+                guess_hint(&guess).text);
 }

@@ -19,6 +19,9 @@ f8_status publish(Status status, const Diag *diag, f8_error *error);
 MUST_USE Status read_sized(void *ours, size_t our_size, const void *theirs, Diag *diag);
 MUST_USE Status write_sized(void *theirs, const void *ours, size_t our_size, Diag *diag);
 
+/* Finds the word of an option. Leaves `index` as it is for a NULL word. */
+MUST_USE Status choose_word(const char *what, const char *word, const char *const *names, int *index, Diag *diag);
+
 MUST_USE Status read_tensor(const f8_tensor *given, const char *name, bool needs_data, Tensor *tensor, Diag *diag);
 f8_tensor public_tensor(const Tensor *tensor);
 

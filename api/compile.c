@@ -56,6 +56,10 @@ static Status compile_in_arena(Arena *arena, void *context) {
     TRY(frontend_build(forward, &spec));
     PlanBuilder *plan = builder_create(forward->sizes);
     TRY(build_variants(plan, forward, cx));
+    for (int i = 0; c->options.emit && i < plan->modules.count; i++)
+        c->options.emit(c->options.emit_context, plan->strings.items + plan->modules.items[i].name,
+                        plan->sources.items[i]);
+    TRY(codegen_compile_modules(plan, cx.target, c->diag));
     Plan draft = builder_draft(plan, (PlanSource){spec.text, options_to_text(arena, &c->options, &cx, c->file)});
     return plan_seal(&draft, c->plan, c->diag);
 }

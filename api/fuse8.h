@@ -44,6 +44,7 @@ typedef enum f8_status {
     F8_ERROR_ORDER,       /* a call came before another that it needs */
     F8_ERROR_UNSUPPORTED, /* valid, but not something that this release can do */
     F8_ERROR_MEMORY,
+    F8_ERROR_DEVICE,  /* the GPU is absent or of another kind, or a call to it failed */
     F8_ERROR_INTERNAL /* a bug in fuse8 */
 } f8_status;
 
@@ -79,9 +80,10 @@ typedef enum f8_dtype {
     F8_BOOL
 } f8_dtype;
 
-typedef enum f8_device { F8_HOST } f8_device;
+typedef enum f8_device { F8_HOST, F8_CUDA } f8_device;
 
-/* A dense, row-major array, aligned to its element. `data` may be NULL if there are no elements. */
+/* A dense, row-major array, aligned to its element, and on a GPU to 16 bytes. `data` may be NULL if there are no
+ * elements. */
 typedef struct f8_tensor {
     void *data;
     f8_dtype dtype;
@@ -129,7 +131,7 @@ typedef struct f8_plan f8_plan;
 typedef struct f8_compile_options {
     size_t size;
     const char *mode;   /* "infer" or "train" */
-    const char *target; /* "cpu" */
+    const char *target; /* "cpu", "cuda" for the first GPU, or one such as "sm_90"; by default a GPU if there is one */
     const char *recipe; /* "none", "delayed" (default for training), "tensorwise", "rowwise" (for inference) */
     const char *format; /* "e4m3" or "hybrid"; by default the recipe's own */
     const char *amax_compute_algo; /* "max" or "most_recent" */
@@ -143,8 +145,14 @@ typedef struct f8_compile_options {
     void (*dump)(void *context, const char *pass, const char *ir);
     void *dump_context;
 
-    int32_t no_fast_accum; /* these two are true if not 0 */
+    /* `emit` is called with the source of each CUDA kernel. */
+    void (*emit)(void *context, const char *kernel, const char *source);
+    void *emit_context;
+
+    int32_t no_fast_accum; /* these are true if not 0 */
     int32_t no_fuse;
+    int32_t strict; /* a recipe that the target cannot run natively is an error */
+    int32_t reserved;
 } f8_compile_options;
 
 #define F8_COMPILE_OPTIONS_INIT F8_SIZED(f8_compile_options)
@@ -242,6 +250,8 @@ typedef struct f8_instance_options {
     size_t size;
     const char *cpu_kernels; /* one of f8_cpu_kernels; by default the first */
     int64_t threads;         /* by default, as many as OpenMP would use */
+    void *cuda_stream;       /* the CUstream that steps run on; by default the default stream */
+    int64_t cuda_device;
 } f8_instance_options;
 
 #define F8_INSTANCE_OPTIONS_INIT F8_SIZED(f8_instance_options)
@@ -249,6 +259,19 @@ typedef struct f8_instance_options {
 /* The sets of vector kernels that this machine can run, best first; NULL past the last. */
 F8_API const char *f8_cpu_kernels(size_t index);
 F8_API int f8_cpu_threads(void);
+
+typedef struct f8_gpu_info {
+    size_t size;
+    char name[128];
+    int32_t architecture; /* 86 for compute capability 8.6 */
+    const char *target;   /* the one to compile for; NULL if there is none */
+    const char *native_recipes;
+} f8_gpu_info;
+
+#define F8_GPU_INFO_INIT F8_SIZED(f8_gpu_info)
+
+/* Fails, saying why, past the last GPU or if there is no driver. */
+F8_API f8_status f8_gpu_describe(size_t index, f8_gpu_info *info, f8_error *error);
 
 /* Checks the weights against the plan, and allocates all that any step will need. `options` may be NULL. */
 F8_API f8_status f8_instance_create(const f8_plan *plan, f8_weights *weights, const f8_instance_options *options,
@@ -258,32 +281,36 @@ F8_API void f8_instance_destroy(f8_instance *instance);
 /* Binds the caller's buffer to an input, a result or a gradient, until the next bind of that name; NULL unbinds.
  * The shapes of the inputs give the dims of a step. A buffer that is written needs only room for that step's elements,
  * which it receives densely; it must not overlap another of the same call, so copy a result before you bind it as an
- * input. If none is bound, the instance uses one of its own. */
+ * input. If none is bound, the instance uses one of its own. On a GPU, a buffer in host memory is copied in each call,
+ * which then waits for the copy. */
 F8_API f8_status f8_instance_bind(f8_instance *instance, const char *name, const f8_tensor *tensor, f8_error *error);
 
-/* Where a tensor other than a param is, with the shape that the last call gave it. */
-F8_API f8_status f8_instance_get(const f8_instance *instance, const char *name, f8_tensor *tensor, f8_error *error);
+/* Where a tensor other than a param is, with the shape that the last call gave it. On a GPU, one that is not bound is
+ * copied to the host now, and the copy lasts until the next get of that name. */
+F8_API f8_status f8_instance_get(f8_instance *instance, const char *name, f8_tensor *tensor, f8_error *error);
 
 /* Does now what the next step would do first: casts and packs changed weights and, if all inputs are bound, takes the
- * dims from them. */
+ * dims from them, and on a GPU builds the graph of f8_step for those sizes and buffers. */
 F8_API f8_status f8_instance_prepare(f8_instance *instance, f8_error *error);
 
 /* Copies the FP8 state into a set, or from one. A history that the set lacks becomes empty, so NULL clears all. */
 F8_API f8_status f8_instance_read_state(const f8_instance *instance, f8_tensors *into, f8_error *error);
 F8_API f8_status f8_instance_write_state(f8_instance *instance, const f8_tensors *from, f8_error *error);
 
-/* ---- Steps. These allocate nothing. After F8_ERROR_DATA the results are undefined, the gradients and the FP8 state
- * are untouched, and the instance is ready for the next step. */
+/* ---- Steps. On the CPU these allocate nothing; on a GPU, nothing once their sizes and buffers have been seen. After
+ * F8_ERROR_DATA the results and, on a GPU, the gradients are undefined; the FP8 state is untouched, and the instance is
+ * ready for the next step. */
 
 /* What a forward call saves for its backward. Each instance has one, which NULL stands for. More of them let several
- * forwards precede their backwards. */
+ * forwards precede their backwards. Destroy them before their instance. */
 typedef struct f8_tape f8_tape;
 
-F8_API f8_status f8_tape_create(const f8_instance *instance, f8_tape **tape, f8_error *error);
+F8_API f8_status f8_tape_create(f8_instance *instance, f8_tape **tape, f8_error *error);
 F8_API void f8_tape_destroy(f8_tape *tape);
 
 typedef enum f8_step_flags {
-    F8_ACCUMULATE = 1 /* add to the gradients of params, in place of overwriting them */
+    F8_ACCUMULATE = 1, /* add to the gradients of params, in place of overwriting them */
+    F8_SAME_INPUTS = 2 /* what is bound in host memory is as in the last such call, so a GPU needs no new copy */
 } f8_step_flags;
 
 /* The buffers of the inputs must stay unchanged until the tape's backward, though others may be bound meanwhile. */

@@ -1,6 +1,7 @@
 #include "runtime/instance.h"
 
 #include "api/boundary.h"
+#include "runtime/cpu/cpu.h"
 
 f8_status f8_weights_create(const f8_tensors *tensors, f8_weights **weights, f8_error *error) {
     RETURN_STATUS(tensors && weights, weights_create((const Tensors *)tensors, (Weights **)weights, diag));
@@ -31,7 +32,10 @@ static Status create(const Plan *plan, Weights *weights, const f8_instance_optio
     if (options.threads < 0 || options.threads > MAX_THREADS)
         return FAIL(diag, ERR_OPTION, "the number of threads must be from 1 to %d, but it is %lld", MAX_THREADS,
                     (long long)options.threads);
-    return instance_create(plan, weights, (int)options.threads, options.cpu_kernels, instance, diag);
+    if (options.cuda_device < 0 || options.cuda_device > INT32_MAX)
+        return FAIL(diag, ERR_OPTION, "there is no GPU %lld", (long long)options.cuda_device);
+    DeviceOptions device = {(int)options.threads, options.cpu_kernels, (int)options.cuda_device, options.cuda_stream};
+    return instance_create(plan, weights, &device, instance, diag);
 }
 
 f8_status f8_instance_create(const f8_plan *plan, f8_weights *weights, const f8_instance_options *options,
@@ -55,15 +59,15 @@ f8_status f8_instance_bind(f8_instance *instance, const char *name, const f8_ten
     RETURN_STATUS(instance && name, bind_tensor((Instance *)instance, name, tensor, diag));
 }
 
-static Status get(const Instance *instance, const char *name, f8_tensor *theirs, Diag *diag) {
+static Status get(Instance *instance, const char *name, f8_tensor *theirs, Diag *diag) {
     Tensor tensor;
     TRY(instance_get(instance, name, &tensor, diag));
     *theirs = public_tensor(&tensor);
     return OK;
 }
 
-f8_status f8_instance_get(const f8_instance *instance, const char *name, f8_tensor *tensor, f8_error *error) {
-    RETURN_STATUS(instance && name && tensor, get((const Instance *)instance, name, tensor, diag));
+f8_status f8_instance_get(f8_instance *instance, const char *name, f8_tensor *tensor, f8_error *error) {
+    RETURN_STATUS(instance && name && tensor, get((Instance *)instance, name, tensor, diag));
 }
 
 f8_status f8_instance_prepare(f8_instance *instance, f8_error *error) {
@@ -78,8 +82,8 @@ f8_status f8_instance_write_state(f8_instance *instance, const f8_tensors *from,
     RETURN_STATUS(instance, instance_write_state((Instance *)instance, (const Tensors *)from, diag));
 }
 
-f8_status f8_tape_create(const f8_instance *instance, f8_tape **tape, f8_error *error) {
-    RETURN_STATUS(instance && tape, tape_create((const Instance *)instance, (Tape **)tape, diag));
+f8_status f8_tape_create(f8_instance *instance, f8_tape **tape, f8_error *error) {
+    RETURN_STATUS(instance && tape, tape_create((Instance *)instance, (Tape **)tape, diag));
 }
 
 void f8_tape_destroy(f8_tape *tape) {
@@ -90,25 +94,32 @@ f8_status f8_forward(f8_instance *instance, f8_tape *tape, f8_error *error) {
     RETURN_STATUS(instance, instance_forward((Instance *)instance, (Tape *)tape, diag));
 }
 
-#define WITH_KNOWN_FLAGS(flags, work) \
-    ((flags) & ~(uint32_t)F8_ACCUMULATE ? FAIL(diag, ERR_ARGUMENT, "%s: unknown flags 0x%x", __func__, flags) : (work))
+static StepFlags step_flags(uint32_t flags) {
+    return (StepFlags){flags & F8_ACCUMULATE, flags & F8_SAME_INPUTS};
+}
+
+#define WITH_KNOWN_FLAGS(flags, work)                                          \
+    ((flags) & ~(uint32_t)(F8_ACCUMULATE | F8_SAME_INPUTS)                     \
+         ? FAIL(diag, ERR_ARGUMENT, "%s: unknown flags 0x%x", __func__, flags) \
+         : (work))
 
 f8_status f8_backward(f8_instance *instance, f8_tape *tape, uint32_t flags, f8_error *error) {
-    RETURN_STATUS(instance, WITH_KNOWN_FLAGS(flags, instance_backward((Instance *)instance, (Tape *)tape,
-                                                                      flags & F8_ACCUMULATE, diag)));
+    RETURN_STATUS(instance, WITH_KNOWN_FLAGS(
+                                flags, instance_backward((Instance *)instance, (Tape *)tape, step_flags(flags), diag)));
 }
 
 f8_status f8_step(f8_instance *instance, uint32_t flags, f8_error *error) {
-    RETURN_STATUS(instance, WITH_KNOWN_FLAGS(flags, instance_step((Instance *)instance, flags & F8_ACCUMULATE, diag)));
+    RETURN_STATUS(instance, WITH_KNOWN_FLAGS(flags, instance_step((Instance *)instance, step_flags(flags), diag)));
 }
 
-static Status take_events(Instance *instance, uint32_t *events) {
+static Status take_events(Instance *instance, uint32_t *events, Diag *diag) {
+    bool met_nonfinite;
+    Status status = instance_wait(instance, &met_nonfinite, diag);
     if (events)
-        *events = instance->met_nonfinite ? F8_NONFINITE_CAST : 0;
-    instance->met_nonfinite = false;
-    return OK;
+        *events = met_nonfinite ? F8_NONFINITE_CAST : 0;
+    return status;
 }
 
 f8_status f8_wait(f8_instance *instance, uint32_t *events, f8_error *error) {
-    RETURN_STATUS(instance, take_events((Instance *)instance, events));
+    RETURN_STATUS(instance, take_events((Instance *)instance, events, diag));
 }

@@ -3,22 +3,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/boundary.h"
+#include "api/targets.h"
+
 enum { DEFAULT_HISTORY = 1024, MAX_HISTORY = 1 << 20, MAX_MARGIN = 64, MAX_DEFINES = 10000 };
 
-static const Target targets[] = {{"cpu", LAYOUT_K_INNER, LAYOUT_K_OUTER, .packs_weights = true, .streams = 1}};
-static const char *const target_names[] = {"cpu", NULL};
 static const char *const mode_names[] = {"infer", "train", NULL};
 static const char *const amax_rule_names[] = {"max", "most_recent", NULL};
-
-/* Leaves `index` as it is for a NULL word. */
-static Status choose(const char *what, const char *word, const char *const *names, int *index, Diag *diag) {
-    if (!word || (*index = names_find(names, word)) != NONE)
-        return OK;
-    Guess guess = {word};
-    guess_consider_all(&guess, names);
-    return FAIL(diag, ERR_OPTION, "the %s must be %s, but it is '%s'%s", what, names_list(names).text, word,
-                guess_hint(&guess).text);
-}
 
 static Status check_range(const char *what, int value, int lowest, int highest, Diag *diag) {
     if (value < lowest || value > highest)
@@ -40,19 +31,20 @@ static Status check_defines(const f8_compile_options *options, Diag *diag) {
 }
 
 Status options_check(const f8_compile_options *options, PassContext *cx, Diag *diag) {
-    int train = false, target = 0, format = FORMAT_UNSET, amax_rule = AMAX_MAX, dump_point;
-    TRY(choose("mode", options->mode, mode_names, &train, diag));
+    const Target *target;
+    int train = false, format = FORMAT_UNSET, amax_rule = AMAX_MAX, dump_point;
+    TRY(choose_word("mode", options->mode, mode_names, &train, diag));
     int recipe = train ? RECIPE_DELAYED : RECIPE_ROWWISE;
-    TRY(choose("target", options->target, target_names, &target, diag));
-    TRY(choose("FP8 recipe", options->recipe, recipe_names, &recipe, diag));
-    TRY(choose("FP8 format", options->format, format_names, &format, diag));
-    TRY(choose("amax compute algorithm", options->amax_compute_algo, amax_rule_names, &amax_rule, diag));
-    TRY(choose("pass to dump after", options->dump_after, dump_points, &dump_point, diag));
+    TRY(choose_word("FP8 recipe", options->recipe, recipe_names, &recipe, diag));
+    TRY(choose_word("FP8 format", options->format, format_names, &format, diag));
+    TRY(choose_word("amax compute algorithm", options->amax_compute_algo, amax_rule_names, &amax_rule, diag));
+    TRY(choose_word("pass to dump after", options->dump_after, dump_points, &dump_point, diag));
     int history = options->amax_history_len ? options->amax_history_len : DEFAULT_HISTORY;
     TRY(check_range("length of the amax history", history, 1, MAX_HISTORY, diag));
     TRY(check_range("FP8 margin", options->margin, 0, MAX_MARGIN, diag));
     TRY(check_defines(options, diag));
-    *cx = (PassContext){&targets[target],
+    TRY(target_choose(options->target, &target, diag));
+    *cx = (PassContext){target,
                         train,
                         recipe,
                         format,
@@ -61,6 +53,7 @@ Status options_check(const f8_compile_options *options, PassContext *cx, Diag *d
                         amax_rule,
                         .fast_accumulation = !options->no_fast_accum,
                         .fuse = !options->no_fuse,
+                        .strict = options->strict,
                         .dump_after = options->dump_after,
                         .dump = options->dump,
                         .dump_context = options->dump_context};
@@ -88,6 +81,7 @@ const char *options_to_text(Arena *arena, const f8_compile_options *options, con
     put(arena, &out, "margin", phrase("%d", cx->margin).text);
     put(arena, &out, "no_fast_accum", cx->fast_accumulation ? "0" : "1");
     put(arena, &out, "no_fuse", cx->fuse ? "0" : "1");
+    put(arena, &out, "strict", cx->strict ? "1" : "0");
     for (size_t i = 0; i < options->define_count; i++)
         put(arena, &out, "define", options->defines[i]);
     PUSH(arena, out, '\0');
@@ -125,6 +119,7 @@ f8_compile_options options_from_text(Arena *arena, const char *text, const char 
         take_integer(option, "margin", &options.margin);
         take_integer(option, "no_fast_accum", &options.no_fast_accum);
         take_integer(option, "no_fuse", &options.no_fuse);
+        take_integer(option, "strict", &options.strict);
         if (value_of(option, "define"))
             PUSH(arena, defines, value_of(option, "define"));
     }

@@ -46,13 +46,20 @@ void arena_exhausted(Arena *arena) {
     longjmp(arena->exhausted, 1);
 }
 
-static char *add_block(Arena *arena, size_t bytes) {
+void *arena_try_alloc(Arena *arena, size_t bytes) {
     Block *block = calloc(1, sizeof(Block) + bytes);
     if (!block)
-        arena_exhausted(arena);
+        return NULL;
     block->next = arena->blocks;
     arena->blocks = block;
     return block->bytes;
+}
+
+static char *add_block(Arena *arena, size_t bytes) {
+    char *block = arena_try_alloc(arena, bytes);
+    if (!block)
+        arena_exhausted(arena);
+    return block;
 }
 
 void *arena_alloc(Arena *arena, size_t count, size_t size) {

@@ -15,6 +15,7 @@ MUST_USE Status arena_run(Status (*work)(Arena *arena, void *context), void *con
 /* Zeroed, and aligned for any scalar. */
 __attribute__((returns_nonnull)) void *arena_alloc(Arena *arena, size_t count, size_t size);
 __attribute__((returns_nonnull)) void *arena_copy(Arena *arena, const void *items, size_t count, size_t size);
+void *arena_try_alloc(Arena *arena, size_t bytes); /* NULL in place of the jump, for a caller that holds more */
 char *arena_string(Arena *arena, const char *text, size_t length);
 char *arena_format(Arena *arena, const char *format, ...) PRINTF_LIKE(2);
 int32_t *arena_indices(Arena *arena, int count); /* filled with NONE */

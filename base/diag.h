@@ -19,6 +19,7 @@ typedef enum Status {
     ERR_ORDER,
     ERR_UNSUPPORTED,
     ERR_MEMORY,
+    ERR_DEVICE,
     ERR_INTERNAL,
 } Status;
 

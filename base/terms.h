@@ -8,6 +8,7 @@ enum {
     MAX_RANK = 8,
     PANEL_WIDTH = 32, /* a packed weight is [ceil(out / 32), in, 32], whatever the instruction set */
     IGNORED_LABEL = -100,
+    PAD_MULTIPLE = 16, /* a padded size is a positive multiple of this, at or above its bucket */
 };
 
 /* No tensor is larger, so byte counts and their sums stay far inside int64_t. */
@@ -45,6 +46,9 @@ typedef enum Layout {
     LAYOUT_PANELS,  /* [outer / PANEL_WIDTH, k, PANEL_WIDTH] */
     LAYOUT_COUNT
 } Layout;
+
+/* Which sizes of a GEMM run padded. */
+enum { PADDED_M = 1, PADDED_N = 2, PADDED_K = 4 };
 
 /* Spellings, indexed by value and ended by NULL. */
 extern const char *const stage_names[];

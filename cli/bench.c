@@ -1,5 +1,6 @@
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "cli/cli.h"
 
@@ -10,9 +11,9 @@ enum {
     BUDGET_MS = 5000,
 };
 
-static f8_status time_step(Model *model, double *ms) {
+static f8_status time_step(Model *model, uint32_t flags, double *ms) {
     double start = now_ms();
-    TRY(f8_step(model->instance, 0, &model->error));
+    TRY(f8_step(model->instance, flags, &model->error));
     TRY(f8_wait(model->instance, NULL, &model->error));
     *ms = now_ms() - start;
     return F8_OK;
@@ -29,28 +30,34 @@ static void print_times(const Model *model, const Arguments *arguments, double *
            gflops = median > 0 ? model->info.flops / median / 1e6 : 0;
     int threads = arguments->threads ? arguments->threads : f8_cpu_threads();
     const char *kernels = arguments->cpu_kernels ? arguments->cpu_kernels : f8_cpu_kernels(0);
+    f8_gpu_info gpu = F8_GPU_INFO_INIT;
+    char device[160];
+    if (strcmp(model->info.target, "cpu") != 0 && f8_gpu_describe(0, &gpu, NULL) == F8_OK)
+        snprintf(device, sizeof device, "%s", gpu.name);
+    else
+        snprintf(device, sizeof device, "%s, %d thread%s", kernels, threads, threads == 1 ? "" : "s");
     if (arguments->json)
         printf("{\"median_ms\": %.4f, \"min_ms\": %.4f, \"max_ms\": %.4f, \"steps\": %d, \"gflops\": %.2f, "
                "\"compile_ms\": %.3f, "
-               "\"mode\": \"%s\", \"recipe\": \"%s\", \"target\": \"%s\", \"cpu_kernels\": \"%s\", \"threads\": %d}\n",
+               "\"mode\": \"%s\", \"recipe\": \"%s\", \"target\": \"%s\", \"device\": \"%s\"}\n",
                median, times[0], times[count - 1], count, gflops, model->compile_ms, model->info.mode,
-               model->info.recipe, model->info.target, kernels, threads);
+               model->info.recipe, model->info.target, device);
     else
-        printf("%s on %s (%s, %d thread%s), recipe %s\n"
+        printf("%s on %s (%s), recipe %s\n"
                "compile  %.1f ms\n"
                "step     %.3f ms, the median of %d from %.3f to %.3f; %.1f GFLOP/s\n",
-               model->info.mode, model->info.target, kernels, threads, threads == 1 ? "" : "s", model->info.recipe,
-               model->compile_ms, median, count, times[0], times[count - 1], gflops);
+               model->info.mode, model->info.target, device, model->info.recipe, model->compile_ms, median, count,
+               times[0], times[count - 1], gflops);
 }
 
 static f8_status time_steps(Model *model, const Arguments *arguments, double *times) {
     for (int i = 0; i < WARM_UP_STEPS; i++)
-        TRY(time_step(model, times));
+        TRY(time_step(model, i ? F8_SAME_INPUTS : 0, times));
     int count = 0;
     for (double start = now_ms(); count < (arguments->steps ? arguments->steps : MOST_STEPS); count++) {
         if (!arguments->steps && count >= FEWEST_STEPS && now_ms() - start > BUDGET_MS)
             break;
-        TRY(time_step(model, &times[count]));
+        TRY(time_step(model, F8_SAME_INPUTS, &times[count]));
     }
     print_times(model, arguments, times, count);
     return F8_OK;

@@ -1,6 +1,4 @@
-#include <dirent.h>
 #include <jansson.h>
-#include <limits.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/utsname.h>
@@ -33,18 +31,14 @@ static void print_cpu(void) {
 }
 
 static void print_gpus(void) {
-    static const char folder[] = "/proc/driver/nvidia/gpus";
-    DIR *gpus = opendir(folder);
-    bool found = false;
-    for (const struct dirent *gpu; gpus && (gpu = readdir(gpus));) {
-        char path[PATH_MAX];
-        snprintf(path, sizeof path, "%s/%s/information", folder, gpu->d_name);
-        found |= print_field("GPU", path, "Model");
-    }
-    if (gpus)
-        closedir(gpus);
-    if (!found)
-        printf("%-10s none found\n", "GPU");
+    f8_gpu_info gpu = F8_GPU_INFO_INIT;
+    f8_error error;
+    size_t count = 0;
+    for (; f8_gpu_describe(count, &gpu, &error) == F8_OK; count++)
+        printf("GPU %-6zu %s, sm_%d; target %s; native recipes: %s\n", count, gpu.name, gpu.architecture,
+               gpu.target ? gpu.target : "none", *gpu.native_recipes ? gpu.native_recipes : "none");
+    if (!count)
+        printf("%-10s none: %s\n", "GPU", error.message);
 }
 
 int command_info(const Arguments *arguments) {
@@ -53,7 +47,7 @@ int command_info(const Arguments *arguments) {
     print_cpu();
     print_gpus();
     printf("%-10s OpenMP %d, Jansson %s\n", "Libraries", _OPENMP, jansson_version_str());
-    printf("%-10s cpu\n", "Targets");
-    printf("%-10s delayed, tensorwise, rowwise; none is native on a CPU, whose GEMM decodes FP8 exactly\n", "Recipes");
+    printf("%-10s delayed, tensorwise, rowwise; on a CPU none is native, and the GEMM decodes FP8 exactly\n",
+           "Recipes");
     return EXIT_DONE;
 }

@@ -1,4 +1,6 @@
 /* From the command line to a plan and an instance. */
+#include <errno.h>
+#include <limits.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -18,9 +20,41 @@ int report(const f8_error *error) {
     return error->status == F8_ERROR_OPTION ? EXIT_USAGE : EXIT_FAILED;
 }
 
+typedef struct Emitter {
+    const char *folder;
+    int count;
+    int failure; /* the first errno */
+} Emitter;
+
+static void emit_source(void *context, const char *kernel, const char *source) {
+    Emitter *emitter = context;
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%02d_%s.cu", emitter->folder, ++emitter->count, kernel);
+    mkdir(emitter->folder, 0777);
+    FILE *file = fopen(path, "w");
+    bool written = file && fputs(source, file) >= 0;
+    if ((!(file && !fclose(file)) || !written) && !emitter->failure)
+        emitter->failure = errno;
+}
+
+static f8_status compile_model(Model *model, const Arguments *arguments) {
+    Emitter emitter = {arguments->emit_folder};
+    f8_compile_options options = arguments->compile;
+    if (emitter.folder) {
+        options.emit = emit_source;
+        options.emit_context = &emitter;
+    }
+    TRY(f8_compile(arguments->model, &options, &model->plan, &model->error));
+    if (!emitter.failure)
+        return F8_OK;
+    snprintf(model->error.message, sizeof model->error.message, "cannot write to %s: %s", emitter.folder,
+             strerror(emitter.failure));
+    return model->error.status = F8_ERROR_IO;
+}
+
 static f8_status open_model(Model *model, const Arguments *arguments) {
     double start = now_ms();
-    TRY(f8_compile(arguments->model, &arguments->compile, &model->plan, &model->error));
+    TRY(compile_model(model, arguments));
     model->compile_ms = now_ms() - start;
     TRY(f8_tensors_create(&model->params, &model->error));
     TRY(f8_tensors_create(&model->inputs, &model->error));

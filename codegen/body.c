@@ -69,19 +69,26 @@ static void lower_node(Body *body, Ref ref) {
         (Primitive){.op = store, .operands = {result.value, result.scale}, .buffer = buffer, .pitch = node->columns});
 }
 
-bool body_build(Body *body, const Indices *nodes, Phase phase) {
-    body->primitives.count = 0;
+void body_reset(Body *body, Extent rows) {
     map_clear(&body->known);
+    body->rows = rows;
+    body->window = NONE;
+    body->primitives.count = 0;
+    PUSH(body->g->arena, body->primitives, (Primitive){0});
+}
+
+bool body_build(Body *body, const Indices *nodes, Phase phase) {
+    bool started = false;
     for (int n = 0; n < nodes->count; n++) {
         const Node *node = node_at(body->g, nodes->items[n]);
         if (node->phase != phase || !lowerings[node->op])
             continue;
-        if (!body->primitives.count) {
-            body->rows = node_domain(body->g, node);
+        if (!started) {
+            body_reset(body, node_domain(body->g, node));
             body->window = phase == PHASE_CORE ? node->columns : NONE;
-            PUSH(body->g->arena, body->primitives, (Primitive){0});
+            started = true;
         }
         lower_node(body, nodes->items[n]);
     }
-    return body->primitives.count > 0;
+    return started;
 }

@@ -17,7 +17,8 @@ typedef struct Primitive {
     int32_t shared; /* the same for all rows */
     int32_t buffer, helper;
     Extent pitch, start, count, inner;
-    int32_t line, unused;
+    int32_t line;
+    int32_t padded; /* the buffer is, so `pitch` or `count` gives its rows' true length */
 } Primitive;
 
 /* A node's value before it is rounded to its type. For FP8 that is the product of the two. */
@@ -37,6 +38,9 @@ typedef struct Body {
 
 /* Lowers those of `nodes` that are in `phase`, reusing the memory of the last body. False if there are none. */
 bool body_build(Body *body, const Indices *nodes, Phase phase);
+
+/* Starts an empty body. */
+void body_reset(Body *body, Extent rows);
 
 Val body_emit(Body *body, Primitive primitive);
 Val body_constant(Body *body, double value);

@@ -1,5 +1,7 @@
 #include "codegen/buffers.h"
 
+#include <string.h>
+
 typedef struct Usage {
     bool in_memory;
     Stage last_stage;
@@ -54,14 +56,47 @@ static int64_t bytes_of(const Graph *g, const Node *node) {
     return bytes;
 }
 
-static int32_t add_value(Buffers *buffers, const Node *node, const Usage *usage) {
-    int64_t bytes = bytes_of(buffers->g, node);
-    if (node->stage > STAGE_FORWARD || usage->last_stage <= node->stage)
-        return add_workspace(buffers, node->dtype, bytes, node->region - 1, usage->last_launch);
+static bool is_padded(const Node *node) {
+    return node->op == OP_MATMUL ? node->attrs.padded & PADDED_N : node->attrs.padded;
+}
+
+static int64_t padded_bound(const Graph *g, Extent size) {
+    return round_up(max64(extent_bound(g->sizes, size), 1), PAD_MULTIPLE);
+}
+
+/* A library's GEMM may run over the padded rows of any buffer, and over the padded length of a vector of scales. */
+static int64_t room_for(const Buffers *buffers, const Node *node) {
+    const Graph *g = buffers->g;
+    if (!buffers->target->has_library_gemm)
+        return bytes_of(g, node);
+    bool is_vector = node->rows == EXTENT_ONE && !node->attrs.padded;
+    int64_t columns =
+        is_vector || is_padded(node) ? padded_bound(g, node->columns) : extent_bound(g->sizes, node->columns);
+    return (is_vector ? 1 : padded_bound(g, node->rows)) * columns * dtype_size(node->dtype);
+}
+
+static int32_t add_lasting(Buffers *buffers, const Node *node) {
     Space space = node->stage == STAGE_PREPARE ? SPACE_PREPARED : SPACE_SAVED;
-    int64_t offset = buffers->bytes[space];
+    int64_t offset = buffers->bytes[space], bytes = room_for(buffers, node);
     buffers->bytes[space] += round_up(bytes, BUFFER_ALIGN);
     return add_buffer(buffers, (PlanBuffer){offset, bytes, space, node->dtype});
+}
+
+static int32_t add_value(Buffers *buffers, const Node *node, const Usage *usage) {
+    bool outlives_call = node->stage <= STAGE_FORWARD && usage->last_stage > node->stage;
+    int32_t buffer = outlives_call ? add_lasting(buffers, node)
+                                   : add_workspace(buffers, node->dtype, room_for(buffers, node), node->region - 1,
+                                                   usage->last_launch);
+    buffers->plan->buffers.items[buffer].padded = is_padded(node);
+    return buffer;
+}
+
+/* On a GPU, blocks raise an amax by atomics. Side by side, all the words take one memset to clear. */
+static void gather_amaxes(Buffers *buffers) {
+    for (Ref ref = 1; ref < buffers->g->nodes.count; ref++)
+        if (node_at(buffers->g, ref)->op == OP_AMAX)
+            buffers->of_node[ref] = add_lasting(buffers, node_at(buffers->g, ref));
+    memcpy(buffers->cleared, buffers->bytes, sizeof buffers->cleared);
 }
 
 /* Tells the input behind `ref`, if there is one, what its integers must be. */
@@ -94,9 +129,12 @@ static void note_index_uses(Buffers *buffers, const Node *node) {
         note_index_use(buffers, node->operands[ATTEND_OFFSETS], INDEX_OFFSETS_TO_LIMIT, node->rows);
 }
 
-Status buffers_assign(Buffers *buffers, PlanBuilder *plan, const Graph *g, const Launch *launches) {
-    *buffers = (Buffers){plan, g, launches, arena_indices(g->arena, g->nodes.count)};
+Status buffers_assign(Buffers *buffers, PlanBuilder *plan, const Graph *g, const Target *target,
+                      const Launch *launches) {
+    *buffers = (Buffers){plan, g, target, launches, arena_indices(g->arena, g->nodes.count)};
     const Usage *usage = find_usage(g, launches);
+    if (target->architecture)
+        gather_amaxes(buffers);
     for (Ref ref = 1; ref < g->nodes.count; ref++) {
         const Node *node = node_at(g, ref);
         if (node->name && node->op != OP_MATMUL) {
@@ -110,7 +148,7 @@ Status buffers_assign(Buffers *buffers, PlanBuilder *plan, const Graph *g, const
                 add_buffer(buffers, (PlanBuffer){tensor, bytes_of(g, node), SPACE_TENSOR, node->dtype});
         } else if (node->op == OP_ASSIGN) {
             buffers->of_node[ref] = buffer_of(buffers, node->operands[0]);
-        } else if (node->region && usage[ref].in_memory) {
+        } else if (node->region && usage[ref].in_memory && buffers->of_node[ref] == NONE) {
             buffers->of_node[ref] = add_value(buffers, node, &usage[ref]);
         }
         note_index_uses(buffers, node);

@@ -9,14 +9,16 @@
 typedef struct Buffers {
     PlanBuilder *plan;
     const Graph *g;
+    const Target *target;
     const Launch *launches;
     int32_t *of_node;      /* the plan's buffer; NONE for a value that stays in registers */
     Indices temporaries;   /* the buffers in the workspace */
     VEC(LiveRange) ranges; /* and when each is in use */
-    int64_t bytes[SPACE_COUNT];
+    int64_t bytes[SPACE_COUNT], cleared[SPACE_COUNT];
 } Buffers;
 
-MUST_USE Status buffers_assign(Buffers *buffers, PlanBuilder *plan, const Graph *g, const Launch *launches);
+MUST_USE Status buffers_assign(Buffers *buffers, PlanBuilder *plan, const Graph *g, const Target *target,
+                               const Launch *launches);
 
 /* Looks through views. NONE for an operand that is left out. */
 int32_t buffer_of(const Buffers *buffers, Ref ref);

@@ -15,6 +15,8 @@ typedef struct PlanBuilder {
     PLAN_TABLES(DECLARE_VECTOR)
 #undef DECLARE_VECTOR
     Map string_index, extent_index, tensor_index;
+    VEC(const char *) sources; /* of the modules, until they are compiled */
+    Map source_index;
 } PlanBuilder;
 
 PlanBuilder *builder_create(Sizes *sizes);
@@ -31,5 +33,8 @@ Plan builder_draft(const PlanBuilder *b, PlanSource source);
 
 /* Schedules a fused graph, plans its memory and lowers its regions. */
 MUST_USE Status codegen_variant(PlanBuilder *b, const Graph *g, const Target *target, Guard guard);
+
+/* Gives each module its machine code. Does nothing for the CPU. */
+MUST_USE Status codegen_compile_modules(PlanBuilder *b, const Target *target, Diag *diag);
 
 #endif

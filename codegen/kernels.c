@@ -3,12 +3,29 @@
 #include <string.h>
 
 #include "codegen/body.h"
+#include "codegen/cuda/cuda.h"
 #include "ir/shapes.h"
 
 static_assert((int)SLOT_DY == (int)ATTEND_DY, "the first slots are the operands of attention, in order");
 
 static int32_t emit_phase(Body *body, const Launch *launch, Phase phase) {
     return body_build(body, &launch->nodes, phase) ? emit_tile_program(body->buffers->plan, body) : NONE;
+}
+
+/* The region holds the matmul, and perhaps the output that it writes to directly. */
+static void describe_library_gemm(const Buffers *buffers, const Launch *launch, const Node *node, PlanGemm *gemm) {
+    Ref last = launch->nodes.items[launch->nodes.count - 1];
+    gemm->epilogue = NONE;
+    gemm->result = buffer_of(buffers, last);
+    gemm->is_gradient = node_at(buffers->g, last)->attrs.role == ROLE_PARAM_GRAD;
+    gemm->bias = buffer_of(buffers, node->operands[MATMUL_BIAS]);
+    gemm->a_scale = buffer_of(buffers, node->operands[MATMUL_A_SCALE]);
+    gemm->b_scale = buffer_of(buffers, node->operands[MATMUL_B_SCALE]);
+    gemm->padded = node->attrs.padded;
+    for (int i = MATMUL_A_SCALE; i <= MATMUL_B_SCALE && node->operands[i]; i++) {
+        const Node *scale = node_at(buffers->g, node->operands[i]);
+        gemm->row_scales |= scale->rows != EXTENT_ONE || scale->columns != EXTENT_ONE;
+    }
 }
 
 static PlanGemm emit_gemm(Body *body, const Launch *launch, const Node *node, bool has_prologue) {
@@ -26,6 +43,10 @@ static PlanGemm emit_gemm(Body *body, const Launch *launch, const Node *node, bo
     gemm.m = builder_extent(plan, shape.m);
     gemm.n = builder_extent(plan, shape.n);
     gemm.k = builder_extent(plan, shape.k);
+    if (buffers->target->has_library_gemm) {
+        describe_library_gemm(buffers, launch, node, &gemm);
+        return gemm;
+    }
     gemm.epilogue = emit_phase(body, launch, PHASE_CORE);
     if (has_prologue)
         gemm.progress =
@@ -80,12 +101,13 @@ static bool has_word(const char *list, const char *word) {
 
 /* Each name once, in the order of the phases. A bare copy to the caller's buffer is named only if it is all there is.
  */
-static Text list_ops(PlanBuilder *plan, const Graph *g, const Launch *launch) {
+static Text list_ops(PlanBuilder *plan, const Graph *g, const Launch *launch, Phase first, Phase end) {
     const char *list = "";
-    for (Phase phase = 0; phase < PHASE_COUNT; phase++)
+    for (Phase phase = 0; phase < end; phase++)
         for (int n = 0; n < launch->nodes.count; n++) {
             const Node *node = node_at(g, launch->nodes.items[n]);
-            if (node->phase == phase && node->op != OP_OUTPUT && !has_word(list, node_label(node)))
+            bool takes_part = phase >= first || (node_class(node) == CLASS_COLUMN && node->op != OP_AMAX);
+            if (node->phase == phase && takes_part && node->op != OP_OUTPUT && !has_word(list, node_label(node)))
                 list = arena_format(plan->arena, "%s%s%s", list, *list ? " " : "", node_label(node));
         }
     return builder_text(plan, *list ? list : op_names[OP_OUTPUT]);
@@ -98,18 +120,16 @@ static Ref find_core(const Graph *g, const Launch *launch) {
     return 0;
 }
 
-static void emit_kernel(Body *body, const Launch *launch, int32_t first_kernel) {
-    PlanBuilder *plan = body->buffers->plan;
-    Ref core = find_core(body->g, launch);
+/* What is the same on every back end. */
+static PlanKernel describe_kernel(Body *body, const Launch *launch, Ref core, int32_t rows_program) {
     const Node *node = node_at(body->g, core ? core : launch->nodes.items[0]);
-    PlanKernel kernel = {KERNEL_ROWS, launch->stage, emit_phase(body, launch, PHASE_ROWS), .stream = launch->stream,
-                         .line = node->loc.line};
-    kernel.ops = list_ops(plan, body->g, launch);
+    PlanKernel kernel = {KERNEL_ROWS,    launch->stage,          rows_program,         NONE,
+                         launch->stream, .line = node->loc.line, .launch.module = NONE};
     for (int s = 0; s < MAX_STREAMS; s++)
-        kernel.waits[s] = launch->waits[s] == NONE ? NONE : first_kernel + launch->waits[s];
+        kernel.waits[s] = NONE;
     if (node_class(node) == CLASS_CONTRACTION) {
         kernel.kind = KERNEL_GEMM;
-        kernel.gemm = emit_gemm(body, launch, node, kernel.rows != NONE);
+        kernel.gemm = emit_gemm(body, launch, node, rows_program != NONE);
     } else if (node_class(node) == CLASS_ATTENTION) {
         kernel.kind = node->op == OP_ATTENTION ? KERNEL_ATTENTION : KERNEL_ATTENTION_GRAD;
         kernel.attention = emit_attention(body->buffers, launch, core);
@@ -117,25 +137,69 @@ static void emit_kernel(Body *body, const Launch *launch, int32_t first_kernel) 
         kernel.kind = KERNEL_SCATTER;
         kernel.scatter = emit_scatter(body->buffers, core);
     }
+    return kernel;
+}
+
+static void emit_for_cpu(Body *body, const Launch *launch) {
+    PlanBuilder *plan = body->buffers->plan;
+    PlanKernel kernel = describe_kernel(body, launch, find_core(body->g, launch), emit_phase(body, launch, PHASE_ROWS));
     kernel.finish = emit_phase(body, launch, PHASE_FINISH);
+    kernel.ops = list_ops(plan, body->g, launch, PHASE_ROWS, PHASE_COUNT);
     PUSH(plan->arena, plan->kernels, kernel);
+}
+
+/* A GPU cannot wait within a kernel for all of its blocks, so what needs that is a second launch. */
+static void emit_for_gpu(Body *body, const Launch *launch) {
+    PlanBuilder *plan = body->buffers->plan;
+    PlanKernel kernel = describe_kernel(body, launch, find_core(body->g, launch), NONE);
+    PlanKernel second = kernel;
+    second.kind = KERNEL_ROWS;
+    second.ops = kernel.ops = list_ops(plan, body->g, launch, PHASE_ROWS, PHASE_FINISH);
+    if (kernel.kind == KERNEL_ROWS) {
+        Closings closings = {0};
+        kernel.launch = cuda_emit_rows(body, &launch->nodes, PHASE_ROWS, &closings, kernel.ops);
+        second.ops = list_ops(plan, body->g, launch, PHASE_FINISH, PHASE_COUNT);
+        second.launch = cuda_emit_rows(body, &launch->nodes, PHASE_FINISH, &closings, second.ops);
+    } else if (kernel.kind == KERNEL_SCATTER) {
+        kernel.launch = cuda_emit_scatter(body->buffers, &kernel);
+    } else if (kernel.kind != KERNEL_GEMM) {
+        kernel.launch = cuda_emit_attention(body->buffers, &kernel, false);
+        if (kernel.attention.buffers[SLOT_DK] != NONE || kernel.attention.buffers[SLOT_DV] != NONE)
+            second.launch = cuda_emit_attention(body->buffers, &kernel, true);
+    }
+    PUSH(plan->arena, plan->kernels, kernel);
+    if (second.launch.module != NONE)
+        PUSH(plan->arena, plan->kernels, second);
+}
+
+/* `last_kernel` holds, for each launch of the schedule so far, the last of the plan's kernels that it became. */
+static void emit_launch(Body *body, const Launch *launches, int index, int32_t *last_kernel) {
+    PlanBuilder *plan = body->buffers->plan;
+    int first = plan->kernels.count;
+    (body->buffers->target->architecture ? emit_for_gpu : emit_for_cpu)(body, &launches[index]);
+    for (int s = 0; s < MAX_STREAMS; s++)
+        if (launches[index].waits[s] != NONE)
+            plan->kernels.items[first].waits[s] = last_kernel[launches[index].waits[s]];
+    last_kernel[index] = plan->kernels.count - 1;
 }
 
 Status codegen_variant(PlanBuilder *b, const Graph *g, const Target *target, Guard guard) {
     const Launch *launches = schedule_regions(g, target->streams);
     Buffers buffers;
-    TRY(buffers_assign(&buffers, b, g, launches));
+    TRY(buffers_assign(&buffers, b, g, target, launches));
 
     PlanVariant variant = {.guard = guard};
     Body body = {&buffers, g, .values = NEW(g->arena, Unrounded, g->nodes.count)};
+    int32_t *last_kernel = arena_indices(g->arena, g->region_count);
     int index = 0;
     for (Stage stage = 0; stage <= STAGE_COUNT; stage++) {
         variant.stage_start[stage] = b->kernels.count;
         for (; index < g->region_count && launches[index].stage == stage; index++)
-            emit_kernel(&body, &launches[index], variant.stage_start[0]);
+            emit_launch(&body, launches, index, last_kernel);
     }
     buffers_place(&buffers);
     memcpy(variant.bytes, buffers.bytes, sizeof variant.bytes);
+    memcpy(variant.cleared, buffers.cleared, sizeof variant.cleared);
     PUSH(b->arena, b->variants, variant);
-    return OK;
+    return g->diag->status;
 }

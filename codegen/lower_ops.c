@@ -359,16 +359,35 @@ LOWERING(column_reduce) {
     return (Unrounded){0};
 }
 
-/* Where the rows lie in memory anyway, they are transposed from there. */
+LOWERING(pad) {
+    Unrounded x = body_unrounded_operand(b, node, 0);
+    body_emit(b, (Primitive){.op = TILE_STORE,
+                             .operands = {x.value, x.scale},
+                             .buffer = buffer_of(b->buffers, ref),
+                             .pitch = node->columns,
+                             .padded = true});
+    return (Unrounded){0};
+}
+
+LOWERING(unpad) {
+    return (Unrounded){body_emit(b, (Primitive){.op = TILE_LOAD,
+                                                .width = node->columns,
+                                                .buffer = buffer_of(b->buffers, node->operands[0]),
+                                                .pitch = node->columns,
+                                                .padded = true})};
+}
+
+/* Where the rows lie in memory anyway, the CPU transposes them from there, while they are in cache. */
 LOWERING(transpose) {
-    int32_t stored = buffer_of(b->buffers, node->operands[0]);
+    int32_t stored = b->buffers->target->architecture ? NONE : buffer_of(b->buffers, node->operands[0]);
     Unrounded x = stored == NONE ? body_unrounded_operand(b, node, 0) : (Unrounded){0};
     body_emit(b, (Primitive){.op = TILE_TRANSPOSE,
                              .operands = {x.value, x.scale},
                              .buffer = buffer_of(b->buffers, ref),
                              .helper = stored,
                              .pitch = node_at(b->g, node->operands[0])->columns,
-                             .count = node->columns});
+                             .count = node->columns,
+                             .padded = node->attrs.padded});
     return (Unrounded){0};
 }
 

@@ -71,7 +71,12 @@ static Model open_model(const char *spec, const char *recipe, uint64_t seed) {
     check(f8_tensors_fill(model.data, model.plan, F8_RESULT_GRAD, 0, &error));
     bind_data(&model, "x");
     model.dy = bind_data(&model, "y.grad");
-    model.y = find(&model, "y", &model.count);
+
+    f8_tensor y;
+    check(f8_tensors_get(model.data, "y.grad", &y, &error));
+    check(f8_tensors_allocate(model.data, "y", &y, &error));
+    model.y = bind_data(&model, "y");
+    model.count = f8_tensor_count(&y);
     return model;
 }
 

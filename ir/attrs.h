@@ -34,7 +34,9 @@ typedef struct Attrs {
     int32_t recipe, format; /* matmul: what the spec asks for */
     int32_t accumulate;
     int32_t parallel;
+    int32_t padded; /* matmul: PADDED_ bits. pad, transpose: the buffer is padded along both axes, with zeros */
     Extent start, size, inner;
+    int32_t unused;
 } Attrs;
 
 typedef enum AttrKind { ATTR_NUMBER, ATTR_INTEGER, ATTR_WORD, ATTR_EXTENT } AttrKind;

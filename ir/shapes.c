@@ -114,6 +114,11 @@ static bool shape_cast(const Check *c) {
     return take_shape(c, c->in[0]->shape);
 }
 
+static bool shape_widen(const Check *c) {
+    REQUIRE(dtype_is_fp8(c->in[0]->dtype), "needs FP8 codes, but got %s", TYPE(c->in[0]));
+    return take_shape(c, c->in[0]->shape);
+}
+
 /* Pointwise ops broadcast a single row or a single column. Any other pattern needs a repeat_rows first. */
 static bool need_simple_broadcast(const Check *c, const Node *x) {
     const Shape *to = &c->node->shape;
@@ -298,7 +303,7 @@ GemmShape gemm_shape(const Graph *g, const Node *matmul) {
 
 static bool need_scale(const Check *c, const Node *operand, const Node *scale, Extent outer) {
     REQUIRE(dtype_is_float(operand->dtype), "needs float operands, but got %s", TYPE(operand));
-    REQUIRE(!scale == !dtype_is_fp8(operand->dtype), "an operand has a scale exactly if it is FP8");
+    REQUIRE(!scale || dtype_is_fp8(operand->dtype), "only an FP8 operand has a scale");
     Extent count = scale ? extent_mul(c->sizes, scale->rows, scale->columns) : EXTENT_ONE;
     REQUIRE(count == EXTENT_ONE || count == outer, "the scale %s does not fit %s", TYPE(scale), TYPE(operand));
     return true;

@@ -60,6 +60,14 @@ static bool is_head(const Group *group) {
     return group->position % 2;
 }
 
+/* A library's GEMM can do no more than write straight to the caller's buffer, and only at its true size. */
+static bool takes_epilogue(const Partition *p, const Group *gemm, const Node *node) {
+    if (!p->target->has_library_gemm)
+        return gemm->members.count < MAX_GROUP_SIZE;
+    return node->op == OP_OUTPUT && p->users[gemm->core].count == 1 &&
+           !(node_at(p->g, gemm->core)->attrs.padded & (PADDED_M | PADDED_N));
+}
+
 /* A GEMM finishes its result tile by tile, so its epilogue can hold only what needs no whole row. */
 static bool try_epilogue(Partition *p, Ref ref) {
     const Node *node = node_at(p->g, ref);
@@ -68,9 +76,8 @@ static bool try_epilogue(Partition *p, Ref ref) {
     Extent columns = node_class(node) == CLASS_POINTWISE ? node->columns : node_at(p->g, node->operands[0])->columns;
     for (int i = 0; i < MAX_OPERANDS; i++) {
         Group *gemm = streaming_producer(p, node, i), *own = p->group_of[ref];
-        if (is_gemm(p->g, gemm) && node_at(p->g, gemm->core)->columns == columns &&
-            gemm->members.count < MAX_GROUP_SIZE && partition_streams(p, gemm, PHASE_CORE, own) &&
-            partition_can_hoist(p, gemm, own)) {
+        if (is_gemm(p->g, gemm) && node_at(p->g, gemm->core)->columns == columns && takes_epilogue(p, gemm, node) &&
+            partition_streams(p, gemm, PHASE_CORE, own) && partition_can_hoist(p, gemm, own)) {
             partition_merge(p, gemm, own, PHASE_CORE);
             return true;
         }
@@ -150,18 +157,64 @@ static void fuse_finishes(Partition *p) {
             continue;
         bool has_finish = node_at(p->g, group->members.items[group->members.count - 1])->phase == PHASE_FINISH;
         Group *last = has_finish ? NULL : last_producer(p, group);
-        if (last && last->stage == group->stage && partition_streams(p, last, PHASE_FINISH, group))
+        if (last && last->stage == group->stage && !(last->core && p->target->has_library_gemm) &&
+            partition_streams(p, last, PHASE_FINISH, group))
             partition_merge(p, last, group, PHASE_FINISH);
     }
 }
 
+static bool reads_from(const Partition *p, const Group *group, const Group *producer) {
+    for (int m = 0; m < group->members.count; m++)
+        for (int i = 0; i < MAX_OPERANDS; i++)
+            if (partition_producer(p, node_at(p->g, group->members.items[m]), i) == producer)
+                return true;
+    return false;
+}
+
+static bool *find_weight_work(const Graph *g) {
+    bool *on_weights = NEW(g->arena, bool, g->nodes.count);
+    for (Ref ref = 0; ref < g->nodes.count; ref++) {
+        const Node *node = node_at(g, ref);
+        on_weights[ref] = node->op != OP_INPUT && shape_is_constant(g->sizes, &node->shape);
+        for (int i = 0; i < MAX_OPERANDS; i++)
+            on_weights[ref] &= on_weights[node->operands[i]];
+    }
+    return on_weights;
+}
+
+/* Work on weights alone waits for nothing in the step, so that of all layers goes into one launch; or into two, where
+ * the casts need the amaxes first. */
+static void gather_weight_work(Partition *p) {
+    enum { ROUNDS = 2 };
+    const bool *on_weights = find_weight_work(p->g);
+    Group *rounds[ROUNDS] = {0};
+    for (Ref ref = 1; ref < p->g->nodes.count; ref++) {
+        Group *group = p->group_of[ref];
+        bool gathers =
+            works_by_rows(group) && group->members.items[0] == ref && group->stage == STAGE_FORWARD && !is_head(group);
+        for (int m = 0; gathers && m < group->members.count; m++)
+            gathers = on_weights[group->members.items[m]];
+        for (Group **round = rounds; gathers && round < rounds + ROUNDS; round++) {
+            bool joins = *round && (*round)->position < group->position && partition_can_hoist(p, *round, group) &&
+                         !reads_from(p, group, *round);
+            if (joins)
+                partition_merge(p, *round, group, PHASE_COUNT);
+            gathers = !joins && *round;
+            *round = *round ? *round : group;
+        }
+    }
+}
+
 void pass_fuse(Graph *g, PassContext *cx) {
-    Partition p = partition_create(g);
+    Partition p = partition_create(g, cx->target);
     if (cx->fuse) {
         gather_heads(&p);
         fuse_rows_and_epilogues(&p);
-        fuse_prologues(&p);
+        if (!cx->target->has_library_gemm)
+            fuse_prologues(&p);
         fuse_finishes(&p);
+        if (cx->target->has_library_gemm)
+            gather_weight_work(&p);
     }
     partition_finish(&p);
     if (cx->fuse)

@@ -23,6 +23,8 @@ static Phrase reason_apart(const Partition *p, const Node *from, const Node *nod
     const Node *core = node_at(g, partition_producer(p, node, operand)->core), *latest = latest_operand(g, node);
     if (node_class(node) > CLASS_CONTRACTION || node_class(core) > CLASS_CONTRACTION)
         return phrase("%s has a kernel of its own", node_label(node_class(core) > CLASS_CONTRACTION ? core : node));
+    if (p->target->has_library_gemm && (core->op || node->op == OP_MATMUL))
+        return phrase("the GEMM is a library's kernel");
     if (node_class(from) == CLASS_COLUMN || node_class(from) == CLASS_LAYOUT)
         return phrase("%s is complete only after its last row", node_label(from));
     if (!node_streams_operand(g, node, operand))

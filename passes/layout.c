@@ -35,7 +35,8 @@ static void lay_out(Graph *g, PassContext *cx, Ref gemm, int side) {
     } else if (operand.op == OP_TRANSPOSE && !dtype_is_fp8(operand.dtype)) {
         set_operand(g, gemm, side, operand.operands[0], flipped(layout));
         remark_applied(&cx->remarks, node.loc, "%s reads its %s operand in place, with no transpose", role, which);
-    } else if (dtype_is_fp8(operand.dtype) && layout != (side == MATMUL_A ? cx->target->fp8_a : cx->target->fp8_b)) {
+    } else if (dtype_is_fp8(operand.dtype) && cx->target->has_fp8_gemm &&
+               layout != (side == MATMUL_A ? cx->target->fp8_a : cx->target->fp8_b)) {
         set_operand(g, gemm, side, relaid(g, gemm, node.operands[side], OP_TRANSPOSE), flipped(layout));
         remark_applied(&cx->remarks, node.loc, "%s gets a transposed FP8 copy of its %s operand", role, which);
     }

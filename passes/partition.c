@@ -1,8 +1,8 @@
 #include "passes/partition.h"
 
 /* Positions are even at first, which leaves room before each. */
-Partition partition_create(Graph *g) {
-    Partition p = {g, NEW(g->arena, Group *, g->nodes.count), NEW(g->arena, Indices, g->nodes.count)};
+Partition partition_create(Graph *g, const Target *target) {
+    Partition p = {g, target, NEW(g->arena, Group *, g->nodes.count), NEW(g->arena, Indices, g->nodes.count)};
     for (Ref ref = 1; ref < g->nodes.count; ref++) {
         Node *node = node_at(g, ref);
         if (!node_does_work(node))
@@ -67,7 +67,8 @@ void partition_merge(Partition *p, Group *into, Group *from, Phase phase) {
         Ref ref = from->members.items[m];
         PUSH(p->g->arena, into->members, ref);
         p->group_of[ref] = into;
-        node_at(p->g, ref)->phase = phase;
+        if (phase != PHASE_COUNT)
+            node_at(p->g, ref)->phase = phase;
     }
     from->members.count = 0;
 }

@@ -4,6 +4,7 @@
 #define FUSE8_PASSES_PARTITION_H
 
 #include "ir/graph.h"
+#include "ir/target.h"
 
 typedef struct Group {
     int64_t position; /* every producer's is lower */
@@ -15,12 +16,13 @@ typedef struct Group {
 
 typedef struct Partition {
     Graph *g;
+    const Target *target;
     Group **group_of; /* NULL for a node that does no work */
     Indices *users;   /* of each node, through any views */
 } Partition;
 
 /* A group for each op. */
-Partition partition_create(Graph *g);
+Partition partition_create(Graph *g, const Target *target);
 
 /* The group that makes an operand of `node`, or NULL. */
 Group *partition_producer(const Partition *p, const Node *node, int operand);
@@ -32,7 +34,7 @@ bool partition_can_sink(const Partition *p, const Group *earlier, const Group *l
 /* Whether all that `later` reads from the given phase of `earlier` can be handed over row by row. */
 bool partition_streams(const Partition *p, const Group *earlier, Phase phase, const Group *later);
 
-/* Moves the members of `from` into the given phase of `into`. */
+/* Moves the members of `from` into the given phase of `into`. With PHASE_COUNT, each keeps its own. */
 void partition_merge(Partition *p, Group *into, Group *from, Phase phase);
 
 /* Numbers the groups in order, and writes the numbers to the nodes. */

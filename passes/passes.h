@@ -16,6 +16,7 @@ typedef struct PassContext {
     int margin, history_length;
     AmaxRule amax_rule;
     bool fast_accumulation, fuse;
+    bool strict; /* a fallback is an error */
 
     /* Whether every amax history can be assumed to hold an entry. Without that, a delayed cast needs its own tensor's
      * amax first. */
@@ -37,6 +38,7 @@ void pass_quantize(Graph *g, PassContext *cx);
 void pass_accumulate(Graph *g, PassContext *cx);
 void pass_hoist(Graph *g, PassContext *cx);
 void pass_layout(Graph *g, PassContext *cx);
+void pass_legalize(Graph *g, PassContext *cx);
 void pass_fuse(Graph *g, PassContext *cx);
 
 extern const char *const dump_points[]; /* what `dump_after` can name; ends with NULL */

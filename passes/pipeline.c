@@ -17,13 +17,14 @@ static const Pass pipeline[] = {
     {"accumulate", pass_accumulate},
     {"hoist", pass_hoist},
     {"layout", pass_layout},
+    {"legalize", pass_legalize},
     {"cse", pass_cse},
     {"dce", pass_dce},
     {"fuse", pass_fuse},
 };
 
-const char *const dump_points[] = {"frontend", "cse",    "dce",  "differentiate", "quantize", "accumulate",
-                                   "hoist",    "layout", "fuse", "all",           NULL};
+const char *const dump_points[] = {"frontend", "cse",    "dce",      "differentiate", "quantize", "accumulate",
+                                   "hoist",    "layout", "legalize", "fuse",          "all",      NULL};
 
 static Status inspect(const Graph *g, const PassContext *cx, const char *after) {
     TRY(g->diag->status);

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "runtime/block.h"
 #include "runtime/fill.h"
 #include "runtime/instance.h"
 
@@ -30,6 +31,8 @@ Status instance_bind(Instance *instance, const char *name, const Tensor *tensor,
         return FAIL(diag, ERR_TENSOR, "'%s' cannot be bound: %s", name,
                     wanted->role == ROLE_PARAM ? "a param comes from the weights"
                                                : "FP8 state belongs to the instance");
+    if (tensor && tensor->on_device && instance->device->backend->uses_host_memory)
+        return FAIL(diag, ERR_TENSOR, "'%s' is on a GPU, and the plan is for the CPU", name);
     bool fits = !tensor || (tensor->dtype == (DType)wanted->dtype && tensor->rank == wanted->rank);
     for (int axis = 0; tensor && fits && axis < wanted->rank; axis++)
         fits = !poly_is_constant(&plan->extents.items[wanted->shape[axis]]) ||
@@ -42,22 +45,38 @@ Status instance_bind(Instance *instance, const char *name, const Tensor *tensor,
     return OK;
 }
 
-Status instance_get(const Instance *instance, const char *name, Tensor *tensor, Diag *diag) {
+static Status mirror_on_host(Instance *instance, int index, Tensor *tensor, Diag *diag) {
+    Binding *binding = &instance->bindings[index];
+    Tensor largest = plan_tensor_at(instance->plan, &instance->plan->tensors.items[index], NULL);
+    TRY(instance_allocate(instance, index, &binding->own, diag));
+    if (!binding->mirror)
+        TRY(block_create(tensor_bytes(&largest), "a copy on the host", &binding->mirror, diag));
+    tensor->data = binding->mirror;
+    return instance->device->backend->read(instance->device, binding->mirror, binding->own, tensor_bytes(tensor), diag);
+}
+
+static bool is_read(const PlanTensor *tensor) {
+    return tensor->role == ROLE_INPUT || tensor->role == ROLE_RESULT_GRAD;
+}
+
+Status instance_get(Instance *instance, const char *name, Tensor *tensor, Diag *diag) {
     int index;
     TRY(find_tensor(instance->plan, name, &index, diag));
     const PlanTensor *wanted = &instance->plan->tensors.items[index];
     const Binding *binding = &instance->bindings[index];
     if (wanted->role == ROLE_PARAM)
         return FAIL(diag, ERR_TENSOR, "'%s' is a param: find it in the tensors behind the weights", name);
-    if (!binding->is_bound && !binding->own)
+    if (!binding->is_bound && is_read(wanted) && wanted->fill == FILL_NONE)
         return FAIL(diag, ERR_ORDER, "'%s' is not bound", name);
     *tensor = binding->last;
-    tensor->data = binding->own;
-    bool is_read = wanted->role == ROLE_INPUT || wanted->role == ROLE_RESULT_GRAD;
-    if (binding->is_bound && (is_read || tensor_count(&binding->tensor) < tensor_count(tensor)))
+    if (!binding->is_bound) {
+        tensor->data = binding->own;
+        return instance->device->backend->uses_host_memory ? OK : mirror_on_host(instance, index, tensor, diag);
+    }
+    if (is_read(wanted) || tensor_count(&binding->tensor) < tensor_count(tensor))
         *tensor = binding->tensor;
-    else if (binding->is_bound)
-        tensor->data = binding->tensor.data;
+    tensor->data = binding->tensor.data;
+    tensor->on_device = binding->tensor.on_device;
     return OK;
 }
 
@@ -139,9 +158,8 @@ Status instance_infer_dims(Instance *instance, Diag *diag) {
 /* What is read must have exactly its shape. What is written needs only the room. */
 static Status check_size(const Instance *instance, const PlanTensor *wanted, const Tensor *given, Diag *diag) {
     Tensor needed = plan_tensor_at(instance->plan, wanted, instance->extents);
-    bool is_read = wanted->role == ROLE_INPUT || wanted->role == ROLE_RESULT_GRAD;
-    if (is_read ? !memcmp(given->shape, needed.shape, (size_t)needed.rank * sizeof *needed.shape)
-                : tensor_count(given) >= tensor_count(&needed))
+    if (is_read(wanted) ? !memcmp(given->shape, needed.shape, (size_t)needed.rank * sizeof *needed.shape)
+                        : tensor_count(given) >= tensor_count(&needed))
         return OK;
     uint32_t dims = 0;
     for (int axis = 0; axis < wanted->rank; axis++)
@@ -149,17 +167,27 @@ static Status check_size(const Instance *instance, const PlanTensor *wanted, con
     return report_misfit(instance->plan, wanted, given, describe_dims(instance->plan, instance->dims, dims), diag);
 }
 
-Status instance_resolve(Instance *instance, TensorRole role, Diag *diag) {
+static bool is_staged(const Instance *instance, const Binding *binding) {
+    return binding->is_bound && !binding->tensor.on_device && !instance->device->backend->uses_host_memory;
+}
+
+Status instance_resolve(Instance *instance, Tape *tape, TensorRole role, Diag *diag) {
     const Plan *plan = instance->plan;
     for (int i = 0; i < plan->tensors.count; i++) {
-        const Binding *binding = &instance->bindings[i];
-        if (plan->tensors.items[i].role != (int32_t)role)
+        const PlanTensor *wanted = &plan->tensors.items[i];
+        Binding *binding = &instance->bindings[i];
+        if (wanted->role != (int32_t)role)
             continue;
         if (binding->is_bound)
-            TRY(check_size(instance, &plan->tensors.items[i], &binding->tensor, diag));
-        else if (!binding->own)
-            return FAIL(diag, ERR_ORDER, "'%s' is not bound", plan_text(plan, plan->tensors.items[i].name));
-        instance->addresses[i] = binding->is_bound ? binding->tensor.data : binding->own;
+            TRY(check_size(instance, wanted, &binding->tensor, diag));
+        else if (is_read(wanted) && wanted->fill == FILL_NONE)
+            return FAIL(diag, ERR_ORDER, "'%s' is not bound", plan_text(plan, wanted->name));
+        instance->addresses[i] = binding->tensor.data;
+        if (!binding->is_bound || is_staged(instance, binding)) {
+            char **stand_in = binding->is_bound && is_read(wanted) ? &tape->staged[i] : &binding->own;
+            TRY(instance_allocate(instance, i, stand_in, diag));
+            instance->addresses[i] = *stand_in;
+        }
     }
     return OK;
 }
@@ -190,4 +218,18 @@ void instance_note_shapes(Instance *instance, TensorRole role) {
     for (int i = 0; i < plan->tensors.count; i++)
         if (plan->tensors.items[i].role == (int32_t)role)
             instance->bindings[i].last = plan_tensor_at(plan, &plan->tensors.items[i], instance->extents);
+}
+
+Status instance_copy_staged(Instance *instance, TensorRole role, bool to_device, Diag *diag) {
+    Device *device = instance->device;
+    for (int i = 0; i < instance->plan->tensors.count; i++) {
+        const Binding *binding = &instance->bindings[i];
+        if (instance->plan->tensors.items[i].role != (int32_t)role || !is_staged(instance, binding))
+            continue;
+        TRY(to_device ? device->backend->write(device, instance->addresses[i], binding->tensor.data,
+                                               bytes_now(instance, i), diag)
+                      : device->backend->read(device, binding->tensor.data, instance->addresses[i],
+                                              bytes_now(instance, i), diag));
+    }
+    return OK;
 }

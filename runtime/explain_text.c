@@ -34,7 +34,7 @@ static void print_kernel(FILE *out, const Plan *plan, const PlanKernel *kernel, 
     fprintf(out, "%4d  line %-4d ", number, kernel->line);
     for (const char *letter = plan_text(plan, kernel->ops); *letter; letter++)
         fprintf(out, *letter == ' ' ? " +%c" : "%c", *letter);
-    fputc('\n', out);
+    fprintf(out, kernel->stream ? "  (on stream %d)\n" : "\n", kernel->stream);
     if (kernel->kind == KERNEL_GEMM)
         print_gemm(out, plan, &kernel->gemm);
 }
@@ -49,9 +49,8 @@ static void print_kernels(FILE *out, const Plan *plan) {
         for (int i = 0; i < count; i++)
             print_kernel(out, plan, &plan->kernels.items[starts[stage] + i], i + 1);
     }
-    fprintf(out,
-            "\nA step has %.3g GFLOP in GEMMs and attention. The CPU sums in FP32, whichever accumulation is chosen.\n",
-            plan_step_flops(plan) / 1e9);
+    fprintf(out, "\nA step has %.3g GFLOP in GEMMs and attention.%s\n", plan_step_flops(plan) / 1e9,
+            plan_architecture(plan) ? "" : " The CPU sums in FP32, whichever accumulation is chosen.");
     if (plan->variants.count > 1)
         fprintf(out, "Delayed scales take the %s of the last %s amaxes, with a margin of %s.\n",
                 plan_option(plan, "amax_compute_algo"), plan_option(plan, "amax_history_len"),

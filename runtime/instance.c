@@ -1,4 +1,5 @@
-/* Allocates all that an instance will ever need. */
+/* An instance's memory. In host memory, where untouched pages are free, all of it is allocated at once. On a device, a
+ * stand-in for a tensor waits until a call finds no buffer of the caller's there. */
 #include "runtime/instance.h"
 
 #include <stdlib.h>
@@ -9,18 +10,25 @@
 void tape_destroy(Tape *tape) {
     if (!tape)
         return;
-    block_destroy(tape->saved);
+    Device *device = tape->instance->device;
+    for (int i = 0; tape->staged && i < device->plan->tensors.count; i++)
+        device->backend->release(device, tape->staged[i]);
+    device->backend->release(device, tape->saved);
+    free(tape->staged);
     free(tape->inputs);
     free(tape);
 }
 
-Status tape_create(const Instance *instance, Tape **created, Diag *diag) {
+Status tape_create(Instance *instance, Tape **created, Diag *diag) {
     Tape *tape = malloc(sizeof *tape);
     if (!tape)
         return FAIL_MEMORY(diag);
-    *tape = (Tape){instance, NULL, calloc((size_t)instance->plan->tensors.count, sizeof(char *)), .variant = NONE};
-    Status status = tape->inputs
-                        ? block_create(plan_space_bytes(instance->plan, SPACE_SAVED), "a tape", &tape->saved, diag)
+    Device *device = instance->device;
+    size_t count = (size_t)instance->plan->tensors.count;
+    *tape = (Tape){instance, NULL, calloc(count, sizeof(char *)), calloc(count, sizeof(char *)), .variant = NONE};
+    Status status = tape->inputs && tape->staged
+                        ? device->backend->allocate(device, plan_space_bytes(instance->plan, SPACE_SAVED), "a tape",
+                                                    &tape->saved, diag)
                         : FAIL_MEMORY(diag);
     if (status == OK)
         *created = tape;
@@ -32,40 +40,73 @@ Status tape_create(const Instance *instance, Tape **created, Diag *diag) {
 void instance_destroy(Instance *instance) {
     if (!instance)
         return;
-    for (int i = 0; instance->bindings && i < instance->plan->tensors.count; i++)
-        block_destroy(instance->bindings[i].own);
-    resident_release(instance->weights, instance->resident);
+    Device *device = instance->device;
+    for (int i = 0; device && i < instance->plan->tensors.count; i++) {
+        device->backend->release(device, instance->bindings[i].own);
+        block_destroy(instance->bindings[i].mirror);
+    }
+    resident_release(instance->weights, instance->resident, device);
     tape_destroy(instance->tape);
-    block_destroy(instance->workspace);
-    cpu_destroy(&instance->cpu);
+    if (device) {
+        device->backend->release(device, instance->workspace);
+        device->backend->close(device);
+    }
     free(instance->extents);
     free(instance->addresses);
     free(instance->bindings);
     free(instance);
 }
 
+static Status write_first_value(Device *device, Tensor tensor, double value, Diag *diag) {
+    char *to = tensor.data, *host;
+    if (device->backend->uses_host_memory) {
+        fill_constant(&tensor, value);
+        return OK;
+    }
+    TRY(block_create(tensor_bytes(&tensor), "a first value", &host, diag));
+    tensor.data = host;
+    fill_constant(&tensor, value);
+    Status status = device->backend->write(device, to, host, tensor_bytes(&tensor), diag);
+    block_destroy(host);
+    return status;
+}
+
+Status instance_allocate(Instance *instance, int index, char **block, Diag *diag) {
+    if (*block)
+        return OK;
+    const PlanTensor *wanted = &instance->plan->tensors.items[index];
+    Device *device = instance->device;
+    Tensor tensor = plan_tensor_at(instance->plan, wanted, NULL);
+    TRY(device->backend->allocate(device, tensor_bytes(&tensor), plan_text(instance->plan, wanted->name), block, diag));
+    tensor.data = *block;
+    return wanted->role == ROLE_STATE || wanted->fill == FILL_CONSTANT
+               ? write_first_value(device, tensor, wanted->fill_value, diag)
+               : OK;
+}
+
 static Status allocate_own(Instance *instance, int index, Diag *diag) {
     const PlanTensor *tensor = &instance->plan->tensors.items[index];
-    bool is_read = tensor->role == ROLE_INPUT || tensor->role == ROLE_RESULT_GRAD;
-    if (tensor->role == ROLE_PARAM || (is_read && tensor->fill == FILL_NONE))
-        return OK;
-    Tensor own = instance->bindings[index].last = plan_tensor_at(instance->plan, tensor, NULL);
-    TRY(block_create(tensor_bytes(&own), plan_text(instance->plan, tensor->name), &instance->bindings[index].own,
-                     diag));
-    own.data = instance->addresses[index] = instance->bindings[index].own;
-    fill_constant(&own, tensor->fill_value);
+    Binding *binding = &instance->bindings[index];
+    binding->last = plan_tensor_at(instance->plan, tensor, NULL);
+    bool is_optional = tensor->role == ROLE_RESULT_GRAD && tensor->fill != FILL_NONE;
+    bool is_written = tensor->role == ROLE_RESULT || tensor->role == ROLE_INPUT_GRAD || tensor->role == ROLE_PARAM_GRAD;
+    if (tensor->role == ROLE_STATE || (instance->device->backend->uses_host_memory && (is_optional || is_written)))
+        TRY(instance_allocate(instance, index, &binding->own, diag));
+    instance->addresses[index] = binding->own;
     return OK;
 }
 
-static Status allocate(Instance *instance, int threads, const char *kernels, Diag *diag) {
+static Status allocate(Instance *instance, const DeviceOptions *options, Diag *diag) {
     const Plan *plan = instance->plan;
     instance->bindings = calloc((size_t)plan->tensors.count, sizeof *instance->bindings);
     instance->addresses = calloc((size_t)plan->tensors.count, sizeof *instance->addresses);
     instance->extents = calloc((size_t)plan->extents.count, sizeof *instance->extents);
     if (!instance->bindings || !instance->addresses || !instance->extents)
         return FAIL_MEMORY(diag);
-    TRY(cpu_create(&instance->cpu, plan, threads, kernels, diag));
-    TRY(block_create(plan_space_bytes(plan, SPACE_WORKSPACE), "the workspace", &instance->workspace, diag));
+    TRY((plan_architecture(plan) ? cuda_open : cpu_open)(plan, options, &instance->device, diag));
+    Device *device = instance->device;
+    TRY(device->backend->allocate(device, plan_space_bytes(plan, SPACE_WORKSPACE), "the workspace",
+                                  &instance->workspace, diag));
     TRY(tape_create(instance, &instance->tape, diag));
 
     bool has_state = false;
@@ -75,20 +116,20 @@ static Status allocate(Instance *instance, int threads, const char *kernels, Dia
     }
     for (int i = 0; i < plan->extents.count; i++)
         instance->extents[i] = plan_extent_bound(plan, i);
-    TRY(resident_acquire(instance->weights, plan, !has_state, &instance->resident, diag));
+    TRY(resident_acquire(instance->weights, device, has_state ? NONE : options->ordinal, &instance->resident, diag));
     pthread_mutex_lock(&instance->resident->lock);
-    Status status = resident_refresh(instance->weights, instance->resident, diag);
+    Status status = resident_refresh(instance->weights, instance->resident, device, diag);
     pthread_mutex_unlock(&instance->resident->lock);
     return status;
 }
 
-Status instance_create(const Plan *plan, Weights *weights, int threads, const char *kernels, Instance **created,
+Status instance_create(const Plan *plan, Weights *weights, const DeviceOptions *options, Instance **created,
                        Diag *diag) {
     Instance *instance = malloc(sizeof *instance);
     if (!instance)
         return FAIL_MEMORY(diag);
     *instance = (Instance){plan, weights};
-    Status status = allocate(instance, threads, kernels, diag);
+    Status status = allocate(instance, options, diag);
     if (status == OK)
         *created = instance;
     else

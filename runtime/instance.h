@@ -1,17 +1,20 @@
-/* An instance: a plan with its memory, its FP8 state and the caller's buffers. One thread uses it at a time. */
+/* An instance: a plan with its device, memory, FP8 state and the caller's buffers. One thread uses it at a time.
+ *
+ * Where the device has memory of its own, a buffer that the caller binds in host memory is *staged*: copied to the
+ * device before a call, or back after it. */
 #ifndef FUSE8_RUNTIME_INSTANCE_H
 #define FUSE8_RUNTIME_INSTANCE_H
 
-#include "runtime/cpu/cpu.h"
 #include "runtime/weights.h"
 
 typedef struct Instance Instance;
 
 /* What one forward call leaves for its backward. */
 typedef struct Tape {
-    const Instance *instance;
+    Instance *instance;
     char *saved;   /* SPACE_SAVED */
     char **inputs; /* by tensor index */
+    char **staged; /* the same: copies of inputs, which the next forward on another tape must not overwrite */
     int64_t dims[MAX_DIMS];
     int variant; /* NONE unless a backward is due */
     uint64_t weights_version, state_version;
@@ -20,19 +23,20 @@ typedef struct Tape {
 typedef struct Binding {
     Tensor tensor;
     bool is_bound;
-    char *own;   /* state, or what stands in while nothing is bound */
-    Tensor last; /* its type as the last accepted call had it */
+    char *own;    /* on the device: state, or what stands in for a buffer that is not bound there */
+    char *mirror; /* a copy of that for the caller to read, where the device's memory is not the host's */
+    Tensor last;  /* its type as the last accepted call had it */
 } Binding;
 
 struct Instance {
     const Plan *plan;
     Weights *weights;
     Resident *resident;
-    Cpu cpu;
+    Device *device;
     char *workspace;
     Tape *tape; /* for callers that bring none */
     uint64_t state_version;
-    bool met_nonfinite; /* since the last wait */
+    bool met_nonfinite; /* since the last wait, beyond what the device still holds */
 
     Binding *bindings; /* by tensor index */
     char **addresses;  /* the same, for the call under way */
@@ -40,33 +44,42 @@ struct Instance {
     int64_t *extents; /* for those dims */
 };
 
+typedef struct StepFlags {
+    bool accumulate;
+    bool same_inputs; /* staged inputs need no new copy */
+} StepFlags;
+
 /* instance.c */
-MUST_USE Status instance_create(const Plan *plan, Weights *weights, int threads, const char *kernels,
-                                Instance **instance, Diag *diag);
+MUST_USE Status instance_create(const Plan *plan, Weights *weights, const DeviceOptions *options, Instance **instance,
+                                Diag *diag);
 void instance_destroy(Instance *instance);
-MUST_USE Status tape_create(const Instance *instance, Tape **tape, Diag *diag);
+MUST_USE Status instance_allocate(Instance *instance, int index, char **block, Diag *diag); /* for a tensor, if NULL */
+MUST_USE Status tape_create(Instance *instance, Tape **tape, Diag *diag);
 void tape_destroy(Tape *tape);
 
 /* bindings.c. A NULL tensor unbinds. */
 MUST_USE Status instance_bind(Instance *instance, const char *name, const Tensor *tensor, Diag *diag);
-MUST_USE Status instance_get(const Instance *instance, const char *name, Tensor *tensor, Diag *diag);
+MUST_USE Status instance_get(Instance *instance, const char *name, Tensor *tensor, Diag *diag);
 MUST_USE Status instance_set_dims(Instance *instance, const int64_t *dims, Diag *diag);
-MUST_USE Status instance_infer_dims(Instance *instance, Diag *diag);               /* from the inputs */
-MUST_USE Status instance_resolve(Instance *instance, TensorRole role, Diag *diag); /* checks sizes, sets addresses */
+MUST_USE Status instance_infer_dims(Instance *instance, Diag *diag); /* from the inputs */
+
+/* Checks the sizes of one role's buffers, and sets their addresses. */
+MUST_USE Status instance_resolve(Instance *instance, Tape *tape, TensorRole role, Diag *diag);
 
 /* Whether a buffer of one role overlaps one of another, which a call writes while it reads the first. */
 MUST_USE Status instance_check_overlap(const Instance *instance, TensorRole read, TensorRole written, Diag *diag);
 void instance_note_shapes(Instance *instance, TensorRole role);
+MUST_USE Status instance_copy_staged(Instance *instance, TensorRole role, bool to_device, Diag *diag);
 
 /* step.c. A NULL tape is the instance's own. */
 MUST_USE Status instance_prepare(Instance *instance, Diag *diag);
 MUST_USE Status instance_forward(Instance *instance, Tape *tape, Diag *diag);
-MUST_USE Status instance_backward(Instance *instance, Tape *tape, bool accumulate, Diag *diag);
-MUST_USE Status instance_step(Instance *instance, bool accumulate, Diag *diag);
+MUST_USE Status instance_backward(Instance *instance, Tape *tape, StepFlags flags, Diag *diag);
+MUST_USE Status instance_step(Instance *instance, StepFlags flags, Diag *diag);
+MUST_USE Status instance_wait(Instance *instance, bool *met_nonfinite, Diag *diag);
 
 /* state.c */
 MUST_USE Status instance_read_state(const Instance *instance, Tensors *into, Diag *diag);
 MUST_USE Status instance_write_state(Instance *instance, const Tensors *from, Diag *diag); /* NULL clears it */
-bool instance_histories_filled(const Instance *instance);
 
 #endif

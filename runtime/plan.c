@@ -1,5 +1,6 @@
 #include "runtime/plan.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 const char *plan_option(const Plan *plan, const char *key) {
@@ -12,6 +13,11 @@ const char *plan_option(const Plan *plan, const char *key) {
 
 bool plan_trains(const Plan *plan) {
     return !strcmp(plan_option(plan, "mode"), "train");
+}
+
+int plan_architecture(const Plan *plan) {
+    const char *target = plan_option(plan, "target");
+    return strncmp(target, "sm_", 3) != 0 ? 0 : (int)strtol(target + 3, NULL, 10);
 }
 
 int plan_find_tensor(const Plan *plan, const char *name) {

@@ -9,7 +9,7 @@
 #include "base/terms.h"
 #include "runtime/tile.h"
 
-enum { PLAN_BODY_VERSION = 1, MAX_STREAMS = 4, BUFFER_ALIGN = 64 };
+enum { PLAN_BODY_VERSION = 1, MAX_STREAMS = 4, BUFFER_ALIGN = 256 };
 
 typedef int32_t Text; /* an offset into the plan's strings */
 
@@ -45,6 +45,8 @@ typedef struct PlanBuffer {
     int64_t offset; /* in bytes within its space; for a tensor, its index */
     int64_t bytes;  /* at the dims' bounds */
     int32_t space, dtype;
+    int32_t padded; /* its rows are as long as their padded size */
+    int32_t unused;
 } PlanBuffer;
 
 typedef struct PlanGemm {
@@ -55,6 +57,12 @@ typedef struct PlanGemm {
     int32_t progress; /* a buffer that counts finished rows of the prologue, or NONE */
     int32_t role, fast_accumulation;
     Text linear;
+
+    /* A library's GEMM has no programs, and applies these itself. The buffers may be NONE, but for the result. */
+    int32_t result, bias, a_scale, b_scale;
+    int32_t row_scales;  /* a scale for each row of a and of b, and not one for all */
+    int32_t padded;      /* PADDED_ bits */
+    int32_t is_gradient; /* adds to the result when the step accumulates */
 } PlanGemm;
 
 typedef enum AttentionSlot {
@@ -87,6 +95,27 @@ typedef struct PlanScatter {
     Extent count, entries, width;
 } PlanScatter;
 
+/* Machine code for one kernel: a CUBIN, and after it, at the next multiple of 8, the mark and then its source. */
+#define SOURCE_MARK "F8SOURCE"
+
+typedef struct PlanModule {
+    int64_t image, source; /* offsets into the plan's code */
+    Text name;
+    int32_t threads;
+} PlanModule;
+
+/* One row of a grid: (ceil(rows / band_rows) + extra_bands) * band_blocks blocks, at the dims' buckets. */
+typedef struct PlanGrid {
+    Extent rows, extra_bands;
+    int32_t band_rows, band_blocks;
+} PlanGrid;
+
+typedef struct PlanLaunch {
+    int32_t module;                         /* NONE for a library's GEMM, and on the CPU */
+    int32_t first_argument, argument_count; /* buffers, or NONE */
+    int32_t first_grid, grid_count;
+} PlanLaunch;
+
 typedef enum KernelKind {
     KERNEL_ROWS,
     KERNEL_GEMM,
@@ -103,6 +132,7 @@ typedef struct PlanKernel {
     int32_t waits[MAX_STREAMS]; /* for each other stream, the kernel to wait for, or NONE */
     Text ops;                   /* the names of the ops inside, separated by spaces */
     int32_t line;
+    PlanLaunch launch;
     union {
         PlanAttention attention; /* the largest first, so that {0} clears all */
         PlanGemm gemm;
@@ -118,6 +148,7 @@ typedef enum Guard {
 /* One schedule of the whole model. A step takes the last variant whose guard holds. */
 typedef struct PlanVariant {
     int64_t bytes[SPACE_COUNT];
+    int64_t cleared[SPACE_COUNT]; /* the first bytes hold amaxes, and are zeroed before prepare or forward */
     int32_t guard;
     int32_t stage_start[STAGE_COUNT + 1]; /* kernels */
 } PlanVariant;
@@ -136,6 +167,10 @@ typedef struct PlanRemark {
     X(TileRegister, registers) \
     X(TileInstr, instrs)       \
     X(TileProgram, programs)   \
+    X(char, code)              \
+    X(PlanModule, modules)     \
+    X(int32_t, arguments)      \
+    X(PlanGrid, grids)         \
     X(PlanKernel, kernels)     \
     X(PlanVariant, variants)   \
     X(PlanRemark, remarks)
@@ -166,6 +201,7 @@ static inline const char *plan_text(const Plan *plan, Text text) {
 /* The value of the first option named `key`, or "" if there is none. */
 const char *plan_option(const Plan *plan, const char *key);
 bool plan_trains(const Plan *plan);
+int plan_architecture(const Plan *plan); /* 90 for sm_90; 0 for the CPU */
 
 int plan_find_tensor(const Plan *plan, const char *name); /* NONE if absent */
 int64_t plan_extent_bound(const Plan *plan, Extent extent);

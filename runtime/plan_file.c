@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/checksum.h"
+
 /* The high byte and the line ends show a transfer in text mode. */
 static const char magic[8] = {'\x89', 'F', '8', 'P', '\r', '\n', '\x1A', '\n'};
 
@@ -14,25 +16,7 @@ bool plan_has_magic(const void *bytes, size_t size) {
 }
 
 uint64_t plan_checksum(const char *image, size_t size) {
-    uint64_t table[8][256], crc = ~(uint64_t)0;
-    for (int slice = 0; slice < 8; slice++)
-        for (int byte = 0; byte < 256; byte++) {
-            uint64_t entry = slice ? table[slice - 1][byte] : (uint64_t)byte;
-            for (int bit = 0; bit < 8; bit++)
-                entry = entry >> 1 ^ (entry & 1 ? 0xC96C5795D7870F42U : 0);
-            table[slice][byte] = entry;
-        }
-    size_t at = offsetof(PlanHeader, size);
-    for (uint64_t word; at + sizeof word <= size; at += sizeof word) {
-        memcpy(&word, image + at, sizeof word);
-        word ^= crc;
-        crc = 0;
-        for (int i = 0; i < 8; i++)
-            crc ^= table[7 - i][word >> (8 * i) & 0xFF];
-    }
-    for (; at < size; at++)
-        crc = crc >> 8 ^ table[0][(crc ^ (unsigned char)image[at]) & 0xFF];
-    return ~crc;
+    return crc64(image + offsetof(PlanHeader, size), size - offsetof(PlanHeader, size));
 }
 
 /* With no image, only measures. */

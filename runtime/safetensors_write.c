@@ -25,6 +25,8 @@ static Status list_tensors(const Tensors *tensors, json_t *header, Span *data, D
             const NamedTensor *item = &tensors->items[i];
             if (dtype_size(item->tensor.dtype) != size)
                 continue;
+            if (item->tensor.on_device)
+                return FAIL(diag, ERR_TENSOR, "cannot store '%s': it is on a GPU", item->name);
             if (json_object_get(header, item->name) ||
                 json_object_set_new(header, item->name, describe(&item->tensor, offset)))
                 return FAIL(diag, ERR_TENSOR, "cannot store '%s': the name is reserved or not UTF-8, or memory ran out",

@@ -1,6 +1,6 @@
 /* FP8 state: an amax history for each tensor of each delayed linear, newest first, with zeros for "none yet". */
 #include <math.h>
-#include <string.h>
+#include <stdlib.h>
 
 #include "runtime/fill.h"
 #include "runtime/instance.h"
@@ -13,27 +13,20 @@ static const char *name_of(const Plan *plan, int index) {
     return plan_text(plan, plan->tensors.items[index].name);
 }
 
-bool instance_histories_filled(const Instance *instance) {
-    FOR_STATE(instance->plan) {
-        if (*(const float *)instance->bindings[i].own == 0)
-            return false;
-    }
-    return true;
-}
-
 Status instance_read_state(const Instance *instance, Tensors *into, Diag *diag) {
     const Plan *plan = instance->plan;
     FOR_STATE(plan) {
         Tensor copy = plan_tensor_at(plan, &plan->tensors.items[i], NULL);
         TRY(tensors_allocate(into, name_of(plan, i), &copy, diag));
-        memcpy(copy.data, instance->bindings[i].own, (size_t)tensor_bytes(&copy));
+        TRY(instance->device->backend->read(instance->device, copy.data, instance->bindings[i].own, tensor_bytes(&copy),
+                                            diag));
     }
     return OK;
 }
 
 static Status check_history(const char *name, const Tensor *history, Diag *diag) {
-    if (history->rank != 1 || !dtype_is_float(history->dtype))
-        return FAIL(diag, ERR_TENSOR, "the state '%s' must be a vector of floats, but it is %s", name,
+    if (history->on_device || history->rank != 1 || !dtype_is_float(history->dtype))
+        return FAIL(diag, ERR_TENSOR, "the state '%s' must be a vector of floats on the host, but it is %s", name,
                     tensor_type(history).text);
     for (int64_t i = 0; i < history->shape[0]; i++) {
         double amax = dtype_load(history->dtype, history->data, i);
@@ -62,17 +55,31 @@ static Status check_state(const Plan *plan, const Tensors *from, Diag *diag) {
     return OK;
 }
 
+static Status write_history(Instance *instance, int index, const Tensor *given, bool *filled, Diag *diag) {
+    int64_t length = plan_extent_bound(instance->plan, instance->plan->tensors.items[index].shape[0]);
+    float *history = calloc((size_t)length, sizeof *history);
+    if (!history)
+        return FAIL_MEMORY(diag);
+    for (int64_t age = 0; given && age < min64(length, given->shape[0]); age++)
+        history[age] = (float)dtype_load(given->dtype, given->data, age);
+    *filled &= history[0] != 0;
+    Status status = instance->device->backend->write(instance->device, instance->bindings[index].own, history,
+                                                     length * (int64_t)sizeof *history, diag);
+    free(history);
+    return status;
+}
+
 Status instance_write_state(Instance *instance, const Tensors *from, Diag *diag) {
     const Plan *plan = instance->plan;
     if (from)
         TRY(check_state(plan, from, diag));
-    FOR_STATE(plan) {
-        const Tensor *given = from ? tensors_find(from, name_of(plan, i)) : NULL;
-        float *history = (float *)instance->bindings[i].own;
-        for (int64_t age = 0, length = plan_extent_bound(plan, plan->tensors.items[i].shape[0]); age < length; age++)
-            history[age] = given && age < given->shape[0] ? (float)dtype_load(given->dtype, given->data, age) : 0;
-        instance->resident->variant = NONE; /* a plan with state has a resident to itself */
-    }
+    bool filled = true;
     instance->state_version++;
+    instance->device->known_filled = instance->device->probing = false;
+    FOR_STATE(plan) {
+        instance->resident->variant = NONE; /* a plan with state has a resident to itself */
+        TRY(write_history(instance, i, from ? tensors_find(from, name_of(plan, i)) : NULL, &filled, diag));
+    }
+    instance->device->known_filled = filled;
     return OK;
 }

@@ -4,37 +4,45 @@
 #include "runtime/instance.h"
 
 static int choose_variant(const Instance *instance) {
+    Device *device = instance->device;
     int variant = instance->plan->variants.count - 1;
-    while (instance->plan->variants.items[variant].guard == GUARD_HISTORIES_FILLED &&
-           !instance_histories_filled(instance))
-        variant--;
-    return variant;
+    if (instance->plan->variants.items[variant].guard != GUARD_HISTORIES_FILLED)
+        return variant;
+    device->known_filled = device->known_filled || device->backend->histories_filled(device, instance->addresses);
+    return device->known_filled ? variant : variant - 1;
 }
 
-static Status run_stages(Instance *instance, const Tape *tape, int variant, Stage first, Stage last, bool accumulate,
-                         bool *met_nonfinite, Diag *diag) {
-    const Plan *plan = instance->plan;
-    const int32_t *starts = plan->variants.items[variant].stage_start;
-    Frame frame = {plan, instance->extents, instance->addresses, .accumulate = accumulate};
-    frame.spaces[SPACE_WORKSPACE] = instance->workspace;
-    frame.spaces[SPACE_SAVED] = tape->saved;
-    frame.spaces[SPACE_PREPARED] = instance->resident->prepared;
-    cpu_run(&instance->cpu, &frame, plan->kernels.items + starts[first], starts[last + 1] - starts[first]);
-    *met_nonfinite |= atomic_load(&frame.met_nonfinite);
-    return frame_status(&frame, diag);
+static Status run_stages(Instance *instance, const Tape *tape, Call call, Diag *diag) {
+    call.dims = instance->dims;
+    call.extents = instance->extents;
+    call.tensors = instance->addresses;
+    call.spaces[SPACE_WORKSPACE] = instance->workspace;
+    call.spaces[SPACE_SAVED] = tape->saved;
+    call.spaces[SPACE_PREPARED] = instance->resident->prepared;
+    return instance->device->backend->run(instance->device, &call, diag);
+}
+
+/* Waits at the end, since other instances may read the result from other streams. */
+static Status run_prepare_stage(Instance *instance, int variant, Diag *diag) {
+    const int32_t *starts = instance->plan->variants.items[variant].stage_start;
+    Device *device = instance->device;
+    instance->resident->met_nonfinite = false;
+    if (starts[STAGE_PREPARE] == starts[STAGE_FORWARD])
+        return OK;
+    TRY(device->backend->wait(device, &instance->met_nonfinite, diag));
+    TRY(run_stages(instance, instance->tape, (Call){variant, STAGE_PREPARE, STAGE_PREPARE}, diag));
+    return device->backend->wait(device, &instance->resident->met_nonfinite, diag);
 }
 
 static Status refresh_locked(Instance *instance, int variant, Diag *diag) {
     Resident *resident = instance->resident;
-    TRY(resident_refresh(instance->weights, resident, diag));
+    TRY(resident_refresh(instance->weights, resident, instance->device, diag));
     for (int i = 0; i < instance->plan->tensors.count; i++)
         if (instance->plan->tensors.items[i].role == ROLE_PARAM)
             instance->addresses[i] = resident->params[i];
     if (resident->variant != variant) {
         resident->variant = NONE;
-        resident->met_nonfinite = false;
-        TRY(run_stages(instance, instance->tape, variant, STAGE_PREPARE, STAGE_PREPARE, false, &resident->met_nonfinite,
-                       diag));
+        TRY(run_prepare_stage(instance, variant, diag));
         resident->variant = variant;
     }
     instance->met_nonfinite |= resident->met_nonfinite;
@@ -48,19 +56,6 @@ static Status refresh_weights(Instance *instance, int variant, Diag *diag) {
     return status;
 }
 
-Status instance_prepare(Instance *instance, Diag *diag) {
-    bool has_inputs = true;
-    for (int i = 0; i < instance->plan->tensors.count; i++)
-        has_inputs &= instance->plan->tensors.items[i].role != ROLE_INPUT || instance->bindings[i].is_bound;
-    if (has_inputs) {
-        TRY(instance_infer_dims(instance, diag));
-        TRY(instance_resolve(instance, ROLE_INPUT, diag));
-        for (TensorRole role = ROLE_RESULT; role <= ROLE_INPUT_GRAD; role++)
-            instance_note_shapes(instance, role);
-    }
-    return refresh_weights(instance, choose_variant(instance), diag);
-}
-
 static Status choose_tape(Instance *instance, Tape **tape, Diag *diag) {
     if (*tape && (*tape)->instance != instance)
         return FAIL(diag, ERR_ARGUMENT, "the tape belongs to another instance");
@@ -68,54 +63,86 @@ static Status choose_tape(Instance *instance, Tape **tape, Diag *diag) {
     return OK;
 }
 
-static Status resolve_forward(Instance *instance, Diag *diag) {
+static Status resolve_forward(Instance *instance, Tape *tape, Diag *diag) {
     TRY(instance_infer_dims(instance, diag));
-    TRY(instance_resolve(instance, ROLE_INPUT, diag));
-    TRY(instance_resolve(instance, ROLE_RESULT, diag));
+    TRY(instance_resolve(instance, tape, ROLE_INPUT, diag));
+    TRY(instance_resolve(instance, tape, ROLE_RESULT, diag));
     return instance_check_overlap(instance, ROLE_INPUT, ROLE_RESULT, diag);
 }
 
-static Status resolve_backward(Instance *instance, Diag *diag) {
-    TRY(instance_resolve(instance, ROLE_RESULT_GRAD, diag));
+static Status resolve_backward(Instance *instance, Tape *tape, Diag *diag) {
+    TRY(instance_resolve(instance, tape, ROLE_RESULT_GRAD, diag));
     for (TensorRole written = ROLE_INPUT_GRAD; written <= ROLE_PARAM_GRAD; written++) {
-        TRY(instance_resolve(instance, written, diag));
+        TRY(instance_resolve(instance, tape, written, diag));
         TRY(instance_check_overlap(instance, ROLE_INPUT, written, diag));
         TRY(instance_check_overlap(instance, ROLE_RESULT_GRAD, written, diag));
     }
     return OK;
 }
 
-static Status run_forward(Instance *instance, Tape *tape, Diag *diag) {
+static Stage last_stage(const Instance *instance) {
+    return plan_trains(instance->plan) ? STAGE_UPDATE : STAGE_FORWARD;
+}
+
+/* The gradients of results may be bound later, or for other sizes, and then only forward can be made ready. */
+Status instance_prepare(Instance *instance, Diag *diag) {
     int variant = choose_variant(instance);
     TRY(refresh_weights(instance, variant, diag));
-    instance_note_shapes(instance, ROLE_RESULT);
-    tape->variant = NONE;
-    TRY(run_stages(instance, tape, variant, STAGE_FORWARD, STAGE_FORWARD, false, &instance->met_nonfinite, diag));
-    tape->variant = variant;
+    for (int i = 0; i < instance->plan->tensors.count; i++)
+        if (instance->plan->tensors.items[i].role == ROLE_INPUT && !instance->bindings[i].is_bound)
+            return OK;
+    TRY(resolve_forward(instance, instance->tape, diag));
+    for (TensorRole role = ROLE_RESULT; role <= ROLE_INPUT_GRAD; role++)
+        instance_note_shapes(instance, role);
+    Diag ignored;
+    diag_init(&ignored);
+    Stage last = resolve_backward(instance, instance->tape, &ignored) == OK ? last_stage(instance) : STAGE_FORWARD;
+    return run_stages(instance, instance->tape, (Call){variant, STAGE_FORWARD, last, .rehearse = true}, diag);
+}
+
+static Status copy_in(Instance *instance, const Call *call, bool same_inputs, Diag *diag) {
+    if (call->first == STAGE_FORWARD && !same_inputs)
+        TRY(instance_copy_staged(instance, ROLE_INPUT, true, diag));
+    if (call->last > STAGE_FORWARD && !same_inputs)
+        TRY(instance_copy_staged(instance, ROLE_RESULT_GRAD, true, diag));
+    return call->accumulate ? instance_copy_staged(instance, ROLE_PARAM_GRAD, true, diag) : OK;
+}
+
+static Status finish_forward(Instance *instance, Tape *tape, const Call *call, Diag *diag) {
+    tape->variant = call->last == STAGE_FORWARD ? call->variant : NONE;
     tape->weights_version = atomic_load(&instance->weights->version);
     tape->state_version = instance->state_version;
     memcpy(tape->dims, instance->dims, sizeof tape->dims);
     memcpy(tape->inputs, instance->addresses, (size_t)instance->plan->tensors.count * sizeof *tape->inputs);
-    return OK;
+    instance_note_shapes(instance, ROLE_RESULT);
+    return instance_copy_staged(instance, ROLE_RESULT, false, diag);
 }
 
-static Status run_backward(Instance *instance, Tape *tape, bool accumulate, Diag *diag) {
-    int variant = tape->variant;
-    TRY(refresh_weights(instance, variant, diag));
+static Status finish_backward(Instance *instance, Diag *diag) {
     instance_note_shapes(instance, ROLE_RESULT_GRAD);
     instance_note_shapes(instance, ROLE_INPUT_GRAD);
+    TRY(instance_copy_staged(instance, ROLE_INPUT_GRAD, false, diag));
+    return instance_copy_staged(instance, ROLE_PARAM_GRAD, false, diag);
+}
+
+static Status run(Instance *instance, Tape *tape, Stage first, Stage last, StepFlags flags, Diag *diag) {
+    Call call = {first == STAGE_FORWARD ? choose_variant(instance) : tape->variant, first, last, flags.accumulate};
+    TRY(refresh_weights(instance, call.variant, diag));
     tape->variant = NONE;
-    return run_stages(instance, tape, variant, STAGE_BACKWARD, STAGE_UPDATE, accumulate, &instance->met_nonfinite,
-                      diag);
+    TRY(copy_in(instance, &call, flags.same_inputs, diag));
+    TRY(run_stages(instance, tape, call, diag));
+    if (first == STAGE_FORWARD)
+        TRY(finish_forward(instance, tape, &call, diag));
+    return last > STAGE_FORWARD ? finish_backward(instance, diag) : OK;
 }
 
 Status instance_forward(Instance *instance, Tape *tape, Diag *diag) {
     TRY(choose_tape(instance, &tape, diag));
-    TRY(resolve_forward(instance, diag));
-    return run_forward(instance, tape, diag);
+    TRY(resolve_forward(instance, tape, diag));
+    return run(instance, tape, STAGE_FORWARD, STAGE_FORWARD, (StepFlags){0}, diag);
 }
 
-Status instance_backward(Instance *instance, Tape *tape, bool accumulate, Diag *diag) {
+Status instance_backward(Instance *instance, Tape *tape, StepFlags flags, Diag *diag) {
     TRY(choose_tape(instance, &tape, diag));
     if (!plan_trains(instance->plan))
         return FAIL(diag, ERR_ORDER, "the plan was compiled for inference, so it has no backward pass");
@@ -128,13 +155,18 @@ Status instance_backward(Instance *instance, Tape *tape, bool accumulate, Diag *
     for (int i = 0; i < instance->plan->tensors.count; i++)
         if (instance->plan->tensors.items[i].role == ROLE_INPUT)
             instance->addresses[i] = tape->inputs[i];
-    TRY(resolve_backward(instance, diag));
-    return run_backward(instance, tape, accumulate, diag);
+    TRY(resolve_backward(instance, tape, diag));
+    return run(instance, tape, STAGE_BACKWARD, STAGE_UPDATE, flags, diag);
 }
 
-Status instance_step(Instance *instance, bool accumulate, Diag *diag) {
-    TRY(resolve_forward(instance, diag));
-    TRY(resolve_backward(instance, diag));
-    TRY(run_forward(instance, instance->tape, diag));
-    return plan_trains(instance->plan) ? run_backward(instance, instance->tape, accumulate, diag) : OK;
+Status instance_step(Instance *instance, StepFlags flags, Diag *diag) {
+    TRY(resolve_forward(instance, instance->tape, diag));
+    TRY(resolve_backward(instance, instance->tape, diag));
+    return run(instance, instance->tape, STAGE_FORWARD, last_stage(instance), flags, diag);
+}
+
+Status instance_wait(Instance *instance, bool *met_nonfinite, Diag *diag) {
+    *met_nonfinite = instance->met_nonfinite;
+    instance->met_nonfinite = false;
+    return instance->device->backend->wait(instance->device, met_nonfinite, diag);
 }

@@ -1,4 +1,4 @@
-/* Named tensors in host memory: weights, inputs, results or FP8 state. */
+/* Named tensors: weights, inputs, results or FP8 state. */
 #ifndef FUSE8_RUNTIME_TENSORS_H
 #define FUSE8_RUNTIME_TENSORS_H
 
@@ -7,12 +7,13 @@
 #include "base/names.h"
 #include "base/terms.h"
 
-/* Dense and row-major. */
+/* Dense and row-major. Only steps can read one that is on a device. */
 typedef struct Tensor {
     void *data;
     DType dtype;
     int32_t rank;
     int64_t shape[MAX_RANK];
+    bool on_device;
 } Tensor;
 
 int64_t tensor_count(const Tensor *tensor); /* of elements; NONE if a size is negative or the total past the limit */

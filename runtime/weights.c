@@ -24,40 +24,41 @@ void weights_changed(Weights *weights) {
     atomic_fetch_add(&weights->version, 1);
 }
 
-static void resident_destroy(Resident *resident) {
+static void resident_destroy(Resident *resident, Device *device) {
     for (int i = 0; resident->converted && i < resident->plan->tensors.count; i++)
-        block_destroy(resident->converted[i]);
-    block_destroy(resident->prepared);
+        device->backend->release(device, resident->converted[i]);
+    device->backend->release(device, resident->prepared);
     pthread_mutex_destroy(&resident->lock);
     free(resident->converted);
     free(resident->params);
     free(resident);
 }
 
-static Status resident_create(const Plan *plan, Resident **created, Diag *diag) {
+static Status resident_create(Device *device, int ordinal, Resident **created, Diag *diag) {
     Resident *resident = malloc(sizeof *resident);
     if (!resident)
         return FAIL_MEMORY(diag);
+    const Plan *plan = device->plan;
     size_t count = (size_t)plan->tensors.count;
-    *resident =
-        (Resident){plan, calloc(count, sizeof(char *)), calloc(count, sizeof(char *)), NULL, PTHREAD_MUTEX_INITIALIZER};
-    Status status =
-        resident->params && resident->converted
-            ? block_create(plan_space_bytes(plan, SPACE_PREPARED), "the prepared weights", &resident->prepared, diag)
-            : FAIL_MEMORY(diag);
+    *resident = (Resident){
+        plan, ordinal, calloc(count, sizeof(char *)), calloc(count, sizeof(char *)), NULL, PTHREAD_MUTEX_INITIALIZER};
+    Status status = resident->params && resident->converted
+                        ? device->backend->allocate(device, plan_space_bytes(plan, SPACE_PREPARED),
+                                                    "the prepared weights", &resident->prepared, diag)
+                        : FAIL_MEMORY(diag);
     if (status == OK)
         *created = resident;
     else
-        resident_destroy(resident);
+        resident_destroy(resident, device);
     return status;
 }
 
-Status resident_acquire(Weights *weights, const Plan *plan, bool shared, Resident **resident, Diag *diag) {
+Status resident_acquire(Weights *weights, Device *device, int ordinal, Resident **resident, Diag *diag) {
     pthread_mutex_lock(&weights->lock);
-    Resident *found = shared ? weights->residents : NULL;
-    while (found && found->plan != plan)
+    Resident *found = ordinal == NONE ? NULL : weights->residents;
+    while (found && (found->plan != device->plan || found->ordinal != ordinal))
         found = found->next;
-    Status status = found ? OK : resident_create(plan, &found, diag);
+    Status status = found ? OK : resident_create(device, ordinal, &found, diag);
     if (status == OK && !found->users++) {
         found->next = weights->residents;
         weights->residents = found;
@@ -67,7 +68,7 @@ Status resident_acquire(Weights *weights, const Plan *plan, bool shared, Residen
     return status;
 }
 
-void resident_release(Weights *weights, Resident *resident) {
+void resident_release(Weights *weights, Resident *resident, Device *device) {
     if (!resident)
         return;
     pthread_mutex_lock(&weights->lock);
@@ -76,7 +77,7 @@ void resident_release(Weights *weights, Resident *resident) {
         while (*link != resident)
             link = &(*link)->next;
         *link = resident->next;
-        resident_destroy(resident);
+        resident_destroy(resident, device);
     }
     pthread_mutex_unlock(&weights->lock);
 }
@@ -101,7 +102,22 @@ static bool has_stored_scale(const Tensors *tensors, const char *name) {
            tensors_find(tensors, phrase("%s_scale_inv", name).text);
 }
 
-static Status resolve_param(const Tensors *tensors, Resident *resident, int index, Diag *diag) {
+static Status copy_param(Device *device, const Tensor *given, const Tensor *wanted, const char *name, char *to,
+                         Diag *diag) {
+    if (device->backend->uses_host_memory)
+        return tensor_convert(given, wanted->dtype, to, name, diag);
+    if (given->dtype == wanted->dtype)
+        return device->backend->write(device, to, given->data, tensor_bytes(given), diag);
+    char *converted;
+    TRY(block_create(tensor_bytes(wanted), name, &converted, diag));
+    Status status = tensor_convert(given, wanted->dtype, converted, name, diag);
+    if (status == OK)
+        status = device->backend->write(device, to, converted, tensor_bytes(wanted), diag);
+    block_destroy(converted);
+    return status;
+}
+
+static Status resolve_param(const Tensors *tensors, Resident *resident, Device *device, int index, Diag *diag) {
     const Plan *plan = resident->plan;
     const char *name = plan_text(plan, plan->tensors.items[index].name);
     const Tensor *given = tensors_find(tensors, name), wanted = plan_tensor_at(plan, &plan->tensors.items[index], NULL);
@@ -113,16 +129,18 @@ static Status resolve_param(const Tensors *tensors, Resident *resident, int inde
                     tensor_type(&wanted).text);
     if (dtype_is_fp8(given->dtype) && has_stored_scale(tensors, name))
         return FAIL(diag, ERR_UNSUPPORTED, "the weight '%s' is FP8 with a stored scale, which is not supported", name);
+    if (given->on_device && device->backend->uses_host_memory)
+        return FAIL(diag, ERR_TENSOR, "the weight '%s' is on a GPU, and the plan is for the CPU", name);
     resident->params[index] = given->data;
-    if (given->dtype == wanted.dtype)
+    if (given->dtype == wanted.dtype && given->on_device != device->backend->uses_host_memory)
         return OK;
     if (!resident->converted[index])
-        TRY(block_create(tensor_bytes(&wanted), name, &resident->converted[index], diag));
+        TRY(device->backend->allocate(device, tensor_bytes(&wanted), name, &resident->converted[index], diag));
     resident->params[index] = resident->converted[index];
-    return tensor_convert(given, wanted.dtype, resident->converted[index], name, diag);
+    return copy_param(device, given, &wanted, name, resident->converted[index], diag);
 }
 
-Status resident_refresh(const Weights *weights, Resident *resident, Diag *diag) {
+Status resident_refresh(const Weights *weights, Resident *resident, Device *device, Diag *diag) {
     uint64_t version = atomic_load(&weights->version);
     if (resident->version == version)
         return OK;
@@ -130,7 +148,7 @@ Status resident_refresh(const Weights *weights, Resident *resident, Diag *diag) 
     resident->variant = NONE;
     for (int i = 0; i < resident->plan->tensors.count; i++)
         if (resident->plan->tensors.items[i].role == ROLE_PARAM)
-            TRY(resolve_param(weights->tensors, resident, i, diag));
+            TRY(resolve_param(weights->tensors, resident, device, i, diag));
     resident->version = version;
     return OK;
 }

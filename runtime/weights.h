@@ -5,14 +5,15 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "runtime/plan.h"
+#include "runtime/backend.h"
 #include "runtime/tensors.h"
 
 /* The weights as one plan reads them. Its instances share one, unless FP8 state makes each one's casts its own. */
 typedef struct Resident {
     const Plan *plan;
+    int ordinal;      /* of its device; NONE if it is not shared */
     char **params;    /* by the plan's tensor index */
-    char **converted; /* copies of those whose type is not the plan's */
+    char **converted; /* on the device: copies of those that are not there in the plan's type */
     char *prepared;   /* SPACE_PREPARED */
 
     pthread_mutex_t lock; /* held while any of this is brought up to date */
@@ -35,10 +36,10 @@ MUST_USE Status weights_create(const Tensors *tensors, Weights **weights, Diag *
 void weights_destroy(Weights *weights);
 void weights_changed(Weights *weights);
 
-MUST_USE Status resident_acquire(Weights *weights, const Plan *plan, bool shared, Resident **resident, Diag *diag);
-void resident_release(Weights *weights, Resident *resident);
+MUST_USE Status resident_acquire(Weights *weights, Device *device, int ordinal, Resident **resident, Diag *diag);
+void resident_release(Weights *weights, Resident *resident, Device *device);
 
 /* Looks the params up again if the weights have changed. The caller holds the resident's lock. */
-MUST_USE Status resident_refresh(const Weights *weights, Resident *resident, Diag *diag);
+MUST_USE Status resident_refresh(const Weights *weights, Resident *resident, Device *device, Diag *diag);
 
 #endif

@@ -2,7 +2,15 @@ pkg_check_modules(CRITERION REQUIRED IMPORTED_TARGET criterion)
 
 # The tests link the objects themselves, so that they can reach what the libraries hide.
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.c)
+list(FILTER test_sources EXCLUDE REGEX "/tests/(simulator|cuda)/")
 add_executable(fuse8_tests ${test_sources})
 target_link_libraries(fuse8_tests PRIVATE ${all_parts} fuse8_dependencies PkgConfig::CRITERION)
 target_compile_definitions(fuse8_tests PRIVATE SOURCE_DIR="${PROJECT_SOURCE_DIR}" BUILD_DIR="${PROJECT_BINARY_DIR}")
 add_dependencies(fuse8_tests fuse8 fuse8_shared fuse8_static fuse8_runtime serve)
+
+# The simulated device needs the toolkit's headers and libraries, and no GPU.
+find_package(CUDAToolkit 12.9 QUIET)
+if(CUDAToolkit_FOUND AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT FUSE8_SANITIZE)
+  enable_language(CXX)
+  add_subdirectory(simulator)
+endif()

@@ -1,4 +1,5 @@
 #include <omp.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "runtime/block.h"
@@ -26,6 +27,8 @@ int cpu_default_threads(void) {
 
 int64_t cpu_scratch_bytes(const Plan *plan) {
     int64_t floats = 0;
+    if (plan_architecture(plan))
+        return 0;
     for (int i = 0; i < plan->programs.count; i++)
         floats = max64(floats, plan->programs.items[i].scratch_floats);
     for (const PlanKernel *kernel = plan->kernels.items; kernel < plan->kernels.items + plan->kernels.count; kernel++)
@@ -50,20 +53,6 @@ static void idle_task(const void *context, int64_t index, float *scratch) {
     (void)context, (void)index, (void)scratch;
 }
 
-Status cpu_create(Cpu *cpu, const Plan *plan, int threads, const char *kernels, Diag *diag) {
-    int64_t bytes = cpu_scratch_bytes(plan);
-    *cpu =
-        (Cpu){.threads = threads ? threads : cpu_default_threads(), .scratch_floats = bytes / (int64_t)sizeof(float)};
-    TRY(choose_kernels(kernels, &cpu->simd, diag));
-    TRY(block_create(bytes * cpu->threads, "the threads' scratch", (char **)&cpu->scratch, diag));
-    run_tasks(cpu, cpu->threads, idle_task, NULL); /* starts the team now, so that the first step does not */
-    return OK;
-}
-
-void cpu_destroy(Cpu *cpu) {
-    block_destroy(cpu->scratch);
-}
-
 static void launch(const Job *job) {
     const TileProgram *programs = job->frame->plan->programs.items;
     switch ((KernelKind)job->kernel->kind) {
@@ -77,7 +66,73 @@ static void launch(const Job *job) {
         launch_rows(job, &programs[job->kernel->finish]);
 }
 
-void cpu_run(const Cpu *cpu, Frame *frame, const PlanKernel *kernels, int count) {
-    for (int i = 0; i < count && !frame_has_fault(frame); i++)
-        launch(&(Job){cpu, frame, &kernels[i]});
+/* Allocates nothing. Stops after a kernel that meets a fault. */
+static Status backend_run(Device *device, const Call *call, Diag *diag) {
+    Cpu *cpu = (Cpu *)device;
+    const int32_t *starts = device->plan->variants.items[call->variant].stage_start;
+    Frame frame = {device->plan, call, call->extents};
+    for (int i = starts[call->first]; i < starts[call->last + 1] && !call->rehearse && !frame_has_fault(&frame); i++)
+        launch(&(Job){cpu, &frame, &device->plan->kernels.items[i]});
+    cpu->met_nonfinite |= atomic_load(&frame.met_nonfinite);
+    return fault_status(device->plan, &frame.fault, diag);
+}
+
+static Status backend_wait(Device *device, bool *met_nonfinite, Diag *diag) {
+    (void)diag;
+    *met_nonfinite |= ((Cpu *)device)->met_nonfinite;
+    ((Cpu *)device)->met_nonfinite = false;
+    return OK;
+}
+
+static bool backend_histories_filled(Device *device, char *const *tensors) {
+    for (int i = 0; i < device->plan->tensors.count; i++)
+        if (device->plan->tensors.items[i].role == ROLE_STATE && *(const float *)tensors[i] == 0)
+            return false;
+    return true;
+}
+
+static Status backend_allocate(Device *device, int64_t bytes, const char *purpose, char **block, Diag *diag) {
+    (void)device;
+    return block_create(bytes, purpose, block, diag);
+}
+
+static void backend_release(Device *device, char *block) {
+    (void)device;
+    block_destroy(block);
+}
+
+static Status backend_write(Device *device, char *to, const void *from, int64_t bytes, Diag *diag) {
+    (void)device, (void)diag;
+    memcpy(to, from, (size_t)bytes);
+    return OK;
+}
+
+static Status backend_read(Device *device, void *to, const char *from, int64_t bytes, Diag *diag) {
+    return backend_write(device, to, from, bytes, diag);
+}
+
+static void backend_close(Device *device) {
+    block_destroy(((Cpu *)device)->scratch);
+    free(device);
+}
+
+Status cpu_open(const Plan *plan, const DeviceOptions *options, Device **device, Diag *diag) {
+    static const Backend backend = {
+        true,         backend_close, backend_allocate, backend_release,         backend_write,
+        backend_read, backend_run,   backend_wait,     backend_histories_filled};
+    const SimdKernels *simd;
+    TRY(choose_kernels(options->cpu_kernels, &simd, diag));
+    int threads = options->threads ? options->threads : cpu_default_threads();
+    int64_t bytes = cpu_scratch_bytes(plan);
+    char *scratch;
+    TRY(block_create(bytes * threads, "the threads' scratch", &scratch, diag));
+    Cpu *cpu = malloc(sizeof *cpu);
+    if (!cpu) {
+        block_destroy(scratch);
+        return FAIL_MEMORY(diag);
+    }
+    *cpu = (Cpu){{&backend, plan}, simd, threads, (float *)scratch, bytes / (int64_t)sizeof(float)};
+    run_tasks(cpu, threads, idle_task, NULL); /* starts the team now, so that the first step does not */
+    *device = &cpu->device;
+    return OK;
 }

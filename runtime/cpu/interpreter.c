@@ -181,7 +181,7 @@ static void run_store(const Tile *t, const TileInstr *instr, const View *in) {
     int64_t pitch = extent(t, instr->pitch);
     char *to = element_address(t, instr->buffer, t->row * pitch + in->first_column);
     prefetch_rows_ahead(t, instr, in);
-    if (instr->op == TILE_STORE_GRADIENT && t->frame->accumulate)
+    if (instr->op == TILE_STORE_GRADIENT && t->frame->call->accumulate)
         for (int64_t r = 0; r < t->rows; r++)
             t->simd->add_into((float *)to + r * pitch, row_of(in, r), in->columns);
     else

@@ -1,12 +1,11 @@
-#include "runtime/frame.h"
-
 #include <inttypes.h>
 
-Status frame_status(Frame *frame, Diag *diag) {
-    if (!frame_has_fault(frame))
+#include "runtime/backend.h"
+
+Status fault_status(const Plan *plan, const Fault *fault, Diag *diag) {
+    if (fault->kind == FAULT_NONE)
         return OK;
-    const Fault *fault = &frame->fault;
-    Phrase place = phrase("%s:%d", plan_option(frame->plan, "file"), fault->line);
+    Phrase place = phrase("%s:%d", plan_option(plan, "file"), fault->line);
     if (fault->kind == FAULT_ID)
         return FAIL(diag, ERR_DATA,
                     "%s: embedding: the id %" PRId64 " is out of range for a table of %" PRId64 " entries", place.text,

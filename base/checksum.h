@@ -1,0 +1,8 @@
+#ifndef FUSE8_BASE_CHECKSUM_H
+#define FUSE8_BASE_CHECKSUM_H
+
+#include "base/common.h"
+
+uint64_t crc64(const char *bytes, size_t size); /* CRC-64/XZ */
+
+#endif

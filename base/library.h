@@ -1,0 +1,25 @@
+/* Shared libraries that are opened only when needed, so that their absence is an ordinary error. They stay loaded. */
+#ifndef FUSE8_BASE_LIBRARY_H
+#define FUSE8_BASE_LIBRARY_H
+
+#include "base/diag.h"
+#include "base/names.h"
+
+typedef struct Library {
+    void *handle;
+    Phrase name; /* as it was opened */
+} Library;
+
+/* `what` describes it in the message. */
+MUST_USE Status library_open(Library *library, const char *name, const char *what, Diag *diag);
+
+/* A library of the CUDA toolkit, version 13 or 12: on the loader's path, under $CUDA_HOME, or in /usr/local/cuda. */
+MUST_USE Status library_open_cuda(Library *library, const char *stem, const char *what, Diag *diag);
+
+/* `function` is the address of a function pointer. */
+MUST_USE Status library_find(const Library *library, const char *name, void *function, Diag *diag);
+
+/* For a table of functions that return an int status, listed as X(name, (parameters)). */
+#define DECLARE_FUNCTION(name, parameters) int(*name) parameters; // NOLINT(bugprone-macro-parentheses)
+
+#endif

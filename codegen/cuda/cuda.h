@@ -1,0 +1,21 @@
+/* Generates CUDA kernels. Each is a skeleton from kernels/, written by hand, with a generated body or a few generated
+ * constants. Nothing in a source names its layer, so equal layers share one module. */
+#ifndef FUSE8_CODEGEN_CUDA_CUDA_H
+#define FUSE8_CODEGEN_CUDA_CUDA_H
+
+#include "codegen/body.h"
+
+/* A reduction over rows whose bands have each left a row of partial results, for the next kernel to fold. */
+typedef struct Closing {
+    Primitive sink;
+    Extent rows;
+} Closing;
+
+typedef VEC(Closing) Closings;
+
+/* PHASE_ROWS adds to the closings, and PHASE_FINISH completes them. The module is NONE if there is nothing to do. */
+PlanLaunch cuda_emit_rows(Body *body, const Indices *nodes, Phase phase, Closings *closings, Text ops);
+PlanLaunch cuda_emit_attention(const Buffers *buffers, const PlanKernel *kernel, bool keys_resident);
+PlanLaunch cuda_emit_scatter(const Buffers *buffers, const PlanKernel *kernel);
+
+#endif

@@ -1,0 +1,90 @@
+// Attention in FP32 without tensor cores, for any types and any head size. A warp takes a token, and a lane every 32nd
+// element of its head.
+
+constexpr int SHARE = (HEAD_SIZE + WARP - 1) / WARP;
+typedef Values<SHARE> Head;
+
+template <Type T> DEVICE Head load_head(const char *buffer, Index row, int width, int head) {
+    return each<SHARE>([&](int i) {
+        int element = i * WARP + lane_index();
+        return element < HEAD_SIZE ? load<T, 1>(buffer, row * width + head * HEAD_SIZE + element).at[0] : 0.f;
+    });
+}
+
+template <Type T> DEVICE void store_head(char *buffer, Index row, int width, int head, Head x) {
+#pragma unroll
+    for (int i = 0; i < SHARE; i++)
+        if (buffer && i * WARP + lane_index() < HEAD_SIZE)
+            store<T>(buffer, row * width + head * HEAD_SIZE + i * WARP + lane_index(), number(x.at[i]));
+}
+
+DEVICE float dot(Head a, Head b) {
+    float total = 0;
+    fold_all_into<Sum>(total, mul(a, b));
+    return fold_lanes<Sum>(total);
+}
+
+DEVICE Head add_scaled(Head sum, float factor, Head x) {
+    return each<SHARE>([&](int i) { return fmaf(factor, x.at[i], sum.at[i]); });
+}
+
+template <class Visit> DEVICE void for_resident(const Tokens &t, Visit visit) {
+    for (int token = t.first + warp_index(); token < t.first + t.count; token += WARPS)
+        visit(t.start + token, t.start + max(token - t.behind, 0),
+              t.start + min((Index)token + t.ahead + 1, (Index)t.end));
+}
+
+DEVICE void attend(Frame f, const Tokens &t) {
+    for_resident(t, [&](Index row, Index begin, Index end) {
+        Head q = load_head<Q_TYPE>(f[Q], row, WIDTH, t.head), sum = {};
+        float top = LOWEST_SCORE, total = 0;
+        for (Index key = begin; key < end; key++) {
+            float score = score_of(dot(q, load_head<K_TYPE>(f[K], key, KV_WIDTH, t.head / SHARING)));
+            float new_top = fmaxf(top, score), correction = expf(top - new_top), weight = expf(score - new_top);
+            sum = add_scaled(mul(sum, spread<SHARE>(number(correction))), weight,
+                             load_head<V_TYPE>(f[V], key, KV_WIDTH, t.head / SHARING));
+            total = total * correction + weight;
+            top = new_top;
+        }
+        store_head<Y_TYPE>(f[Y], row, WIDTH, t.head, divide(sum, spread<SHARE>(number(total))));
+        if (f[LSE] && lane_index() == 0)
+            store<F32>(f[LSE], row * HEADS + t.head, number(top + logf(total)));
+    });
+}
+
+DEVICE void attend_grad_queries(Frame f, const Tokens &t) {
+    for_resident(t, [&](Index row, Index begin, Index end) {
+        Head q = load_head<Q_TYPE>(f[Q], row, WIDTH, t.head), dy = load_head<DY_TYPE>(f[DY], row, WIDTH, t.head),
+             dq = {};
+        float delta = dot(dy, load_head<Y_TYPE>(f[Y], row, WIDTH, t.head));
+        float lse = load<F32, 1>(f[LSE], row * HEADS + t.head).at[0];
+        for (Index key = begin; key < end; key++) {
+            Head k = load_head<K_TYPE>(f[K], key, KV_WIDTH, t.head / SHARING);
+            float score = score_of(dot(q, k)),
+                  along = dot(dy, load_head<V_TYPE>(f[V], key, KV_WIDTH, t.head / SHARING));
+            dq = add_scaled(dq, slope_of(score, expf(score - lse), along, delta), k);
+        }
+        store_head<DQ_TYPE>(f[DQ], row, WIDTH, t.head, dq);
+        if (lane_index() == 0)
+            store<F32>(f[DELTA], row * HEADS + t.head, number(delta));
+    });
+}
+
+DEVICE void attend_grad_keys(Frame f, const Tokens &t) {
+    for_resident(t, [&](Index row, Index begin, Index end) {
+        Head k = load_head<K_TYPE>(f[K], row, KV_WIDTH, t.head), v = load_head<V_TYPE>(f[V], row, KV_WIDTH, t.head);
+        Head dk = {}, dv = {};
+        for (int head = t.head * SHARING; head < (t.head + 1) * SHARING; head++)
+            for (Index query = begin; query < end; query++) {
+                Head q = load_head<Q_TYPE>(f[Q], query, WIDTH, head),
+                     dy = load_head<DY_TYPE>(f[DY], query, WIDTH, head);
+                float score = score_of(dot(q, k)),
+                      weight = expf(score - load<F32, 1>(f[LSE], query * HEADS + head).at[0]);
+                float delta = load<F32, 1>(f[DELTA], query * HEADS + head).at[0];
+                dk = add_scaled(dk, slope_of(score, weight, dot(dy, v), delta), q);
+                dv = add_scaled(dv, weight, dy);
+            }
+        store_head<DK_TYPE>(f[DK], row, KV_WIDTH, t.head, dk);
+        store_head<DV_TYPE>(f[DV], row, KV_WIDTH, t.head, dv);
+    });
+}

@@ -1,0 +1,191 @@
+// What every kernel shares: its arguments, the number formats, wide loads and stores, and warp reductions.
+// The lines above define ARCH and BUFFERS. There are no includes, because NVRTC brings no headers.
+
+#define DEVICE __device__ __forceinline__
+
+typedef long long Index;
+
+// These two mirror runtime/cuda/abi.h.
+struct Control {
+    int dims[16]; // the true sizes; a graph serves all that fall in its buckets
+    int fault, fault_line;
+    Index fault_value, fault_limit;
+    unsigned met_nonfinite, unused;
+};
+
+struct Args {
+    Control *control;
+    int buckets[16];
+    int accumulate, unused;
+    char *buffers[BUFFERS];
+};
+
+enum Type { F32, BF16, F16, I32, E4M3, E5M2 };
+enum Fault { NO_FAULT, FAULT_ID, FAULT_LABEL, FAULT_OFFSETS };
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xFFFFFFFFu;
+constexpr int INFINITY_BITS = 0x7F800000;
+
+template <Type T> constexpr int SIZE_OF = T == E4M3 || T == E5M2 ? 1 : T == BF16 || T == F16 ? 2 : 4;
+
+DEVICE int lane_index() {
+    return threadIdx.x % WARP;
+}
+
+DEVICE int warp_index() {
+    return threadIdx.x / WARP;
+}
+
+DEVICE void raise_fault(Control *control, Fault fault, int line, Index value, Index limit) {
+    if (atomicCAS(&control->fault, NO_FAULT, fault) == NO_FAULT) {
+        control->fault_line = line;
+        control->fault_value = value;
+        control->fault_limit = limit;
+    }
+}
+
+// As integers, magnitudes keep their order, and a NaN is above them all.
+DEVICE int magnitude_bits(float x) {
+    return __float_as_int(x) & 0x7FFFFFFF;
+}
+
+// N neighbouring elements of a row, in registers. An i32 travels as its bits.
+template <int N> struct Values { float at[N]; };
+
+template <int N, class Function> DEVICE Values<N> each(Function function) {
+    Values<N> out;
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        out.at[i] = function(i);
+    return out;
+}
+
+// Where the chip cannot convert to FP8. Adding a large power of two makes the FPU round at the right bit.
+template <Type T> DEVICE unsigned to_fp8_in_software(float x) {
+    constexpr int dropped = T == E4M3 ? 20 : 21, lowest = (T == E4M3 ? 121 : 113) << 23;
+    int size = min(magnitude_bits(x), __float_as_int(T == E4M3 ? 448.f : 57344.f));
+    int exponent = max(size & INFINITY_BITS, lowest), rounder = exponent + (dropped << 23);
+    int code =
+        __float_as_int(__int_as_float(size) + __int_as_float(rounder)) - rounder + ((exponent - lowest) >> dropped);
+    return magnitude_bits(x) > INFINITY_BITS ? 0x7F : code | (__float_as_uint(x) >> 24 & 0x80);
+}
+
+template <Type T> DEVICE unsigned encode_pair(float low, float high) {
+    if constexpr (T == BF16)
+        return ptx_to_bf16x2(low, high);
+    else if constexpr (T == F16)
+        return ptx_to_f16x2(low, high);
+    else
+#if ARCH >= 89
+        return T == E4M3 ? ptx_to_e4m3x2(low, high) : ptx_to_e5m2x2(low, high);
+#else
+        return to_fp8_in_software<T>(low) | to_fp8_in_software<T>(high) << 8;
+#endif
+}
+
+// The element is in the low bits.
+template <Type T> DEVICE float decode(unsigned bits) {
+    if constexpr (T == BF16) {
+        return __uint_as_float(bits << 16);
+    } else if constexpr (T == F16 || T == E5M2) {
+        return ptx_from_f16((unsigned short)(T == F16 ? bits : bits << 8));
+    } else if constexpr (T == E4M3) {
+        unsigned size = (bits & 0x7F) == 0x7F ? 0x7E00 : (bits & 0x7F) << 7; // as FP16, which is 256 times too small
+        return ptx_from_f16((unsigned short)(size | (bits & 0x80) << 8)) * 256.f;
+    } else {
+        return __uint_as_float(bits);
+    }
+}
+
+// Bytes on their way between registers and memory, moved by the widest access that fits them.
+template <int BYTES> struct Packet {
+    unsigned words[(BYTES + 3) / 4];
+
+    DEVICE void read(const char *from) {
+        if constexpr (BYTES >= 16) {
+#pragma unroll
+            for (int i = 0; i < BYTES / 16; i++) {
+                uint4 wide = ((const uint4 *)from)[i];
+                words[4 * i] = wide.x, words[4 * i + 1] = wide.y, words[4 * i + 2] = wide.z, words[4 * i + 3] = wide.w;
+            }
+        } else if constexpr (BYTES == 8) {
+            uint2 wide = *(const uint2 *)from;
+            words[0] = wide.x, words[1] = wide.y;
+        } else {
+            words[0] = BYTES == 4   ? *(const unsigned *)from
+                       : BYTES == 2 ? *(const unsigned short *)from
+                                    : *(const unsigned char *)from;
+        }
+    }
+
+    DEVICE void write(char *to) const {
+        if constexpr (BYTES >= 16) {
+#pragma unroll
+            for (int i = 0; i < BYTES / 16; i++)
+                ((uint4 *)to)[i] = uint4{words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
+        } else if constexpr (BYTES == 8) {
+            *(uint2 *)to = uint2{words[0], words[1]};
+        } else if constexpr (BYTES == 4) {
+            *(unsigned *)to = words[0];
+        } else if constexpr (BYTES == 2) {
+            *(unsigned short *)to = (unsigned short)words[0];
+        } else {
+            *(unsigned char *)to = (unsigned char)words[0];
+        }
+    }
+};
+
+template <Type T, int N> DEVICE Values<N> load(const char *buffer, Index index) {
+    Packet<N * SIZE_OF<T>> packet;
+    packet.read(buffer + index * SIZE_OF<T>);
+    return each<N>([&](int i) { return decode<T>(packet.words[i * SIZE_OF<T> / 4] >> (i * SIZE_OF<T> % 4 * 8)); });
+}
+
+template <Type T, int N> DEVICE void store(char *buffer, Index index, Values<N> x) {
+    Packet<N * SIZE_OF<T>> packet = {};
+#pragma unroll
+    for (int i = 0; i < N; i += SIZE_OF<T> == 4 ? 1 : 2) {
+        if constexpr (SIZE_OF<T> == 4)
+            packet.words[i] = __float_as_uint(x.at[i]);
+        else
+            packet.words[i * SIZE_OF<T> / 4] |= encode_pair<T>(x.at[i], x.at[(i + 1) % N]) << (i * SIZE_OF<T> % 4 * 8);
+    }
+    packet.write(buffer + index * SIZE_OF<T>);
+}
+
+// Ways to fold many numbers into one.
+struct Sum {
+    static DEVICE float start() {
+        return 0;
+    }
+    static DEVICE float fold(float total, float x) {
+        return total + x;
+    }
+};
+
+struct Max {
+    static DEVICE float start() {
+        return -__int_as_float(INFINITY_BITS);
+    }
+    static DEVICE float fold(float top, float x) {
+        return fmaxf(top, x);
+    }
+};
+
+struct Amax {
+    static DEVICE float start() {
+        return 0;
+    }
+    static DEVICE float fold(float top, float x) {
+        return __int_as_float(max(__float_as_int(top), magnitude_bits(x)));
+    }
+};
+
+// Over each group of LANES neighbouring lanes, all of which get the result.
+template <class Fold, int LANES = WARP> DEVICE float fold_lanes(float x) {
+#pragma unroll
+    for (int distance = LANES / 2; distance; distance /= 2)
+        x = Fold::fold(x, __shfl_xor_sync(ALL_LANES, x, distance));
+    return x;
+}

@@ -1,0 +1,122 @@
+// The primitives that a generated body is written in. runtime/tile.h says what each means.
+
+// What one part of a kernel sees of the arguments.
+struct Frame {
+    const Args &args;
+    int first_buffer;
+
+    DEVICE char *operator[](int buffer) const {
+        return args.buffers[first_buffer + buffer];
+    }
+    DEVICE Index dim(int index) const {
+        return args.control->dims[index];
+    }
+    DEVICE Index bucket(int index) const {
+        return args.buckets[index];
+    }
+};
+
+// The size that a GEMM sees.
+DEVICE Index padded(Index size) {
+    return (max(size, 1LL) + 15) / 16 * 16;
+}
+
+// Where each run of `inner` rows comes `times` times over.
+DEVICE Index repeated_row(Index row, Index inner, Index times) {
+    return row / max(inner * times, 1LL) * inner + row % max(inner, 1LL);
+}
+
+template <int N> DEVICE Values<N> spread(Values<1> x) {
+    return each<N>([&](int) { return x.at[0]; });
+}
+
+DEVICE Values<1> number(float x) {
+    return {{x}};
+}
+
+DEVICE Values<1> number_from_bits(int bits) {
+    return {{__int_as_float(bits)}};
+}
+
+DEVICE int integer(Values<1> x) {
+    return __float_as_int(x.at[0]);
+}
+
+#define MAP(name, formula)                                                                       \
+    template <int N> DEVICE Values<N> name(Values<N> as, Values<N> bs = {}, Values<N> cs = {}) { \
+        return each<N>([&](int i) {                                                              \
+            [[maybe_unused]] float a = as.at[i], b = bs.at[i], c = cs.at[i];                     \
+            return formula;                                                                      \
+        });                                                                                      \
+    }
+
+MAP(copy, a)
+MAP(add, a + b)
+MAP(sub, a - b)
+MAP(mul, (a * b))
+MAP(divide, a / b)
+MAP(negate, -a)
+MAP(less, a < b ? 1.f : 0.f)
+MAP(less_equal, a <= b ? 1.f : 0.f)
+MAP(choose, a != 0 ? b : c)
+MAP(exponential, expf(a))
+MAP(logarithm, logf(a))
+MAP(square_root, sqrtf(a))
+MAP(hyperbolic_tangent, tanhf(a))
+MAP(sigmoid, 1 / (1 + expf(-a)))
+MAP(normal_cdf, 0.5f * erfcf(a * -0.707106781f))
+MAP(round_bf16, decode<BF16>(encode_pair<BF16>(a, a)))
+MAP(round_f16, decode<F16>(encode_pair<F16>(a, a)))
+MAP(to_float, (float)__float_as_int(a))
+MAP(to_int, __int_as_float(a != a ? 0 : __float2int_rz(a)))
+
+#undef MAP
+
+template <Type T, int N>
+DEVICE Values<N> gather(Frame f, const char *table, Index entries, Index width, Values<1> id, Index column, int line) {
+    if (integer(id) >= 0 && integer(id) < entries)
+        return load<T, N>(table, integer(id) * width + column);
+    raise_fault(f.args.control, FAULT_ID, line, integer(id), entries);
+    return {};
+}
+
+DEVICE bool label_counts(Frame f, Values<1> label, Index classes, int line) {
+    bool counts = integer(label) >= 0 && integer(label) < classes;
+    if (!counts && integer(label) != -100)
+        raise_fault(f.args.control, FAULT_LABEL, line, integer(label), classes);
+    return counts;
+}
+
+template <int N> DEVICE Values<N> one_hot(Values<1> label, Index column) {
+    return each<N>([&](int i) { return column + i == integer(label) ? 1.f : 0.f; });
+}
+
+// In double precision, because an FP32 angle is already off by 0.004 at position 100,000.
+DEVICE Values<1> rope_table(Values<1> position, Index column, int half, double theta) {
+    double angle = integer(position) * pow(theta, -(double)(column % half) / half);
+    return number((float)(column < half ? cos(angle) : sin(angle)));
+}
+
+template <int N> DEVICE Values<N> rotate(Values<N> x, Values<N> partner, Values<N> cosine, Values<N> sine, float sign) {
+    return each<N>([&](int i) { return x.at[i] * cosine.at[i] + partner.at[i] * (sine.at[i] * sign); });
+}
+
+template <class Fold, int N> DEVICE void fold_into(Values<N> &totals, Values<N> x) {
+    totals = each<N>([&](int i) { return Fold::fold(totals.at[i], x.at[i]); });
+}
+
+template <class Fold, int N> DEVICE void fold_all_into(float &total, Values<N> x) {
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        total = Fold::fold(total, x.at[i]);
+}
+
+// x * scale, ready to be stored as FP8. `seen` keeps the largest magnitude that was cast.
+template <int N> DEVICE Values<N> scaled(Values<N> x, Values<N> scale, float &seen) {
+    fold_all_into<Amax>(seen, x);
+    return mul(x, scale);
+}
+
+template <int N> DEVICE void store_gradient(Frame f, char *buffer, Index index, Values<N> x) {
+    store<F32>(buffer, index, f.args.accumulate ? add(load<F32, N>(buffer, index), x) : x);
+}

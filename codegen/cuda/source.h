@@ -1,0 +1,48 @@
+/* Writing CUDA source, and making a module and a launch of it. */
+#ifndef FUSE8_CODEGEN_CUDA_SOURCE_H
+#define FUSE8_CODEGEN_CUDA_SOURCE_H
+
+#include "codegen/cuda/cuda.h"
+
+/* The files of kernels/, embedded by the build. */
+extern const char embedded_ptx_cuh[], embedded_common_cuh[], embedded_primitives_cuh[], embedded_rows_cuh[],
+    embedded_attention_cuh[], embedded_attention_plain_cuh[], embedded_attention_mma_cuh[], embedded_scatter_cuh[];
+
+typedef struct Source {
+    Arena *arena;
+    VEC(char) text; /* ends with a zero that it does not count */
+    int depth;
+} Source;
+
+/* Adds a line, indented by the braces that earlier lines left open. */
+void source_line(Source *source, const char *format, ...) PRINTF_LIKE(2);
+void source_append(Source *source, const char *text);
+
+/* Expressions that a kernel evaluates through its Frame `f`: a true size, and the padded size of its bucket. */
+Phrase cuda_size(const Polynomial *size);
+Phrase cuda_padded_size(const Polynomial *size);
+Phrase cuda_type(DType dtype);
+
+typedef struct KernelDraft {
+    const char *name;
+    int threads;
+    const char *declarations; /* all between the common headers and the entry point */
+    const char *statements;   /* of the entry point, whose parameter is `args` */
+    Indices arguments;        /* buffers */
+    VEC(PlanGrid) grids;
+} KernelDraft;
+
+PlanLaunch cuda_finish_kernel(const Buffers *buffers, const KernelDraft *draft);
+
+/* One independent piece of a fused kernel: the members of a C++ struct that rows.cuh can run. */
+typedef struct Part {
+    const char *members;
+    Indices arguments;
+    PlanGrid grid;
+    int number_floats, scratch_bytes; /* of shared memory */
+} Part;
+
+/* part.c. Loads of a buffer that `closing` lists fold its partial results instead. */
+Part cuda_emit_part(const Body *body, const Closings *closing, Closings *opened);
+
+#endif

@@ -1,0 +1,259 @@
+#include "codegen/cuda/values.h"
+
+#include <math.h>
+#include <string.h>
+
+static const char *const map_names[TILE_LAST_MAP + 1] = {"copy",
+                                                         "add",
+                                                         "sub",
+                                                         "mul",
+                                                         "divide",
+                                                         "negate",
+                                                         "less",
+                                                         "less_equal",
+                                                         "choose",
+                                                         "exponential",
+                                                         "logarithm",
+                                                         "square_root",
+                                                         "hyperbolic_tangent",
+                                                         "sigmoid",
+                                                         "normal_cdf",
+                                                         "round_bf16",
+                                                         "round_f16",
+                                                         "to_float",
+                                                         "to_int"};
+
+#define TEXT(...) arena_format(w->source->arena, __VA_ARGS__)
+
+const Primitive *primitive_at(const Writer *w, Val val) {
+    return &w->body->primitives.items[val];
+}
+
+static const Polynomial *polynomial_of(const Writer *w, Extent size) {
+    return &w->body->g->sizes->extents.items[size];
+}
+
+static bool is_multiple(const Writer *w, Extent size, int64_t unit) {
+    for (int i = 0; i < MAX_TERMS; i++)
+        if (polynomial_of(w, size)->terms[i].coefficient % unit)
+            return false;
+    return true;
+}
+
+bool extent_is_aligned(const Writer *w, Extent size) {
+    return is_multiple(w, size, WIDE_LANE);
+}
+
+static const Closing *find_closing(const Writer *w, const Primitive *p) {
+    for (int i = 0; p->op == TILE_LOAD && i < w->closings->count; i++)
+        if (w->closings->items[i].sink.buffer == p->buffer)
+            return &w->closings->items[i];
+    return NULL;
+}
+
+/* A table entry or a fold of partial results is a long loop of its own, and does better with a lane to itself. */
+static bool can_align(const Writer *w, const Primitive *p) {
+    bool aligned = extent_is_aligned(w, p->width) && extent_is_aligned(w, p->start) &&
+                   (p->padded || extent_is_aligned(w, p->pitch)) && p->op != TILE_ROPE_TABLE && !find_closing(w, p);
+    for (int i = 0; i < TILE_OPERANDS && p->operands[i]; i++) {
+        bool is_spread = primitive_at(w, p->operands[i])->width == EXTENT_ONE && p->op != TILE_CONCAT;
+        aligned &= is_spread || w->is_aligned[p->operands[i]];
+    }
+    return aligned &&
+           (p->op != TILE_ROTATE || is_multiple(w, primitive_at(w, p->operands[1])->width, (int64_t)2 * WIDE_LANE));
+}
+
+Writer writer_create(const Body *body, const Closings *closings) {
+    Writer w = {body, closings, .is_aligned = NEW(body->g->arena, bool, body->primitives.count)};
+    for (Val val = 1; val < body->primitives.count; val++)
+        w.is_aligned[val] = can_align(&w, primitive_at(&w, val));
+    return w;
+}
+
+static int place_in(Arena *arena, Indices *list, int32_t item) {
+    for (int i = 0; i < list->count; i++)
+        if (list->items[i] == item)
+            return i;
+    PUSH(arena, *list, item);
+    return list->count - 1;
+}
+
+Phrase buffer_text(Writer *w, int32_t buffer) {
+    return phrase("f[%d]", place_in(w->body->g->arena, &w->arguments, buffer));
+}
+
+static DType dtype_of(const Writer *w, int32_t buffer) {
+    return w->body->buffers->plan->buffers.items[buffer].dtype;
+}
+
+Phrase buffer_type(const Writer *w, int32_t buffer) {
+    return cuda_type(dtype_of(w, buffer));
+}
+
+/* Listing a size in the plan makes a run refuse dims for which it is negative. */
+Phrase size_text(const Writer *w, Extent size) {
+    builder_extent(w->body->buffers->plan, size);
+    return cuda_size(polynomial_of(w, size));
+}
+
+Phrase pitch_text(const Writer *w, Extent size, bool padded) {
+    return padded ? cuda_padded_size(polynomial_of(w, size)) : size_text(w, size);
+}
+
+const char *fold_name(TileOp op) {
+    return op == TILE_ROW_SUM || op == TILE_COLUMN_SUM ? "Sum" : op == TILE_ROW_MAX ? "Max" : "Amax";
+}
+
+static const char *new_variable(Writer *w, char letter) {
+    return TEXT("%c%d", letter, ++w->variables);
+}
+
+static const char *new_column(Writer *w, const char *expression) {
+    const char *name = new_variable(w, 'c');
+    source_line(w->source, "const Index %s = %s;", name, expression);
+    return name;
+}
+
+static const char *shifted(Writer *w, const char *column, Extent start) {
+    return start == EXTENT_ZERO ? column : TEXT("%s + %s", column, size_text(w, start).text);
+}
+
+static const char *load_text(Writer *w, const Primitive *p, const char *column, int count) {
+    const Closing *closing = find_closing(w, p);
+    if (closing) {
+        DType dtype = dtype_of(w, p->buffer);
+        return TEXT("%s(fold_partials<%s, %d>(%s, %s, %d, %s, %s))",
+                    map_names[dtype == DTYPE_BF16  ? TILE_ROUND_BF16
+                              : dtype == DTYPE_F16 ? TILE_ROUND_F16
+                                                   : TILE_COPY],
+                    fold_name(closing->sink.op), count, buffer_text(w, closing->sink.helper).text,
+                    size_text(w, closing->rows).text, REDUCED_BAND_ROWS, size_text(w, p->pitch).text,
+                    shifted(w, column, p->start));
+    }
+    const char *row = "row";
+    if (p->op == TILE_LOAD_REPEATED)
+        row = TEXT("repeated_row(row, %s, %s)", size_text(w, p->inner).text, size_text(w, p->count).text);
+    const char *start = p->shared ? "" : TEXT("%s * %s + ", row, pitch_text(w, p->pitch, p->padded).text);
+    return TEXT("load<%s, %d>(%s, %s%s)", buffer_type(w, p->buffer).text, count, buffer_text(w, p->buffer).text, start,
+                shifted(w, column, p->start));
+}
+
+static const char *map_text(Writer *w, const Primitive *p, const char *column, int count) {
+    const char *operands = write_value(w, p->operands[0], column, count);
+    for (int i = 1; i < TILE_OPERANDS && p->operands[i]; i++) {
+        const char *next = write_value(w, p->operands[i], column, count);
+        operands = TEXT("%s, %s", operands, next);
+    }
+    return TEXT("%s(%s)", map_names[p->op], operands);
+}
+
+static const char *write_narrow(Writer *w, Val val) {
+    return write_value(w, val, "0", 1);
+}
+
+static const char *rotate_text(Writer *w, const Primitive *p, const char *column, int count) {
+    long long size = extent_bound(w->body->g->sizes, primitive_at(w, p->operands[1])->width), half = size / 2;
+    const char *step = new_column(w, TEXT("(%s) %% %lld < %lld ? 1 : -1", column, size, half));
+    const char *angle = new_column(w, TEXT("(%s) %% %lld", column, half));
+    const char *x = write_value(w, p->operands[0], column, count);
+    const char *partner = write_value(w, p->operands[0], TEXT("%s + %s * %lld", column, step, half), count);
+    const char *cosine = write_value(w, p->operands[1], angle, count);
+    const char *sine = write_value(w, p->operands[1], TEXT("%s + %lld", angle, half), count);
+    return TEXT("rotate(%s, %s, %s, %s, %s%s)", x, partner, cosine, sine, p->value > 0 ? "-" : "", step);
+}
+
+static const char *expression_of(Writer *w, const Primitive *p, const char *column, int count) {
+    switch (p->op) {
+    case TILE_POSITIONS: return TEXT("number_from_bits((int)(row %% max(%s, 1LL)))", size_text(w, p->count).text);
+    case TILE_LOAD:
+    case TILE_LOAD_REPEATED: return load_text(w, p, column, count);
+    case TILE_GATHER: {
+        const char *id = write_narrow(w, p->operands[0]);
+        return TEXT("gather<%s, %d>(f, %s, %s, %s, %s, %s, %d)", buffer_type(w, p->buffer).text, count,
+                    buffer_text(w, p->buffer).text, size_text(w, p->count).text, size_text(w, p->pitch).text, id,
+                    column, p->line);
+    }
+    case TILE_SLICE: return write_value(w, p->operands[0], shifted(w, column, p->start), count);
+    case TILE_ROPE_TABLE:
+        return TEXT("rope_table(%s, %s, %d, %s)", write_narrow(w, p->operands[0]), column,
+                    (int)(extent_bound(w->body->g->sizes, p->width) / 2), phrase_of_number(p->value).text);
+    case TILE_ROTATE: return rotate_text(w, p, column, count);
+    case TILE_ONE_HOT: return TEXT("one_hot<%d>(%s, %s)", count, write_narrow(w, p->operands[0]), column);
+    default: return map_text(w, p, column, count);
+    }
+}
+
+/* Variables declared within braces are forgotten after them. */
+static void write_branch(Writer *w, const char *name, Val val, const char *column, int count) {
+    int outer = w->known.count;
+    source_line(w->source, "%s = %s;", name, write_value(w, val, column, count));
+    w->known.count = outer;
+}
+
+static void write_concat(Writer *w, const char *name, const Primitive *p, const char *column, int count) {
+    Phrase split = size_text(w, primitive_at(w, p->operands[0])->width);
+    source_line(w->source, "Values<%d> %s;", count, name);
+    source_line(w->source, "if (%s < %s) {", column, split.text);
+    write_branch(w, name, p->operands[0], column, count);
+    source_line(w->source, "} else {");
+    write_branch(w, name, p->operands[1], TEXT("%s - %s", column, split.text), count);
+    source_line(w->source, "}");
+}
+
+static void write_pick(Writer *w, const char *name, const Primitive *p) {
+    const char *label = write_narrow(w, p->operands[1]);
+    source_line(w->source, "Values<1> %s = {};", name);
+    source_line(w->source, "if (label_counts(f, %s, %s, %d)) {", label,
+                size_text(w, primitive_at(w, p->operands[0])->width).text, p->line);
+    write_branch(w, name, p->operands[0], TEXT("integer(%s)", label), 1);
+    source_line(w->source, "}");
+}
+
+static void write_fold(Writer *w, const char *name, const Primitive *p) {
+    int count = w->is_aligned[p->operands[0]] && (!p->operands[1] || w->is_aligned[p->operands[1]]) ? WIDE_LANE : 1;
+    int outer = w->known.count;
+    const char *column = new_variable(w, 'c');
+    source_line(w->source, "const auto %s = fold_row<%s, %d>(%s, [&](Index %s) {", name, fold_name(p->op), count,
+                size_text(w, primitive_at(w, p->operands[0])->width).text, column);
+    const char *term = write_value(w, p->operands[0], column, count);
+    if (p->operands[1])
+        term = TEXT("mul(%s, %s)", term, write_value(w, p->operands[1], column, count));
+    source_line(w->source, "return %s;", term);
+    source_line(w->source, "});");
+    w->known.count = outer;
+}
+
+static const char *write_variable(Writer *w, Val val, const char *column, int count) {
+    for (const Known *known = w->known.items; known && known < w->known.items + w->known.count; known++)
+        if (known->val == val && known->count == count && !strcmp(known->column, column))
+            return known->name;
+    const Primitive *p = primitive_at(w, val);
+    const char *name = new_variable(w, 'v');
+    if (p->op == TILE_CONCAT)
+        write_concat(w, name, p, column, count);
+    else if (p->op == TILE_PICK)
+        write_pick(w, name, p);
+    else if (p->op == TILE_ROW_SUM || p->op == TILE_ROW_MAX || p->op == TILE_ROW_AMAX)
+        write_fold(w, name, p);
+    else
+        source_line(w->source, "const auto %s = %s;", name, expression_of(w, p, column, count));
+    PUSH(w->source->arena, w->known, (Known){val, count, column, name});
+    return name;
+}
+
+static const char *constant_text(Writer *w, float value) {
+    if (isfinite(value))
+        return TEXT("number(%.8ef)", value);
+    return value > 0 ? "number_from_bits(INFINITY_BITS)" : "negate(number_from_bits(INFINITY_BITS))";
+}
+
+const char *write_value(Writer *w, Val val, const char *column, int count) {
+    const Primitive *p = primitive_at(w, val);
+    if (p->width != EXTENT_ONE)
+        return write_variable(w, val, column, count);
+    const char *narrow = p->op == TILE_CONSTANT ? constant_text(w, (float)p->value)
+                         : p->op == TILE_SIZE   ? TEXT("number((float)%s)", size_text(w, p->count).text)
+                         : w->in_sweep ? TEXT("number(at.numbers[%d])", place_in(w->source->arena, &w->numbers, val))
+                                       : write_variable(w, val, "0", 1);
+    return count == 1 ? narrow : TEXT("spread<%d>(%s)", count, narrow);
+}

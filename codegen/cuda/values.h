@@ -1,0 +1,42 @@
+/* Writes the statements that compute the values of a body. A narrow value is computed once for its row. A wide one is
+ * computed wherever it is needed, for some neighbouring columns, which makes a slice or a concat a matter of which. */
+#ifndef FUSE8_CODEGEN_CUDA_VALUES_H
+#define FUSE8_CODEGEN_CUDA_VALUES_H
+
+#include "codegen/cuda/source.h"
+
+enum { WIDE_LANE = 8, REDUCED_BAND_ROWS = 32 }; /* elements of a lane where sizes allow: 16 bytes of BF16 */
+
+typedef struct Known {
+    Val val;
+    int count;
+    const char *column, *name;
+} Known;
+
+typedef struct Writer {
+    const Body *body;
+    const Closings *closings;
+    Source *source;
+    Indices arguments; /* the buffers, in the order of first use */
+    bool *is_aligned;  /* for each value: whether WIDE_LANE columns can be computed together */
+    VEC(Known) known;  /* the variables in scope */
+    int variables;
+
+    bool in_sweep;   /* narrow values then come from shared memory */
+    Indices numbers; /* those values, in the order of their places there */
+} Writer;
+
+Writer writer_create(const Body *body, const Closings *closings);
+const Primitive *primitive_at(const Writer *w, Val val);
+bool extent_is_aligned(const Writer *w, Extent size);
+
+Phrase buffer_text(Writer *w, int32_t buffer);
+Phrase buffer_type(const Writer *w, int32_t buffer);
+Phrase size_text(const Writer *w, Extent size);
+Phrase pitch_text(const Writer *w, Extent size, bool padded);
+const char *fold_name(TileOp op);
+
+/* An expression for `count` elements of the value from `column` on, in the row called `row`. */
+const char *write_value(Writer *w, Val val, const char *column, int count);
+
+#endif

@@ -1,0 +1,75 @@
+/* What an instance needs of the hardware that runs its plan. */
+#ifndef FUSE8_RUNTIME_BACKEND_H
+#define FUSE8_RUNTIME_BACKEND_H
+
+#include "base/diag.h"
+#include "runtime/plan.h"
+
+typedef struct DeviceOptions {
+    int threads;             /* CPU: 0 means OpenMP's default */
+    const char *cpu_kernels; /* CPU: NULL means the best */
+    int ordinal;             /* CUDA: which GPU */
+    void *stream;            /* CUDA: the caller's */
+} DeviceOptions;
+
+/* Some stages of one variant, on given buffers. Addresses are the device's. */
+typedef struct Call {
+    int variant;
+    Stage first, last;
+    bool accumulate; /* add to the gradients of params */
+    bool rehearse;   /* only get ready, so that the same call is quick later */
+    const int64_t *dims, *extents;
+    char *const *tensors;
+    char *spaces[SPACE_COUNT];
+} Call;
+
+/* A back end's own struct starts with this. Its work is ordered, but may finish after a call returns. */
+typedef struct Device Device;
+
+typedef struct Backend {
+    bool uses_host_memory;
+    void (*close)(Device *);
+    Status (*allocate)(Device *, int64_t bytes, const char *purpose, char **block, Diag *);
+    void (*release)(Device *, char *block); /* accepts NULL */
+
+    /* Both are done with the host's bytes when they return. */
+    Status (*write)(Device *, char *to, const void *from, int64_t bytes, Diag *);
+    Status (*read)(Device *, void *to, const char *from, int64_t bytes, Diag *);
+
+    /* A fault in the data is reported once, by one of these two. `wait` sets the flag if a cast has met an infinity or
+     * a NaN since the last wait, and otherwise leaves it. */
+    Status (*run)(Device *, const Call *, Diag *);
+    Status (*wait)(Device *, bool *met_nonfinite, Diag *);
+
+    /* Whether every amax history is known to have an entry, without waiting. "No" is always safe. */
+    bool (*histories_filled)(Device *, char *const *tensors);
+} Backend;
+
+struct Device {
+    const Backend *backend;
+    const Plan *plan;
+    bool known_filled; /* histories only ever fill, until the caller writes them */
+    bool probing;      /* the back end has asked the device, and the answer still counts */
+};
+
+MUST_USE Status cpu_open(const Plan *plan, const DeviceOptions *options, Device **device, Diag *diag);
+MUST_USE Status cuda_open(const Plan *plan, const DeviceOptions *options, Device **device, Diag *diag);
+
+typedef enum FaultKind { FAULT_NONE, FAULT_ID, FAULT_LABEL, FAULT_OFFSETS } FaultKind;
+
+/* Data that a kernel cannot work on. */
+typedef struct Fault {
+    FaultKind kind;
+    int32_t line;
+    int64_t value, limit;
+} Fault;
+
+/* OK, or ERR_DATA with the fault in words. */
+MUST_USE Status fault_status(const Plan *plan, const Fault *fault, Diag *diag);
+
+static inline char *call_address(const Plan *plan, const Call *call, int32_t index) {
+    const PlanBuffer *buffer = &plan->buffers.items[index];
+    return buffer->space == SPACE_TENSOR ? call->tensors[buffer->offset] : call->spaces[buffer->space] + buffer->offset;
+}
+
+#endif

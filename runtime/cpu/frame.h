@@ -1,0 +1,36 @@
+/* A call under way on the CPU: where every buffer is, what the sizes are, and where to report. */
+#ifndef FUSE8_RUNTIME_CPU_FRAME_H
+#define FUSE8_RUNTIME_CPU_FRAME_H
+
+#include <stdatomic.h>
+
+#include "runtime/backend.h"
+
+typedef struct Frame {
+    const Plan *plan;
+    const Call *call;
+    const int64_t *extents; /* the call's */
+
+    atomic_bool met_nonfinite; /* at a cast to FP8 */
+    atomic_bool faulted;       /* sticky: no later kernel runs, so no state is written */
+    Fault fault;               /* the first */
+} Frame;
+
+static inline char *frame_address(const Frame *frame, int32_t index) {
+    return call_address(frame->plan, frame->call, index);
+}
+
+static inline DType frame_dtype(const Frame *frame, int32_t index) {
+    return frame->plan->buffers.items[index].dtype;
+}
+
+static inline bool frame_has_fault(Frame *frame) {
+    return atomic_load(&frame->faulted);
+}
+
+static inline void frame_raise(Frame *frame, Fault fault) {
+    if (!atomic_exchange(&frame->faulted, true))
+        frame->fault = fault;
+}
+
+#endif

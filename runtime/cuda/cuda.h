@@ -1,0 +1,87 @@
+/* The CUDA back end. A call is one graph launch on the caller's stream. The graph is captured on private streams the
+ * first time that the call's buffers and size buckets are seen, and kept in a bounded cache. */
+#ifndef FUSE8_RUNTIME_CUDA_CUDA_H
+#define FUSE8_RUNTIME_CUDA_CUDA_H
+
+#include "runtime/backend.h"
+#include "runtime/cuda/abi.h"
+#include "runtime/cuda/driver.h"
+
+enum { CACHED_GRAPHS = 32, DEVICE_ALIGNMENT = 16 /* asked of the caller's buffers */ };
+
+/* All that a graph has frozen, but for the tensors' addresses. Has no padding. */
+typedef struct GraphKey {
+    int64_t buckets[MAX_DIMS];
+    char *saved;
+    int32_t variant, first, last, accumulate;
+} GraphKey;
+
+typedef struct CachedGraph {
+    Executable executable; /* NULL in a free entry */
+    GraphKey key;
+    char **tensors;
+    uint64_t last_use;
+} CachedGraph;
+
+/* A GEMM's algorithm, and the padded sizes that it was chosen for. */
+typedef struct Algorithm {
+    int64_t m, n, k;
+    BlasChoice choice;
+} Algorithm;
+
+typedef struct Cuda {
+    Device device;
+    Driver driver;
+    Gpu gpu;
+    Context context; /* the primary one, which PyTorch uses too */
+    Stream stream;   /* the caller's */
+
+    int lane_count;
+    Stream lanes[MAX_STREAMS]; /* for capturing the plan's streams */
+    Event joins[MAX_STREAMS];
+    Event *done; /* by kernel, for those that another stream waits for */
+    Module *modules;
+    Function *functions;
+    KernelArguments *arguments;
+
+    BlasLibrary blas;
+    Blas blas_handle;
+    char *blas_workspaces; /* one for each lane */
+    int64_t blas_workspace_bytes;
+    Algorithm *algorithms; /* by kernel */
+
+    char *control;
+    int64_t dims[MAX_DIMS];  /* as the device has them; NONE if unknown */
+    bool captured_by_caller; /* whose graph may set the dims at any time */
+
+    CachedGraph graphs[CACHED_GRAPHS];
+    uint64_t clock;
+
+    float *newest_amaxes; /* pinned, by tensor index: the answer to a probe */
+    Event probe;
+    int (*push_range)(const char *), (*pop_range)(void); /* NVTX, if it is there */
+} Cuda;
+
+#define CUDA(name, ...) TRY(driver_status(&cuda->driver, cuda->driver.name(__VA_ARGS__), #name, diag))
+
+/* A call, with its dims rounded up to their buckets. */
+typedef struct Issue {
+    const Call *call;
+    int64_t buckets[MAX_DIMS];
+} Issue;
+
+int64_t bucket_size(const Cuda *cuda, const Issue *issue, Extent size);
+
+/* All of these need the context to be current. */
+
+/* graph.c */
+MUST_USE Status cuda_run(Cuda *cuda, const Call *call, Diag *diag);
+
+/* issue.c. Puts the call's work on `origin` and the other lanes, all of which have joined it again at the end. */
+MUST_USE Status cuda_issue(Cuda *cuda, const Issue *issue, Stream origin, Diag *diag);
+
+/* gemm.c */
+MUST_USE Status cuda_choose_algorithm(Cuda *cuda, const Issue *issue, int kernel, Diag *diag);
+MUST_USE Status cuda_issue_gemm(Cuda *cuda, const Issue *issue, int kernel, Stream stream, Diag *diag);
+
+#endif

@@ -1,0 +1,268 @@
+/* Opens a GPU for a plan, and is the back end's face. Every entry makes the context current, because a thread of the
+ * caller's may have none, and puts the caller's back. */
+#include <dlfcn.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime/cuda/cuda.h"
+
+#define IN_CONTEXT(work)                            \
+    Cuda *cuda = (Cuda *)device;                    \
+    CUDA(cuCtxPushCurrent_v2, cuda->context);       \
+    Status status = (work);                         \
+    cuda->driver.cuCtxPopCurrent_v2(&(Context){0}); \
+    return status
+
+static Status allocate(Cuda *cuda, int64_t bytes, const char *purpose, char **block, Diag *diag) {
+    Address address;
+    int result = cuda->driver.cuMemAlloc_v2(&address, (size_t)max64(bytes, 1));
+    if (result == NO_DEVICE_MEMORY)
+        return FAIL(diag, ERR_MEMORY, "%s is out of memory: %s needs %" PRId64 " bytes", cuda->gpu.name, purpose,
+                    bytes);
+    TRY(driver_status(&cuda->driver, result, "cuMemAlloc", diag));
+    memcpy(block, &address, sizeof *block);
+    return OK;
+}
+
+/* Checked beforehand, because an attempt would also break the caller's capture. */
+static Status refuse_capture(Cuda *cuda, const char *action, Diag *diag) {
+    int capturing;
+    CUDA(cuStreamIsCapturing, cuda->stream, &capturing);
+    if (capturing)
+        return FAIL(
+            diag, ERR_ORDER,
+            "cannot %s while the stream is being captured; bind device buffers and call f8_instance_prepare first",
+            action);
+    return OK;
+}
+
+static Status allocate_outside_capture(Cuda *cuda, int64_t bytes, const char *purpose, char **block, Diag *diag) {
+    TRY(refuse_capture(cuda, "allocate memory", diag));
+    return allocate(cuda, bytes, purpose, block, diag);
+}
+
+static Status backend_allocate(Device *device, int64_t bytes, const char *purpose, char **block, Diag *diag) {
+    IN_CONTEXT(allocate_outside_capture(cuda, bytes, purpose, block, diag));
+}
+
+static void backend_release(Device *device, char *block) {
+    Cuda *cuda = (Cuda *)device;
+    if (!block || cuda->driver.cuCtxPushCurrent_v2(cuda->context))
+        return;
+    cuda->driver.cuStreamSynchronize(cuda->stream);
+    cuda->driver.cuMemFree_v2((Address)block);
+    cuda->driver.cuCtxPopCurrent_v2(&(Context){0});
+}
+
+/* A copy from pinned memory is truly asynchronous, and the caller's may be pinned, so both directions wait. */
+static Status copy(Cuda *cuda, void *to, const void *from, int64_t bytes, bool to_device, Diag *diag) {
+    TRY(refuse_capture(cuda, "copy between host and device", diag));
+    if (bytes && to_device)
+        CUDA(cuMemcpyHtoDAsync_v2, (Address)to, from, (size_t)bytes, cuda->stream);
+    else if (bytes)
+        CUDA(cuMemcpyDtoHAsync_v2, to, (Address)from, (size_t)bytes, cuda->stream);
+    CUDA(cuStreamSynchronize, cuda->stream);
+    return OK;
+}
+
+static Status backend_write(Device *device, char *to, const void *from, int64_t bytes, Diag *diag) {
+    IN_CONTEXT(copy(cuda, to, from, bytes, true, diag));
+}
+
+static Status backend_read(Device *device, void *to, const char *from, int64_t bytes, Diag *diag) {
+    IN_CONTEXT(copy(cuda, to, from, bytes, false, diag));
+}
+
+static Status run_in_range(Cuda *cuda, const Call *call, Diag *diag) {
+    static const char *const names[STAGE_COUNT] = {"fuse8 prepare", "fuse8 forward", "fuse8 backward"};
+    if (cuda->push_range)
+        cuda->push_range(call->first == STAGE_FORWARD && call->last > STAGE_FORWARD ? "fuse8 step"
+                                                                                    : names[call->first]);
+    Status status = cuda_run(cuda, call, diag);
+    if (cuda->push_range)
+        cuda->pop_range();
+    return status;
+}
+
+static Status backend_run(Device *device, const Call *call, Diag *diag) {
+    IN_CONTEXT(run_in_range(cuda, call, diag));
+}
+
+static Status clear_status(Cuda *cuda, Diag *diag) {
+    CUDA(cuMemsetD8Async, (Address)(cuda->control + offsetof(Control, fault)), 0,
+         sizeof(Control) - offsetof(Control, fault), cuda->stream);
+    return OK;
+}
+
+static Status take_status(Cuda *cuda, bool *met_nonfinite, Diag *diag) {
+    Control control;
+    TRY(refuse_capture(cuda, "wait", diag));
+    TRY(copy(cuda, &control, cuda->control, sizeof control, false, diag));
+    if (control.fault || control.met_nonfinite)
+        TRY(clear_status(cuda, diag));
+    *met_nonfinite |= control.met_nonfinite != 0;
+    return fault_status(cuda->device.plan,
+                        &(Fault){control.fault, control.fault_line, control.fault_value, control.fault_limit}, diag);
+}
+
+static Status backend_wait(Device *device, bool *met_nonfinite, Diag *diag) {
+    IN_CONTEXT(take_status(cuda, met_nonfinite, diag));
+}
+
+/* Asking about an event is forbidden while a capture is under way in the strictest mode. */
+static bool backend_histories_filled(Device *device, char *const *tensors) {
+    (void)tensors;
+    Cuda *cuda = (Cuda *)device;
+    if (!device->probing || cuda->driver.cuCtxPushCurrent_v2(cuda->context))
+        return false;
+    int capturing;
+    bool filled = !cuda->driver.cuStreamIsCapturing(cuda->stream, &capturing) && !capturing &&
+                  !cuda->driver.cuEventQuery(cuda->probe);
+    cuda->driver.cuCtxPopCurrent_v2(&(Context){0});
+    device->probing = !filled;
+    for (int i = 0; i < device->plan->tensors.count && filled; i++)
+        filled = device->plan->tensors.items[i].role != ROLE_STATE || cuda->newest_amaxes[i] != 0;
+    return filled;
+}
+
+/* Graphs go first, since they refer to all the rest. */
+static void destroy_objects(Cuda *cuda) {
+    const Driver *driver = &cuda->driver;
+    const Plan *plan = cuda->device.plan;
+    driver->cuStreamSynchronize(cuda->stream);
+#define DESTROY(function, object) ((object) ? driver->function(object) : 0)
+    for (int i = 0; i < CACHED_GRAPHS; i++)
+        DESTROY(cuGraphExecDestroy, cuda->graphs[i].executable);
+    for (int i = 0; i < plan->kernels.count; i++)
+        DESTROY(cuEventDestroy_v2, cuda->done[i]);
+    for (int s = 0; s < MAX_STREAMS; s++) {
+        DESTROY(cuEventDestroy_v2, cuda->joins[s]);
+        DESTROY(cuStreamDestroy_v2, cuda->lanes[s]);
+    }
+    for (int i = 0; i < plan->modules.count; i++)
+        DESTROY(cuModuleUnload, cuda->modules[i]);
+    DESTROY(cuEventDestroy_v2, cuda->probe);
+    DESTROY(cuMemFreeHost, cuda->newest_amaxes);
+    DESTROY(cuMemFree_v2, (Address)cuda->control);
+    DESTROY(cuMemFree_v2, (Address)cuda->blas_workspaces);
+    if (cuda->blas_handle)
+        cuda->blas.cublasLtDestroy(cuda->blas_handle);
+}
+
+static void backend_close(Device *device) {
+    Cuda *cuda = (Cuda *)device;
+    if (cuda->context && !cuda->driver.cuCtxPushCurrent_v2(cuda->context)) {
+        destroy_objects(cuda);
+        cuda->driver.cuCtxPopCurrent_v2(&(Context){0});
+    }
+    if (cuda->context)
+        cuda->driver.cuDevicePrimaryCtxRelease_v2(cuda->gpu.handle);
+    free(cuda->graphs[0].tensors);
+    free(cuda->algorithms);
+    free(cuda->arguments);
+    free(cuda->functions);
+    free(cuda->modules);
+    free(cuda->done);
+    free(cuda);
+}
+
+static Status create_lanes(Cuda *cuda, Diag *diag) {
+    const Plan *plan = cuda->device.plan;
+    cuda->lane_count = 1;
+    for (const PlanKernel *kernel = plan->kernels.items; kernel < plan->kernels.items + plan->kernels.count; kernel++) {
+        cuda->lane_count = (int)max64(cuda->lane_count, kernel->stream + 1);
+        for (int s = 0; s < MAX_STREAMS; s++)
+            if (kernel->waits[s] != NONE && !cuda->done[kernel->waits[s]])
+                CUDA(cuEventCreate, &cuda->done[kernel->waits[s]], EVENT_UNTIMED);
+    }
+    for (int s = 0; s < cuda->lane_count; s++) {
+        CUDA(cuStreamCreate, &cuda->lanes[s], STREAM_NON_BLOCKING);
+        CUDA(cuEventCreate, &cuda->joins[s], EVENT_UNTIMED);
+    }
+    return OK;
+}
+
+/* The workspace sizes are those that the cuBLAS manual advises. */
+static Status create_blas(Cuda *cuda, Diag *diag) {
+    TRY(blas_open(&cuda->blas, diag));
+    int result = cuda->blas.cublasLtCreate(&cuda->blas_handle);
+    if (result)
+        return FAIL(diag, ERR_DEVICE, "cublasLtCreate failed with cuBLAS status %d", result);
+    cuda->blas_workspace_bytes = cuda->gpu.architecture >= 90 ? 32 << 20 : 4 << 20;
+    return allocate(cuda, cuda->lane_count * cuda->blas_workspace_bytes, "cuBLASLt's workspace", &cuda->blas_workspaces,
+                    diag);
+}
+
+static Status create_objects(Cuda *cuda, Diag *diag) {
+    const Plan *plan = cuda->device.plan;
+    TRY(refuse_capture(cuda, "create an instance", diag));
+    for (int i = 0; i < plan->modules.count; i++) {
+        CUDA(cuModuleLoadData, &cuda->modules[i], plan->code.items + plan->modules.items[i].image);
+        CUDA(cuModuleGetFunction, &cuda->functions[i], cuda->modules[i], plan_text(plan, plan->modules.items[i].name));
+    }
+    TRY(create_lanes(cuda, diag));
+    CUDA(cuEventCreate, &cuda->probe, EVENT_UNTIMED);
+    CUDA(cuMemAllocHost_v2, (void **)&cuda->newest_amaxes, (size_t)plan->tensors.count * sizeof(float));
+    TRY(allocate(cuda, sizeof(Control), "the status word", &cuda->control, diag));
+    CUDA(cuMemsetD8Async, (Address)cuda->control, 0, sizeof(Control), cuda->stream);
+    for (int i = 0; i < plan->kernels.count; i++)
+        if (plan->kernels.items[i].kind == KERNEL_GEMM)
+            return create_blas(cuda, diag);
+    return OK;
+}
+
+static Status create_in_context(Device *device, Diag *diag) {
+    IN_CONTEXT(create_objects(cuda, diag));
+}
+
+static void find_nvtx(Cuda *cuda) {
+    void *library = dlopen("libnvtx3interop.so.1", RTLD_NOW);
+    library = library ? library : dlopen("libnvToolsExt.so.1", RTLD_NOW);
+    void *push = library ? dlsym(library, "nvtxRangePushA") : NULL,
+         *pop = library ? dlsym(library, "nvtxRangePop") : NULL;
+    if (push && pop) {
+        memcpy(&cuda->push_range, &push, sizeof push);
+        memcpy(&cuda->pop_range, &pop, sizeof pop);
+    }
+}
+
+static Status open_gpu(Cuda *cuda, int ordinal, Diag *diag) {
+    const Plan *plan = cuda->device.plan;
+    size_t kernels = (size_t)plan->kernels.count + 1, modules = (size_t)plan->modules.count + 1;
+    char **addresses = cuda->graphs[0].tensors = calloc(CACHED_GRAPHS * (size_t)plan->tensors.count, sizeof(char *));
+    cuda->done = calloc(kernels, sizeof(Event));
+    cuda->algorithms = calloc(kernels, sizeof(Algorithm));
+    cuda->modules = calloc(modules, sizeof(Module));
+    cuda->functions = calloc(modules, sizeof(Function));
+    cuda->arguments = calloc(1, sizeof(KernelArguments));
+    if (!addresses || !cuda->done || !cuda->algorithms || !cuda->modules || !cuda->functions || !cuda->arguments)
+        return FAIL_MEMORY(diag);
+    for (ptrdiff_t i = 0; i < CACHED_GRAPHS; i++)
+        cuda->graphs[i].tensors = addresses + i * plan->tensors.count;
+
+    TRY(driver_open(&cuda->driver, ordinal, &cuda->gpu, diag));
+    if (!architecture_runs_on(plan_architecture(plan), cuda->gpu.architecture))
+        return FAIL(diag, ERR_DEVICE, "the plan is for sm_%d, and %s is sm_%d; compile it with --target cuda",
+                    plan_architecture(plan), cuda->gpu.name, cuda->gpu.architecture);
+    CUDA(cuDevicePrimaryCtxRetain, &cuda->context, cuda->gpu.handle);
+    find_nvtx(cuda);
+    return create_in_context(&cuda->device, diag);
+}
+
+Status cuda_open(const Plan *plan, const DeviceOptions *options, Device **device, Diag *diag) {
+    static const Backend backend = {false,           backend_close, backend_allocate,
+                                    backend_release, backend_write, backend_read,
+                                    backend_run,     backend_wait,  backend_histories_filled};
+    Cuda *cuda = calloc(1, sizeof *cuda);
+    if (!cuda)
+        return FAIL_MEMORY(diag);
+    cuda->device = (Device){&backend, plan};
+    cuda->stream = options->stream;
+    Status status = open_gpu(cuda, options->ordinal, diag);
+    if (status == OK)
+        *device = &cuda->device;
+    else
+        backend_close(&cuda->device);
+    return status;
+}

@@ -1,0 +1,52 @@
+#include "runtime/cuda/driver.h"
+
+Status driver_status(const Driver *driver, int result, const char *call, Diag *diag) {
+    if (!result)
+        return OK;
+    const char *reason = NULL;
+    driver->cuGetErrorString(result, &reason);
+    Status status = result == NO_DEVICE_MEMORY ? ERR_MEMORY : ERR_DEVICE;
+    diag_report(diag, status, "%s failed with CUDA error %d: %s", call, result, reason ? reason : "unknown");
+    return status;
+}
+
+#define FIND(name, parameters) TRY(library_find(&library, #name, &table->name, diag));
+#define CALL(name, ...) TRY(driver_status(table, table->name(__VA_ARGS__), #name, diag))
+
+static Status find_gpu(const Driver *table, int ordinal, Gpu *gpu, Diag *diag) {
+    int count, major, minor;
+    CALL(cuInit, 0);
+    CALL(cuDeviceGetCount, &count);
+    if (ordinal < 0 || ordinal >= count)
+        return FAIL(diag, ERR_DEVICE, "there is no GPU %d: this machine has %d", ordinal, count);
+    CALL(cuDeviceGet, &gpu->handle, ordinal);
+    CALL(cuDeviceGetName, gpu->name, sizeof gpu->name, gpu->handle);
+    CALL(cuDeviceGetAttribute, &major, ATTRIBUTE_MAJOR, gpu->handle);
+    CALL(cuDeviceGetAttribute, &minor, ATTRIBUTE_MINOR, gpu->handle);
+    gpu->architecture = 10 * major + minor;
+    return OK;
+}
+
+static Status find_driver_functions(Driver *table, Diag *diag) {
+    Library library;
+    TRY(library_open(&library, "libcuda.so.1", "the NVIDIA driver", diag));
+    DRIVER_FUNCTIONS(FIND)
+    return OK;
+}
+
+Status driver_open(Driver *driver, int ordinal, Gpu *gpu, Diag *diag) {
+    TRY(find_driver_functions(driver, diag));
+    return find_gpu(driver, ordinal, gpu, diag);
+}
+
+Status blas_open(BlasLibrary *blas, Diag *diag) {
+    BlasLibrary *table = blas;
+    Library library;
+    TRY(library_open_cuda(&library, "libcublasLt.so", "cuBLASLt", diag));
+    BLAS_FUNCTIONS(FIND)
+    return OK;
+}
+
+bool architecture_runs_on(int compiled_for, int chip) {
+    return chip / 10 == compiled_for / 10 && chip >= compiled_for;
+}

@@ -1,0 +1,115 @@
+/* Finds or captures the graph of a call, and launches it. */
+#include <string.h>
+
+#include "runtime/cuda/cuda.h"
+
+/* Rounds up to three significant bits: four graphs for each doubling, and at most a quarter more work in a GEMM. */
+static int64_t bucket_of(int64_t dim, int64_t bound) {
+    int64_t step = 1;
+    while (dim > 8 * step)
+        step *= 2;
+    return min64(round_up(max64(dim, 1), step), bound);
+}
+
+static Status choose_algorithms(Cuda *cuda, const Issue *issue, Diag *diag) {
+    const Plan *plan = cuda->device.plan;
+    const int32_t *starts = plan->variants.items[issue->call->variant].stage_start;
+    for (int index = starts[issue->call->first]; index < starts[issue->call->last + 1]; index++)
+        if (plan->kernels.items[index].kind == KERNEL_GEMM)
+            TRY(cuda_choose_algorithm(cuda, issue, index, diag));
+    return OK;
+}
+
+static Status capture(Cuda *cuda, const Issue *issue, Executable *executable, Diag *diag) {
+    TRY(choose_algorithms(cuda, issue, diag));
+    CUDA(cuStreamBeginCapture_v2, cuda->lanes[0], CAPTURE_THREAD_LOCAL);
+    Status status = cuda_issue(cuda, issue, cuda->lanes[0], diag);
+    Recording recording = NULL;
+    int result = cuda->driver.cuStreamEndCapture(cuda->lanes[0], &recording);
+    if (status == OK)
+        status = driver_status(&cuda->driver, result, "cuStreamEndCapture", diag);
+    if (status == OK)
+        status = driver_status(&cuda->driver, cuda->driver.cuGraphInstantiateWithFlags(executable, recording, 0),
+                               "cuGraphInstantiate", diag);
+    if (recording)
+        cuda->driver.cuGraphDestroy(recording);
+    return status;
+}
+
+static Status find_graph(Cuda *cuda, const Issue *issue, Executable *executable, Diag *diag) {
+    const Call *call = issue->call;
+    size_t address_bytes = (size_t)cuda->device.plan->tensors.count * sizeof *call->tensors;
+    GraphKey key = {{0}, call->spaces[SPACE_SAVED], call->variant, call->first, call->last, call->accumulate};
+    memcpy(key.buckets, issue->buckets, sizeof key.buckets);
+    CachedGraph *entry = NULL, *oldest = cuda->graphs;
+    for (CachedGraph *each = cuda->graphs; each < cuda->graphs + CACHED_GRAPHS && !entry; each++) {
+        if (each->executable && !memcmp(&each->key, &key, sizeof key) &&
+            !memcmp(each->tensors, call->tensors, address_bytes))
+            entry = each;
+        oldest = each->last_use < oldest->last_use ? each : oldest;
+    }
+    if (!entry) {
+        TRY(capture(cuda, issue, executable, diag));
+        entry = oldest;
+        if (entry->executable)
+            cuda->driver.cuGraphExecDestroy(entry->executable); /* the driver waits with that until its launches end */
+        entry->executable = *executable;
+        entry->key = key;
+        memcpy(entry->tensors, call->tensors, address_bytes);
+    }
+    entry->last_use = ++cuda->clock;
+    *executable = entry->executable;
+    return OK;
+}
+
+/* By memsets, which carry their value with them: a copy would read the host's memory later, or in each replay. */
+static Status send_dims(Cuda *cuda, const int64_t *dims, Diag *diag) {
+    for (int dim = 0; dim < cuda->device.plan->dims.count; dim++)
+        if (dims[dim] != cuda->dims[dim] || cuda->captured_by_caller) {
+            cuda->dims[dim] = NONE;
+            CUDA(cuMemsetD32Async, (Address)(cuda->control + offsetof(Control, dims) + (size_t)dim * sizeof(int32_t)),
+                 (unsigned)dims[dim], 1, cuda->stream);
+            cuda->dims[dim] = dims[dim];
+        }
+    return OK;
+}
+
+/* Asks for the newest entry of each history. A later step looks at the answer, if it has come by then. */
+static Status probe_histories(Cuda *cuda, const Call *call, Diag *diag) {
+    const Plan *plan = cuda->device.plan;
+    if (call->last != STAGE_UPDATE || plan->variants.count == 1 || cuda->device.known_filled || cuda->device.probing)
+        return OK;
+    for (int i = 0; i < plan->tensors.count; i++)
+        if (plan->tensors.items[i].role == ROLE_STATE)
+            CUDA(cuMemcpyDtoHAsync_v2, cuda->newest_amaxes + i, (Address)call->tensors[i], sizeof(float), cuda->stream);
+    CUDA(cuEventRecord, cuda->probe, cuda->stream);
+    cuda->device.probing = true;
+    return OK;
+}
+
+Status cuda_run(Cuda *cuda, const Call *call, Diag *diag) {
+    const Plan *plan = cuda->device.plan;
+    Issue issue = {call};
+    for (int dim = 0; dim < plan->dims.count; dim++)
+        issue.buckets[dim] = bucket_of(call->dims[dim], plan->dims.items[dim].bound);
+
+    /* A graph cannot be launched into a capture, so there the work goes in directly. */
+    int capturing;
+    CUDA(cuStreamIsCapturing, cuda->stream, &capturing);
+    if (capturing) {
+        TRY(choose_algorithms(cuda, &issue, diag));
+        if (call->rehearse)
+            return OK;
+        cuda->captured_by_caller = true;
+        TRY(send_dims(cuda, call->dims, diag));
+        return cuda_issue(cuda, &issue, cuda->stream, diag);
+    }
+
+    Executable executable;
+    TRY(find_graph(cuda, &issue, &executable, diag));
+    if (call->rehearse)
+        return OK;
+    TRY(send_dims(cuda, call->dims, diag));
+    CUDA(cuGraphLaunch, executable, cuda->stream);
+    return probe_histories(cuda, call, diag);
+}

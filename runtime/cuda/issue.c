@@ -1,0 +1,80 @@
+/* Puts the kernels of a call on streams that are being captured, with an event for each dependency between two. */
+#include "runtime/cuda/cuda.h"
+
+int64_t bucket_size(const Cuda *cuda, const Issue *issue, Extent size) {
+    int64_t value;
+    return poly_bound(&cuda->device.plan->extents.items[size], issue->buckets, &value) ? value : 0;
+}
+
+static Status issue_generated(Cuda *cuda, const Issue *issue, const PlanLaunch *launch, Stream stream, Diag *diag) {
+    const Plan *plan = cuda->device.plan;
+    KernelArguments *arguments = cuda->arguments;
+    arguments->control = cuda->control;
+    arguments->accumulate = issue->call->accumulate;
+    for (int dim = 0; dim < MAX_DIMS; dim++)
+        arguments->buckets[dim] = (int32_t)issue->buckets[dim];
+    for (int i = 0; i < launch->argument_count; i++) {
+        int32_t buffer = plan->arguments.items[launch->first_argument + i];
+        arguments->buffers[i] = buffer == NONE ? NULL : call_address(plan, issue->call, buffer);
+    }
+    int64_t blocks = 1;
+    for (int i = 0; i < launch->grid_count; i++) {
+        const PlanGrid *grid = &plan->grids.items[launch->first_grid + i];
+        int64_t bands = ceil_div(bucket_size(cuda, issue, grid->rows), grid->band_rows) +
+                        bucket_size(cuda, issue, grid->extra_bands);
+        blocks = max64(blocks, bands * grid->band_blocks);
+    }
+    if (blocks > INT32_MAX)
+        return FAIL(diag, ERR_UNSUPPORTED, "a kernel needs more than the limit of %d blocks", INT32_MAX);
+    CUDA(cuLaunchKernel, cuda->functions[launch->module], (unsigned)blocks, (unsigned)launch->grid_count, 1,
+         (unsigned)plan->modules.items[launch->module].threads, 1, 1, 0, stream, (void *[]){arguments}, NULL);
+    return OK;
+}
+
+static Status issue_kernel(Cuda *cuda, const Issue *issue, int index, const Stream *streams, Diag *diag) {
+    const PlanKernel *kernel = &cuda->device.plan->kernels.items[index];
+    Stream stream = streams[kernel->stream];
+    for (int s = 0; s < MAX_STREAMS; s++)
+        if (kernel->waits[s] != NONE)
+            CUDA(cuStreamWaitEvent, stream, cuda->done[kernel->waits[s]], 0);
+    TRY(kernel->kind == KERNEL_GEMM ? cuda_issue_gemm(cuda, issue, index, stream, diag)
+                                    : issue_generated(cuda, issue, &kernel->launch, stream, diag));
+    if (cuda->done[index])
+        CUDA(cuEventRecord, cuda->done[index], stream);
+    return OK;
+}
+
+static Status order(Cuda *cuda, Stream earlier, Event event, Stream later, Diag *diag) {
+    CUDA(cuEventRecord, event, earlier);
+    CUDA(cuStreamWaitEvent, later, event, 0);
+    return OK;
+}
+
+static Status issue_stage(Cuda *cuda, const Issue *issue, Stage stage, const Stream *streams, Diag *diag) {
+    const PlanVariant *variant = &cuda->device.plan->variants.items[issue->call->variant];
+    Space space = stage == STAGE_PREPARE ? SPACE_PREPARED : SPACE_SAVED;
+    if (stage <= STAGE_FORWARD && variant->cleared[space])
+        CUDA(cuMemsetD8Async, (Address)issue->call->spaces[space], 0, (size_t)variant->cleared[space], streams[0]);
+    for (int s = 1; s < cuda->lane_count; s++)
+        TRY(order(cuda, streams[0], cuda->joins[0], streams[s], diag));
+    Status status = OK;
+    for (int index = variant->stage_start[stage]; index < variant->stage_start[stage + 1] && status == OK; index++)
+        status = issue_kernel(cuda, issue, index, streams, diag);
+    /* Also after a failure, or the caller could not end a capture of their own. */
+    Diag ignored;
+    diag_init(&ignored);
+    for (int s = 1; s < cuda->lane_count; s++) {
+        Status joined = order(cuda, streams[s], cuda->joins[s], streams[0], status == OK ? diag : &ignored);
+        status = status == OK ? joined : status;
+    }
+    return status;
+}
+
+Status cuda_issue(Cuda *cuda, const Issue *issue, Stream origin, Diag *diag) {
+    Stream streams[MAX_STREAMS] = {origin};
+    for (int s = 1; s < cuda->lane_count; s++)
+        streams[s] = cuda->lanes[s];
+    for (Stage stage = issue->call->first; stage <= issue->call->last; stage++)
+        TRY(issue_stage(cuda, issue, stage, streams, diag));
+    return OK;
+}
