@@ -273,7 +273,7 @@ typedef struct f8_gpu_info {
 /* Fails, saying why, past the last GPU or if there is no driver. */
 F8_API f8_status f8_gpu_describe(size_t index, f8_gpu_info *info, f8_error *error);
 
-/* Checks the weights against the plan, and allocates all that any step will need. `options` may be NULL. */
+/* Checks the weights against the plan, and on the CPU allocates all that any step will need. `options` may be NULL. */
 F8_API f8_status f8_instance_create(const f8_plan *plan, f8_weights *weights, const f8_instance_options *options,
                                     f8_instance **instance, f8_error *error);
 F8_API void f8_instance_destroy(f8_instance *instance);

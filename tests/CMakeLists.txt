@@ -13,4 +13,13 @@ find_package(CUDAToolkit 12.9 QUIET)
 if(CUDAToolkit_FOUND AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT FUSE8_SANITIZE)
   enable_language(CXX)
   add_subdirectory(simulator)
+
+  file(GLOB cuda_test_sources CONFIGURE_DEPENDS cuda/*.c support/*.c)
+  add_executable(fuse8_cuda_tests ${cuda_test_sources})
+  target_include_directories(fuse8_cuda_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_link_libraries(fuse8_cuda_tests PRIVATE ${all_parts} fuse8_dependencies PkgConfig::CRITERION simulated_cuda)
+  list(GET CUDAToolkit_INCLUDE_DIRS 0 cuda_include_dir)
+  target_compile_definitions(fuse8_cuda_tests PRIVATE SOURCE_DIR="${PROJECT_SOURCE_DIR}" BUILD_DIR="${PROJECT_BINARY_DIR}"
+    CUDA_INCLUDE_DIR="${cuda_include_dir}" NVCC="${CUDAToolkit_NVCC_EXECUTABLE}")
+  add_dependencies(fuse8_cuda_tests fuse8 fuse8_simulator)
 endif()

@@ -8,12 +8,15 @@ f8_compile_options options_of(const char *words) {
     f8_compile_options options = F8_COMPILE_OPTIONS_INIT;
     const char **defines = kept(32 * sizeof *defines);
     options.defines = defines;
+    options.target = "cpu";
     char *rest = text_of("%s", words ? words : "");
     for (char *word; (word = strtok_r(rest, " ", &rest));)
         if (strchr(word, '='))
             defines[options.define_count++] = word;
         else if (!strcmp(word, "train"))
             options.mode = word;
+        else if (!strcmp(word, "cpu") || !strcmp(word, "cuda") || !strncmp(word, "sm_", 3))
+            options.target = word;
         else if (!strcmp(word, "no_fuse"))
             options.no_fuse = true;
         else if (!strcmp(word, "no_fast_accum"))

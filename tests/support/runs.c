@@ -65,7 +65,7 @@ void run_bind(Run *run, const char *name) {
 
 /* Inputs of the wanted sizes come from a plan whose bounds are those sizes. */
 static void make_inputs(Run *run) {
-    f8_plan *sized = compile_spec(run->spec, text_of("%s %s", run->options, run->dims ? run->dims : ""));
+    f8_plan *sized = compile_spec(run->spec, text_of("%s cpu %s", run->options, run->dims ? run->dims : ""));
     CHECK(f8_tensors_create(&run->inputs, error));
     CHECK(f8_tensors_fill(run->inputs, sized, F8_INPUT, 1, error));
     CHECK(f8_tensors_fill(run->inputs, sized, F8_RESULT_GRAD, 1, error));

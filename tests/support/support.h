@@ -51,8 +51,8 @@ Outcome shell(const char *command); /* in the scratch folder, with the build's p
 
 /* ---- graphs.c */
 
-/* Options are words separated by spaces: "train", a recipe, a format, "no_fuse", "no_fast_accum", "most_recent",
- * "margin:N", "history:N", or NAME=VALUE for a define. */
+/* Options are words separated by spaces: "train", a target (by default "cpu"), a recipe, a format, "no_fuse",
+ * "no_fast_accum", "most_recent", "margin:N", "history:N", or NAME=VALUE for a define. */
 f8_compile_options options_of(const char *words);
 f8_plan *compile_spec(const char *spec, const char *options);
 

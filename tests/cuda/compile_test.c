@@ -1,0 +1,80 @@
+/* What can be known of the kernels and schedules from the compiler alone. */
+#include "tests/support/support.h"
+
+TestSuite(compile, .fini = remove_scratch);
+
+static const char *const chips[] = {"sm_80", "sm_89", "sm_90", "sm_100", "sm_120"};
+
+Test(compile, a_delayed_mlp_takes_17_launches_with_wgrad_beside_dgrad) {
+    cr_expect_str_eq(
+        kernels_of(mlp_spec, "train sm_90 dtype=bf16 hidden=128", NULL),
+        "scale\nrmsnorm amax quantize transpose\namax quantize transpose\nlinear (fprop)\n"
+        "swiglu amax quantize transpose\nlinear (fprop)\nadd\n"
+        "scale\namax quantize transpose\nlinear (dgrad)\nlinear (wgrad)\n"
+        "swiglu_grad amax quantize transpose\nlinear (dgrad)\nlinear (wgrad)\nrmsnorm_grad add\nrmsnorm_grad\n"
+        "record_amax\n");
+    cr_expect_eq(count_words(explain_spec(mlp_spec, "train sm_90 dtype=bf16 hidden=128"), "linear  (on stream 1)"), 2);
+}
+
+Test(compile, only_what_needs_it_is_padded) {
+    const char *spec = "const n = 32\nlayer f(x: bf16[5, 64]) -> y {\n  param w: bf16[n, 64]\n  y = linear(x, w)\n}";
+    cr_expect_str_eq(kernels_of(spec, "sm_90", NULL), "amax scale quantize\nlinear (fprop)\n");
+    cr_expect_str_eq(kernels_of(spec, "sm_90 n=33", NULL), "amax scale quantize\nlinear (fprop)\nunpad\n");
+    cr_expect_str_eq(kernels_of(spec, "sm_90 n=33 none", NULL), "linear (fprop)\n");
+}
+
+Test(compile, a_fallback_is_explained_and_strict_refuses_it) {
+    EXPECT_HAS(explain_spec(linear_spec, "sm_80"), "fprop: sm_80 has no FP8 GEMM, so the codes are widened");
+    EXPECT_HAS(explain_spec(linear_spec, "sm_89"), "sm_89 has no FP8 GEMM with a scale for each row");
+    write_text("m.f8", linear_spec);
+    Outcome refused = shell("fuse8 compile m.f8 --target sm_80 --strict -o m.f8plan");
+    cr_expect_eq(refused.status, 1);
+    EXPECT_HAS(refused.err, "m.f8:8:7: error: sm_80 has no FP8 GEMM");
+    cr_expect_eq(shell("fuse8 compile m.f8 --target sm_90 --strict -o m.f8plan").status, 0);
+}
+
+Test(compile, equal_layers_share_kernels_and_a_damaged_cache_is_ignored) {
+    write_text("m.f8", "const depth = 2\nlayer step(x) -> y { y = transpose(softmax(x)) }\n"
+                       "layer f(x: f32[8, 8]) -> y {\n  y = x\n  for i in 0..depth { y = step(y) }\n}");
+    Outcome outcome =
+        shell("export FUSE8_CACHE=cache; c='fuse8 compile m.f8 --target sm_90'; $c -o a --emit-cuda few && "
+              "$c -o deep -D depth=9 --emit-cuda many && diff -r few many && ls cache/*.kernel && "
+              "$c -o b && for f in cache/*; do echo x >>$f; done && $c -o c && cmp a b && cmp a c");
+    cr_expect_eq(outcome.status, 0, "%s%s", outcome.out, outcome.err);
+}
+
+static const char llama_block[] = "dim batch <= 4\ndim seq <= 2048\n"
+                                  "layer block(x: bf16[batch, seq, 4096]) -> y {\n"
+                                  "  param gain: bf16[4096]\n  param qkv: bf16[6144, 4096]\n  param up: bf16[28672, "
+                                  "4096]\n  param down: bf16[4096, 14336]\n"
+                                  "  q, k, v = split(linear(rmsnorm(x, gain), qkv), [4096, 1024, 1024])\n"
+                                  "  h = x + attention(rope(q, heads = 32), rope(k, heads = 8), v, heads = 32)\n"
+                                  "  y = h + linear(swiglu(linear(rmsnorm(h, gain), up)), down)\n}";
+
+/* The kernels that move a large model's activations and weights. */
+Test(compile, hot_kernels_load_wide_and_never_spill) {
+    write_text("m.f8", llama_block);
+    for (int chip = 0; chip < COUNT_OF(chips); chip++) {
+        Outcome outcome = shell(text_of("fuse8 compile m.f8 --mode train --target %1$s -o plan --emit-cuda %1$s && "
+                                        "for f in %1$s/*_mma.cu %1$s/*amax_quantize*.cu; do echo kernel $f; " NVCC
+                                        " -ptx -std=c++17 -w --fmad=false -arch=%1$s $f -o k.ptx && "
+                                        "(grep -qE 'ld.global(.nc)?.v4' k.ptx || echo narrow) && $(dirname " NVCC
+                                        ")/ptxas -v -arch=%1$s k.ptx 2>&1 || exit; done",
+                                        chips[chip]));
+        cr_assert_eq(outcome.status, 0, "%s", outcome.err);
+        int kernels = count_words(outcome.out, "kernel sm_");
+        cr_expect(kernels >= 8 && count_words(outcome.out, " 0 bytes spill stores") >= kernels &&
+                      count_words(outcome.out, " 0 bytes spill stores") == count_words(outcome.out, "spill stores"),
+                  "%s", outcome.out);
+        EXPECT_LACKS(outcome.out, "narrow");
+    }
+}
+
+/* These have the kernels that a Llama block lacks. */
+Test(compile, every_kind_of_kernel_compiles_for_every_chip) {
+    const char *cases[][2] = {{language_model_spec, "train tensorwise dtype=bf16"},
+                              {small_ops_spec, "train rowwise dtype=f16"}};
+    for (int chip = 0; chip < COUNT_OF(chips); chip++)
+        for (int i = 0; i < COUNT_OF(cases); i++)
+            f8_plan_destroy(compile_spec(cases[i][0], text_of("%s %s", cases[i][1], chips[chip])));
+}

@@ -1,0 +1,230 @@
+/* The CUDA runtime, on the simulated device. Tolerances are those of the CPU's tests. */
+#include "runtime/cuda/cuda.h"
+#include "runtime/instance.h"
+#include "tests/simulator/simulator.h"
+#include "tests/support/support.h"
+
+TestSuite(device, .fini = remove_scratch);
+
+static void expect_agrees(const char *spec, const char *options, const char *dims, double tolerance) {
+    Run *run = run_open((Run){spec, text_of("cuda %s", options), dims});
+    expect_step_agrees(run, tolerance);
+    run_close(run);
+    cr_expect_eq(fuse8_sim_count("live_allocations") + fuse8_sim_count("live_graphs"), 0);
+}
+
+Test(device, a_linear_under_every_recipe_at_ragged_sizes) {
+    for (const char *const *recipe = (const char *const[]){"none", "delayed", "tensorwise", "rowwise", NULL}; *recipe;
+         recipe++)
+        for (const int *tokens = (const int[]){0, 1, 37, NONE}; *tokens != NONE; tokens++)
+            expect_agrees(linear_spec, text_of("train %s", *recipe), text_of("tokens=%d", *tokens), 2e-5);
+    expect_agrees(linear_spec, "rowwise dtype=bf16 k=64 n=48", "tokens=9", 0x1p-10);
+}
+
+Test(device, chips_without_a_mode_fall_back_exactly) {
+    setenv("FUSE8_SIM_ARCH", "80", true);
+    expect_agrees(linear_spec, "train tensorwise", "tokens=37", 2e-5);
+}
+
+Test(device, scales_for_each_row_work_without_the_librarys_help) {
+    setenv("FUSE8_SIM_ARCH", "120", true);
+    expect_agrees(linear_spec, "train rowwise", "tokens=37", 2e-5);
+}
+
+Test(device, language_and_packed_models) {
+    expect_agrees(language_model_spec, "train none", "seq=21", 2e-5);
+    expect_agrees(packed_spec, "train none", "seqs=2 tokens=90", 2e-5);
+}
+
+Test(device, small_ops_and_broadcasts) {
+    expect_agrees(small_ops_spec, "train none", "tokens=35", 2e-5);
+    expect_agrees(broadcast_spec, "train none", "seq=17", 2e-5);
+}
+
+static const char attention_spec[] =
+    "const dtype = bf16\nconst size = 32\nconst causal = true\nconst window = 1000\ndim tokens <= 150\ndim seqs <= 3\n"
+    "layer f(q: dtype[tokens, 4 * size], k: dtype[tokens, 2 * size], v: dtype[tokens, 2 * size], offsets: i32[seqs + "
+    "1]) -> y {\n"
+    "  y = attention(q, k, v, heads = 4, offsets = offsets, causal = causal, window = window, softcap = 4)\n}";
+
+/* Tensor cores round the weights and slopes to 16 bits too. */
+Test(device, attention_on_tensor_cores) {
+    const char *cases[] = {"", "dtype=f16 size=128 causal=false window=40"};
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        Run *run = run_open((Run){attention_spec, text_of("cuda train %s", cases[i])});
+        set_values(run, "offsets", (double[]){0, 9, 9, 150});
+        expect_step_agrees(run, i ? 0x1p-9 : 0x1p-6);
+        set_values(run, "offsets", (double[]){0, 900, 9, 150});
+        f8_error error;
+        cr_expect(f8_step(run->instance, 0, &error) == F8_ERROR_DATA ||
+                  f8_wait(run->instance, NULL, &error) == F8_ERROR_DATA);
+        EXPECT_HAS(error.message, "offsets[2] does not");
+        run_close(run);
+    }
+}
+
+Test(device, delayed_scaling_turns_steady_and_fusion_changes_no_bit) {
+    Run *run = run_open((Run){mlp_spec, "cuda train dtype=bf16 hidden=64 history:300", "tokens=45"});
+    Run *unfused = run_open((Run){mlp_spec, "cuda train dtype=bf16 hidden=64 history:300 no_fuse", "tokens=45"});
+    for (int step = 0; step < 3; step++) {
+        scale_values(run, "x", 1.5);
+        scale_values(unfused, "x", 1.5);
+        expect_step_agrees(run, 0x1p-5);
+        run_step(unfused);
+        expect_same_bits(outputs_of(run), outputs_of(unfused), "no_fuse");
+    }
+    cr_expect(((Instance *)run->instance)->device->known_filled);
+    run_close(run);
+    run_close(unfused);
+}
+
+Test(device, a_fault_is_reported_by_the_wait_and_leaves_the_state) {
+    Run *run = run_open((Run){language_model_spec, "cuda train history:4"});
+    run_step(run);
+    double before = values_named(run, "layers.0.qkv.fp8.input.amax_history")[1];
+    *(int32_t *)tensor_of(run, "ids").data = 41;
+    run_step(run);
+    CHECK_FAILS(f8_wait(run->instance, NULL, error), F8_ERROR_DATA, "the id 41 is out of range");
+    cr_expect_eq(values_named(run, "layers.0.qkv.fp8.input.amax_history")[1], before);
+    CHECK(f8_wait(run->instance, NULL, error));
+    run_close(run);
+}
+
+/* A caller with a stream and buffers of its own. */
+typedef struct Caller {
+    Driver driver;
+    Stream stream;
+    Run *run;
+    f8_tensor x, y;
+} Caller;
+
+#define DRIVE(name, ...) cr_assert_eq(caller->driver.name(__VA_ARGS__), 0, #name)
+
+static size_t bytes_of(const f8_tensor *tensor) {
+    return (size_t)f8_tensor_count(tensor) * f8_dtype_size(tensor->dtype);
+}
+
+static f8_tensor on_device(Caller *caller, f8_tensor tensor) {
+    Address address;
+    DRIVE(cuMemAlloc_v2, &address, bytes_of(&tensor));
+    DRIVE(cuMemcpyHtoDAsync_v2, address, tensor.data, bytes_of(&tensor), caller->stream);
+    memcpy(&tensor.data, &address, sizeof address);
+    tensor.device = F8_CUDA;
+    return tensor;
+}
+
+/* `run` keeps an instance on host buffers, to compare with. */
+static f8_instance *open_caller(Caller *caller) {
+    Gpu gpu;
+    Context context;
+    cr_assert_eq(driver_open(&caller->driver, 0, &gpu, kept(sizeof(Diag))), OK);
+    DRIVE(cuDevicePrimaryCtxRetain, &context, gpu.handle);
+    DRIVE(cuCtxPushCurrent_v2, context);
+    DRIVE(cuStreamCreate, &caller->stream, STREAM_NON_BLOCKING);
+    Run *run = caller->run = run_open((Run){mlp_spec, "cuda tokens=600 hidden=16"});
+    run_step(run);
+    f8_instance_options options = F8_INSTANCE_OPTIONS_INIT;
+    options.cuda_stream = caller->stream;
+    f8_instance *instance;
+    CHECK(f8_instance_create(run->plan, run->weights, &options, &instance, error));
+    caller->x = on_device(caller, tensor_of(run, "x"));
+    caller->y = on_device(caller, tensor_of(run, "x"));
+    CHECK(f8_instance_bind(instance, "x", &caller->x, error));
+    CHECK(f8_instance_bind(instance, "y", &caller->y, error));
+    CHECK(f8_instance_prepare(instance, error));
+    return instance;
+}
+
+static void expect_rows(Caller *caller, size_t rows) {
+    float *y = kept(bytes_of(&caller->y));
+    DRIVE(cuMemcpyDtoHAsync_v2, y, (Address)caller->y.data, bytes_of(&caller->y), caller->stream);
+    DRIVE(cuStreamSynchronize, caller->stream);
+    cr_expect_arr_eq(y, tensor_of(caller->run, "y").data, rows * 16 * sizeof *y);
+}
+
+Test(device, a_step_is_one_launch_and_sizes_share_a_bounded_set_of_graphs) {
+    Caller state, *caller = &state;
+    f8_instance *instance = open_caller(caller);
+    const char *counters[] = {"graph_launches", "graph_instantiations", "direct_launches", "synchronizations",
+                              "live_allocations"};
+    long before[COUNT_OF(counters)];
+    for (int i = 0; i < COUNT_OF(counters); i++)
+        before[i] = fuse8_sim_count(counters[i]);
+    for (caller->x.shape[0] = 590; caller->x.shape[0] < 593; caller->x.shape[0]++) {
+        CHECK(f8_instance_bind(instance, "x", &caller->x, error));
+        CHECK(f8_step(instance, 0, error));
+    }
+    for (int i = 0; i < COUNT_OF(counters); i++)
+        cr_expect_eq(fuse8_sim_count(counters[i]) - before[i], i ? 0 : 3, "%s", counters[i]);
+    expect_rows(caller, 592);
+
+    long others = fuse8_sim_count("live_graphs");
+    for (int moves = 0; moves < CACHED_GRAPHS + 5; moves++) {
+        caller->x.shape[0] = 2;
+        caller->y = on_device(caller, tensor_of(caller->run, "x"));
+        CHECK(f8_instance_bind(instance, "x", &caller->x, error));
+        CHECK(f8_instance_bind(instance, "y", &caller->y, error));
+        CHECK(f8_step(instance, 0, error));
+    }
+    expect_rows(caller, 2);
+    cr_expect_leq(fuse8_sim_count("live_graphs") - others, CACHED_GRAPHS);
+}
+
+Test(device, a_step_joins_the_callers_capture) {
+    Caller state, *caller = &state;
+    f8_instance *instance = open_caller(caller);
+    Recording recording;
+    Executable executable;
+    DRIVE(cuStreamBeginCapture_v2, caller->stream, CAPTURE_THREAD_LOCAL);
+    CHECK(f8_step(instance, 0, error));
+    CHECK_FAILS(f8_wait(instance, NULL, error), F8_ERROR_ORDER, "being captured");
+    DRIVE(cuStreamEndCapture, caller->stream, &recording);
+    DRIVE(cuGraphInstantiateWithFlags, &executable, recording, 0);
+    caller->x.shape[0] = 3; /* a step of another size in between must not disturb the caller's graph */
+    CHECK(f8_instance_bind(instance, "x", &caller->x, error));
+    CHECK(f8_step(instance, 0, error));
+    DRIVE(cuGraphLaunch, executable, caller->stream);
+    expect_rows(caller, 600);
+}
+
+Test(device, weights_can_be_reloaded_or_live_on_the_device) {
+    Caller state, *caller = &state;
+    f8_instance *instance = open_caller(caller);
+    scale_values(caller->run, "down", -2);
+    run_step(caller->run);
+    f8_tensor down = on_device(caller, tensor_of(caller->run, "down"));
+    CHECK(f8_tensors_put(caller->run->params, "down", &down, error));
+    f8_weights_changed(caller->run->weights);
+    CHECK(f8_step(instance, 0, error));
+    expect_rows(caller, 600);
+    caller->x.data = (char *)caller->x.data + 4;
+    CHECK_FAILS(f8_instance_bind(instance, "x", &caller->x, error), F8_ERROR_TENSOR, "aligned to 16");
+}
+
+Test(device, gradients_accumulate_over_two_tapes) {
+    Run *run = run_open((Run){linear_spec, "cuda train tensorwise k=32 n=16", "tokens=9"});
+    run_step(run);
+    double *once = values_named(run, "weight.grad");
+    f8_tape *tape;
+    CHECK(f8_tape_create(run->instance, &tape, error));
+    scale_values(run, "x", 2);
+    CHECK(f8_forward(run->instance, tape, error));
+    CHECK(f8_forward(run->instance, NULL, error));
+    CHECK(f8_backward(run->instance, tape, F8_ACCUMULATE, error));
+    CHECK(f8_backward(run->instance, NULL, F8_ACCUMULATE, error));
+    for (int i = 0; i < 16 * 32; i++)
+        once[i] *= 5;
+    cr_expect_lt(relative_distance(values_named(run, "weight.grad"), once, 16L * 32), 1e-6);
+    f8_tape_destroy(tape);
+    run_close(run);
+}
+
+Test(device, no_driver_the_wrong_chip_and_no_memory_are_each_named) {
+    write_text("m.f8", linear_spec);
+    cr_assert_eq(shell("fuse8 compile m.f8 --target sm_90 -o plan").status, 0);
+    EXPECT_HAS(shell("FUSE8_SIM_ARCH=89 fuse8 bench plan").err, "the plan is for sm_90, and simulated sm_89 is sm_89");
+    EXPECT_HAS(shell("FUSE8_SIM_MEMORY=100000 fuse8 bench plan").err, "is out of memory: cuBLASLt's workspace needs");
+    EXPECT_HAS(shell("echo broken >libcuda.so.1; LD_LIBRARY_PATH=. fuse8 bench plan").err,
+               "cannot load the NVIDIA driver");
+    EXPECT_HAS(shell("fuse8 compile m.f8 -o plan").err, "infer on sm_90");
+}
