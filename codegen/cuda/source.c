@@ -69,8 +69,9 @@ static const char *whole_source(const Buffers *buffers, const KernelDraft *draft
         source_append(&source, pieces[i]);
         source_append(&source, "\n");
     }
+    /* Left to aim for more than two resident blocks, the assembler spills registers to get there. */
     source_line(&source,
-                "extern \"C\" __global__ void __launch_bounds__(THREADS) %s(const __grid_constant__ Args args) {",
+                "extern \"C\" __global__ void __launch_bounds__(THREADS, 2) %s(const __grid_constant__ Args args) {",
                 name);
     source_append(&source, draft->statements);
     source_line(&source, "}");

@@ -7,6 +7,8 @@
 
 #include "runtime/cuda/cuda.h"
 
+enum { FIRST_BLAS_WITH_ROW_SCALES = 120900 };
+
 #define IN_CONTEXT(work)                            \
     Cuda *cuda = (Cuda *)device;                    \
     CUDA(cuCtxPushCurrent_v2, cuda->context);       \
@@ -186,6 +188,14 @@ static Status create_lanes(Cuda *cuda, Diag *diag) {
 /* The workspace sizes are those that the cuBLAS manual advises. */
 static Status create_blas(Cuda *cuda, Diag *diag) {
     TRY(blas_open(&cuda->blas, diag));
+    const Plan *plan = cuda->device.plan;
+    size_t version = cuda->blas.cublasLtGetVersion();
+    for (const PlanKernel *kernel = plan->kernels.items; kernel < plan->kernels.items + plan->kernels.count; kernel++)
+        if (kernel->kind == KERNEL_GEMM && kernel->gemm.row_scales && version < FIRST_BLAS_WITH_ROW_SCALES)
+            return FAIL(
+                diag, ERR_UNSUPPORTED,
+                "rowwise on this GPU needs cuBLASLt 12.9, and this is %zu.%zu; update it, or use another recipe",
+                version / 10000, version / 100 % 100);
     int result = cuda->blas.cublasLtCreate(&cuda->blas_handle);
     if (result)
         return FAIL(diag, ERR_DEVICE, "cublasLtCreate failed with cuBLAS status %d", result);

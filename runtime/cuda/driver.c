@@ -44,6 +44,7 @@ Status blas_open(BlasLibrary *blas, Diag *diag) {
     Library library;
     TRY(library_open_cuda(&library, "libcublasLt.so", "cuBLASLt", diag));
     BLAS_FUNCTIONS(FIND)
+    FIND(cublasLtGetVersion, (void))
     return OK;
 }
 

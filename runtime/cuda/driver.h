@@ -92,6 +92,7 @@ typedef struct BlasChoice {
     X(STREAM_NON_BLOCKING, 1, CU_STREAM_NON_BLOCKING)                     \
     X(EVENT_UNTIMED, 2, CU_EVENT_DISABLE_TIMING)                          \
     X(CAPTURE_THREAD_LOCAL, 1, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)       \
+    X(CAPTURE_RELAXED, 2, CU_STREAM_CAPTURE_MODE_RELAXED)                 \
     X(BLAS_F32, 0, CUDA_R_32F)                                            \
     X(BLAS_F16, 2, CUDA_R_16F)                                            \
     X(BLAS_BF16, 14, CUDA_R_16BF)                                         \
@@ -126,6 +127,7 @@ typedef struct Driver {
 
 typedef struct BlasLibrary {
     BLAS_FUNCTIONS(DECLARE_FUNCTION)
+    size_t (*cublasLtGetVersion)(void);
 } BlasLibrary;
 
 typedef struct Gpu {

@@ -22,7 +22,7 @@ static Status choose_algorithms(Cuda *cuda, const Issue *issue, Diag *diag) {
 
 static Status capture(Cuda *cuda, const Issue *issue, Executable *executable, Diag *diag) {
     TRY(choose_algorithms(cuda, issue, diag));
-    CUDA(cuStreamBeginCapture_v2, cuda->lanes[0], CAPTURE_THREAD_LOCAL);
+    CUDA(cuStreamBeginCapture_v2, cuda->lanes[0], CAPTURE_RELAXED); /* cuBLASLt may set up on a first use */
     Status status = cuda_issue(cuda, issue, cuda->lanes[0], diag);
     Recording recording = NULL;
     int result = cuda->driver.cuStreamEndCapture(cuda->lanes[0], &recording);
@@ -96,8 +96,9 @@ Status cuda_run(Cuda *cuda, const Call *call, Diag *diag) {
     /* A graph cannot be launched into a capture, so there the work goes in directly. */
     int capturing;
     CUDA(cuStreamIsCapturing, cuda->stream, &capturing);
-    if (capturing) {
+    if (capturing || call->rehearse) /* after a rehearsal for the same sizes this asks nothing, as a capture requires */
         TRY(choose_algorithms(cuda, &issue, diag));
+    if (capturing) {
         if (call->rehearse)
             return OK;
         cuda->captured_by_caller = true;
