@@ -36,12 +36,13 @@ const AttrField attr_fields[] = {
     {FIELD(accumulate), ATTR_WORD, accumulate_names},
     {FIELD(parallel), ATTR_WORD, parallel_names},
     {FIELD(padded), ATTR_INTEGER},
+    {FIELD(recomputed), ATTR_INTEGER},
     {FIELD(start), ATTR_EXTENT},
     {FIELD(size), ATTR_EXTENT},
     {FIELD(inner), ATTR_EXTENT},
     {NULL},
 };
 
-enum { NUMBER_FIELDS = 5, OTHER_FIELDS = COUNT_OF(attr_fields) - NUMBER_FIELDS }; /* with `unused` */
+enum { NUMBER_FIELDS = 5, OTHER_FIELDS = COUNT_OF(attr_fields) - 1 - NUMBER_FIELDS };
 static_assert(sizeof(Attrs) == NUMBER_FIELDS * sizeof(double) + OTHER_FIELDS * sizeof(int32_t),
               "every field of Attrs is listed above, and there is no padding");

@@ -36,7 +36,7 @@ typedef struct Attrs {
     int32_t parallel;
     int32_t padded; /* matmul: PADDED_ bits. pad, transpose: the buffer is padded along both axes, with zeros */
     Extent start, size, inner;
-    int32_t unused;
+    int32_t recomputed; /* a second copy of a node, which fusion leaves for its reader to take */
 } Attrs;
 
 typedef enum AttrKind { ATTR_NUMBER, ATTR_INTEGER, ATTR_WORD, ATTR_EXTENT } AttrKind;

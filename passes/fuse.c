@@ -111,7 +111,8 @@ static void fuse_rows_and_epilogues(Partition *p) {
     Ref *last_reader = NEW(p->g->arena, Ref, p->g->nodes.count);
     for (Ref ref = 1; ref < p->g->nodes.count; ref++) {
         const Node *node = node_at(p->g, ref);
-        if (!works_by_rows(p->group_of[ref]) || is_head(p->group_of[ref]) || try_epilogue(p, ref))
+        if (!works_by_rows(p->group_of[ref]) || is_head(p->group_of[ref]) || node->attrs.recomputed ||
+            try_epilogue(p, ref))
             continue;
         for (int i = 0; i < MAX_OPERANDS; i++)
             try_rows(p, streaming_producer(p, node, i), p->group_of[ref]);

@@ -39,6 +39,7 @@ void pass_accumulate(Graph *g, PassContext *cx);
 void pass_hoist(Graph *g, PassContext *cx);
 void pass_layout(Graph *g, PassContext *cx);
 void pass_legalize(Graph *g, PassContext *cx);
+void pass_recompute(Graph *g, PassContext *cx);
 void pass_fuse(Graph *g, PassContext *cx);
 
 extern const char *const dump_points[]; /* what `dump_after` can name; ends with NULL */

@@ -20,11 +20,13 @@ static const Pass pipeline[] = {
     {"legalize", pass_legalize},
     {"cse", pass_cse},
     {"dce", pass_dce},
+    {"recompute", pass_recompute},
     {"fuse", pass_fuse},
 };
 
-const char *const dump_points[] = {"frontend", "cse",    "dce",      "differentiate", "quantize", "accumulate",
-                                   "hoist",    "layout", "legalize", "fuse",          "all",      NULL};
+const char *const dump_points[] = {"frontend",   "cse",   "dce",    "differentiate", "quantize",
+                                   "accumulate", "hoist", "layout", "legalize",      "recompute",
+                                   "fuse",       "all",   NULL};
 
 static Status inspect(const Graph *g, const PassContext *cx, const char *after) {
     TRY(g->diag->status);

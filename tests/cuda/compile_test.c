@@ -16,6 +16,16 @@ Test(compile, a_delayed_mlp_takes_17_launches_with_wgrad_beside_dgrad) {
     cr_expect_eq(count_words(explain_spec(mlp_spec, "train sm_90 dtype=bf16 hidden=128"), "linear  (on stream 1)"), 2);
 }
 
+Test(compile, a_cast_that_waits_for_its_amax_recomputes_its_input_if_nothing_else_stores_it) {
+    const char *kernels = kernels_of(mlp_spec, "tensorwise sm_90 dtype=bf16 hidden=128", NULL);
+    EXPECT_HAS(kernels, "rmsnorm amax\nscale\nrmsnorm quantize\n");
+    EXPECT_HAS(kernels, "swiglu amax\nscale\nswiglu quantize\n");
+    EXPECT_LACKS(dump_after("recompute", mlp_spec, "tensorwise cpu"), "recomputed");
+    EXPECT_HAS(
+        explain_spec("layer f(x: bf16[16, 16]) -> y {\n  h = relu(x)\n  y = h + linear(h, x)\n}", "tensorwise sm_90"),
+        "relu is stored for its cast: something else reads it too");
+}
+
 Test(compile, only_what_needs_it_is_padded) {
     const char *spec = "const n = 32\nlayer f(x: bf16[5, 64]) -> y {\n  param w: bf16[n, 64]\n  y = linear(x, w)\n}";
     cr_expect_str_eq(kernels_of(spec, "sm_90", NULL), "amax scale quantize\nlinear (fprop)\n");
