@@ -1,3 +1,4 @@
+/* What a step costs, counted from the plan. */
 #include "runtime/explain.h"
 
 const PlanVariant *plan_steady_variant(const Plan *plan) {
@@ -33,4 +34,47 @@ double plan_step_flops(const Plan *plan) {
     for (int i = starts[STAGE_FORWARD]; i < starts[STAGE_COUNT]; i++)
         flops += kernel_flops(plan, &plan->kernels.items[i]);
     return flops;
+}
+
+typedef struct Tally {
+    const Plan *plan;
+    const PlanKernel *kernel, **seen;
+    int64_t bytes;
+} Tally;
+
+static void count_buffers(Tally *tally, const int32_t *buffers, int count) {
+    for (const int32_t *buffer = buffers; buffer < buffers + count; buffer++)
+        if (*buffer != NONE && tally->seen[*buffer] != tally->kernel) {
+            tally->seen[*buffer] = tally->kernel;
+            tally->bytes += tally->plan->buffers.items[*buffer].bytes;
+        }
+}
+
+static void count_program(Tally *tally, int32_t index) {
+    const TileProgram *program = index == NONE ? NULL : &tally->plan->programs.items[index];
+    for (int i = 0; program && i < program->count; i++) {
+        const TileInstr *instr = &tally->plan->instrs.items[program->first + i];
+        bool has_helper = instr->op >= TILE_TRANSPOSE;
+        if (instr->op >= TILE_FIRST_SINK || (instr->op >= TILE_LOAD && instr->op <= TILE_GATHER))
+            count_buffers(tally, (int32_t[]){instr->buffer, instr->helper}, has_helper ? 2 : 1);
+    }
+}
+
+int64_t kernel_bytes(const Plan *plan, const PlanKernel *kernel, const PlanKernel **seen) {
+    Tally tally = {plan, kernel, seen};
+    const PlanGemm *gemm = &kernel->gemm;
+    if (kernel->launch.module != NONE) {
+        count_buffers(&tally, plan->arguments.items + kernel->launch.first_argument, kernel->launch.argument_count);
+    } else if (kernel->kind == KERNEL_GEMM) {
+        count_buffers(&tally, (int32_t[]){gemm->a, gemm->b, gemm->result, gemm->bias, gemm->a_scale, gemm->b_scale},
+                      gemm->epilogue == NONE ? 6 : 2);
+        count_program(&tally, gemm->epilogue);
+    } else if (kernel->kind == KERNEL_SCATTER) {
+        count_buffers(&tally, (int32_t[]){kernel->scatter.ids, kernel->scatter.rows, kernel->scatter.table}, 3);
+    } else if (kernel->kind != KERNEL_ROWS) {
+        count_buffers(&tally, kernel->attention.buffers, SLOT_COUNT);
+    }
+    count_program(&tally, kernel->rows);
+    count_program(&tally, kernel->finish);
+    return tally.bytes;
 }

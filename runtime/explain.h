@@ -17,4 +17,8 @@ const PlanVariant *plan_steady_variant(const Plan *plan);
 double plan_step_flops(const Plan *plan);
 double kernel_flops(const Plan *plan, const PlanKernel *kernel);
 
+/* The sizes of the buffers that a kernel reads or writes, each counted once, at the dims' bounds. `seen` is scratch,
+ * with an element for each buffer, and starts as zeros for the first kernel. */
+int64_t kernel_bytes(const Plan *plan, const PlanKernel *kernel, const PlanKernel **seen);
+
 #endif

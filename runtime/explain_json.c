@@ -1,5 +1,6 @@
 /* A Jansson constructor gives NULL when memory runs out, and every container here passes that up. */
 #include <jansson.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "runtime/cpu/cpu.h"
@@ -27,7 +28,7 @@ static json_t *describe_gemm(const Plan *plan, const PlanGemm *gemm) {
                      plan_extent_text(plan, gemm->k).text);
 }
 
-static json_t *describe_kernel(const Plan *plan, const PlanKernel *kernel) {
+static json_t *describe_kernel(const Plan *plan, const PlanKernel *kernel, const PlanKernel **seen) {
     json_t *ops = json_array();
     for (const char *op = plan_text(plan, kernel->ops); *op;) {
         size_t length = strcspn(op, " ");
@@ -36,13 +37,16 @@ static json_t *describe_kernel(const Plan *plan, const PlanKernel *kernel) {
     }
     json_t *object = json_pack("{s:o, s:i, s:s, s:i, s:f}", "ops", ops, "stream", kernel->stream, "stage",
                                stage_names[kernel->stage], "line", kernel->line, "flops", kernel_flops(plan, kernel));
+    object = with_member(object, "bytes", json_integer(kernel_bytes(plan, kernel, seen)));
     return kernel->kind == KERNEL_GEMM ? with_member(object, "gemms", describe_gemm(plan, &kernel->gemm)) : object;
 }
 
 static json_t *describe_kernels(const Plan *plan, const PlanVariant *variant, Stage first, Stage end) {
-    json_t *kernels = json_array();
-    for (int i = variant->stage_start[first]; i < variant->stage_start[end]; i++)
-        kernels = append(kernels, describe_kernel(plan, &plan->kernels.items[i]));
+    const PlanKernel **seen = calloc((size_t)plan->buffers.count, sizeof *seen);
+    json_t *kernels = seen ? json_array() : NULL;
+    for (int i = variant->stage_start[first]; kernels && i < variant->stage_start[end]; i++)
+        kernels = append(kernels, describe_kernel(plan, &plan->kernels.items[i], seen));
+    free(seen);
     return kernels;
 }
 

@@ -17,7 +17,7 @@ if(CUDAToolkit_FOUND AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT F
   file(GLOB cuda_test_sources CONFIGURE_DEPENDS cuda/*.c support/*.c)
   add_executable(fuse8_cuda_tests ${cuda_test_sources})
   target_include_directories(fuse8_cuda_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
-  target_link_libraries(fuse8_cuda_tests PRIVATE ${all_parts} fuse8_dependencies PkgConfig::CRITERION simulated_cuda)
+  target_link_libraries(fuse8_cuda_tests PRIVATE ${all_parts} fuse8_dependencies PkgConfig::CRITERION)
   list(GET CUDAToolkit_INCLUDE_DIRS 0 cuda_include_dir)
   target_compile_definitions(fuse8_cuda_tests PRIVATE SOURCE_DIR="${PROJECT_SOURCE_DIR}" BUILD_DIR="${PROJECT_BINARY_DIR}"
     CUDA_INCLUDE_DIR="${cuda_include_dir}" NVCC="${CUDAToolkit_NVCC_EXECUTABLE}")

@@ -72,6 +72,10 @@ Test(command, json_and_dumps_have_what_they_promise) {
                            "kernels", "ops", "stream", &stream, "gemms", "role", &role, "formats", &left, &right,
                            "fast_accum", &fast) &&
               workspace > 0 && !strcmp(role, "fprop") && !strcmp(left, "e4m3") && fast);
+    json_int_t bytes =
+        json_integer_value(json_object_get(json_array_get(json_object_get(explained, "kernels"), 0), "bytes"));
+    /* x, its codes and scales, the packed weight with its scales and bias, and y */
+    cr_expect_eq(bytes, 70 * 77 * (4 + 1) + 70 * 4 + 64 * 77 + 53 * (4 + 4) + 70 * 53 * 4);
     json_decref(explained);
     write_text("lm.f8", language_model_spec);
     write_text("packed.f8", packed_spec);

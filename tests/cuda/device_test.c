@@ -1,16 +1,38 @@
-/* The CUDA runtime, on the simulated device. Tolerances are those of the CPU's tests. */
+/* The CUDA runtime, on whichever driver the loader finds: the simulated one, or a real GPU's. */
+#include <dlfcn.h>
+
 #include "runtime/cuda/cuda.h"
 #include "runtime/instance.h"
-#include "tests/simulator/simulator.h"
 #include "tests/support/support.h"
 
-TestSuite(device, .fini = remove_scratch);
+static long (*count_on_simulator)(const char *what); /* NULL on a real GPU */
+
+static void find_driver(void) {
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW);
+    cr_assert_not_null(driver, "there is no GPU; run this under scripts/simulate");
+    void *counter = dlsym(driver, "fuse8_sim_count");
+    memcpy(&count_on_simulator, &counter, sizeof counter);
+}
+
+TestSuite(device, .init = find_driver, .fini = remove_scratch);
+
+static void need_simulator(void) {
+    if (!count_on_simulator)
+        cr_skip_test("this looks inside the simulated device");
+}
+
+/* The simulator is held to the CPU's tolerances. Real tensor cores keep 14 bits of an FP8 sum, and the library's choice
+ * of algorithm changes with the size. */
+static double with_fp8_sums(double tolerance) {
+    return count_on_simulator ? tolerance : fmax(tolerance, 5e-3);
+}
 
 static void expect_agrees(const char *spec, const char *options, const char *dims, double tolerance) {
     Run *run = run_open((Run){spec, text_of("cuda %s", options), dims});
-    expect_step_agrees(run, tolerance);
+    expect_step_agrees(run, strstr(options, "none") ? tolerance : with_fp8_sums(tolerance));
     run_close(run);
-    cr_expect_eq(fuse8_sim_count("live_allocations") + fuse8_sim_count("live_graphs"), 0);
+    if (count_on_simulator)
+        cr_expect_eq(count_on_simulator("live_allocations") + count_on_simulator("live_graphs"), 0);
 }
 
 Test(device, a_linear_under_every_recipe_at_ragged_sizes) {
@@ -22,11 +44,13 @@ Test(device, a_linear_under_every_recipe_at_ragged_sizes) {
 }
 
 Test(device, chips_without_a_mode_fall_back_exactly) {
+    need_simulator();
     setenv("FUSE8_SIM_ARCH", "80", true);
     expect_agrees(linear_spec, "train tensorwise", "tokens=37", 2e-5);
 }
 
 Test(device, scales_for_each_row_work_without_the_librarys_help) {
+    need_simulator();
     setenv("FUSE8_SIM_ARCH", "120", true);
     expect_agrees(linear_spec, "train rowwise", "tokens=37", 2e-5);
 }
@@ -74,6 +98,16 @@ Test(device, delayed_scaling_turns_steady_and_fusion_changes_no_bit) {
         expect_same_bits(outputs_of(run), outputs_of(unfused), "no_fuse");
     }
     cr_expect(((Instance *)run->instance)->device->known_filled);
+    run_close(run);
+    run_close(unfused);
+}
+
+Test(device, recomputing_a_casts_input_changes_no_bit) {
+    Run *run = run_open((Run){mlp_spec, "cuda train tensorwise dtype=bf16 hidden=64", "tokens=45"});
+    Run *unfused = run_open((Run){mlp_spec, "cuda train tensorwise dtype=bf16 hidden=64 no_fuse", "tokens=45"});
+    run_step(run);
+    run_step(unfused);
+    expect_same_bits(outputs_of(run), outputs_of(unfused), "no_fuse");
     run_close(run);
     run_close(unfused);
 }
@@ -143,22 +177,23 @@ static void expect_rows(Caller *caller, size_t rows) {
 }
 
 Test(device, a_step_is_one_launch_and_sizes_share_a_bounded_set_of_graphs) {
+    need_simulator();
     Caller state, *caller = &state;
     f8_instance *instance = open_caller(caller);
     const char *counters[] = {"graph_launches", "graph_instantiations", "direct_launches", "synchronizations",
                               "live_allocations"};
     long before[COUNT_OF(counters)];
     for (int i = 0; i < COUNT_OF(counters); i++)
-        before[i] = fuse8_sim_count(counters[i]);
+        before[i] = count_on_simulator(counters[i]);
     for (caller->x.shape[0] = 590; caller->x.shape[0] < 593; caller->x.shape[0]++) {
         CHECK(f8_instance_bind(instance, "x", &caller->x, error));
         CHECK(f8_step(instance, 0, error));
     }
     for (int i = 0; i < COUNT_OF(counters); i++)
-        cr_expect_eq(fuse8_sim_count(counters[i]) - before[i], i ? 0 : 3, "%s", counters[i]);
+        cr_expect_eq(count_on_simulator(counters[i]) - before[i], i ? 0 : 3, "%s", counters[i]);
     expect_rows(caller, 592);
 
-    long others = fuse8_sim_count("live_graphs");
+    long others = count_on_simulator("live_graphs");
     for (int moves = 0; moves < CACHED_GRAPHS + 5; moves++) {
         caller->x.shape[0] = 2;
         caller->y = on_device(caller, tensor_of(caller->run, "x"));
@@ -167,7 +202,7 @@ Test(device, a_step_is_one_launch_and_sizes_share_a_bounded_set_of_graphs) {
         CHECK(f8_step(instance, 0, error));
     }
     expect_rows(caller, 2);
-    cr_expect_leq(fuse8_sim_count("live_graphs") - others, CACHED_GRAPHS);
+    cr_expect_leq(count_on_simulator("live_graphs") - others, CACHED_GRAPHS);
 }
 
 Test(device, a_step_joins_the_callers_capture) {
@@ -220,6 +255,7 @@ Test(device, gradients_accumulate_over_two_tapes) {
 }
 
 Test(device, no_driver_the_wrong_chip_and_no_memory_are_each_named) {
+    need_simulator();
     write_text("m.f8", linear_spec);
     cr_assert_eq(shell("fuse8 compile m.f8 --target sm_90 -o plan").status, 0);
     EXPECT_HAS(shell("FUSE8_SIM_ARCH=89 fuse8 bench plan").err, "the plan is for sm_90, and simulated sm_89 is sm_89");
