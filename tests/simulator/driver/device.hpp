@@ -23,7 +23,7 @@ inline Address address_of(const void *pointer) {
 }
 
 template <class T = char> T *pointer_to(Address address) {
-    return __builtin_bit_cast(T *, address);
+    return reinterpret_cast<T *>(address); // NOLINT(performance-no-int-to-ptr): a device address is an integer
 }
 
 struct Counts {
