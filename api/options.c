@@ -88,19 +88,14 @@ const char *options_to_text(Arena *arena, const f8_compile_options *options, con
     return out.items;
 }
 
-static const char *value_of(const char *option, const char *key) {
-    size_t length = strlen(key);
-    return !strncmp(option, key, length) && option[length] == '=' ? option + length + 1 : NULL;
-}
-
 static void take_word(const char *option, const char *key, const char **field) {
-    const char *value = value_of(option, key);
+    const char *value = setting_value(option, key);
     if (value && *value)
         *field = value;
 }
 
 static void take_integer(const char *option, const char *key, int32_t *field) {
-    const char *value = value_of(option, key);
+    const char *value = setting_value(option, key);
     if (value)
         *field = (int32_t)strtol(value, NULL, 10);
 }
@@ -120,8 +115,8 @@ f8_compile_options options_from_text(Arena *arena, const char *text, const char 
         take_integer(option, "no_fast_accum", &options.no_fast_accum);
         take_integer(option, "no_fuse", &options.no_fuse);
         take_integer(option, "strict", &options.strict);
-        if (value_of(option, "define"))
-            PUSH(arena, defines, value_of(option, "define"));
+        if (setting_value(option, "define"))
+            PUSH(arena, defines, setting_value(option, "define"));
     }
     options.defines = defines.items;
     options.define_count = (size_t)defines.count;

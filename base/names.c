@@ -45,6 +45,11 @@ Phrase names_list(const char *const *names) {
     return list;
 }
 
+const char *setting_value(const char *setting, const char *key) {
+    size_t length = strlen(key);
+    return !strncmp(setting, key, length) && setting[length] == '=' ? setting + length + 1 : NULL;
+}
+
 /* Edit distance, ignoring case, where swapping two neighbours is one edit. */
 static int edit_distance(const char *a, int a_length, const char *b, int b_length) {
     int rows[3][LONGEST_GUESSED + 1] = {{0}};

@@ -17,6 +17,9 @@ Phrase phrase_of_number(double value); /* short, yet it reads back as the same n
 int names_find(const char *const *names, const char *word); /* NONE if absent */
 Phrase names_list(const char *const *names);                /* "a, b or c" */
 
+/* What follows "key=" in `setting`; NULL if it sets another key. */
+const char *setting_value(const char *setting, const char *key);
+
 /* Keeps the candidate closest to `wrong`. Start with {wrong}. */
 typedef struct Guess {
     const char *wrong, *best;

@@ -47,6 +47,10 @@ typedef enum Layout {
     LAYOUT_COUNT
 } Layout;
 
+static inline int64_t padded_size(int64_t size) {
+    return round_up(max64(size, 1), PAD_MULTIPLE);
+}
+
 /* Which sizes of a GEMM run padded. */
 enum { PADDED_M = 1, PADDED_N = 2, PADDED_K = 4 };
 

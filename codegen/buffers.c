@@ -49,26 +49,19 @@ static Usage *find_usage(const Graph *g, const Launch *launches) {
     return usage;
 }
 
-static int64_t bytes_of(const Graph *g, const Node *node) {
-    int64_t bytes = dtype_size(node->dtype);
-    for (int axis = 0; axis < node->shape.rank; axis++)
-        bytes *= extent_bound(g->sizes, node->shape.axes[axis]);
-    return bytes;
-}
-
 static bool is_padded(const Node *node) {
     return node->op == OP_MATMUL ? node->attrs.padded & PADDED_N : node->attrs.padded;
 }
 
 static int64_t padded_bound(const Graph *g, Extent size) {
-    return round_up(max64(extent_bound(g->sizes, size), 1), PAD_MULTIPLE);
+    return padded_size(extent_bound(g->sizes, size));
 }
 
 /* A library's GEMM may run over the padded rows of any buffer, and over the padded length of a vector of scales. */
 static int64_t room_for(const Buffers *buffers, const Node *node) {
     const Graph *g = buffers->g;
     if (!buffers->target->has_library_gemm)
-        return bytes_of(g, node);
+        return node_bytes(g, node);
     bool is_vector = node->rows == EXTENT_ONE && !node->attrs.padded;
     int64_t columns =
         is_vector || is_padded(node) ? padded_bound(g, node->columns) : extent_bound(g->sizes, node->columns);
@@ -145,7 +138,7 @@ Status buffers_assign(Buffers *buffers, PlanBuilder *plan, const Graph *g, const
                 return ERR_SPEC;
             }
             buffers->of_node[ref] =
-                add_buffer(buffers, (PlanBuffer){tensor, bytes_of(g, node), SPACE_TENSOR, node->dtype});
+                add_buffer(buffers, (PlanBuffer){tensor, node_bytes(g, node), SPACE_TENSOR, node->dtype});
         } else if (node->op == OP_ASSIGN) {
             buffers->of_node[ref] = buffer_of(buffers, node->operands[0]);
         } else if (node->region && usage[ref].in_memory && buffers->of_node[ref] == NONE) {

@@ -24,7 +24,7 @@ static void describe_library_gemm(const Buffers *buffers, const Launch *launch, 
     gemm->padded = node->attrs.padded;
     for (int i = MATMUL_A_SCALE; i <= MATMUL_B_SCALE && node->operands[i]; i++) {
         const Node *scale = node_at(buffers->g, node->operands[i]);
-        gemm->row_scales |= scale->rows != EXTENT_ONE || scale->columns != EXTENT_ONE;
+        gemm->row_scales |= !node_is_single(scale);
     }
 }
 

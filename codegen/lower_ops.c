@@ -394,7 +394,7 @@ LOWERING(transpose) {
 /* A scale holds one number, or one for each row of its operand, in whichever layout that has. */
 static Val gemm_scale(Body *b, const Node *node, int index) {
     const Node *scale = node_at(b->g, node->operands[index]);
-    bool is_single = scale->rows == EXTENT_ONE && scale->columns == EXTENT_ONE;
+    bool is_single = node_is_single(scale);
     Extent rows = is_single || index == MATMUL_B_SCALE ? EXTENT_ONE : node->rows;
     Extent width = is_single || index == MATMUL_A_SCALE ? EXTENT_ONE : node->columns;
     return body_load(b, buffer_of(b->buffers, node->operands[index]), rows, width);

@@ -50,11 +50,10 @@ static Status check_defines(Elaborator *e, const Spec *spec, const Stmts *declar
 
 /* The last one wins. */
 static const char *find_override(const Spec *spec, const char *name) {
-    size_t length = strlen(name);
-    for (int i = spec->define_count - 1; i >= 0; i--)
-        if (!strncmp(spec->defines[i], name, length) && spec->defines[i][length] == '=')
-            return spec->defines[i] + length + 1;
-    return NULL;
+    const char *value = NULL;
+    for (int i = spec->define_count - 1; i >= 0 && !value; i--)
+        value = setting_value(spec->defines[i], name);
+    return value;
 }
 
 static Value read_literal(Elaborator *e, const char *text) {

@@ -93,18 +93,29 @@ bool node_does_work(const Node *node) {
     return node_class(node) != CLASS_SOURCE && node_class(node) != CLASS_VIEW;
 }
 
-static bool completes_last(const Node *node) {
+bool node_is_single(const Node *node) {
+    return node->rows == EXTENT_ONE && node->columns == EXTENT_ONE;
+}
+
+int64_t node_bytes(const Graph *g, const Node *node) {
+    int64_t bytes = dtype_size(node->dtype);
+    for (int axis = 0; axis < node->shape.rank; axis++)
+        bytes *= extent_bound(g->sizes, node->shape.axes[axis]);
+    return bytes;
+}
+
+bool node_completes_last(const Node *node) {
     return node_class(node) == CLASS_COLUMN || node_class(node) == CLASS_LAYOUT;
 }
 
 Extent node_domain(const Graph *g, const Node *node) {
-    return completes_last(node) ? node_at(g, node->operands[0])->rows : node->rows;
+    return node_completes_last(node) ? node_at(g, node->operands[0])->rows : node->rows;
 }
 
 bool node_streams_operand(const Graph *g, const Node *node, int operand) {
     const Node *seen = node_at(g, node->operands[operand]);
     const Node *stored = node_at(g, graph_storage(g, node->operands[operand]));
-    if (op_info[node->op].whole_operands >> operand & 1 || completes_last(stored))
+    if (op_info[node->op].whole_operands >> operand & 1 || node_completes_last(stored))
         return false;
     if (node->op == OP_MATMUL) {
         bool along_rows = operand == MATMUL_A || operand == MATMUL_A_SCALE;

@@ -86,6 +86,14 @@ Ref graph_storage(const Graph *g, Ref ref);
 /* Whether the node costs a kernel, or a part of one. */
 bool node_does_work(const Node *node);
 
+/* Whether it holds exactly one element, whatever the dims. */
+bool node_is_single(const Node *node);
+
+/* Whether none of it is ready before its kernel has seen the last row. */
+bool node_completes_last(const Node *node);
+
+int64_t node_bytes(const Graph *g, const Node *node); /* at the dims' bounds */
+
 /* The rows that a node's kernel walks over: for a reduction over rows or a change of layout, those of its operand. */
 Extent node_domain(const Graph *g, const Node *node);
 

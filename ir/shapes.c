@@ -270,8 +270,8 @@ static bool shape_cross_entropy(const Check *c) {
 
 static bool shape_push_amax(const Check *c) {
     const Node *history = c->in[0], *amax = c->in[1];
-    REQUIRE(history->shape.rank == 1 && amax->rows == EXTENT_ONE && amax->columns == EXTENT_ONE,
-            "needs a vector and one number, but got %s and %s", TYPE(history), TYPE(amax));
+    REQUIRE(history->shape.rank == 1 && node_is_single(amax), "needs a vector and one number, but got %s and %s",
+            TYPE(history), TYPE(amax));
     return need_floats(c) && shape_alike(c);
 }
 

@@ -96,7 +96,7 @@ static void seed_results(Graph *g, Adjoint *adjoints, int forward_count) {
         Node result = *node_at(g, ref);
         if (result.op != OP_OUTPUT)
             continue;
-        bool is_scalar = result.rows == EXTENT_ONE && result.columns == EXTENT_ONE;
+        bool is_scalar = node_is_single(&result);
         Attrs attrs = {.role = ROLE_RESULT_GRAD,
                        .fill = first && !is_scalar ? FILL_NONE : FILL_CONSTANT,
                        .value = first && is_scalar};

@@ -3,8 +3,7 @@
 #include "passes/fuse.h"
 
 static int64_t readiness(const Node *node) {
-    bool after_all_rows = node_class(node) == CLASS_COLUMN || node_class(node) == CLASS_LAYOUT;
-    return 2 * ((int64_t)node->region * PHASE_COUNT + node->phase) + after_all_rows;
+    return 2 * ((int64_t)node->region * PHASE_COUNT + node->phase) + node_completes_last(node);
 }
 
 /* The operand of `node` that is ready last. */
@@ -25,7 +24,7 @@ static Phrase reason_apart(const Partition *p, const Node *from, const Node *nod
         return phrase("%s has a kernel of its own", node_label(node_class(core) > CLASS_CONTRACTION ? core : node));
     if (p->target->has_library_gemm && (core->op || node->op == OP_MATMUL))
         return phrase("the GEMM is a library's kernel");
-    if (node_class(from) == CLASS_COLUMN || node_class(from) == CLASS_LAYOUT)
+    if (node_completes_last(from))
         return phrase("%s is complete only after its last row", node_label(from));
     if (!node_streams_operand(g, node, operand))
         return phrase(node->op == OP_MATMUL ? "each row of the GEMM reads all of it" : "their rows do not line up");

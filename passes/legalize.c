@@ -50,10 +50,6 @@ static void defer_scales(Rewrite *r) {
     }
 }
 
-static bool is_single(const Node *node) {
-    return node->rows == EXTENT_ONE && node->columns == EXTENT_ONE;
-}
-
 static void report_fallback(Rewrite *r, const char *what) {
     remark_missed(&r->cx->remarks, r->gemm.loc, "%s: %s %s", r->role, r->cx->target->name, what);
     if (r->cx->strict)
@@ -70,7 +66,7 @@ static void choose_types(Rewrite *r) {
         defer_scales(r);
         r->gemm.attrs.accumulate = ACCUMULATE_PRECISE;
     } else if (is_fp8(r) && !target->has_row_scales &&
-               !(is_single(operand(r, MATMUL_A_SCALE)) && is_single(operand(r, MATMUL_B_SCALE)))) {
+               !(node_is_single(operand(r, MATMUL_A_SCALE)) && node_is_single(operand(r, MATMUL_B_SCALE)))) {
         report_fallback(r, "has no FP8 GEMM with a scale for each row, so the next kernel scales its FP32 sums");
         defer_scales(r);
     }
@@ -132,7 +128,7 @@ static Ref apply_scale(const Rewrite *r, Ref y, int side) {
     Shape along = side == MATMUL_A ? shape_2d(shape.m, EXTENT_ONE) : shape_2d(EXTENT_ONE, shape.n);
     Ref scale = r->scales[side];
     return build_binary(r->g, OP_MUL, DTYPE_F32, y,
-                        is_single(node_at(r->g, scale)) ? scale : build_reshape(r->g, scale, along));
+                        node_is_single(node_at(r->g, scale)) ? scale : build_reshape(r->g, scale, along));
 }
 
 static void legalize(Graph *g, PassContext *cx, Ref ref) {

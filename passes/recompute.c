@@ -18,18 +18,13 @@ static bool waits_for_all_rows(const Graph *g, Ref scale) {
     return node_class(node) == CLASS_COLUMN;
 }
 
-static double bytes_of(const Graph *g, const Node *node) {
-    return (double)extent_bound(g->sizes, node->rows) * (double)extent_bound(g->sizes, node->columns) *
-           dtype_size(node->dtype);
-}
-
 /* Storing the value costs a write and a read of it. Vectors such as a gain stay in cache. */
 static bool is_cheaper_to_recompute(const Graph *g, const Node *node) {
-    double reread = 0;
+    int64_t reread = 0;
     for (int i = 0; i < MAX_OPERANDS; i++)
         if (node->operands[i] && node_at(g, node->operands[i])->rows != EXTENT_ONE)
-            reread += bytes_of(g, node_at(g, node->operands[i]));
-    return reread <= 2 * bytes_of(g, node);
+            reread += node_bytes(g, node_at(g, node->operands[i]));
+    return reread <= 2 * node_bytes(g, node);
 }
 
 static bool *find_stored_anyway(const Graph *g) {

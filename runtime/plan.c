@@ -4,11 +4,10 @@
 #include <string.h>
 
 const char *plan_option(const Plan *plan, const char *key) {
-    size_t length = strlen(key);
-    for (const char *option = plan->source.options; *option; option += strlen(option) + 1)
-        if (!strncmp(option, key, length) && option[length] == '=')
-            return option + length + 1;
-    return "";
+    const char *value = NULL;
+    for (const char *option = plan->source.options; *option && !value; option += strlen(option) + 1)
+        value = setting_value(option, key);
+    return value ? value : "";
 }
 
 bool plan_trains(const Plan *plan) {

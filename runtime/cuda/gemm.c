@@ -19,17 +19,13 @@ static Status blas_status(int result, const char *call, Diag *diag) {
     return result ? FAIL(diag, ERR_DEVICE, "%s failed with cuBLAS status %d", call, result) : OK;
 }
 
-static int64_t padded(int64_t size) {
-    return round_up(max64(size, 1), PAD_MULTIPLE);
-}
-
 static Problem problem_of(const Cuda *cuda, const Issue *issue, int index) {
     const PlanKernel *kernel = &cuda->device.plan->kernels.items[index];
     const PlanGemm *gemm = &kernel->gemm;
     int64_t m = bucket_size(cuda, issue, gemm->m), n = bucket_size(cuda, issue, gemm->n),
             k = bucket_size(cuda, issue, gemm->k);
-    return (Problem){kernel, gemm->padded & PADDED_M ? padded(m) : m, gemm->padded & PADDED_N ? padded(n) : n,
-                     gemm->padded & PADDED_K ? padded(k) : k};
+    return (Problem){kernel, gemm->padded & PADDED_M ? padded_size(m) : m, gemm->padded & PADDED_N ? padded_size(n) : n,
+                     gemm->padded & PADDED_K ? padded_size(k) : k};
 }
 
 static int blas_type(const Cuda *cuda, int32_t buffer) {
@@ -43,7 +39,7 @@ static int blas_type(const Cuda *cuda, int32_t buffer) {
 
 static Status create_layout(const Cuda *cuda, BlasLayout *layout, int32_t buffer, int64_t rows, int64_t columns,
                             Diag *diag) {
-    int64_t pitch = cuda->device.plan->buffers.items[buffer].padded ? padded(columns) : columns;
+    int64_t pitch = cuda->device.plan->buffers.items[buffer].padded ? padded_size(columns) : columns;
     BLAS(cublasLtMatrixLayoutCreate, layout, blas_type(cuda, buffer), (uint64_t)columns, (uint64_t)rows, pitch);
     return OK;
 }
