@@ -5,7 +5,7 @@
 
 #include "api/boundary.h"
 #include "api/options.h"
-#include "codegen/codegen.h"
+#include "api/variants.h"
 #include "frontend/frontend.h"
 #include "frontend/import.h"
 
@@ -17,31 +17,6 @@ typedef struct Compilation {
     Plan **plan;
     Diag *diag;
 } Compilation;
-
-static bool has_state(const Graph *g) {
-    for (Ref ref = 1; ref < g->nodes.count; ref++)
-        if (node_at(g, ref)->op == OP_STATE)
-            return true;
-    return false;
-}
-
-/* With FP8 state there are two schedules: a cold one that is right for any state, and the steady one. Dumps and remarks
- * show the steady one. */
-static Status build_variants(PlanBuilder *plan, const Graph *forward, PassContext cx) {
-    Graph *steady = graph_clone(forward);
-    cx.steady = true;
-    TRY(run_passes(steady, &cx));
-    builder_add_remarks(plan, &cx.remarks);
-    if (!has_state(steady))
-        return codegen_variant(plan, steady, cx.target, GUARD_ALWAYS);
-
-    Graph *cold = graph_clone(forward);
-    cx.steady = false;
-    cx.dump = NULL;
-    TRY(run_passes(cold, &cx));
-    TRY(codegen_variant(plan, cold, cx.target, GUARD_ALWAYS));
-    return codegen_variant(plan, steady, cx.target, GUARD_HISTORIES_FILLED);
-}
 
 static Status compile_in_arena(Arena *arena, void *context) {
     Compilation *c = context;

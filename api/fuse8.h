@@ -132,8 +132,9 @@ typedef struct f8_compile_options {
     size_t size;
     const char *mode;   /* "infer" or "train" */
     const char *target; /* "cpu", "cuda" for the first GPU, or one such as "sm_90"; by default a GPU if there is one */
-    const char *recipe; /* "none", "delayed" (default for training), "tensorwise", "rowwise" (for inference) */
-    const char *format; /* "e4m3" or "hybrid"; by default the recipe's own */
+    const char *recipe; /* "none", "delayed" (default for training), "tensorwise", "rowwise" (for inference),
+                           "blockwise", "mxfp8" or "mxfp8-32x32" */
+    const char *format; /* "e4m3", "hybrid" or "hif8"; by default the recipe's own */
     const char *amax_compute_algo; /* "max" or "most_recent" */
     int32_t amax_history_len;      /* 0 means 1024 */
     int32_t margin;                /* delayed scales are smaller by 2^margin */
@@ -151,7 +152,14 @@ typedef struct f8_compile_options {
 
     int32_t no_fast_accum; /* these are true if not 0 */
     int32_t no_fuse;
-    int32_t strict; /* a recipe that the target cannot run natively is an error */
+    int32_t strict;         /* a recipe that the target cannot run natively is an error */
+    int32_t no_use_gmm_fp8; /* grouped linears stay out of FP8, unless the spec gives them a recipe */
+
+    const char *mx_rounding; /* of MX scales: "up" or "floor" */
+
+    /* If not 0, weights are cast to FP8 only after f8_weights_changed, also in training, and the instance keeps no
+     * wider copy of them. */
+    int32_t zero_redundancy_weights;
     int32_t reserved;
 } f8_compile_options;
 

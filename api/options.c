@@ -9,6 +9,7 @@
 enum { DEFAULT_HISTORY = 1024, MAX_HISTORY = 1 << 20, MAX_MARGIN = 64, MAX_DEFINES = 10000 };
 
 static const char *const mode_names[] = {"infer", "train", NULL};
+static const char *const mx_rounding_names[] = {"up", "floor", NULL};
 static const char *const amax_rule_names[] = {"max", "most_recent", NULL};
 
 static Status check_range(const char *what, int value, int lowest, int highest, Diag *diag) {
@@ -32,11 +33,15 @@ static Status check_defines(const f8_compile_options *options, Diag *diag) {
 
 Status options_check(const f8_compile_options *options, PassContext *cx, Diag *diag) {
     const Target *target;
-    int train = false, format = FORMAT_UNSET, amax_rule = AMAX_MAX, dump_point;
+    int train = false, format = FORMAT_UNSET, amax_rule = AMAX_MAX, mx_floor = false, dump_point;
     TRY(choose_word("mode", options->mode, mode_names, &train, diag));
     int recipe = train ? RECIPE_DELAYED : RECIPE_ROWWISE;
     TRY(choose_word("FP8 recipe", options->recipe, recipe_names, &recipe, diag));
     TRY(choose_word("FP8 format", options->format, format_names, &format, diag));
+    if (format == FORMAT_HIF8 && recipe != RECIPE_TENSORWISE && recipe != RECIPE_NONE)
+        return FAIL(diag, ERR_OPTION, "the format hif8 works only with the recipe tensorwise, and the recipe is %s",
+                    recipe_names[recipe]);
+    TRY(choose_word("MX rounding", options->mx_rounding, mx_rounding_names, &mx_floor, diag));
     TRY(choose_word("amax compute algorithm", options->amax_compute_algo, amax_rule_names, &amax_rule, diag));
     TRY(choose_word("pass to dump after", options->dump_after, dump_points, &dump_point, diag));
     int history = options->amax_history_len ? options->amax_history_len : DEFAULT_HISTORY;
@@ -54,6 +59,9 @@ Status options_check(const f8_compile_options *options, PassContext *cx, Diag *d
                         .fast_accumulation = !options->no_fast_accum,
                         .fuse = !options->no_fuse,
                         .strict = options->strict,
+                        .mx_rule = mx_floor ? SCALE_MX_FLOOR : SCALE_MX_UP,
+                        .fp8_experts = !options->no_use_gmm_fp8,
+                        .zero_redundancy = options->zero_redundancy_weights,
                         .dump_after = options->dump_after,
                         .dump = options->dump,
                         .dump_context = options->dump_context};
@@ -82,6 +90,9 @@ const char *options_to_text(Arena *arena, const f8_compile_options *options, con
     put(arena, &out, "no_fast_accum", cx->fast_accumulation ? "0" : "1");
     put(arena, &out, "no_fuse", cx->fuse ? "0" : "1");
     put(arena, &out, "strict", cx->strict ? "1" : "0");
+    put(arena, &out, "mx_rounding", mx_rounding_names[cx->mx_rule == SCALE_MX_FLOOR]);
+    put(arena, &out, "no_use_gmm_fp8", cx->fp8_experts ? "0" : "1");
+    put(arena, &out, "zero_redundancy_weights", cx->zero_redundancy ? "1" : "0");
     for (size_t i = 0; i < options->define_count; i++)
         put(arena, &out, "define", options->defines[i]);
     PUSH(arena, out, '\0');
@@ -115,6 +126,9 @@ f8_compile_options options_from_text(Arena *arena, const char *text, const char 
         take_integer(option, "no_fast_accum", &options.no_fast_accum);
         take_integer(option, "no_fuse", &options.no_fuse);
         take_integer(option, "strict", &options.strict);
+        take_word(option, "mx_rounding", &options.mx_rounding);
+        take_integer(option, "no_use_gmm_fp8", &options.no_use_gmm_fp8);
+        take_integer(option, "zero_redundancy_weights", &options.zero_redundancy_weights);
         if (setting_value(option, "define"))
             PUSH(arena, defines, setting_value(option, "define"));
     }

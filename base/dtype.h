@@ -4,7 +4,7 @@
 
 #include "base/common.h"
 
-/* The values of f8_dtype. Those after DTYPE_E5M2 occur only in files. */
+/* The values of f8_dtype. Those from DTYPE_F64 to DTYPE_BOOL occur only in files. */
 typedef enum DType {
     DTYPE_F32,
     DTYPE_BF16,
@@ -22,7 +22,8 @@ typedef enum DType {
     DTYPE_U16,
     DTYPE_U8,
     DTYPE_BOOL,
-    DTYPE_COUNT
+    DTYPE_COUNT,
+    DTYPE_HIF8 = DTYPE_COUNT, /* only within a plan: no file format has it */
 } DType;
 
 extern const char *const dtype_names[]; /* ends with NULL */
@@ -32,7 +33,8 @@ bool dtype_is_float(DType dtype);
 bool dtype_is_fp8(DType dtype);
 float fp8_max(DType dtype);
 
-/* Rounds to nearest, ties to even. Overflow and infinity saturate, and a NaN becomes 0x7F. */
+/* Rounds to nearest; ties go to even, or in HiF8 away from zero. Overflow and infinity saturate, and a NaN stays one.
+ */
 uint8_t fp8_encode(DType dtype, double value);
 float fp8_decode(DType dtype, uint8_t code);
 
@@ -40,7 +42,7 @@ float fp8_decode(DType dtype, uint8_t code);
 double dtype_load(DType dtype, const void *data, int64_t index);
 
 /* For the types that a plan computes in. Floats round once, to nearest even, and 16-bit ones overflow to infinity.
- * i32 truncates and saturates, and takes NaN as 0. */
+ * i32 truncates and saturates, and takes NaN as 0. E8M0 takes only what it holds exactly. */
 void dtype_store(DType dtype, void *data, int64_t index, double value);
 double dtype_round(DType dtype, double value);
 

@@ -4,8 +4,17 @@
 
 #include "base/polynomial.h"
 
-typedef enum Recipe { RECIPE_UNSET, RECIPE_NONE, RECIPE_DELAYED, RECIPE_TENSORWISE, RECIPE_ROWWISE } Recipe;
-typedef enum Format { FORMAT_UNSET, FORMAT_E4M3, FORMAT_HYBRID } Format;
+typedef enum Recipe {
+    RECIPE_UNSET,
+    RECIPE_NONE,
+    RECIPE_DELAYED,
+    RECIPE_TENSORWISE,
+    RECIPE_ROWWISE,
+    RECIPE_BLOCKWISE,
+    RECIPE_MXFP8,
+    RECIPE_MXFP8_32X32,
+} Recipe;
+typedef enum Format { FORMAT_UNSET, FORMAT_E4M3, FORMAT_HYBRID, FORMAT_HIF8 } Format;
 typedef enum Accumulate { ACCUMULATE_UNSET, ACCUMULATE_FAST, ACCUMULATE_PRECISE } Accumulate;
 typedef enum Parallel { PARALLEL_UNSET, PARALLEL_COLUMN, PARALLEL_ROW } Parallel;
 

@@ -4,6 +4,7 @@
 
 #include "ir/graph.h"
 #include "ir/remarks.h"
+#include "ir/stored.h"
 #include "ir/target.h"
 
 typedef enum AmaxRule { AMAX_MAX, AMAX_MOST_RECENT } AmaxRule;
@@ -17,6 +18,13 @@ typedef struct PassContext {
     AmaxRule amax_rule;
     bool fast_accumulation, fuse;
     bool strict; /* a fallback is an error */
+    ScaleRule mx_rule;
+    bool fp8_experts;     /* whether grouped linears follow the recipe */
+    bool zero_redundancy; /* weights are cast only when they change, and kept only in FP8 */
+
+    const StoredWeight *stored; /* the FP8 weights of the checkpoint that the plan is for */
+    int stored_count;
+    bool follows_checkpoint; /* no recipe was asked for, so each linear takes that of its stored weight */
 
     /* Whether every amax history can be assumed to hold an entry. Without that, a delayed cast needs its own tensor's
      * amax first. */

@@ -1,0 +1,24 @@
+/* The weights that a checkpoint holds in FP8, as far as the compiler needs to know them. */
+#ifndef FUSE8_IR_STORED_H
+#define FUSE8_IR_STORED_H
+
+#include "base/dtype.h"
+#include "base/scaling.h"
+#include "base/terms.h"
+
+/* A tensor that lies beside a weight. The plan asks for it by this name and in this shape. */
+typedef struct StoredScale {
+    const char *name; /* NULL if there is none */
+    DType dtype;      /* E8M0, or F32 for any other float */
+    int32_t rank;
+    int64_t shape[MAX_RANK];
+} StoredScale;
+
+typedef struct StoredWeight {
+    const char *name;
+    DType dtype;
+    Block block; /* {0, 0}, {1, 0}, {1, MX_BLOCK} or {LARGE_BLOCK, LARGE_BLOCK}, within each matrix of a stack */
+    StoredScale scale, input_scale; /* both decode. The second is static: one number for each matrix */
+} StoredWeight;
+
+#endif
