@@ -6,16 +6,16 @@
 #include "runtime/cuda/driver.h"
 
 /* cuBLASLt's FP8 GEMM wants both operands along k. Two streams let Wgrad run beside Dgrad. */
-#define GPU(number, fp8, row_scales) \
-    { "sm_" #number, number, 2, LAYOUT_K_INNER, LAYOUT_K_INNER, fp8, row_scales, .has_library_gemm = true }
+#define GPU(number, fp8, mma, modes) \
+    { "sm_" #number, number, 2, LAYOUT_K_INNER, LAYOUT_K_INNER, fp8, mma, modes, .has_library_gemm = true }
 
 static const Target targets[] = {
-    {"cpu", 0, 1, LAYOUT_K_INNER, LAYOUT_K_OUTER, .has_fp8_gemm = true, .has_row_scales = true, .packs_weights = true},
-    GPU(80, false, false),
-    GPU(89, true, false),
-    GPU(90, true, true),
-    GPU(100, true, false),
-    GPU(120, true, false),
+    {"cpu", 0, 1, LAYOUT_K_INNER, LAYOUT_K_OUTER, .packs_weights = true},
+    GPU(80, false, false, 0),
+    GPU(89, true, true, 0),
+    GPU(90, true, false, TAKES_LINE_SCALES | TAKES_LARGE_BLOCKS),
+    GPU(100, true, false, TAKES_MX_BLOCKS),
+    GPU(120, true, true, TAKES_MX_BLOCKS),
 };
 
 static const char *const target_names[] = {"cpu", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "cuda", NULL};
@@ -58,9 +58,10 @@ static Status describe_gpu(size_t index, f8_gpu_info *theirs, Diag *diag) {
     const Target *target = target_of(&gpu);
     f8_gpu_info info = {.architecture = gpu.architecture, .target = target ? target->name : NULL};
     memcpy(info.name, gpu.name, sizeof info.name);
-    info.native_recipes = !target || !target->has_fp8_gemm ? ""
-                          : target->has_row_scales         ? "delayed, tensorwise, rowwise"
-                                                           : "delayed, tensorwise";
+    info.native_recipes = !target || !target->has_fp8_gemm           ? ""
+                          : target->scale_modes & TAKES_LARGE_BLOCKS ? "delayed, tensorwise, rowwise, blockwise"
+                          : target->scale_modes & TAKES_MX_BLOCKS    ? "delayed, tensorwise, mxfp8, mxfp8-32x32"
+                                                                     : "delayed, tensorwise";
     return write_sized(theirs, &info, sizeof info, diag);
 }
 

@@ -27,6 +27,21 @@ typedef enum ScaleLayout {
     SCALES_SWIZZLED, /* cuBLASLt's tiles of 128 lines by 4 steps of MX_BLOCK: a deeper block repeats its scale */
 } ScaleLayout;
 
+/* How a matrix is divided into blocks, each with a scale. Has no padding. */
+typedef struct Blocking {
+    Block block;    /* its depth is 0 where there are no blocks */
+    int32_t down;   /* whether the summed axis runs down the columns, and not along the rows */
+    int32_t layout; /* ScaleLayout */
+} Blocking;
+
+static inline int blocking_rows(Blocking blocking) {
+    return blocking.down ? blocking.block.depth : blocking.block.lines;
+}
+
+static inline int blocking_columns(Blocking blocking) {
+    return blocking.down ? blocking.block.lines : blocking.block.depth;
+}
+
 extern const char *const scale_rule_names[];
 extern const char *const scale_layout_names[];
 

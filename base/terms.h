@@ -8,7 +8,9 @@ enum {
     MAX_RANK = 8,
     PANEL_WIDTH = 32, /* a packed weight is [ceil(out / 32), in, 32], whatever the instruction set */
     IGNORED_LABEL = -100,
-    PAD_MULTIPLE = 16, /* a padded size is a positive multiple of this, at or above its bucket */
+    PAD_MULTIPLE = 16, /* what a library's FP8 GEMM asks of its sizes, unless it takes block scales */
+    MAX_GROUPS = 4096,
+    FEW_ROWS = 8, /* up to which a GPU's GEMM is a generated kernel, with its prologue inside */
 };
 
 /* No tensor is larger, so byte counts and their sums stay far inside int64_t. */
@@ -47,8 +49,20 @@ typedef enum Layout {
     LAYOUT_COUNT
 } Layout;
 
-static inline int64_t padded_size(int64_t size) {
-    return round_up(max64(size, 1), PAD_MULTIPLE);
+static inline int64_t padded_size(int64_t size, int multiple) {
+    return round_up(max64(size, 1), multiple);
+}
+
+/* The rows of a matrix can be divided into groups, one for each expert, and each group into runs of `unit` rows. This
+ * numbers a group's first run so that no two groups share a number, from nothing but the row that it starts at. With
+ * `group` the count of groups and `start` that of rows, it bounds the numbers. */
+static inline int64_t first_run(int64_t group, int64_t start, int64_t unit) {
+    return start / unit + group;
+}
+
+/* Where a group starts in a copy that is transposed or packed: there each is padded, to start on a panel. */
+static inline int64_t padded_start(int64_t group, int64_t start) {
+    return first_run(group, start, PANEL_WIDTH) * PANEL_WIDTH;
 }
 
 /* Which sizes of a GEMM run padded. */

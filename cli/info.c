@@ -47,7 +47,7 @@ int command_info(const Arguments *arguments) {
     print_cpu();
     print_gpus();
     printf("%-10s OpenMP %d, Jansson %s\n", "Libraries", _OPENMP, jansson_version_str());
-    printf("%-10s delayed, tensorwise, rowwise; on a CPU none is native, and the GEMM decodes FP8 exactly\n",
+    printf("%-10s delayed, tensorwise, rowwise, blockwise, mxfp8, mxfp8-32x32; a CPU's GEMM decodes FP8, exactly\n",
            "Recipes");
     return EXIT_DONE;
 }

@@ -31,6 +31,16 @@ Val body_load(Body *body, int32_t buffer, Extent rows, Extent width) {
         (Primitive){.op = TILE_LOAD, .width = width, .shared = rows == EXTENT_ONE, .buffer = buffer, .pitch = width});
 }
 
+Val body_load_by_group(Body *body, int32_t buffer, Extent width) {
+    return body_emit(
+        body, (Primitive){
+                  .op = TILE_LOAD, .width = width, .shared = true, .buffer = buffer, .pitch = width, .by_group = true});
+}
+
+Grouping grouping_of(const Buffers *buffers, const Node *node) {
+    return (Grouping){node->attrs.groups, buffer_of(buffers, node_offsets(node))};
+}
+
 static bool is_in_registers(const Node *from, const Node *user) {
     return from->region == user->region && from->phase == user->phase;
 }
@@ -73,6 +83,7 @@ void body_reset(Body *body, Extent rows) {
     map_clear(&body->known);
     body->rows = rows;
     body->window = NONE;
+    body->groups = (Grouping){0, NONE};
     body->primitives.count = 0;
     PUSH(body->g->arena, body->primitives, (Primitive){0});
 }
@@ -88,6 +99,10 @@ bool body_build(Body *body, const Indices *nodes, Phase phase) {
             body->window = phase == PHASE_CORE ? node->columns : NONE;
             started = true;
         }
+        if (node->attrs.groups)
+            body->groups = grouping_of(body->buffers, node);
+        if (node->op == OP_MATMUL && node->attrs.gemm == GEMM_WGRAD)
+            body->groups.offsets = NONE; /* its rows are the weights' */
         lower_node(body, nodes->items[n]);
     }
     return started;

@@ -18,7 +18,9 @@ typedef struct Primitive {
     int32_t buffer, helper;
     Extent pitch, start, count, inner;
     int32_t line;
-    int32_t padded; /* the buffer is, so `pitch` or `count` gives its rows' true length */
+    int32_t padded; /* the buffer is, to this multiple, so `pitch` or `count` gives its rows' true length */
+    int32_t by_group, unused;
+    BlockCast cast;
 } Primitive;
 
 /* A node's value before it is rounded to its type. For FP8 that is the product of the two. */
@@ -31,6 +33,7 @@ typedef struct Body {
     const Graph *g;
     Extent rows;
     Extent window; /* in an epilogue, the GEMM's columns; otherwise NONE */
+    Grouping groups;
     VEC(Primitive) primitives;
     Map known;         /* so that what two ops both need is computed once */
     Unrounded *values; /* by node */
@@ -51,11 +54,16 @@ Val body_map(Body *body, TileOp op, Val a, Val b, Val c);
 /* `rows` says whether the buffer has a row for each of the body's, or one for all. */
 Val body_load(Body *body, int32_t buffer, Extent rows, Extent width);
 
+/* The row of the buffer that belongs to the group. */
+Val body_load_by_group(Body *body, int32_t buffer, Extent width);
+
+Grouping grouping_of(const Buffers *buffers, const Node *node);
+
 /* Operand `index` of `node`, from a register or from memory. The second gives it rounded to its type. */
 Unrounded body_unrounded_operand(Body *body, const Node *node, int index);
 Val body_operand(Body *body, const Node *node, int index);
 
-/* lower_ops.c. Each gives a node's unrounded value, or nothing if it has written the node's buffer itself. */
+/* Each gives a node's unrounded value, or nothing if it has written the node's buffer itself. See lowering.h. */
 typedef Unrounded Lowering(Body *body, Ref ref, const Node *node);
 extern Lowering *const lowerings[OP_COUNT];
 

@@ -36,11 +36,13 @@ static Usage *find_usage(const Graph *g, const Launch *launches) {
         if (!node->region)
             continue;
         OpClass class = node_class(node);
-        usage[ref].in_memory = class != CLASS_POINTWISE && class != CLASS_ROW && class != CLASS_CONTRACTION;
+        usage[ref].in_memory = class != CLASS_POINTWISE && class != CLASS_ROW && class != CLASS_CONTRACTION &&
+                               !(node->op == OP_RESULT && node_has_blocks(node));
         for (int i = 0; i < MAX_OPERANDS; i++) {
             Ref source = graph_storage(g, node->operands[i]);
             const Node *from = node_at(g, source);
-            usage[source].in_memory |= from->region != node->region || from->phase != node->phase;
+            bool stays_in_registers = from->phase == node->phase || node->attrs.few_rows;
+            usage[source].in_memory |= from->region != node->region || !stays_in_registers;
             usage[source].last_stage = node->stage;
             usage[source].last_launch =
                 (int32_t)max64(usage[source].last_launch, launches[node->region - 1].concurrent_until);
@@ -49,30 +51,53 @@ static Usage *find_usage(const Graph *g, const Launch *launches) {
     return usage;
 }
 
-static bool is_padded(const Node *node) {
-    return node->op == OP_MATMUL ? node->attrs.padded & PADDED_N : node->attrs.padded;
+static int padded_multiple(const Node *node) {
+    bool is_padded = node->op == OP_MATMUL ? node->attrs.padded & PADDED_N : node->attrs.padded;
+    return is_padded ? node->attrs.multiple : 0;
 }
 
-static int64_t padded_bound(const Graph *g, Extent size) {
-    return padded_size(extent_bound(g->sizes, size));
+static int64_t count_block_scales(const Node *node, int64_t rows, int64_t columns) {
+    Blocking blocking = node->attrs.blocking;
+    int64_t lines = blocking.down ? columns : rows, depth = blocking.down ? rows : columns;
+    if (!node->attrs.padded)
+        return lines * first_run(max64(node->attrs.groups, 1), depth, blocking.block.depth);
+    lines = padded_size(lines, LARGE_BLOCK);
+    depth = padded_size(depth, LARGE_BLOCK);
+    if (blocking.layout == SCALES_BY_TILE)
+        return lines / LARGE_BLOCK * round_up(depth / LARGE_BLOCK, 4);
+    return lines * depth / (blocking.layout == SCALES_SWIZZLED ? MX_BLOCK : blocking.block.depth);
 }
 
 /* A library's GEMM may run over the padded rows of any buffer, and over the padded length of a vector of scales. */
-static int64_t room_for(const Buffers *buffers, const Node *node) {
-    const Graph *g = buffers->g;
+static int64_t count_elements(const Buffers *buffers, const Node *node) {
+    int64_t rows = extent_bound(buffers->g->sizes, node->rows),
+            columns = extent_bound(buffers->g->sizes, node->columns);
+    if (node_has_blocks(node) && node->op != OP_QUANTIZE_BLOCKS)
+        return count_block_scales(node, rows, columns);
+    if (node->op == OP_PACK)
+        return padded_start(max64(node->attrs.groups, 1), rows) * columns;
+    if (node->attrs.groups && (node->op == OP_TRANSPOSE || node->attrs.transposed))
+        return rows * padded_start(node->attrs.groups, columns);
     if (!buffers->target->has_library_gemm)
-        return node_bytes(g, node);
+        return rows * columns;
+    int multiple = (int)max64(node->attrs.multiple, PAD_MULTIPLE);
     bool is_vector = node->rows == EXTENT_ONE && !node->attrs.padded;
-    int64_t columns =
-        is_vector || is_padded(node) ? padded_bound(g, node->columns) : extent_bound(g->sizes, node->columns);
-    return (is_vector ? 1 : padded_bound(g, node->rows)) * columns * dtype_size(node->dtype);
+    return (is_vector ? 1 : padded_size(rows, multiple)) *
+           (is_vector || padded_multiple(node) ? padded_size(columns, multiple) : columns);
+}
+
+static int64_t room_for(const Buffers *buffers, const Node *node) {
+    return count_elements(buffers, node) * dtype_size(node->dtype);
 }
 
 static int32_t add_lasting(Buffers *buffers, const Node *node) {
     Space space = node->stage == STAGE_PREPARE ? SPACE_PREPARED : SPACE_SAVED;
     int64_t offset = buffers->bytes[space], bytes = room_for(buffers, node);
     buffers->bytes[space] += round_up(bytes, BUFFER_ALIGN);
-    return add_buffer(buffers, (PlanBuffer){offset, bytes, space, node->dtype});
+    int32_t buffer = add_buffer(buffers, (PlanBuffer){offset, bytes, space, node->dtype});
+    if (space == SPACE_PREPARED)
+        buffers->g->prepared->buffers.items[node->identity] = buffer;
+    return buffer;
 }
 
 static int32_t add_value(Buffers *buffers, const Node *node, const Usage *usage) {
@@ -80,22 +105,24 @@ static int32_t add_value(Buffers *buffers, const Node *node, const Usage *usage)
     int32_t buffer = outlives_call ? add_lasting(buffers, node)
                                    : add_workspace(buffers, node->dtype, room_for(buffers, node), node->region - 1,
                                                    usage->last_launch);
-    buffers->plan->buffers.items[buffer].padded = is_padded(node);
+    buffers->plan->buffers.items[buffer].padded = padded_multiple(node);
     return buffer;
 }
 
 /* On a GPU, blocks raise an amax by atomics. Side by side, all the words take one memset to clear. */
 static void gather_amaxes(Buffers *buffers) {
+    memcpy(buffers->first_amax, buffers->bytes, sizeof buffers->first_amax);
     for (Ref ref = 1; ref < buffers->g->nodes.count; ref++)
         if (node_at(buffers->g, ref)->op == OP_AMAX)
             buffers->of_node[ref] = add_lasting(buffers, node_at(buffers->g, ref));
-    memcpy(buffers->cleared, buffers->bytes, sizeof buffers->cleared);
+    for (Space space = 0; space < SPACE_COUNT; space++)
+        buffers->cleared[space] = buffers->bytes[space] - buffers->first_amax[space];
 }
 
 /* Tells the input behind `ref`, if there is one, what its integers must be. */
 static void note_index_use(Buffers *buffers, Ref ref, IndexUse use, Extent limit) {
     const Graph *g = buffers->g;
-    while (node_at(g, ref)->operands[0] && node_at(g, ref)->dtype == DTYPE_I32)
+    while (node_at(g, ref)->operands[0] && node_at(g, ref)->dtype == DTYPE_I32 && node_at(g, ref)->op != OP_SORT)
         ref = node_at(g, ref)->operands[0];
     if (node_at(g, ref)->op != OP_INPUT || node_at(g, ref)->dtype != DTYPE_I32)
         return;
@@ -120,12 +147,28 @@ static void note_index_uses(Buffers *buffers, const Node *node) {
         note_index_use(buffers, node->operands[1], INDEX_BELOW_LIMIT, node_at(g, node->operands[0])->columns);
     else if (node->op == OP_ATTENTION)
         note_index_use(buffers, node->operands[ATTEND_OFFSETS], INDEX_OFFSETS_TO_LIMIT, node->rows);
+    else if (node->op == OP_OFFSETS)
+        note_index_use(buffers, node->operands[0], INDEX_COUNTS_TO_LIMIT, node->attrs.size);
+    else if (node->op == OP_SORT)
+        note_index_use(buffers, node->operands[0], INDEX_BELOW_LIMIT, node->attrs.size);
+}
+
+/* A param is transient unless some variant reads it in a step. */
+static void find_transients(Buffers *buffers, const Usage *usage) {
+    PlanBuilder *plan = buffers->plan;
+    for (Ref ref = 1; ref < buffers->g->nodes.count && plan->keeps_no_copies; ref++)
+        if (node_at(buffers->g, ref)->op == OP_PARAM) {
+            PlanTensor *tensor = &plan->tensors.items[plan->buffers.items[buffers->of_node[ref]].offset];
+            tensor->transient = (tensor->transient || !plan->variants.count) && usage[ref].last_stage == STAGE_PREPARE;
+        }
 }
 
 Status buffers_assign(Buffers *buffers, PlanBuilder *plan, const Graph *g, const Target *target,
                       const Launch *launches) {
     *buffers = (Buffers){plan, g, target, launches, arena_indices(g->arena, g->nodes.count)};
     const Usage *usage = find_usage(g, launches);
+    if (plan->variants.count)
+        buffers->bytes[SPACE_PREPARED] = plan->variants.items[plan->variants.count - 1].bytes[SPACE_PREPARED];
     if (target->architecture)
         gather_amaxes(buffers);
     for (Ref ref = 1; ref < g->nodes.count; ref++) {
@@ -139,6 +182,8 @@ Status buffers_assign(Buffers *buffers, PlanBuilder *plan, const Graph *g, const
             }
             buffers->of_node[ref] =
                 add_buffer(buffers, (PlanBuffer){tensor, node_bytes(g, node), SPACE_TENSOR, node->dtype});
+        } else if (node->op == OP_PREPARED) {
+            buffers->of_node[ref] = node->attrs.index;
         } else if (node->op == OP_ASSIGN) {
             buffers->of_node[ref] = buffer_of(buffers, node->operands[0]);
         } else if (node->region && usage[ref].in_memory && buffers->of_node[ref] == NONE) {
@@ -146,6 +191,7 @@ Status buffers_assign(Buffers *buffers, PlanBuilder *plan, const Graph *g, const
         }
         note_index_uses(buffers, node);
     }
+    find_transients(buffers, usage);
     return OK;
 }
 

@@ -14,7 +14,7 @@ typedef struct Buffers {
     int32_t *of_node;      /* the plan's buffer; NONE for a value that stays in registers */
     Indices temporaries;   /* the buffers in the workspace */
     VEC(LiveRange) ranges; /* and when each is in use */
-    int64_t bytes[SPACE_COUNT], cleared[SPACE_COUNT];
+    int64_t bytes[SPACE_COUNT], first_amax[SPACE_COUNT], cleared[SPACE_COUNT];
 } Buffers;
 
 MUST_USE Status buffers_assign(Buffers *buffers, PlanBuilder *plan, const Graph *g, const Target *target,

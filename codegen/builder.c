@@ -43,8 +43,10 @@ int32_t builder_tensor(PlanBuilder *b, const Node *node) {
     if (*index != NONE)
         return b->tensors.items[*index].role == (int32_t)role_of(node) ? *index : NONE;
     *index = b->tensors.count;
-    PlanTensor tensor = {node->attrs.value, builder_text(b, node->name),  role_of(node),           node->dtype,
-                         node->attrs.fill,  .frozen = node->attrs.frozen, .rank = node->shape.rank};
+    PlanTensor tensor = {node->attrs.value,       builder_text(b, node->name),
+                         role_of(node),           node->dtype,
+                         node->attrs.fill,        .frozen = node->op == OP_PARAM && node->attrs.frozen,
+                         .rank = node->shape.rank};
     for (int axis = 0; axis < node->shape.rank; axis++)
         tensor.shape[axis] = builder_extent(b, node->shape.axes[axis]);
     PUSH(b->arena, b->tensors, tensor);

@@ -17,6 +17,7 @@ typedef struct PlanBuilder {
     Map string_index, extent_index, tensor_index;
     VEC(const char *) sources; /* of the modules, until they are compiled */
     Map source_index;
+    bool keeps_no_copies; /* of the params that only prepare stages read */
 } PlanBuilder;
 
 PlanBuilder *builder_create(Sizes *sizes);

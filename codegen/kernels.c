@@ -6,6 +6,7 @@
 #include "codegen/cuda/cuda.h"
 #include "ir/shapes.h"
 
+static_assert(sizeof(PlanGemm) >= sizeof(PlanAttention), "the first member of a kernel's union is the largest");
 static_assert((int)SLOT_DY == (int)ATTEND_DY, "the first slots are the operands of attention, in order");
 
 static int32_t emit_phase(Body *body, const Launch *launch, Phase phase) {
@@ -15,7 +16,7 @@ static int32_t emit_phase(Body *body, const Launch *launch, Phase phase) {
 /* The region holds the matmul, and perhaps the output that it writes to directly. */
 static void describe_library_gemm(const Buffers *buffers, const Launch *launch, const Node *node, PlanGemm *gemm) {
     Ref last = launch->nodes.items[launch->nodes.count - 1];
-    gemm->epilogue = NONE;
+    gemm->multiple = node->attrs.multiple;
     gemm->result = buffer_of(buffers, last);
     gemm->is_gradient = node_at(buffers->g, last)->attrs.role == ROLE_PARAM_GRAD;
     gemm->bias = buffer_of(buffers, node->operands[MATMUL_BIAS]);
@@ -23,8 +24,7 @@ static void describe_library_gemm(const Buffers *buffers, const Launch *launch, 
     gemm->b_scale = buffer_of(buffers, node->operands[MATMUL_B_SCALE]);
     gemm->padded = node->attrs.padded;
     for (int i = MATMUL_A_SCALE; i <= MATMUL_B_SCALE && node->operands[i]; i++) {
-        const Node *scale = node_at(buffers->g, node->operands[i]);
-        gemm->row_scales |= !node_is_single(scale);
+        gemm->row_scales |= scale_is_by_line(node_at(buffers->g, node->operands[i]));
     }
 }
 
@@ -34,23 +34,33 @@ static PlanGemm emit_gemm(Body *body, const Launch *launch, const Node *node, bo
     GemmShape shape = gemm_shape(body->g, node);
     PlanGemm gemm = {buffer_of(buffers, node->operands[MATMUL_A]),
                      buffer_of(buffers, node->operands[MATMUL_B]),
+                     node_at(body->g, node->operands[MATMUL_A])->dtype,
+                     node_at(body->g, node->operands[MATMUL_B])->dtype,
                      node->attrs.a_layout,
                      node->attrs.b_layout,
+                     .epilogue = NONE,
                      .progress = NONE,
+                     .groups = grouping_of(buffers, node),
+                     .result = NONE,
+                     .bias = NONE,
+                     .a_blocking = node_at(body->g, node->operands[MATMUL_A_SCALE])->attrs.blocking,
+                     .b_blocking = node_at(body->g, node->operands[MATMUL_B_SCALE])->attrs.blocking,
                      .role = node->attrs.gemm,
                      .fast_accumulation = node->attrs.accumulate == ACCUMULATE_FAST,
                      .linear = builder_text(plan, node->name ? node->name : "")};
     gemm.m = builder_extent(plan, shape.m);
     gemm.n = builder_extent(plan, shape.n);
     gemm.k = builder_extent(plan, shape.k);
-    if (buffers->target->has_library_gemm) {
+    gemm.a_scale = gemm.a_blocking.block.depth ? buffer_of(buffers, node->operands[MATMUL_A_SCALE]) : NONE;
+    gemm.b_scale = gemm.b_blocking.block.depth ? buffer_of(buffers, node->operands[MATMUL_B_SCALE]) : NONE;
+    if (runs_in_library(buffers->target, node))
         describe_library_gemm(buffers, launch, node, &gemm);
-        return gemm;
-    }
-    gemm.epilogue = emit_phase(body, launch, PHASE_CORE);
+    else if (!buffers->target->architecture)
+        gemm.epilogue = emit_phase(body, launch, PHASE_CORE);
     if (has_prologue)
-        gemm.progress =
-            buffers_add_temporary(buffers, node, DTYPE_I32, ceil_div(extent_bound(plan->sizes, shape.m), SUM_RUN_ROWS));
+        gemm.progress = buffers_add_temporary(
+            buffers, node, DTYPE_I32,
+            first_run(max64(node->attrs.groups, 1), extent_bound(plan->sizes, node->rows), SUM_RUN_ROWS));
     return gemm;
 }
 
@@ -91,6 +101,30 @@ static PlanScatter emit_scatter(Buffers *buffers, Ref core) {
     return scatter;
 }
 
+static PlanSort emit_sort(Buffers *buffers, Ref core) {
+    const Graph *g = buffers->g;
+    const Node *node = node_at(g, core);
+    return (PlanSort){buffer_of(buffers, node->operands[0]),
+                      buffer_of(buffers, core),
+                      buffer_of(buffers, graph_result(g, core, SORT_SOURCES)),
+                      buffer_of(buffers, graph_result(g, core, SORT_COUNTS)),
+                      (int32_t)extent_bound(g->sizes, node->attrs.size),
+                      builder_extent(buffers->plan, extent_mul(g->sizes, node->rows, node->columns))};
+}
+
+/* Of the params, a later variant may yet find that some are not transient. */
+static void list_transients(const Buffers *buffers, const Launch *launch, PlanKernel *kernel) {
+    PlanBuilder *plan = buffers->plan;
+    kernel->first_transient = plan->arguments.count;
+    for (int n = 0; n < launch->nodes.count && launch->stage == STAGE_PREPARE && plan->keeps_no_copies; n++)
+        for (int i = 0; i < MAX_OPERANDS; i++) {
+            Ref source = graph_storage(buffers->g, node_at(buffers->g, launch->nodes.items[n])->operands[i]);
+            if (node_at(buffers->g, source)->op == OP_PARAM)
+                PUSH(plan->arena, plan->arguments, (int32_t)plan->buffers.items[buffer_of(buffers, source)].offset);
+        }
+    kernel->transient_count = plan->arguments.count - kernel->first_transient;
+}
+
 static bool has_word(const char *list, const char *word) {
     size_t length = strlen(word);
     for (const char *at = strstr(list, word); at; at = strstr(at + 1, word))
@@ -127,12 +161,16 @@ static PlanKernel describe_kernel(Body *body, const Launch *launch, Ref core, in
                          launch->stream, .line = node->loc.line, .launch.module = NONE};
     for (int s = 0; s < MAX_STREAMS; s++)
         kernel.waits[s] = NONE;
+    list_transients(body->buffers, launch, &kernel);
     if (node_class(node) == CLASS_CONTRACTION) {
         kernel.kind = KERNEL_GEMM;
         kernel.gemm = emit_gemm(body, launch, node, rows_program != NONE);
     } else if (node_class(node) == CLASS_ATTENTION) {
         kernel.kind = node->op == OP_ATTENTION ? KERNEL_ATTENTION : KERNEL_ATTENTION_GRAD;
         kernel.attention = emit_attention(body->buffers, launch, core);
+    } else if (node->op == OP_SORT) {
+        kernel.kind = KERNEL_SORT;
+        kernel.sort = emit_sort(body->buffers, core);
     } else if (node_class(node) == CLASS_SCATTER) {
         kernel.kind = KERNEL_SCATTER;
         kernel.scatter = emit_scatter(body->buffers, core);
@@ -162,7 +200,12 @@ static void emit_for_gpu(Body *body, const Launch *launch) {
         second.launch = cuda_emit_rows(body, &launch->nodes, PHASE_FINISH, &closings, second.ops);
     } else if (kernel.kind == KERNEL_SCATTER) {
         kernel.launch = cuda_emit_scatter(body->buffers, &kernel);
-    } else if (kernel.kind != KERNEL_GEMM) {
+    } else if (kernel.kind == KERNEL_SORT) {
+        kernel.launch = cuda_emit_sort(body->buffers, &kernel);
+    } else if (kernel.kind == KERNEL_GEMM) {
+        if (!kernel_is_librarys(&kernel))
+            kernel.launch = cuda_emit_gemm(body, &launch->nodes, find_core(body->g, launch), &kernel);
+    } else {
         kernel.launch = cuda_emit_attention(body->buffers, &kernel, false);
         if (kernel.attention.buffers[SLOT_DK] != NONE || kernel.attention.buffers[SLOT_DV] != NONE)
             second.launch = cuda_emit_attention(body->buffers, &kernel, true);
@@ -199,6 +242,7 @@ Status codegen_variant(PlanBuilder *b, const Graph *g, const Target *target, Gua
     }
     buffers_place(&buffers);
     memcpy(variant.bytes, buffers.bytes, sizeof variant.bytes);
+    memcpy(variant.first_amax, buffers.first_amax, sizeof variant.first_amax);
     memcpy(variant.cleared, buffers.cleared, sizeof variant.cleared);
     PUSH(b->arena, b->variants, variant);
     return g->diag->status;

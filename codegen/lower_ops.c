@@ -1,87 +1,10 @@
-/* Each op as primitives. An op lowers the same way wherever it stands, which is why fusion changes no bit. */
+/* The ops that compute within a row, as primitives. */
 #include <float.h>
 #include <math.h>
 
-#include "codegen/body.h"
-
-#define lower_memory NULL
-#define lower_kernel NULL
+#include "codegen/lowering.h"
 
 static const double gelu_cubic = 0.044715;
-
-static Val apply(Body *b, TileOp op, Val x) {
-    return body_map(b, op, x, 0, 0);
-}
-
-static Val add(Body *b, Val x, Val y) {
-    return body_map(b, TILE_ADD, x, y, 0);
-}
-
-static Val sub(Body *b, Val x, Val y) {
-    return body_map(b, TILE_SUB, x, y, 0);
-}
-
-static Val mul(Body *b, Val x, Val y) {
-    return body_map(b, TILE_MUL, x, y, 0);
-}
-
-static Val divide(Body *b, Val x, Val y) {
-    return body_map(b, TILE_DIV, x, y, 0);
-}
-
-static Val times(Body *b, Val x, double factor) {
-    return mul(b, x, body_constant(b, factor));
-}
-
-static Val plus(Body *b, Val x, double term) {
-    return add(b, x, body_constant(b, term));
-}
-
-static Val one_minus(Body *b, Val x) {
-    return sub(b, body_constant(b, 1), x);
-}
-
-/* x `comparison` y ? then : otherwise */
-static Val choose(Body *b, Val x, TileOp comparison, Val y, Val then, Val otherwise) {
-    return body_map(b, TILE_SELECT, body_map(b, comparison, x, y, 0), then, otherwise);
-}
-
-static Extent width_of(const Body *b, Val x) {
-    return b->primitives.items[x].width;
-}
-
-static Val reduce(Body *b, TileOp op, Val x, Val factor) {
-    return body_emit(b, (Primitive){.op = op, .operands = {x, factor}, .width = EXTENT_ONE});
-}
-
-static Val size_of(Body *b, Extent size) {
-    return body_emit(b, (Primitive){.op = TILE_SIZE, .width = EXTENT_ONE, .shared = true, .count = size});
-}
-
-/* Of x, or of x * factor. */
-static Val row_mean(Body *b, Val x, Val factor) {
-    return divide(b, reduce(b, TILE_ROW_SUM, x, factor), size_of(b, width_of(b, x)));
-}
-
-static Val slice(Body *b, Val x, Extent start, Extent width) {
-    Sizes *sizes = b->g->sizes;
-    Primitive from = b->primitives.items[x];
-    /* Listing what lies to the right makes a run refuse dims for which the slice would pass the end. */
-    builder_extent(b->buffers->plan, extent_sub(sizes, from.width, extent_add(sizes, start, width)));
-    if (from.op != TILE_LOAD)
-        return body_emit(b, (Primitive){.op = TILE_SLICE, .operands = {x}, .width = width, .start = start});
-    from.start = extent_add(sizes, from.start, start);
-    from.width = width;
-    return body_emit(b, from);
-}
-
-static Val concat(Body *b, Val x, Val y) {
-    Extent width = extent_add(b->g->sizes, width_of(b, x), width_of(b, y));
-    return body_emit(b, (Primitive){.op = TILE_CONCAT, .operands = {x, y}, .width = width});
-}
-
-#define LOWERING(name) static Unrounded lower_##name(Body *b, __attribute__((unused)) Ref ref, const Node *node)
-#define OPERAND(index) body_operand(b, node, index)
 
 LOWERING(constant) {
     return (Unrounded){body_constant(b, node->attrs.value)};
@@ -316,13 +239,7 @@ LOWERING(repeat_rows) {
 }
 
 LOWERING(embedding) {
-    return (Unrounded){body_emit(b, (Primitive){.op = TILE_GATHER,
-                                                .operands = {OPERAND(0)},
-                                                .width = node->columns,
-                                                .buffer = buffer_of(b->buffers, node->operands[1]),
-                                                .pitch = node->columns,
-                                                .count = node_at(b->g, node->operands[1])->rows,
-                                                .line = node->loc.line})};
+    return (Unrounded){gather(b, node, 1, node->columns, OPERAND(0), EXTENT_ONE)};
 }
 
 LOWERING(positions) {
@@ -343,74 +260,8 @@ LOWERING(row_reduce) {
     return (Unrounded){reduce(b, node->op == OP_ROW_SUM ? TILE_ROW_SUM : TILE_ROW_AMAX, OPERAND(0), 0)};
 }
 
-LOWERING(column_reduce) {
-    Primitive sink = {.op = TILE_AMAX,
-                      .operands = {OPERAND(0)},
-                      .buffer = buffer_of(b->buffers, ref),
-                      .helper = NONE,
-                      .pitch = node->columns};
-    if (node->op != OP_AMAX) {
-        int64_t runs = ceil_div(extent_bound(b->g->sizes, b->rows), SUM_RUN_ROWS);
-        sink.op = node->op == OP_COLUMN_SUM ? TILE_COLUMN_SUM : TILE_COLUMN_AMAX;
-        sink.helper =
-            buffers_add_temporary(b->buffers, node, DTYPE_F32, runs * extent_bound(b->g->sizes, node->columns));
-    }
-    body_emit(b, sink);
-    return (Unrounded){0};
-}
-
-LOWERING(pad) {
-    Unrounded x = body_unrounded_operand(b, node, 0);
-    body_emit(b, (Primitive){.op = TILE_STORE,
-                             .operands = {x.value, x.scale},
-                             .buffer = buffer_of(b->buffers, ref),
-                             .pitch = node->columns,
-                             .padded = true});
-    return (Unrounded){0};
-}
-
-LOWERING(unpad) {
-    return (Unrounded){body_emit(b, (Primitive){.op = TILE_LOAD,
-                                                .width = node->columns,
-                                                .buffer = buffer_of(b->buffers, node->operands[0]),
-                                                .pitch = node->columns,
-                                                .padded = true})};
-}
-
-/* Where the rows lie in memory anyway, the CPU transposes them from there, while they are in cache. */
-LOWERING(transpose) {
-    int32_t stored = b->buffers->target->architecture ? NONE : buffer_of(b->buffers, node->operands[0]);
-    Unrounded x = stored == NONE ? body_unrounded_operand(b, node, 0) : (Unrounded){0};
-    body_emit(b, (Primitive){.op = TILE_TRANSPOSE,
-                             .operands = {x.value, x.scale},
-                             .buffer = buffer_of(b->buffers, ref),
-                             .helper = stored,
-                             .pitch = node_at(b->g, node->operands[0])->columns,
-                             .count = node->columns,
-                             .padded = node->attrs.padded});
-    return (Unrounded){0};
-}
-
-/* A scale holds one number, or one for each row of its operand, in whichever layout that has. */
-static Val gemm_scale(Body *b, const Node *node, int index) {
-    const Node *scale = node_at(b->g, node->operands[index]);
-    bool is_single = node_is_single(scale);
-    Extent rows = is_single || index == MATMUL_B_SCALE ? EXTENT_ONE : node->rows;
-    Extent width = is_single || index == MATMUL_A_SCALE ? EXTENT_ONE : node->columns;
-    return body_load(b, buffer_of(b->buffers, node->operands[index]), rows, width);
-}
-
-/* One scale at a time, because their product can underflow where the result does not. The activation's comes last: it
- * is the one that an outlier makes large enough to overflow on the way. */
-LOWERING(matmul) {
-    Val y = body_emit(b, (Primitive){.op = TILE_PRODUCT, .width = node->columns});
-    for (int last = false; last <= true; last++) {
-        int scale = last == (node->attrs.gemm == GEMM_WGRAD) ? MATMUL_B_SCALE : MATMUL_A_SCALE;
-        if (node->operands[scale])
-            y = mul(b, y, gemm_scale(b, node, scale));
-    }
-    return (Unrounded){node->operands[MATMUL_BIAS] ? add(b, y, OPERAND(MATMUL_BIAS)) : y};
-}
+#define lower_memory NULL
+#define lower_kernel NULL
 
 Lowering *const lowerings[OP_COUNT] = {
 #define OP(id, spelling, class, required, most, whole, shape, reference, gradient, lowering) \

@@ -100,11 +100,21 @@ static void emit_registers(Allocator *a, TileProgram *program) {
     }
 }
 
+static int64_t staged_floats(const Allocator *a, const TileProgram *program, const Primitive *primitive, DType dtype) {
+    int64_t rows = min64(max64(TRANSPOSE_ROWS, program->block_rows), extent_bound(a->plan->sizes, a->body->rows));
+    return ceil_div(rows * visible_columns(a, primitive->pitch) * dtype_size(dtype), sizeof(float));
+}
+
 static void emit_instr(Allocator *a, TileProgram *program, Val val, int32_t first_register) {
     PlanBuilder *plan = a->plan;
     const Primitive *primitive = &a->body->primitives.items[val];
-    TileInstr instr = {primitive->value, .op = primitive->op, .buffer = primitive->buffer, .helper = primitive->helper,
-                       .line = primitive->line};
+    TileInstr instr = {primitive->value,
+                       .op = primitive->op,
+                       .buffer = primitive->buffer,
+                       .helper = primitive->helper,
+                       .line = primitive->line,
+                       .by_group = primitive->by_group,
+                       .cast = primitive->cast};
     instr.result = is_sink(primitive) ? NONE : first_register + a->slot_of[val];
     for (int i = 0; i < TILE_OPERANDS; i++)
         instr.operands[i] = primitive->operands[i] ? first_register + a->slot_of[primitive->operands[i]] : NONE;
@@ -113,10 +123,13 @@ static void emit_instr(Allocator *a, TileProgram *program, Val val, int32_t firs
     instr.count = builder_extent(plan, primitive->count);
     instr.inner = builder_extent(plan, primitive->inner);
     if (primitive->op == TILE_TRANSPOSE && primitive->helper == NONE) {
-        int64_t rows = min64(TRANSPOSE_ROWS, extent_bound(plan->sizes, a->body->rows));
-        int64_t bytes =
-            rows * visible_columns(a, primitive->pitch) * dtype_size(plan->buffers.items[instr.buffer].dtype);
-        instr.staging = take_scratch(program, ceil_div(bytes, sizeof(float)));
+        instr.staging =
+            take_scratch(program, staged_floats(a, program, primitive, plan->buffers.items[instr.buffer].dtype));
+    } else if (primitive->op == TILE_CAST_BLOCKS) {
+        bool stages = primitive->helper == NONE && cast_waits(&primitive->cast);
+        instr.staging =
+            take_scratch(program, cast_scratch_floats(program->block_rows) +
+                                      (stages ? staged_floats(a, program, primitive, primitive->cast.source) : 0));
     }
     PUSH(plan->arena, plan->instrs, instr);
     program->count++;
@@ -129,7 +142,11 @@ int32_t emit_tile_program(PlanBuilder *plan, const Body *body) {
     find_last_uses(&a);
     assign_slots(&a);
 
-    TileProgram program = {.first = plan->instrs.count, .tile_rows = choose_tile_rows(&a)};
+    TileProgram program = {
+        .first = plan->instrs.count, .tile_rows = choose_tile_rows(&a), .block_rows = 1, .groups = body->groups};
+    for (const Primitive *p = body->primitives.items; p < body->primitives.items + count; p++)
+        if (p->op == TILE_CAST_BLOCKS)
+            program.block_rows = (int32_t)max64(program.block_rows, blocking_rows(p->cast.blocking));
     program.rows = builder_extent(plan, body->rows);
     program.window = builder_extent(plan, body->window);
     int32_t first_register = plan->registers.count;

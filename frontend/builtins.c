@@ -2,107 +2,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "frontend/elaborator.h"
-#include "ir/build.h"
-
-enum { MAX_PARAMETERS = 10 };
-
-typedef struct Call {
-    Elaborator *e;
-    Graph *g;
-    Loc loc;
-    Op op;
-    const char *const *names;
-    Value args[MAX_PARAMETERS];
-    bool failed; /* set by the getters below, which then return a harmless value */
-} Call;
-
-static Value argument(const Call *c, const char *name) {
-    return c->args[names_find(c->names, name)];
-}
-
-static bool given(const Call *c, const char *name) {
-    return argument(c, name).kind != VALUE_ABSENT;
-}
-
-static bool given_as(Call *c, const char *name, ValueKind kind) {
-    if (!given(c, name))
-        return false;
-    bool valid = as_kind(c->e, argument(c, name), kind, name);
-    c->failed |= !valid;
-    return valid;
-}
-
-static Ref tensor(Call *c, const char *name) {
-    return given_as(c, name, VALUE_TENSOR) ? argument(c, name).tensor : 0;
-}
-
-static bool flag(Call *c, const char *name, bool otherwise) {
-    return given_as(c, name, VALUE_BOOL) ? argument(c, name).integer : otherwise;
-}
-
-static double number(Call *c, const char *name, double otherwise) {
-    c->failed |= given(c, name) && !as_number(c->e, argument(c, name), name, &otherwise);
-    return otherwise;
-}
-
-static void require(Call *c, bool condition, const char *name, const char *what) {
-    Value value = argument(c, name);
-    if (!condition && given(c, name) && value.kind != VALUE_ERROR)
-        fail_at(c->e, value.loc, "%s must be %s, but it is %s", name, what, describe(c->e, value).text);
-    c->failed |= !condition && given(c, name);
-}
-
-static int32_t count(Call *c, const char *name) {
-    int64_t value = given_as(c, name, VALUE_INTEGER) ? argument(c, name).integer : 0;
-    require(c, value > 0 && value <= INT32_MAX, name, "positive and fit in 32 bits");
-    return (int32_t)(value & INT32_MAX);
-}
-
-/* A copy, because adding a node can move the others. */
-static Node node_of(const Call *c, Ref ref) {
-    return *node_at(c->g, ref);
-}
-
-#define TYPE(ref) node_type_text(c->g, node_at(c->g, ref)).text
-#define REFUSE(format, ...) fail_at(c->e, c->loc, "%s: " format, c->g->cursor.label, __VA_ARGS__)
-
-static Value add(const Call *c, Node node) {
-    return tensor_value(c->failed ? 0 : graph_add(c->g, node));
-}
-
-/* FP8 state is named after the weight. A weight that is computed is traced back to the tensor that it comes from. */
-static const char *site_name(const Call *c, Ref weight) {
-    for (const Node *node; (node = node_at(c->g, weight))->operands[0];) {
-        Op first = node_at(c->g, node->operands[0])->op;
-        weight = node->operands[first == OP_CONSTANT || first == OP_SIZE];
-    }
-    const char *name = node_at(c->g, weight)->name ? node_at(c->g, weight)->name : "linear";
-    int32_t *uses = map_name_slot(c->e->arena, &c->e->site_counts, name);
-    *uses = *uses == NONE ? 1 : *uses + 1;
-    return *uses == 1 ? name : arena_format(c->e->arena, "%s#%d", name, *uses);
-}
-
-static Value call_linear(Call *c) {
-    Ref x = tensor(c, "x"), w = tensor(c, "w"), bias = tensor(c, "bias");
-    Precision precision = c->e->frame ? c->e->frame->precision : (Precision){0};
-    int parallel = PARALLEL_UNSET;
-    c->failed |= !as_precision(c->e, &c->args[names_find(c->names, "recipe")], &precision);
-    c->failed |= !as_word(c->e, argument(c, "parallel"), "parallel", parallel_names, &parallel);
-    if (c->failed)
-        return tensor_value(0);
-    Node input = node_of(c, x), weight = node_of(c, w);
-    if (weight.shape.rank != 2 || input.shape.rank == 0 || weight.columns != input.columns)
-        return REFUSE("x is %s, so the weight must be [out, %s], but it is %s", TYPE(x),
-                      extent_format(c->g->sizes, input.columns).text, TYPE(w));
-    Attrs attrs = {.recipe = precision.recipe,
-                   .format = precision.format,
-                   .accumulate = precision.accumulate,
-                   .parallel = parallel};
-    Ref rows = build_reshape(c->g, x, shape_2d(input.rows, input.columns));
-    Ref y = graph_add(c->g, (Node){OP_MATMUL, input.dtype, {rows, w, bias}, .attrs = attrs, .name = site_name(c, w)});
-    return tensor_value(build_reshape(c->g, y, shape_with_columns(input.shape, weight.rows)));
-}
+#include "frontend/call.h"
 
 static Value call_norm(Call *c) {
     Ref x = tensor(c, "x"), gain = tensor(c, "gain"), bias = c->op == OP_LAYERNORM ? tensor(c, "bias") : 0;
@@ -316,6 +216,15 @@ typedef struct Builtin {
 
 static const Builtin builtins[] = {
     {"linear", call_linear, OP_MATMUL, 2, 3, {"x", "w", "bias", "parallel", "recipe", "format", "accumulate"}},
+    {"grouped_linear",
+     call_grouped_linear,
+     OP_MATMUL,
+     3,
+     4,
+     {"x", "w", "counts", "bias", "recipe", "format", "accumulate"}},
+    {"route", call_route, OP_TOP_K, 2, 2, {"logits", "k", "normalize"}},
+    {"dispatch", call_dispatch, OP_DISPATCH, 3, 3, {"x", "experts", "groups"}},
+    {"combine", call_combine, OP_COMBINE, 3, 3, {"rows", "experts", "weights"}},
     {"rmsnorm", call_norm, OP_RMSNORM, 2, 2, {"x", "gain", "eps", "zero_centered"}},
     {"layernorm", call_norm, OP_LAYERNORM, 3, 3, {"x", "gain", "bias", "eps", "zero_centered"}},
     {"gelu", call_unary, OP_GELU, 1, 1, {"x"}},
@@ -358,6 +267,12 @@ static const Builtin *find_builtin(const char *name) {
 
 bool is_builtin(const char *name) {
     return find_builtin(name) != NULL;
+}
+
+/* Specs are older than these ops, and a layer of theirs that calls its own name must go on calling itself. */
+bool builtin_can_be_wrapped(const char *name) {
+    static const char *const later_ops[] = {"grouped_linear", "route", "dispatch", "combine", NULL};
+    return is_builtin(name) && names_find(later_ops, name) == NONE;
 }
 
 void guess_builtins(Guess *guess) {

@@ -115,6 +115,7 @@ bool claim_tensor_name(Elaborator *e, const char *name, Loc loc);
 
 /* builtins.c */
 bool is_builtin(const char *name);
+bool builtin_can_be_wrapped(const char *name);
 Value call_builtin(Elaborator *e, const Expr *call);
 void guess_builtins(Guess *guess);
 

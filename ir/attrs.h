@@ -3,6 +3,7 @@
 #define FUSE8_IR_ATTRS_H
 
 #include "base/polynomial.h"
+#include "base/scaling.h"
 
 typedef enum Recipe {
     RECIPE_UNSET,
@@ -32,7 +33,7 @@ typedef struct Attrs {
     int32_t role;           /* TensorRole, of an input or output */
     int32_t fill;           /* Fill, of an input or param */
     int32_t frozen;         /* param */
-    int32_t index;          /* result */
+    int32_t index;          /* result; prepared */
     int32_t of;             /* the Op that this one applies or differentiates */
     int32_t zero_centered;  /* norms */
     int32_t inverse;        /* rope */
@@ -43,7 +44,13 @@ typedef struct Attrs {
     int32_t recipe, format; /* matmul: what the spec asks for */
     int32_t accumulate;
     int32_t parallel;
-    int32_t padded; /* matmul: PADDED_ bits. pad, transpose: the buffer is padded along both axes, with zeros */
+    int32_t padded;    /* matmul: PADDED_ bits. Others: the buffer is padded along both axes, with zeros */
+    int32_t multiple;  /* of a padded size */
+    int32_t few_rows;  /* matmul: it runs only for up to FEW_ROWS, as a generated kernel */
+    int32_t groups;    /* how many the rows are divided into: by the offsets operand, or without one evenly */
+    Blocking blocking; /* of a cast by blocks, and of its scales */
+    int32_t rule;      /* ScaleRule */
+    int32_t transposed;
     Extent start, size, inner;
     int32_t recomputed; /* a second copy of a node, which fusion leaves for its reader to take */
 } Attrs;

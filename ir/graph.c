@@ -8,7 +8,7 @@ const char *const phase_names[] = {"rows", "core", "finish", NULL};
 
 Graph *graph_create(Arena *arena, Diag *diag) {
     Graph *g = NEW(arena, Graph, 1);
-    *g = (Graph){arena, diag, sizes_create(arena), .cursor.stage = STAGE_FORWARD};
+    *g = (Graph){arena, diag, sizes_create(arena), NEW(arena, Prepared, 1), .cursor.stage = STAGE_FORWARD};
     PUSH(arena, g->nodes, (Node){OP_NONE});
     return g;
 }
@@ -104,8 +104,13 @@ int64_t node_bytes(const Graph *g, const Node *node) {
     return bytes;
 }
 
+Ref node_offsets(const Node *node) {
+    return node->attrs.groups && node->op != OP_RESULT ? node->operands[node->op == OP_MATMUL ? MATMUL_OFFSETS : 1] : 0;
+}
+
 bool node_completes_last(const Node *node) {
-    return node_class(node) == CLASS_COLUMN || node_class(node) == CLASS_LAYOUT;
+    return node_class(node) == CLASS_COLUMN || node_class(node) == CLASS_LAYOUT || node->attrs.transposed ||
+           blocking_rows(node->attrs.blocking) > 1;
 }
 
 Extent node_domain(const Graph *g, const Node *node) {
@@ -115,7 +120,8 @@ Extent node_domain(const Graph *g, const Node *node) {
 bool node_streams_operand(const Graph *g, const Node *node, int operand) {
     const Node *seen = node_at(g, node->operands[operand]);
     const Node *stored = node_at(g, graph_storage(g, node->operands[operand]));
-    if (op_info[node->op].whole_operands >> operand & 1 || node_completes_last(stored))
+    if (op_info[node->op].whole_operands >> operand & 1 || node_completes_last(stored) ||
+        (node_has_blocks(stored) && node->op != OP_MATMUL))
         return false;
     if (node->op == OP_MATMUL) {
         bool along_rows = operand == MATMUL_A || operand == MATMUL_A_SCALE;
@@ -123,6 +129,15 @@ bool node_streams_operand(const Graph *g, const Node *node, int operand) {
             return false;
     }
     return stored->rows == node_domain(g, node) && stored->rows == seen->rows && stored->columns == seen->columns;
+}
+
+Ref graph_result(const Graph *g, Ref ref, int index) {
+    for (Ref later = ref + 1; later < g->nodes.count; later++) {
+        const Node *node = node_at(g, later);
+        if (node->op == OP_RESULT && node->operands[0] == ref && node->attrs.index == index)
+            return later;
+    }
+    return 0;
 }
 
 const char *node_label(const Node *node) {

@@ -38,7 +38,9 @@ typedef struct Node {
     Stage stage;
     int32_t region; /* the kernel, counted from 1; 0 before fusion and for nodes that do no work */
     Phase phase;
-    Ref before; /* where graph_reorder puts a new node; 0 leaves it where it is */
+    int32_t part;     /* tells apart the independent pieces that share a GPU's launch */
+    int32_t identity; /* in the prepare stage: the same for the same value in every variant */
+    Ref before;       /* where graph_reorder puts a new node; 0 leaves it where it is */
 } Node;
 
 /* What a new node inherits. */
@@ -49,17 +51,24 @@ typedef struct Cursor {
     Ref before;
 } Cursor;
 
+/* The values of the prepare stage, over all variants of a plan. */
+typedef struct Prepared {
+    Map identities;
+    Indices buffers; /* by identity; NONE for a value that no variant keeps */
+} Prepared;
+
 typedef struct Graph {
     Arena *arena;
     Diag *diag;
     Sizes *sizes;
+    Prepared *prepared;
     VEC(Node) nodes;
     Cursor cursor;
     int region_count;
 } Graph;
 
 Graph *graph_create(Arena *arena, Diag *diag);
-Graph *graph_clone(const Graph *g); /* the two share their sizes */
+Graph *graph_clone(const Graph *g); /* the two share their sizes and prepared values */
 
 /* Valid until the next node is added. */
 static inline Node *node_at(const Graph *g, Ref ref) {
@@ -89,6 +98,14 @@ bool node_does_work(const Node *node);
 /* Whether it holds exactly one element, whatever the dims. */
 bool node_is_single(const Node *node);
 
+/* Whether it is the codes of a cast by blocks, or scales of blocks. Only a GEMM or a widen can read those. */
+static inline bool node_has_blocks(const Node *node) {
+    return node->attrs.blocking.block.depth != 0;
+}
+
+/* Its operand that says where each group starts; 0 if it has no groups, or even ones. */
+Ref node_offsets(const Node *node);
+
 /* Whether none of it is ready before its kernel has seen the last row. */
 bool node_completes_last(const Node *node);
 
@@ -100,6 +117,9 @@ Extent node_domain(const Graph *g, const Node *node);
 /* Whether row r of the node needs only row r of this operand as its producer makes it, so that a kernel can hand the
  * rows over one at a time. */
 bool node_streams_operand(const Graph *g, const Node *node, int operand);
+
+/* A further result of `ref`; 0 if nothing reads it. */
+Ref graph_result(const Graph *g, Ref ref, int index);
 
 const char *node_label(const Node *node);
 Phrase node_type_text(const Graph *g, const Node *node); /* "bf16[tokens, 256]" */

@@ -35,7 +35,9 @@ extern const OpInfo op_info[OP_COUNT];
 extern const char *const op_names[]; /* ends with NULL */
 
 /* Operand positions of the ops that have many. */
-enum { MATMUL_A, MATMUL_B, MATMUL_BIAS, MATMUL_A_SCALE, MATMUL_B_SCALE };
+enum { MATMUL_A, MATMUL_B, MATMUL_BIAS, MATMUL_A_SCALE, MATMUL_B_SCALE, MATMUL_OFFSETS };
+enum { ROUTED_X, ROUTED_PLACES, ROUTED_SOURCES, ROUTED_WEIGHTS }; /* dispatch and combine */
+enum { SORT_SOURCES = 1, SORT_COUNTS };                           /* results */
 enum { ATTEND_Q, ATTEND_K, ATTEND_V, ATTEND_OFFSETS, ATTEND_Y, ATTEND_LSE, ATTEND_DY };
 
 #endif

@@ -1,5 +1,4 @@
 /* Reference loops for the ops that do arithmetic within a row. */
-#include <float.h>
 #include <math.h>
 
 #include "ir/reference_ops.h"
@@ -89,37 +88,18 @@ void ref_gated_grad(Eval *e) {
     }
 }
 
-static bool is_usable_amax(double amax) {
-    return amax > 0 && isfinite(amax);
-}
-
-void ref_scale(Eval *e) {
-    FOR_ELEMENTS(e->out, r, c) {
-        double amax = *at(e->in[0], r, c);
-        *at(e->out, r, c) = is_usable_amax(amax) ? fmin(e->attrs->value / amax, FLT_MAX) : 1;
-    }
-}
-
-void ref_quantize(Eval *e) {
-    FOR_ELEMENTS(e->out, r, c)
-        *at(e->out, r, c) = dtype_round(DTYPE_F32, *at(e->in[0], r, c) * *at(e->in[1], r, c));
-}
-
-void ref_push_amax(Eval *e) {
-    double amax = *e->in[1].data;
-    FOR_COLUMNS(e->out, c)
-        e->out.data[c] = !is_usable_amax(amax) ? e->in[0].data[c] : c ? e->in[0].data[c - 1] : amax;
-}
-
-/* The result's shape says which elements meet. A NaN is the largest magnitude. */
+/* The result's shape says which elements meet. */
 void ref_reduce(Eval *e) {
-    bool sums = e->node->op == OP_ROW_SUM || e->node->op == OP_COLUMN_SUM;
-    FOR_ELEMENTS(e->in[0], r, c) {
-        double x = *at(e->in[0], r, c), *result = at(e->out, r, c);
-        if (sums)
-            *result += x;
-        else if (isnan(x) || fabs(x) > *result)
-            *result = fabs(x);
+    Op op = e->node->op;
+    bool by_rows = op == OP_ROW_SUM || op == OP_ROW_AMAX;
+    FOR_GROUPS(e, g) {
+        Rows rows = reference_group(e, e->in[0].rows, g);
+        for (int64_t r = rows.first; r < rows.end; r++)
+            FOR_COLUMNS(e->in[0], c) {
+                double x = *at(e->in[0], r, c),
+                       *result = op == OP_AMAX ? &e->out.data[g] : at(e->out, by_rows ? r : g, c);
+                *result = op == OP_ROW_SUM || op == OP_COLUMN_SUM ? *result + x : raised_amax(*result, x);
+            }
     }
 }
 

@@ -2,6 +2,8 @@
 #ifndef FUSE8_IR_REFERENCE_OPS_H
 #define FUSE8_IR_REFERENCE_OPS_H
 
+#include <math.h>
+
 #include "ir/reference.h"
 
 typedef struct Matrix {
@@ -30,6 +32,20 @@ static inline double *at(Matrix m, int64_t row, int64_t column) {
         FOR_COLUMNS(m, c)
 
 Matrix reference_matrix(const Eval *e, int64_t rows, int64_t columns);
+
+/* The rows of one group, among `rows` that the node divides. A node with no groups has one. */
+typedef struct Rows {
+    int64_t first, end;
+} Rows;
+
+Rows reference_group(const Eval *e, int64_t rows, int64_t group);
+
+/* A NaN is the largest magnitude. */
+static inline double raised_amax(double amax, double x) {
+    return isnan(x) || fabs(x) > amax ? fabs(x) : amax;
+}
+
+#define FOR_GROUPS(e, g) for (int64_t g = 0; (g) < max64((e)->attrs->groups, 1); (g)++)
 
 #define OP(id, spelling, class, required, most, whole, shape, reference, ...) void ref_##reference(Eval *e);
 #include "ir/ops.def"

@@ -4,28 +4,56 @@
 #include "ir/reference_ops.h"
 #include "ir/shapes.h"
 
-static double gemm_element(Matrix m, Layout layout, int64_t depth, int64_t outer, int64_t k) {
-    switch (layout) {
-    case LAYOUT_K_INNER: return *at(m, outer, k);
-    case LAYOUT_K_OUTER: return *at(m, k, outer);
-    default: return *at(m, outer / PANEL_WIDTH * depth + k, outer % PANEL_WIDTH);
-    }
+/* One operand of one group's product. */
+typedef struct Factor {
+    Matrix values, scales;
+    const Node *scale;
+    Layout layout;
+    int64_t first_line, first_k;
+    int64_t group, first_scale; /* of its lines, where each has one */
+} Factor;
+
+static Factor factor_of(const Eval *e, int side, int64_t group, int64_t first_line, int64_t first_k,
+                        int64_t first_scale) {
+    return (Factor){e->in[side],
+                    e->in[MATMUL_A_SCALE + side],
+                    node_at(e->reference->graph, e->node->operands[MATMUL_A_SCALE + side]),
+                    side == MATMUL_A ? e->attrs->a_layout : e->attrs->b_layout,
+                    first_line,
+                    first_k,
+                    group,
+                    first_scale};
 }
 
-static double scale_at(Matrix scale, int64_t index) {
-    return !scale.data ? 1 : scale.data[scale.rows * scale.columns == 1 ? 0 : index];
+static double decoded(const Factor *f, int64_t line, int64_t k) {
+    int64_t i = f->first_line + line, j = f->first_k + k;
+    double value = f->layout == LAYOUT_K_OUTER ? *at(f->values, j, i) : *at(f->values, i, j);
+    if (!f->scales.data)
+        return value;
+    if (node_has_blocks(f->scale))
+        return value * (f->scale->attrs.blocking.down ? *at(f->scales, j, i) : *at(f->scales, i, j));
+    return value * f->scales.data[scale_is_by_line(f->scale) ? f->first_scale + line : f->group];
 }
 
 void ref_matmul(Eval *e) {
-    int64_t depth = reference_size(e->reference, gemm_shape(e->reference->graph, e->node).k);
+    GemmShape shape = gemm_shape(e->reference->graph, e->node);
+    int64_t m = reference_size(e->reference, shape.m), n = e->out.columns, k = reference_size(e->reference, shape.k);
+    GemmRole role = e->attrs->gemm;
     Matrix bias = e->in[MATMUL_BIAS];
-    FOR_ELEMENTS(e->out, r, c) {
-        double sum = 0;
-        for (int64_t k = 0; k < depth; k++)
-            sum += gemm_element(e->in[MATMUL_A], e->attrs->a_layout, depth, r, k) *
-                   gemm_element(e->in[MATMUL_B], e->attrs->b_layout, depth, c, k);
-        *at(e->out, r, c) = sum * scale_at(e->in[MATMUL_A_SCALE], r) * scale_at(e->in[MATMUL_B_SCALE], c) +
-                            (bias.data ? bias.data[c] : 0);
+    FOR_GROUPS(e, g) {
+        Rows tokens = reference_group(e, role == GEMM_WGRAD ? k : m, g);
+        Rows rows = role == GEMM_WGRAD ? (Rows){g * m, (g + 1) * m} : tokens,
+             terms = role == GEMM_WGRAD ? tokens : (Rows){0, k};
+        Factor a = factor_of(e, MATMUL_A, g, role == GEMM_WGRAD ? 0 : rows.first, terms.first, rows.first);
+        Factor b =
+            factor_of(e, MATMUL_B, g, role == GEMM_FPROP ? g * n : 0, role == GEMM_DGRAD ? g * k : terms.first, g * n);
+        for (int64_t r = rows.first; r < rows.end; r++)
+            FOR_COLUMNS(e->out, c) {
+                double sum = 0;
+                for (int64_t term = 0; term < terms.end - terms.first; term++)
+                    sum += decoded(&a, r - rows.first, term) * decoded(&b, c, term);
+                *at(e->out, r, c) = sum + (bias.data ? *at(bias, g, c) : 0);
+            }
     }
 }
 

@@ -8,11 +8,23 @@
  * position in the words of the language. */
 MUST_USE bool infer_shape(const Graph *g, Node *node);
 
-/* The sizes of a matmul, whatever the layouts of its operands. */
+/* The sizes of a matmul, whatever the layouts of its operands. With groups, the tokens are those of all, and the other
+ * two sizes those of one. */
 typedef struct GemmShape {
     Extent m, n, k;
 } GemmShape;
 
 GemmShape gemm_shape(const Graph *g, const Node *matmul);
+
+/* Whether a matmul's scale has a number for each line of its operand, and not one for each group, or blocks. */
+static inline bool scale_is_by_line(const Node *scale) {
+    return scale->shape.rank > 1 && !node_has_blocks(scale) && !node_is_single(scale);
+}
+
+/* A sum takes one scale at a time, because their product can underflow where the result does not. The activation's
+ * comes last: it is the one that an outlier makes large enough to overflow on the way. */
+static inline int scaled_side(GemmRole role, int turn) {
+    return turn == (role == GEMM_WGRAD) ? MATMUL_B : MATMUL_A;
+}
 
 #endif

@@ -2,7 +2,9 @@
 #ifndef FUSE8_IR_TARGET_H
 #define FUSE8_IR_TARGET_H
 
-#include "base/terms.h"
+#include "ir/graph.h"
+
+enum { TAKES_LINE_SCALES = 1, TAKES_LARGE_BLOCKS = 2, TAKES_MX_BLOCKS = 4 };
 
 typedef struct Target {
     const char *name;
@@ -10,12 +12,17 @@ typedef struct Target {
     int streams;         /* how many kernels can run side by side */
     Layout fp8_a, fp8_b; /* how its GEMM wants FP8 operands; wider ones may lie either way */
     bool has_fp8_gemm;
-    bool has_row_scales; /* whether that GEMM takes a scale for each row of its operands */
-    bool packs_weights;  /* whether its GEMM reads LAYOUT_PANELS */
+    bool has_fp8_mma;     /* whether a generated kernel multiplies FP8 at FP8's speed */
+    unsigned scale_modes; /* what its GEMM takes beside a scale for each tensor */
+    bool packs_weights;   /* whether its GEMM reads LAYOUT_PANELS */
 
-    /* Its GEMMs come from a library, so they take no prologue or epilogue, and a launch is dear enough that
+    /* Most of its GEMMs come from a library, so they take no prologue or epilogue, and a launch is dear enough that
      * independent work is worth gathering into one. */
     bool has_library_gemm;
 } Target;
+
+static inline bool runs_in_library(const Target *target, const Node *node) {
+    return target->has_library_gemm && node->op == OP_MATMUL && !node->attrs.groups && !node->attrs.few_rows;
+}
 
 #endif

@@ -3,9 +3,11 @@
  * whatever is chosen. */
 #include "passes/passes.h"
 
-static const char *reason_for_precise(const PassContext *cx, const Node *gemm) {
+static const char *reason_for_precise(const Graph *g, const PassContext *cx, const Node *gemm) {
     if (gemm->attrs.gemm != GEMM_FPROP)
         return "it computes a gradient";
+    if (node_at(g, gemm->operands[MATMUL_A_SCALE])->attrs.blocking.block.depth == LARGE_BLOCK)
+        return "the sum of each block of 128 is scaled in FP32";
     if (gemm->attrs.accumulate)
         return gemm->attrs.accumulate == ACCUMULATE_PRECISE ? "the spec asks for that" : NULL;
     return cx->fast_accumulation ? NULL : "fast accumulation is turned off";
@@ -17,7 +19,7 @@ void pass_accumulate(Graph *g, PassContext *cx) {
         if (node->op != OP_MATMUL)
             continue;
         bool is_fp8 = dtype_is_fp8(node_at(g, node->operands[MATMUL_A])->dtype);
-        const char *reason = reason_for_precise(cx, node), *role = gemm_role_names[node->attrs.gemm];
+        const char *reason = reason_for_precise(g, cx, node), *role = gemm_role_names[node->attrs.gemm];
         node->attrs.accumulate = is_fp8 && !reason ? ACCUMULATE_FAST : ACCUMULATE_PRECISE;
         if (is_fp8 && reason)
             remark_missed(&cx->remarks, node->loc, "%s accumulates precisely: %s", role, reason);

@@ -37,15 +37,31 @@ static bool is_ready_at_start(const Partition *p, const Node *node, const Group 
     return true;
 }
 
+/* On a GPU, the parts of a launch need not have the same rows, so the histories of experts count too. */
+static bool *find_small_work(const Partition *p) {
+    const Graph *g = p->g;
+    bool *small = NEW(g->arena, bool, g->nodes.count), *on_state = NEW(g->arena, bool, g->nodes.count);
+    for (Ref ref = 1; ref < g->nodes.count; ref++) {
+        const Node *node = node_at(g, ref);
+        on_state[ref] = node->op == OP_STATE;
+        for (int i = 0; i < MAX_OPERANDS && node->op != OP_SPREAD && node->op != OP_QUANTIZE; i++)
+            on_state[ref] |= on_state[node->operands[i]] && node_class(node) < CLASS_CONTRACTION;
+        small[ref] = works_by_rows(p->group_of[ref]) && !node->attrs.groups && !node_has_blocks(node) &&
+                     (p->group_of[ref]->rows == EXTENT_ONE || (on_state[ref] && p->target->architecture));
+    }
+    return small;
+}
+
 /* One-row work that waits for nothing, such as every delayed scale, opens its stage as one kernel. */
 static void gather_heads(Partition *p) {
     Group *heads[STAGE_COUNT] = {0};
+    const bool *small = find_small_work(p);
     Ref stage_start = 1;
     for (Ref ref = 1; ref < p->g->nodes.count; ref++) {
         const Node *node = node_at(p->g, ref);
         Group *group = p->group_of[ref], **head = &heads[node->stage];
         stage_start = node->stage == node_at(p->g, stage_start)->stage ? stage_start : ref;
-        if (!works_by_rows(group) || group->rows != EXTENT_ONE || !is_ready_at_start(p, node, *head))
+        if (!small[ref] || !is_ready_at_start(p, node, *head))
             continue;
         if (*head) {
             partition_merge(p, *head, group, PHASE_ROWS);
@@ -60,10 +76,12 @@ static bool is_head(const Group *group) {
     return group->position % 2;
 }
 
-/* A library's GEMM can do no more than write straight to the caller's buffer, and only at its true size. */
+/* A library's GEMM can do no more than write straight to the caller's buffer, and only at its true size. A generated
+ * one has its sums spread over the threads. */
 static bool takes_epilogue(const Partition *p, const Group *gemm, const Node *node) {
-    if (!p->target->has_library_gemm)
-        return gemm->members.count < MAX_GROUP_SIZE;
+    if (!runs_in_library(p->target, node_at(p->g, gemm->core)))
+        return gemm->members.count < MAX_GROUP_SIZE &&
+               (!p->target->architecture || node_class(node) == CLASS_POINTWISE);
     return node->op == OP_OUTPUT && p->users[gemm->core].count == 1 &&
            !(node_at(p->g, gemm->core)->attrs.padded & (PADDED_M | PADDED_N));
 }
@@ -71,13 +89,14 @@ static bool takes_epilogue(const Partition *p, const Group *gemm, const Node *no
 /* A GEMM finishes its result tile by tile, so its epilogue can hold only what needs no whole row. */
 static bool try_epilogue(Partition *p, Ref ref) {
     const Node *node = node_at(p->g, ref);
-    if (node_class(node) == CLASS_ROW)
+    if (node_class(node) == CLASS_ROW || node->op == OP_RESULT || node->op == OP_LAY_SCALES)
         return false;
     Extent columns = node_class(node) == CLASS_POINTWISE ? node->columns : node_at(p->g, node->operands[0])->columns;
     for (int i = 0; i < MAX_OPERANDS; i++) {
         Group *gemm = streaming_producer(p, node, i), *own = p->group_of[ref];
         if (is_gemm(p->g, gemm) && node_at(p->g, gemm->core)->columns == columns && takes_epilogue(p, gemm, node) &&
-            partition_streams(p, gemm, PHASE_CORE, own) && partition_can_hoist(p, gemm, own)) {
+            partition_bands_agree(gemm, own) && partition_streams(p, gemm, PHASE_CORE, own) &&
+            partition_can_hoist(p, gemm, own)) {
             partition_merge(p, gemm, own, PHASE_CORE);
             return true;
         }
@@ -88,7 +107,7 @@ static bool try_epilogue(Partition *p, Ref ref) {
 /* Where `earlier` and `later` can run as one; NONE if what stands between them keeps them apart. */
 static int64_t meeting_point(const Partition *p, const Group *earlier, const Group *later) {
     if (is_head(earlier) || earlier->stage != later->stage || earlier->rows != later->rows ||
-        !partition_streams(p, earlier, PHASE_ROWS, later))
+        !partition_bands_agree(earlier, later) || !partition_streams(p, earlier, PHASE_ROWS, later))
         return NONE;
     if (partition_can_hoist(p, earlier, later))
         return earlier->position;
@@ -126,12 +145,30 @@ static void fuse_rows_and_epilogues(Partition *p) {
     }
 }
 
+/* On a GPU every block computes the whole prologue for itself. So there it can hold nothing that needs all rows, and
+ * the epilogue cannot read what it stores. */
+static bool takes_prologue(const Partition *p, const Group *gemm, const Group *rows) {
+    if (!p->target->architecture)
+        return true;
+    for (int m = 0; m < rows->members.count; m++)
+        if (node_completes_last(node_at(p->g, rows->members.items[m])))
+            return false;
+    for (int m = 0; m < gemm->members.count; m++) {
+        const Node *node = node_at(p->g, gemm->members.items[m]);
+        for (int i = 0; i < MAX_OPERANDS; i++)
+            if (partition_producer(p, node, i) == rows &&
+                !(node->op == OP_MATMUL && (i == MATMUL_A || i == MATMUL_A_SCALE)))
+                return false;
+    }
+    return node_at(p->g, gemm->core)->attrs.few_rows;
+}
+
 static void fuse_prologues(Partition *p) {
     for (Ref ref = 1; ref < p->g->nodes.count; ref++) {
         const Node *node = node_at(p->g, ref);
         Group *gemm = p->group_of[ref];
         Group *rows = node_class(node) == CLASS_CONTRACTION ? streaming_producer(p, node, MATMUL_A) : NULL;
-        int64_t position = works_by_rows(rows) ? meeting_point(p, rows, gemm) : NONE;
+        int64_t position = works_by_rows(rows) && takes_prologue(p, gemm, rows) ? meeting_point(p, rows, gemm) : NONE;
         if (position != NONE) {
             partition_merge(p, gemm, rows, PHASE_ROWS);
             gemm->position = position;
@@ -150,11 +187,24 @@ static Group *last_producer(const Partition *p, const Group *group) {
     return last;
 }
 
+/* The finish has one row and no groups, also in what it sees of a reduction. */
+static bool can_finish(const Partition *p, const Group *group) {
+    for (int m = 0; m < group->members.count; m++) {
+        const Node *node = node_at(p->g, group->members.items[m]);
+        for (int i = 0; i < MAX_OPERANDS; i++) {
+            const Node *from = node_at(p->g, graph_storage(p->g, node->operands[i]));
+            if (node_class(from) == CLASS_COLUMN && from->rows != EXTENT_ONE)
+                return false;
+        }
+    }
+    return works_by_rows(group) && group->rows == EXTENT_ONE && !group->banding.groups && !is_head(group);
+}
+
 /* One-row work on the result of a reduction, such as a scale from an amax, closes the kernel that reduces. */
 static void fuse_finishes(Partition *p) {
     for (Ref ref = 1; ref < p->g->nodes.count; ref++) {
         Group *group = p->group_of[ref];
-        if (!works_by_rows(group) || group->rows != EXTENT_ONE || group->members.items[0] != ref)
+        if (!group || group->members.items[0] != ref || !can_finish(p, group))
             continue;
         bool has_finish = node_at(p->g, group->members.items[group->members.count - 1])->phase == PHASE_FINISH;
         Group *last = has_finish ? NULL : last_producer(p, group);
@@ -211,8 +261,7 @@ void pass_fuse(Graph *g, PassContext *cx) {
     if (cx->fuse) {
         gather_heads(&p);
         fuse_rows_and_epilogues(&p);
-        if (!cx->target->has_library_gemm)
-            fuse_prologues(&p);
+        fuse_prologues(&p);
         fuse_finishes(&p);
         if (cx->target->has_library_gemm)
             gather_weight_work(&p);

@@ -22,12 +22,16 @@ static Phrase reason_apart(const Partition *p, const Node *from, const Node *nod
     const Node *core = node_at(g, partition_producer(p, node, operand)->core), *latest = latest_operand(g, node);
     if (node_class(node) > CLASS_CONTRACTION || node_class(core) > CLASS_CONTRACTION)
         return phrase("%s has a kernel of its own", node_label(node_class(core) > CLASS_CONTRACTION ? core : node));
-    if (p->target->has_library_gemm && (core->op || node->op == OP_MATMUL))
+    if (runs_in_library(p->target, core) || runs_in_library(p->target, node))
         return phrase("the GEMM is a library's kernel");
     if (node_completes_last(from))
         return phrase("%s is complete only after its last row", node_label(from));
     if (!node_streams_operand(g, node, operand))
         return phrase(node->op == OP_MATMUL ? "each row of the GEMM reads all of it" : "their rows do not line up");
+    if (!partition_bands_agree(partition_producer(p, node, operand), p->group_of[node - node_at(g, 0)]))
+        return phrase("they divide the rows differently");
+    if (p->target->architecture && node->op == OP_MATMUL && node->attrs.groups)
+        return phrase("each block of the GEMM would compute it again");
     if (from->phase == PHASE_CORE && (node_class(node) == CLASS_ROW || node->op == OP_MATMUL))
         return phrase("it needs whole rows, and a GEMM finishes its result in tiles");
     if (latest->phase == PHASE_FINISH)

@@ -127,6 +127,7 @@ static void gradient_cross_entropy(Pullback *p) {
 
 static void give_gemm(Pullback *p, int index, GemmRole role, Layout dy_layout, Ref other) {
     Node gemm = {OP_MATMUL, .operands = {p->dy, other}, .attrs = p->node.attrs, .name = p->node.name};
+    gemm.operands[MATMUL_OFFSETS] = operand(p, MATMUL_OFFSETS);
     gemm.attrs.gemm = role;
     gemm.attrs.a_layout = dy_layout;
     gemm.attrs.b_layout = LAYOUT_K_OUTER;
@@ -140,8 +141,35 @@ static void gradient_matmul(Pullback *p) {
     if (p->wanted[MATMUL_B])
         give_gemm(p, MATMUL_B, GEMM_WGRAD, LAYOUT_K_OUTER, operand(p, MATMUL_A));
     p->g->cursor.label = "bias_grad";
-    if (p->wanted[MATMUL_BIAS])
+    if (p->wanted[MATMUL_BIAS] && p->node.attrs.groups)
+        give_node(p, MATMUL_BIAS,
+                  (Node){OP_COLUMN_SUM, .operands = {p->dy, operand(p, MATMUL_OFFSETS)},
+                         .attrs.groups = p->node.attrs.groups});
+    else if (p->wanted[MATMUL_BIAS])
         give(p, MATMUL_BIAS, p->dy);
+}
+
+static void gradient_take(Pullback *p) {
+    Extent columns = node_at(p->g, operand(p, 0))->columns;
+    give_node(p, 0, (Node){OP_TAKE_GRAD, .operands = {p->dy, operand(p, 1)}, .attrs.size = columns});
+}
+
+static void give_routed(Pullback *p, Op op) {
+    give_node(p, ROUTED_X,
+              (Node){op, .operands = {p->dy, operand(p, ROUTED_PLACES), operand(p, ROUTED_SOURCES),
+                                      operand(p, ROUTED_WEIGHTS)}});
+}
+
+static void gradient_dispatch(Pullback *p) {
+    give_routed(p, OP_COMBINE);
+}
+
+static void gradient_combine(Pullback *p) {
+    if (p->wanted[ROUTED_WEIGHTS])
+        give_node(p, ROUTED_WEIGHTS,
+                  (Node){OP_COMBINE_GRAD, .operands = {operand(p, ROUTED_X), operand(p, ROUTED_PLACES), p->dy}});
+    if (p->wanted[ROUTED_X])
+        give_routed(p, OP_DISPATCH);
 }
 
 static void gradient_attention(Pullback *p) {

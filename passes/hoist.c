@@ -1,23 +1,25 @@
 /* Moves what depends only on fixed weights to the prepare stage, which runs when they change and not in every step.
- * For inference all weights are fixed, and so is the FP8 state; for training, only frozen weights are. No bit changes.
+ * For inference all weights are fixed, and so is the FP8 state; for training, only frozen weights are, unless
+ * the options say that the caller tells of each change. No bit changes.
  */
 #include "passes/passes.h"
 
 static bool is_fixed(const Graph *g, const PassContext *cx, const Node *node) {
     switch (node->op) {
-    case OP_PARAM: return !cx->train || node->attrs.frozen;
-    case OP_STATE: return !cx->train;
+    case OP_PARAM: return !cx->train || node->attrs.frozen || cx->zero_redundancy;
+    case OP_STATE: return !cx->train || node->attrs.frozen;
     case OP_SIZE: return extent_is_constant(g->sizes, node->attrs.size);
     case OP_INPUT:
     case OP_OUTPUT:
-    case OP_BROADCAST: /* cheaper to redo than to keep */
-    case OP_REPEAT_ROWS: return false;
+    case OP_REPEAT_ROWS: return false; /* cheaper to redo than to keep, as is a wide broadcast */
     default: break;
     }
+    if (node->op == OP_BROADCAST && node->columns != EXTENT_ONE)
+        return false;
     for (int i = 0; i < MAX_OPERANDS; i++)
         if (node->operands[i] && node_at(g, node->operands[i])->stage != STAGE_PREPARE)
             return false;
-    return shape_is_constant(g->sizes, &node->shape);
+    return shape_is_constant(g->sizes, &node->shape) && extent_is_constant(g->sizes, node->attrs.size);
 }
 
 void pass_hoist(Graph *g, PassContext *cx) {
@@ -25,7 +27,8 @@ void pass_hoist(Graph *g, PassContext *cx) {
         Node *node = node_at(g, ref);
         if (node->stage == STAGE_FORWARD && is_fixed(g, cx, node))
             node->stage = STAGE_PREPARE;
-        if (node->op != OP_QUANTIZE || node_at(g, graph_storage(g, node->operands[0]))->op != OP_PARAM)
+        bool casts = node->op == OP_QUANTIZE || node->op == OP_QUANTIZE_BLOCKS;
+        if (!casts || node_at(g, graph_storage(g, node->operands[0]))->op != OP_PARAM)
             continue;
         if (node->stage == STAGE_PREPARE)
             remark_applied(&cx->remarks, node->loc, "the weight is cast once, ahead of the steps");

@@ -3,8 +3,10 @@
  *     %y = matmul(%dy8, %x8) a_layout=k_outer    =>    %t = transpose(%dy8)
  *                                                      %y = matmul(%t, %x8) a_layout=k_inner
  *
- * A new transpose stands right after the cast that feeds it, where fusion makes one kernel of the two. */
-#include "passes/passes.h"
+ * A new transpose stands right after the cast that feeds it, where fusion makes one kernel of the two. A cast by
+ * blocks, which at this point has no other reader, transposes by itself. */
+#include "ir/shapes.h"
+#include "passes/recipes.h"
 
 static Layout flipped(Layout layout) {
     return layout == LAYOUT_K_INNER ? LAYOUT_K_OUTER : LAYOUT_K_INNER;
@@ -16,10 +18,18 @@ static void set_operand(Graph *g, Ref gemm, int side, Ref operand, Layout layout
     *(side == MATMUL_A ? &node->attrs.a_layout : &node->attrs.b_layout) = layout;
 }
 
-static Ref relaid(Graph *g, Ref gemm, Ref operand, Op op) {
-    const Node *from = node_at(g, operand);
-    g->cursor = (Cursor){node_at(g, gemm)->loc, NULL, from->stage, operand + 1};
-    return graph_add(g, (Node){op, from->dtype, {operand}});
+static Ref relaid(Graph *g, Ref gemm, int side, Op op) {
+    Operand operand = matmul_operand(node_at(g, gemm), side);
+    Node *from = node_at(g, operand.tensor);
+    if (op == OP_TRANSPOSE && from->op == OP_QUANTIZE_BLOCKS) {
+        Node *scales = node_at(g, node_at(g, gemm)->operands[MATMUL_A_SCALE + side]);
+        from->attrs.transposed = scales->attrs.transposed = true;
+        from->attrs.groups = scales->attrs.groups = operand.groups;
+        from->operands[1] = operand.offsets;
+        return infer_shape(g, from) ? operand.tensor : 0;
+    }
+    g->cursor = (Cursor){node_at(g, gemm)->loc, NULL, from->stage, max64(operand.tensor, operand.offsets) + 1};
+    return graph_add(g, (Node){op, from->dtype, {operand.tensor, operand.offsets}, .attrs.groups = operand.groups});
 }
 
 static void lay_out(Graph *g, PassContext *cx, Ref gemm, int side) {
@@ -29,16 +39,17 @@ static void lay_out(Graph *g, PassContext *cx, Ref gemm, int side) {
     bool is_fixed_weight = side == MATMUL_B && operand.stage == STAGE_PREPARE && layout == LAYOUT_K_INNER;
 
     if (is_fixed_weight && cx->target->packs_weights) {
-        set_operand(g, gemm, side, relaid(g, gemm, node.operands[side], OP_PACK), LAYOUT_PANELS);
-        node_at(g, gemm)->attrs.size = operand.rows;
+        set_operand(g, gemm, side, relaid(g, gemm, side, OP_PACK), LAYOUT_PANELS);
         remark_applied(&cx->remarks, node.loc, "the weight is packed once, into panels of %d", PANEL_WIDTH);
-    } else if (operand.op == OP_TRANSPOSE && !dtype_is_fp8(operand.dtype)) {
+    } else if (operand.op == OP_TRANSPOSE && !dtype_is_fp8(operand.dtype) && !node.attrs.groups) {
         set_operand(g, gemm, side, operand.operands[0], flipped(layout));
         remark_applied(&cx->remarks, node.loc, "%s reads its %s operand in place, with no transpose", role, which);
-    } else if (dtype_is_fp8(operand.dtype) && cx->target->has_fp8_gemm &&
+    } else if (dtype_is_fp8(operand.dtype) &&
+               !(runs_in_library(cx->target, &node) && reason_to_widen(g, cx->target, &node)) &&
                layout != (side == MATMUL_A ? cx->target->fp8_a : cx->target->fp8_b)) {
-        set_operand(g, gemm, side, relaid(g, gemm, node.operands[side], OP_TRANSPOSE), flipped(layout));
-        remark_applied(&cx->remarks, node.loc, "%s gets a transposed FP8 copy of its %s operand", role, which);
+        set_operand(g, gemm, side, relaid(g, gemm, side, OP_TRANSPOSE), flipped(layout));
+        remark_applied(&cx->remarks, node.loc, "%s gets a transposed FP8 copy of its %s operand%s", role, which,
+                       node.attrs.groups ? ", with each group padded" : "");
     }
 }
 

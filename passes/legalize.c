@@ -7,10 +7,12 @@
  *
  * A size that depends on a dim is run at its bucket, so that one graph serves many sizes. Extra rows of an operand only
  * give extra rows of the result, which nothing reads; along k the padding must be zeros. Only the order of roundings
- * in FP32 changes. */
+ * in FP32 changes.
+ *
+ * A matmul with groups, or with few rows, becomes a generated kernel, which takes any operands. */
 #include "ir/build.h"
 #include "ir/shapes.h"
-#include "passes/passes.h"
+#include "passes/recipes.h"
 
 typedef struct Rewrite {
     Graph *g;
@@ -19,6 +21,7 @@ typedef struct Rewrite {
     Node gemm;           /* the library's, as it takes shape */
     Ref bias, scales[2]; /* what is left to do after it */
     const char *role;
+    int first_side; /* the second alone, where only the weight is made as the library would want it */
 } Rewrite;
 
 static const Node *operand(const Rewrite *r, int side) {
@@ -31,14 +34,15 @@ static bool is_fp8(const Rewrite *r) {
 
 /* Right after its operand it fuses with what makes that. Right before the GEMM it adds nothing to what is saved. */
 static void wrap_operand(Rewrite *r, int side, Node wrapper, bool beside_producer) {
-    Ref from = wrapper.operands[0];
+    Ref last = (Ref)max64(wrapper.operands[0], wrapper.operands[1]);
     graph_cursor_at(r->g, r->ref);
     r->g->cursor.label = NULL;
-    const Node *source = node_at(r->g, from);
-    if (source->stage == STAGE_PREPARE ||
-        (beside_producer && node_does_work(node_at(r->g, graph_storage(r->g, from))))) {
+    const Node *source = node_at(r->g, last);
+    bool can_keep = !r->cx->zero_redundancy || wrapper.op != OP_WIDEN;
+    if (source->stage == STAGE_PREPARE ? can_keep
+                                       : beside_producer && node_does_work(node_at(r->g, graph_storage(r->g, last)))) {
         r->g->cursor.stage = source->stage;
-        r->g->cursor.before = source->before ? source->before : from + 1;
+        r->g->cursor.before = source->before ? source->before : last + 1;
     }
     r->gemm.operands[side] = graph_add(r->g, wrapper);
 }
@@ -56,17 +60,58 @@ static void report_fallback(Rewrite *r, const char *what) {
         diag_error_at(r->g->diag, r->gemm.loc, "%s %s; --strict forbids that", r->cx->target->name, what);
 }
 
+static bool has_blocks(const Rewrite *r) {
+    return node_has_blocks(operand(r, MATMUL_B_SCALE));
+}
+
+/* A power of two times a code fits BF16. Any other scale of a block costs one more rounding. */
+static void widen_operands(Rewrite *r, const char *reason) {
+    const Node *scale = operand(r, MATMUL_B_SCALE);
+    bool by_blocks = has_blocks(r), exact = scale->op != OP_LAY_SCALES || scale->dtype == DTYPE_E8M0;
+    report_fallback(r, phrase("%s, so the codes are %swidened%s to BF16, and run at its speed", reason,
+                              by_blocks ? "scaled and " : "", exact ? ", exactly," : "")
+                           .text);
+    defer_scales(r);
+    for (int side = MATMUL_A; side <= MATMUL_B; side++) {
+        wrap_operand(r, side, (Node){OP_WIDEN, DTYPE_BF16, {r->gemm.operands[side], by_blocks ? r->scales[side] : 0}},
+                     false);
+        r->scales[side] = by_blocks ? 0 : r->scales[side];
+    }
+    r->gemm.attrs.accumulate = ACCUMULATE_PRECISE;
+}
+
+/* Until the next cse, each cast and each table of scales has this one reader, so it can be told how to write. */
+static void lay_out_scales(Rewrite *r) {
+    bool as_mx = r->cx->target->scale_modes & TAKES_MX_BLOCKS;
+    if (as_mx && operand(r, MATMUL_B_SCALE)->attrs.blocking.block.depth != MX_BLOCK && r->first_side == MATMUL_A)
+        report_fallback(r,
+                        "has no GEMM with scales for blocks of 128, so each is repeated, exactly, as four MX scales");
+    for (int side = r->first_side; side <= MATMUL_B; side++) {
+        Node *codes = node_at(r->g, r->gemm.operands[side]),
+             *scales = node_at(r->g, r->gemm.operands[MATMUL_A_SCALE + side]);
+        scales->dtype = as_mx ? DTYPE_E8M0 : DTYPE_F32;
+        scales->attrs.blocking.layout = as_mx                                    ? SCALES_SWIZZLED
+                                        : scales->attrs.blocking.block.lines > 1 ? SCALES_BY_TILE
+                                                                                 : SCALES_BY_LINE;
+        scales->attrs.padded = true;
+        scales->attrs.multiple = LARGE_BLOCK;
+        if (node_has_blocks(codes)) {
+            codes->attrs = scales->attrs;
+            codes->attrs.index = 0;
+        }
+    }
+}
+
 static void choose_types(Rewrite *r) {
     const Target *target = r->cx->target;
     bool mixed = !is_fp8(r) && operand(r, MATMUL_A)->dtype != operand(r, MATMUL_B)->dtype;
-    if (is_fp8(r) && !target->has_fp8_gemm) {
-        report_fallback(r, "has no FP8 GEMM, so the codes are widened, exactly, to BF16, and run at its speed");
-        for (int side = MATMUL_A; side <= MATMUL_B; side++)
-            wrap_operand(r, side, (Node){OP_WIDEN, DTYPE_BF16, {r->gemm.operands[side]}}, false);
-        defer_scales(r);
-        r->gemm.attrs.accumulate = ACCUMULATE_PRECISE;
-    } else if (is_fp8(r) && !target->has_row_scales &&
-               !(node_is_single(operand(r, MATMUL_A_SCALE)) && node_is_single(operand(r, MATMUL_B_SCALE)))) {
+    const char *reason = is_fp8(r) ? reason_to_widen(r->g, target, &r->gemm) : NULL;
+    if (reason) {
+        widen_operands(r, reason);
+    } else if (has_blocks(r)) {
+        lay_out_scales(r);
+    } else if (!(target->scale_modes & TAKES_LINE_SCALES) &&
+               (scale_is_by_line(operand(r, MATMUL_A_SCALE)) || scale_is_by_line(operand(r, MATMUL_B_SCALE)))) {
         report_fallback(r, "has no FP8 GEMM with a scale for each row, so the next kernel scales its FP32 sums");
         defer_scales(r);
     }
@@ -90,14 +135,16 @@ static bool has_spare_rows(const Rewrite *r, int side) {
 
 static void pad_operands(Rewrite *r) {
     GemmShape shape = gemm_shape(r->g, &r->gemm);
-    int multiple = is_fp8(r) ? PAD_MULTIPLE : 1;
-    int padded = (needs_padding(r, shape.m, 1) ? PADDED_M : 0) | (needs_padding(r, shape.n, multiple) ? PADDED_N : 0) |
-                 (needs_padding(r, shape.k, multiple) ? PADDED_K : 0);
-    for (int side = MATMUL_A; side <= MATMUL_B; side++) {
-        if (!(padded & PADDED_K) && (!(padded & (side == MATMUL_A ? PADDED_M : PADDED_N)) || has_spare_rows(r, side)))
-            continue;
+    int multiple = has_blocks(r) ? LARGE_BLOCK : PAD_MULTIPLE, needed = is_fp8(r) ? multiple : 1;
+    int padded = (needs_padding(r, shape.m, has_blocks(r) ? needed : 1) ? PADDED_M : 0) |
+                 (needs_padding(r, shape.n, needed) ? PADDED_N : 0) |
+                 (needs_padding(r, shape.k, needed) ? PADDED_K : 0);
+    for (int side = r->first_side; side <= MATMUL_B; side++) {
         const Node *from = operand(r, side);
-        Node wrapper = {OP_PAD, from->dtype, {r->gemm.operands[side]}, .attrs.padded = true};
+        bool has_its_lines = !(padded & (side == MATMUL_A ? PADDED_M : PADDED_N)) || has_spare_rows(r, side);
+        if (node_has_blocks(from) || (!(padded & PADDED_K) && has_its_lines))
+            continue;
+        Node wrapper = {OP_PAD, from->dtype, {r->gemm.operands[side]}, .attrs = {.padded = true, .multiple = multiple}};
         if (from->op == OP_TRANSPOSE) {
             wrapper.op = OP_TRANSPOSE;
             wrapper.operands[0] = from->operands[0];
@@ -107,6 +154,7 @@ static void pad_operands(Rewrite *r) {
                        side == MATMUL_A ? "first" : "second");
     }
     r->gemm.attrs.padded = padded;
+    r->gemm.attrs.multiple = multiple;
 }
 
 /* The library adds a bias only in the result's own type, and in FP8 only if that has 16 bits. */
@@ -144,8 +192,8 @@ static void legalize(Graph *g, PassContext *cx, Ref ref) {
     if (r.gemm.attrs.padded & PADDED_N)
         y = build_unary(g, OP_UNPAD, r.gemm.dtype, y);
     g->cursor.label = "scale";
-    for (int last = false; last <= true && r.scales[0]; last++)
-        y = apply_scale(&r, y, last == (old.attrs.gemm == GEMM_WGRAD) ? MATMUL_B : MATMUL_A);
+    for (int turn = 0; turn < 2 && r.scales[0]; turn++)
+        y = apply_scale(&r, y, scaled_side(old.attrs.gemm, turn));
     g->cursor.label = "bias";
     if (r.bias)
         y = build_binary(g, OP_ADD, old.dtype, y, r.bias);
@@ -154,11 +202,53 @@ static void legalize(Graph *g, PassContext *cx, Ref ref) {
     *node_at(g, ref) = (Node){OP_RESHAPE, old.dtype, {y}, old.shape, .loc = old.loc, old.rows, old.columns, old.stage};
 }
 
+static bool has_few_rows(const Graph *g, const PassContext *cx, const Node *gemm) {
+    DType a = node_at(g, gemm->operands[MATMUL_A])->dtype, b = node_at(g, gemm->operands[MATMUL_B])->dtype;
+    bool fits_tensor_cores = dtype_is_fp8(a) || (a == b && a != DTYPE_F32);
+    return !cx->train && fits_tensor_cores && gemm->attrs.a_layout == LAYOUT_K_INNER &&
+           gemm->attrs.b_layout == LAYOUT_K_INNER &&
+           (gemm->rows == cx->few_rows || extent_bound(g->sizes, gemm->rows) <= FEW_ROWS);
+}
+
+/* The weight is laid out as for the library, so that it is the one that the plan's other variants have prepared. */
+static void generate_for_few_rows(Graph *g, PassContext *cx, Ref ref) {
+    Rewrite r = {g, cx, ref, *node_at(g, ref), .role = gemm_role_names[GEMM_FPROP], .first_side = MATMUL_B};
+    if (is_fp8(&r) && !reason_to_widen(g, cx->target, &r.gemm) && operand(&r, MATMUL_B)->stage == STAGE_PREPARE) {
+        if (has_blocks(&r))
+            lay_out_scales(&r);
+        pad_operands(&r);
+    }
+    node_at(g, ref)->operands[MATMUL_B] = r.gemm.operands[MATMUL_B];
+    node_at(g, ref)->attrs.few_rows = true;
+}
+
+static void remark_on_generated(Graph *g, PassContext *cx, Ref ref) {
+    Rewrite r = {g, cx, ref, *node_at(g, ref), .role = gemm_role_names[node_at(g, ref)->attrs.gemm]};
+    const Target *target = cx->target;
+    remark_applied(&cx->remarks, r.gemm.loc, "%s is a generated kernel: %s", r.role,
+                   r.gemm.attrs.groups ? "cuBLASLt has no grouped GEMM"
+                                       : "it has so few rows that its prologue fits inside");
+    if (!is_fp8(&r))
+        return;
+    if (!target->has_fp8_gemm || operand(&r, MATMUL_A)->dtype == DTYPE_HIF8)
+        report_fallback(
+            &r,
+            phrase("%s, so the kernel widens the codes, exactly, to BF16", reason_to_widen(g, target, &r.gemm)).text);
+    else if (!target->has_fp8_mma)
+        remark_missed(&cx->remarks, r.gemm.loc,
+                      "%s: %s runs FP8 mma.sync as FP16, so here FP8 saves bytes, not arithmetic", r.role,
+                      target->name);
+}
+
 void pass_legalize(Graph *g, PassContext *cx) {
     if (!cx->target->has_library_gemm)
         return;
-    for (Ref ref = 1, count = g->nodes.count; ref < count; ref++)
-        if (node_at(g, ref)->op == OP_MATMUL)
-            legalize(g, cx, ref);
+    for (Ref ref = 1, count = g->nodes.count; ref < count; ref++) {
+        if (node_at(g, ref)->op != OP_MATMUL)
+            continue;
+        if (!node_at(g, ref)->attrs.groups && has_few_rows(g, cx, node_at(g, ref)))
+            generate_for_few_rows(g, cx, ref);
+        (runs_in_library(cx->target, node_at(g, ref)) ? legalize : remark_on_generated)(g, cx, ref);
+    }
     graph_reorder(g, NULL);
 }

@@ -1,5 +1,24 @@
 #include "passes/partition.h"
 
+/* What gathers rows must see them in its own groups, and a GEMM finishes them group by group. */
+static Banding banding_of(const Target *target, const Node *node) {
+    Banding banding = {node->attrs.groups || node_completes_last(node) || node->op == OP_MATMUL, node->attrs.groups,
+                       node_offsets(node)};
+    if (node->op == OP_MATMUL && node->attrs.gemm == GEMM_WGRAD)
+        banding.offsets = 0;
+    if (node->op == OP_QUANTIZE_BLOCKS && blocking_rows(node->attrs.blocking) > 1)
+        banding.rows = blocking_rows(node->attrs.blocking);
+    else if (node->op == OP_TRANSPOSE && target->architecture)
+        banding.rows = MX_BLOCK; /* shared memory holds no more */
+    return banding;
+}
+
+bool partition_bands_agree(const Group *a, const Group *b) {
+    Banding x = a->banding, y = b->banding;
+    return !x.is_fixed || !y.is_fixed ||
+           (x.groups == y.groups && x.offsets == y.offsets && (!x.rows || !y.rows || x.rows == y.rows));
+}
+
 /* Positions are even at first, which leaves room before each. */
 Partition partition_create(Graph *g, const Target *target) {
     Partition p = {g, target, NEW(g->arena, Group *, g->nodes.count), NEW(g->arena, Indices, g->nodes.count)};
@@ -11,11 +30,12 @@ Partition partition_create(Graph *g, const Target *target) {
             if (node->operands[i])
                 PUSH(g->arena, p.users[graph_storage(g, node->operands[i])], ref);
         bool is_core = node_class(node) >= CLASS_CONTRACTION;
-        node->phase = is_core || node->op == OP_RESULT ? PHASE_CORE : PHASE_ROWS;
+        node->phase = node->op == OP_RESULT ? node_at(g, node->operands[0])->phase : is_core ? PHASE_CORE : PHASE_ROWS;
         Group *group = node->op == OP_RESULT ? p.group_of[node->operands[0]] : NULL;
         if (!group) {
             group = NEW(g->arena, Group, 1);
-            *group = (Group){2 * (int64_t)ref, node->stage, node_domain(g, node), is_core ? ref : 0};
+            *group = (Group){2 * (int64_t)ref, node->stage, node_domain(g, node), is_core ? ref : 0,
+                             .banding = banding_of(target, node)};
         }
         PUSH(g->arena, group->members, ref);
         p.group_of[ref] = group;
@@ -69,6 +89,13 @@ void partition_merge(Partition *p, Group *into, Group *from, Phase phase) {
         p->group_of[ref] = into;
         if (phase != PHASE_COUNT)
             node_at(p->g, ref)->phase = phase;
+        else
+            node_at(p->g, ref)->part = from->members.items[0];
+    }
+    if (phase <= PHASE_CORE && from->banding.is_fixed) {
+        int32_t rows = (int32_t)max64(into->banding.rows, from->banding.rows);
+        into->banding = from->banding;
+        into->banding.rows = rows;
     }
     from->members.count = 0;
 }

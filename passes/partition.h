@@ -6,12 +6,21 @@
 #include "ir/graph.h"
 #include "ir/target.h"
 
+/* How a kernel must cut its rows into bands. */
+typedef struct Banding {
+    bool is_fixed; /* if not, any groups will do */
+    int32_t groups;
+    Ref offsets;
+    int32_t rows; /* of a band; 0 if any number will do */
+} Banding;
+
 typedef struct Group {
     int64_t position; /* every producer's is lower */
     Stage stage;
     Extent rows;
     Ref core;        /* its GEMM, attention or scatter; 0 if it works only row by row */
     Indices members; /* empty once it has merged into another */
+    Banding banding;
 } Group;
 
 typedef struct Partition {
@@ -34,7 +43,11 @@ bool partition_can_sink(const Partition *p, const Group *earlier, const Group *l
 /* Whether all that `later` reads from the given phase of `earlier` can be handed over row by row. */
 bool partition_streams(const Partition *p, const Group *earlier, Phase phase, const Group *later);
 
-/* Moves the members of `from` into the given phase of `into`. With PHASE_COUNT, each keeps its own. */
+/* Whether one way of cutting the rows serves both. */
+bool partition_bands_agree(const Group *a, const Group *b);
+
+/* Moves the members of `from` into the given phase of `into`. With PHASE_COUNT, each keeps its own, and they stay a
+ * separate part. */
 void partition_merge(Partition *p, Group *into, Group *from, Phase phase);
 
 /* Numbers the groups in order, and writes the numbers to the nodes. */

@@ -30,6 +30,9 @@ typedef struct PassContext {
      * amax first. */
     bool steady;
 
+    /* A size that can be assumed to be FEW_ROWS or less; or EXTENT_ZERO. */
+    Extent few_rows;
+
     Remarks remarks;
     bool reported_unread; /* dce runs twice, and says it once */
 
@@ -42,11 +45,13 @@ typedef struct PassContext {
 void pass_cse(Graph *g, PassContext *cx);
 void pass_dce(Graph *g, PassContext *cx);
 void pass_differentiate(Graph *g, PassContext *cx);
+void pass_adopt(Graph *g, PassContext *cx);
 void pass_quantize(Graph *g, PassContext *cx);
 void pass_accumulate(Graph *g, PassContext *cx);
 void pass_hoist(Graph *g, PassContext *cx);
 void pass_layout(Graph *g, PassContext *cx);
 void pass_legalize(Graph *g, PassContext *cx);
+void pass_share(Graph *g, PassContext *cx);
 void pass_recompute(Graph *g, PassContext *cx);
 void pass_fuse(Graph *g, PassContext *cx);
 

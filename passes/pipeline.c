@@ -13,20 +13,22 @@ static const Pass pipeline[] = {
     {"cse", pass_cse},
     {"dce", pass_dce}, /* so that a linear that nothing reads gets no FP8 state */
     {"differentiate", pass_differentiate},
+    {"adopt", pass_adopt},
     {"quantize", pass_quantize},
     {"accumulate", pass_accumulate},
     {"hoist", pass_hoist},
     {"layout", pass_layout},
     {"legalize", pass_legalize},
     {"cse", pass_cse},
+    {"share", pass_share},
     {"dce", pass_dce},
     {"recompute", pass_recompute},
     {"fuse", pass_fuse},
 };
 
-const char *const dump_points[] = {"frontend",   "cse",   "dce",    "differentiate", "quantize",
-                                   "accumulate", "hoist", "layout", "legalize",      "recompute",
-                                   "fuse",       "all",   NULL};
+const char *const dump_points[] = {"frontend", "cse",        "dce",   "differentiate", "adopt",
+                                   "quantize", "accumulate", "hoist", "layout",        "legalize",
+                                   "share",    "recompute",  "fuse",  "all",           NULL};
 
 static Status inspect(const Graph *g, const PassContext *cx, const char *after) {
     TRY(g->diag->status);

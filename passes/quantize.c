@@ -7,42 +7,16 @@
  *                                  ... the same for %w ...
  *                                  %y = matmul(%q, %qw, _, %d, %dw)
  *
+ * A block is small enough to be measured and cast in one go, so for a recipe with blocks those four are one op.
+ *
  * Every operand is cast from the unquantized tensor, along its own GEMM's summed axis; the casts that come out equal
  * are left for cse. What backward needs of x and w is cast in the forward stage, so only FP8 is saved. */
 #include <math.h>
 
 #include "ir/build.h"
-#include "passes/passes.h"
-
-typedef enum Granularity { PER_TENSOR, PER_SUMMED_LINE } Granularity;
-
-typedef struct RecipeRule {
-    Granularity granularity;
-    bool from_history;
-    Format default_format;
-} RecipeRule;
-
-static const RecipeRule recipe_rules[] = {
-    [RECIPE_DELAYED] = {PER_TENSOR, true, FORMAT_HYBRID},
-    [RECIPE_TENSORWISE] = {PER_TENSOR, false, FORMAT_HYBRID},
-    [RECIPE_ROWWISE] = {PER_SUMMED_LINE, false, FORMAT_E4M3},
-};
-
-/* The three tensors of a linear. */
-typedef enum Part { PART_INPUT, PART_WEIGHT, PART_GRADIENT, PART_COUNT } Part;
+#include "passes/recipes.h"
 
 static const char *const part_names[PART_COUNT] = {"input", "weight", "grad_output"};
-
-static const Part gemm_parts[GEMM_ROLE_COUNT][2] = {
-    [GEMM_FPROP] = {PART_INPUT, PART_WEIGHT},
-    [GEMM_DGRAD] = {PART_GRADIENT, PART_WEIGHT},
-    [GEMM_WGRAD] = {PART_GRADIENT, PART_INPUT},
-};
-
-static const DType element_types[][PART_COUNT] = {
-    [FORMAT_E4M3] = {DTYPE_E4M3, DTYPE_E4M3, DTYPE_E4M3},
-    [FORMAT_HYBRID] = {DTYPE_E4M3, DTYPE_E4M3, DTYPE_E5M2},
-};
 
 typedef struct Quantizer {
     Graph *g;
@@ -54,11 +28,21 @@ typedef struct Quantizer {
 
 /* One operand of one GEMM. */
 typedef struct Cast {
-    Ref tensor;
-    Layout layout;
-    Part part;
+    Operand of;
     const char *linear;
+    const RecipeRule *rule;
+    Block block;
+    Element element;
 } Cast;
+
+typedef struct Quantized {
+    Ref codes, decode_scale;
+} Quantized;
+
+/* Whether the cast is made when the weights change, and so serves every variant of the plan. */
+static bool is_made_ahead(const Quantizer *q, const Cast *cast) {
+    return cast->of.part == PART_WEIGHT && (!q->cx->train || q->cx->zero_redundancy);
+}
 
 static void record_amax(Graph *g, Ref history, Ref amax) {
     Cursor outer = g->cursor;
@@ -70,11 +54,12 @@ static void record_amax(Graph *g, Ref history, Ref amax) {
 
 static Ref own_history(Quantizer *q, const Cast *cast, Ref amax) {
     Graph *g = q->g;
-    const char *name = arena_format(g->arena, "%s.fp8.%s.amax_history", cast->linear, part_names[cast->part]);
+    const char *name = arena_format(g->arena, "%s.fp8.%s.amax_history", cast->linear, part_names[cast->of.part]);
     int32_t *history = map_name_slot(g->arena, &q->histories, name);
     if (*history == NONE) {
-        Shape shape = {1, {extent_of(g->sizes, q->cx->history_length)}};
-        *history = graph_add(g, (Node){OP_STATE, DTYPE_F32, .shape = shape, .name = name});
+        Shape shape = shape_with_columns(node_at(g, amax)->shape, extent_of(g->sizes, q->cx->history_length));
+        *history = graph_add(
+            g, (Node){OP_STATE, DTYPE_F32, .shape = shape, .attrs.frozen = is_made_ahead(q, cast), .name = name});
         if (q->cx->train)
             record_amax(g, *history, amax);
     }
@@ -85,75 +70,105 @@ static Ref own_history(Quantizer *q, const Cast *cast, Ref amax) {
  * own, so that the state stays valid if the spec later drops the first. */
 static Ref scaling_history(Quantizer *q, const Cast *cast, Ref amax) {
     Ref own = own_history(q, cast, amax);
-    int32_t key[] = {graph_storage(q->g, cast->tensor), cast->part};
+    int32_t key[] = {graph_storage(q->g, cast->of.tensor), cast->of.part, cast->of.groups, cast->of.offsets};
     int32_t *shared = map_slot(q->g->arena, &q->scaled_by, key, sizeof key);
     if (*shared == NONE)
         *shared = own;
     return *shared;
 }
 
+/* With groups the history has a row for each, and so has the result. */
 static Ref delayed_amax(Quantizer *q, const Cast *cast, Ref current) {
+    Graph *g = q->g;
+    if (cast->of.groups)
+        current = build_reshape(g, current, shape_2d(node_at(g, current)->columns, EXTENT_ONE));
     Ref history = scaling_history(q, cast, current);
-    Ref past = q->cx->amax_rule == AMAX_MAX ? build_unary(q->g, OP_ROW_AMAX, DTYPE_F32, history)
-                                            : build_slice(q->g, history, EXTENT_ZERO, EXTENT_ONE);
-    return q->cx->steady ? past : build_binary(q->g, OP_POSITIVE_OR, DTYPE_F32, past, current);
+    Ref past = q->cx->amax_rule == AMAX_MAX ? build_unary(g, OP_ROW_AMAX, DTYPE_F32, history)
+                                            : build_slice(g, history, EXTENT_ZERO, EXTENT_ONE);
+    return q->cx->steady && !is_made_ahead(q, cast) ? past : build_binary(g, OP_POSITIVE_OR, DTYPE_F32, past, current);
 }
 
-static Ref build_scale(Quantizer *q, const Cast *cast, const RecipeRule *rule, DType element) {
+static Quantized cast_by_scale(Quantizer *q, const Cast *cast) {
     Graph *g = q->g;
-    Op reduce = rule->granularity == PER_TENSOR  ? OP_AMAX
-                : cast->layout == LAYOUT_K_INNER ? OP_ROW_AMAX
-                                                 : OP_COLUMN_AMAX;
+    Node reduction = {cast->block.lines ? OP_COLUMN_AMAX : OP_AMAX,
+                      DTYPE_F32,
+                      {cast->of.tensor, cast->of.offsets},
+                      .attrs.groups = cast->of.groups};
+    if (cast->block.lines && cast->of.layout == LAYOUT_K_INNER)
+        reduction = (Node){OP_ROW_AMAX, DTYPE_F32, {cast->of.tensor}};
     g->cursor.label = "amax";
-    Ref amax = build_unary(g, reduce, DTYPE_F32, cast->tensor);
+    Ref amax = graph_add(g, reduction);
+    Shape shape = node_at(g, amax)->shape;
     g->cursor.label = "scale";
-    double target = fp8_max(element);
-    if (rule->from_history) {
+    double target = cast->element.target;
+    if (cast->rule->from_history) {
         amax = delayed_amax(q, cast, amax);
         target = ldexp(target, -q->cx->margin);
     }
-    return graph_add(g, (Node){OP_SCALE, DTYPE_F32, {amax}, .attrs.value = target});
+    Ref scale = graph_add(g, (Node){OP_SCALE, DTYPE_F32, {amax}, .attrs.value = target});
+    Ref decode_scale = build_reshape(g, build_binary(g, OP_DIV, DTYPE_F32, build_constant(g, 1), scale), shape);
+    return (Quantized){build_quantize(g, &cast->of, build_reshape(g, scale, shape), cast->element.dtype), decode_scale};
 }
 
-static void quantize_operand(Quantizer *q, Ref gemm, int side, const RecipeRule *rule, Format format) {
+static Quantized cast_by_blocks(Quantizer *q, const Cast *cast) {
+    Graph *g = q->g;
+    Attrs attrs = {.value = cast->element.target,
+                   .groups = cast->of.groups,
+                   .blocking = {cast->block, cast->of.layout == LAYOUT_K_OUTER},
+                   .rule = cast->rule->scale_rule == SCALE_MX_UP ? q->cx->mx_rule : cast->rule->scale_rule};
+    if (blocking_rows(attrs.blocking) == 1)
+        attrs.groups = 0; /* a row's blocks are the same whichever group it is in */
+    g->cursor.label = "quantize";
+    Ref codes = graph_add(g, (Node){OP_QUANTIZE_BLOCKS,
+                                    cast->element.dtype,
+                                    {cast->of.tensor, attrs.groups ? cast->of.offsets : 0},
+                                    .attrs = attrs});
+    attrs.index = 1;
+    return (Quantized){codes, graph_add(g, (Node){OP_RESULT, cast->rule->scale_type, {codes}, .attrs = attrs})};
+}
+
+static void quantize_operand(Quantizer *q, Ref gemm, int side, Recipe recipe, Format format) {
     Graph *g = q->g;
     Node node = *node_at(g, gemm);
-    Cast cast = {node.operands[side], side == MATMUL_A ? node.attrs.a_layout : node.attrs.b_layout,
-                 gemm_parts[node.attrs.gemm][side], node.name};
+    Cast cast = {matmul_operand(&node, side), node.name, &recipe_rules[recipe]};
+    if (dtype_is_fp8(node_at(g, cast.of.tensor)->dtype))
+        return;
+    cast.block = cast.of.part == PART_WEIGHT ? cast.rule->weight_block : cast.rule->block;
+    cast.element = format_elements[format][cast.of.part];
     graph_cursor_at(g, gemm);
-    if (node.attrs.gemm != GEMM_FPROP && cast.part != PART_GRADIENT) {
+    if (node.attrs.gemm != GEMM_FPROP && cast.of.part != PART_GRADIENT) {
         g->cursor.stage = STAGE_FORWARD;
         g->cursor.before = map_find_name(&q->fprops, node.name) + 1;
     }
-    DType element = element_types[format][cast.part];
-    Ref scale = build_scale(q, &cast, rule, element);
-    Ref decode_scale = build_binary(g, OP_DIV, DTYPE_F32, build_constant(g, 1), scale);
-    g->cursor.label = NULL;
-    Ref codes = graph_add(g, (Node){OP_QUANTIZE, element, {cast.tensor, scale}});
-    node_at(g, gemm)->operands[side] = codes;
-    node_at(g, gemm)->operands[MATMUL_A_SCALE + side] = decode_scale;
+    Quantized result = cast.block.depth ? cast_by_blocks(q, &cast) : cast_by_scale(q, &cast);
+    node_at(g, gemm)->operands[side] = result.codes;
+    node_at(g, gemm)->operands[MATMUL_A_SCALE + side] = result.decode_scale;
 }
 
 static void quantize_gemm(Quantizer *q, Ref gemm) {
     Node node = *node_at(q->g, gemm);
-    Recipe recipe = node.attrs.recipe ? (Recipe)node.attrs.recipe : q->cx->recipe;
+    const char *source;
+    Recipe recipe = linear_recipe(q->cx, &node, &source);
     if (recipe == RECIPE_NONE) {
         if (node.attrs.gemm == GEMM_FPROP)
-            remark_missed(&q->cx->remarks, node.loc, "linear stays in %s: %s asks for the recipe none",
-                          dtype_names[node.dtype], node.attrs.recipe ? "the spec" : "the compile option");
+            remark_missed(&q->cx->remarks, node.loc, "%s stays in %s: %s asks for the recipe none", node_label(&node),
+                          dtype_names[node.dtype], source);
         return;
     }
-    const RecipeRule *rule = &recipe_rules[recipe];
-    Format format = node.attrs.format ? (Format)node.attrs.format
-                    : q->cx->format   ? q->cx->format
-                                      : rule->default_format;
+    Format format = linear_format(q->cx, &node, recipe);
+    if (format == FORMAT_HIF8 && recipe != RECIPE_TENSORWISE) {
+        diag_error_at(q->g->diag, node.loc,
+                      "%s: the format hif8 works only with the recipe tensorwise, and the recipe is %s",
+                      node_label(&node), recipe_names[recipe]);
+        return;
+    }
     if (node.attrs.gemm == GEMM_FPROP) {
         *map_name_slot(q->g->arena, &q->fprops, node.name) = gemm;
-        remark_applied(&q->cx->remarks, node.loc, "linear runs in FP8: %s, %s", recipe_names[recipe],
+        remark_applied(&q->cx->remarks, node.loc, "%s runs in FP8: %s, %s", node_label(&node), recipe_names[recipe],
                        format_names[format]);
     }
-    quantize_operand(q, gemm, MATMUL_A, rule, format);
-    quantize_operand(q, gemm, MATMUL_B, rule, format);
+    quantize_operand(q, gemm, MATMUL_A, recipe, format);
+    quantize_operand(q, gemm, MATMUL_B, recipe, format);
 }
 
 void pass_quantize(Graph *g, PassContext *cx) {

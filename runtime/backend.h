@@ -18,6 +18,8 @@ typedef struct Call {
     Stage first, last;
     bool accumulate; /* add to the gradients of params */
     bool rehearse;   /* only get ready, so that the same call is quick later */
+    bool one_kernel; /* of those stages, only `kernel`, after the ones before it */
+    int kernel;
     const int64_t *dims, *extents;
     char *const *tensors;
     char *spaces[SPACE_COUNT];
@@ -55,7 +57,15 @@ struct Device {
 MUST_USE Status cpu_open(const Plan *plan, const DeviceOptions *options, Device **device, Diag *diag);
 MUST_USE Status cuda_open(const Plan *plan, const DeviceOptions *options, Device **device, Diag *diag);
 
-typedef enum FaultKind { FAULT_NONE, FAULT_ID, FAULT_LABEL, FAULT_OFFSETS } FaultKind;
+typedef enum FaultKind {
+    FAULT_NONE,
+    FAULT_ID,
+    FAULT_LABEL,
+    FAULT_OFFSETS,
+    FAULT_NEGATIVE_COUNT,
+    FAULT_COUNT_SUM,
+    FAULT_EXPERT
+} FaultKind;
 
 /* Data that a kernel cannot work on. */
 typedef struct Fault {

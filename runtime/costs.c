@@ -2,7 +2,7 @@
 #include "runtime/explain.h"
 
 const PlanVariant *plan_steady_variant(const Plan *plan) {
-    return &plan->variants.items[plan->variants.count - 1];
+    return plan->variants.items;
 }
 
 static double bound(const Plan *plan, Extent extent) {
@@ -55,6 +55,8 @@ static void count_program(Tally *tally, int32_t index) {
     for (int i = 0; program && i < program->count; i++) {
         const TileInstr *instr = &tally->plan->instrs.items[program->first + i];
         bool has_helper = instr->op >= TILE_TRANSPOSE;
+        if (instr->op == TILE_CAST_BLOCKS)
+            count_buffers(tally, &instr->cast.scales, 1);
         if (instr->op >= TILE_FIRST_SINK || (instr->op >= TILE_LOAD && instr->op <= TILE_GATHER))
             count_buffers(tally, (int32_t[]){instr->buffer, instr->helper}, has_helper ? 2 : 1);
     }
@@ -66,11 +68,13 @@ int64_t kernel_bytes(const Plan *plan, const PlanKernel *kernel, const PlanKerne
     if (kernel->launch.module != NONE) {
         count_buffers(&tally, plan->arguments.items + kernel->launch.first_argument, kernel->launch.argument_count);
     } else if (kernel->kind == KERNEL_GEMM) {
-        count_buffers(&tally, (int32_t[]){gemm->a, gemm->b, gemm->result, gemm->bias, gemm->a_scale, gemm->b_scale},
-                      gemm->epilogue == NONE ? 6 : 2);
+        count_buffers(&tally, (int32_t[]){gemm->a, gemm->b, gemm->result, gemm->bias, gemm->a_scale, gemm->b_scale}, 6);
         count_program(&tally, gemm->epilogue);
     } else if (kernel->kind == KERNEL_SCATTER) {
         count_buffers(&tally, (int32_t[]){kernel->scatter.ids, kernel->scatter.rows, kernel->scatter.table}, 3);
+    } else if (kernel->kind == KERNEL_SORT) {
+        count_buffers(&tally,
+                      (int32_t[]){kernel->sort.ids, kernel->sort.places, kernel->sort.sources, kernel->sort.counts}, 4);
     } else if (kernel->kind != KERNEL_ROWS) {
         count_buffers(&tally, kernel->attention.buffers, SLOT_COUNT);
     }

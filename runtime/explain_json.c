@@ -21,11 +21,11 @@ static json_t *with_member(json_t *object, const char *key, json_t *value) {
 }
 
 static json_t *describe_gemm(const Plan *plan, const PlanGemm *gemm) {
-    return json_pack("[{s:s, s:[s,s], s:b, s:s, s:s, s:s, s:s}]", "role", gemm_role_names[gemm->role], "formats",
-                     dtype_names[plan->buffers.items[gemm->a].dtype], dtype_names[plan->buffers.items[gemm->b].dtype],
-                     "fast_accum", gemm->fast_accumulation, "linear", plan_text(plan, gemm->linear), "m",
-                     plan_extent_text(plan, gemm->m).text, "n", plan_extent_text(plan, gemm->n).text, "k",
-                     plan_extent_text(plan, gemm->k).text);
+    return json_pack("[{s:s, s:[s,s], s:b, s:s, s:s, s:s, s:s, s:i}]", "role", gemm_role_names[gemm->role], "formats",
+                     dtype_names[gemm->a_type], dtype_names[gemm->b_type], "fast_accum", gemm->fast_accumulation,
+                     "linear", plan_text(plan, gemm->linear), "m", plan_extent_text(plan, gemm->m).text, "n",
+                     plan_extent_text(plan, gemm->n).text, "k", plan_extent_text(plan, gemm->k).text, "groups",
+                     (int)max64(gemm->groups.count, 1));
 }
 
 static json_t *describe_kernel(const Plan *plan, const PlanKernel *kernel, const PlanKernel **seen) {
@@ -93,9 +93,11 @@ Status explain_json(const Plan *plan, char **text, Diag *diag) {
     root = with_member(root, "thread_scratch_bytes", json_integer(cpu_scratch_bytes(plan)));
     root = with_member(root, "kernels", describe_kernels(plan, steady, STAGE_FORWARD, STAGE_COUNT));
     root = with_member(root, "prepare_kernels", describe_kernels(plan, steady, STAGE_PREPARE, STAGE_FORWARD));
-    if (plan->variants.count > 1)
-        root =
-            with_member(root, "cold_kernels", describe_kernels(plan, plan->variants.items, STAGE_FORWARD, STAGE_COUNT));
+    const PlanVariant *cold = plan_find_variant(plan, true, false), *few = plan_find_variant(plan, false, true);
+    if (cold)
+        root = with_member(root, "cold_kernels", describe_kernels(plan, cold, STAGE_FORWARD, STAGE_COUNT));
+    if (few)
+        root = with_member(root, "few_rows_kernels", describe_kernels(plan, few, STAGE_FORWARD, STAGE_COUNT));
     root = with_member(root, "tensors", describe_tensors(plan));
     root = with_member(root, "remarks", describe_remarks(plan));
     *text = root ? json_dumps(root, JSON_INDENT(2)) : NULL;

@@ -23,11 +23,11 @@ static void print_heading(FILE *out, const Plan *plan) {
 }
 
 static void print_gemm(FILE *out, const Plan *plan, const PlanGemm *gemm) {
-    fprintf(out, "%16s%s of %s: %s x %s, %s accumulation; m = %s, n = %s, k = %s\n", "", gemm_role_names[gemm->role],
-            plan_text(plan, gemm->linear), dtype_names[plan->buffers.items[gemm->a].dtype],
-            dtype_names[plan->buffers.items[gemm->b].dtype], gemm->fast_accumulation ? "fast" : "precise",
-            plan_extent_text(plan, gemm->m).text, plan_extent_text(plan, gemm->n).text,
-            plan_extent_text(plan, gemm->k).text);
+    fprintf(out, "%16s%s of %s: %s x %s, %s accumulation; m = %s, n = %s, k = %s%s\n", "", gemm_role_names[gemm->role],
+            plan_text(plan, gemm->linear), dtype_names[gemm->a_type], dtype_names[gemm->b_type],
+            gemm->fast_accumulation ? "fast" : "precise", plan_extent_text(plan, gemm->m).text,
+            plan_extent_text(plan, gemm->n).text, plan_extent_text(plan, gemm->k).text,
+            gemm->groups.count ? phrase(", in %d groups", gemm->groups.count).text : "");
 }
 
 static void print_kernel(FILE *out, const Plan *plan, const PlanKernel *kernel, int number) {
@@ -39,25 +39,30 @@ static void print_kernel(FILE *out, const Plan *plan, const PlanKernel *kernel, 
         print_gemm(out, plan, &kernel->gemm);
 }
 
+static void print_stage(FILE *out, const Plan *plan, const PlanVariant *variant, Stage stage, const char *title) {
+    int first = variant->stage_start[stage], count = variant->stage_start[stage + 1] - first;
+    if (count)
+        fprintf(out, "\n%s: %d kernel%s\n", title, count, count == 1 ? "" : "s");
+    for (int i = 0; i < count; i++)
+        print_kernel(out, plan, &plan->kernels.items[first + i], i + 1);
+}
+
 static void print_kernels(FILE *out, const Plan *plan) {
     static const char *const titles[STAGE_COUNT] = {"When the weights change", "Forward", "Backward", "State update"};
-    const int32_t *starts = plan_steady_variant(plan)->stage_start, *cold = plan->variants.items[0].stage_start;
-    for (Stage stage = 0; stage < STAGE_COUNT; stage++) {
-        int count = starts[stage + 1] - starts[stage];
-        if (count)
-            fprintf(out, "\n%s: %d kernel%s\n", titles[stage], count, count == 1 ? "" : "s");
-        for (int i = 0; i < count; i++)
-            print_kernel(out, plan, &plan->kernels.items[starts[stage] + i], i + 1);
-    }
+    const PlanVariant *cold = plan_find_variant(plan, true, false), *few = plan_find_variant(plan, false, true);
+    for (Stage stage = 0; stage < STAGE_COUNT; stage++)
+        print_stage(out, plan, plan_steady_variant(plan), stage, titles[stage]);
+    if (few)
+        print_stage(out, plan, few, STAGE_FORWARD,
+                    phrase("Forward, where %s <= %d", plan_extent_text(plan, few->guard.few_rows).text, FEW_ROWS).text);
     fprintf(out, "\nA step has %.3g GFLOP in GEMMs and attention.%s\n", plan_step_flops(plan) / 1e9,
             plan_architecture(plan) ? "" : " The CPU sums in FP32, whichever accumulation is chosen.");
-    if (plan->variants.count > 1)
-        fprintf(out, "Delayed scales take the %s of the last %s amaxes, with a margin of %s.\n",
-                plan_option(plan, "amax_compute_algo"), plan_option(plan, "amax_history_len"),
-                plan_option(plan, "margin"));
-    if (plan->variants.count > 1)
-        fprintf(out, "Until every amax history has an entry, a step takes its amaxes first, in %d kernels.\n",
-                cold[STAGE_COUNT] - cold[STAGE_FORWARD]);
+    if (!cold)
+        return;
+    fprintf(out, "Delayed scales take the %s of the last %s amaxes, with a margin of %s.\n",
+            plan_option(plan, "amax_compute_algo"), plan_option(plan, "amax_history_len"), plan_option(plan, "margin"));
+    fprintf(out, "Until every amax history has an entry, a step takes its amaxes first, in %d kernels.\n",
+            cold->stage_start[STAGE_COUNT] - cold->stage_start[STAGE_FORWARD]);
 }
 
 static void print_memory(FILE *out, const Plan *plan) {

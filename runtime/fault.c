@@ -14,6 +14,15 @@ Status fault_status(const Plan *plan, const Fault *fault, Diag *diag) {
         return FAIL(diag, ERR_DATA,
                     "%s: cross_entropy: the label %" PRId64 " is neither %d nor one of the %" PRId64 " classes",
                     place.text, fault->value, IGNORED_LABEL, fault->limit);
+    if (fault->kind == FAULT_NEGATIVE_COUNT)
+        return FAIL(diag, ERR_DATA, "%s: grouped_linear: counts[%" PRId64 "] is %" PRId64 ", which is negative",
+                    place.text, fault->limit, fault->value);
+    if (fault->kind == FAULT_COUNT_SUM)
+        return FAIL(diag, ERR_DATA, "%s: grouped_linear: the counts sum to %" PRId64 ", but x has %" PRId64 " rows",
+                    place.text, fault->value, fault->limit);
+    if (fault->kind == FAULT_EXPERT)
+        return FAIL(diag, ERR_DATA, "%s: the expert %" PRId64 " is out of range for %" PRId64 " groups", place.text,
+                    fault->value, fault->limit);
     return FAIL(diag, ERR_DATA,
                 "%s: attention: offsets must start at 0, never fall, and end at the %" PRId64
                 " tokens, but offsets[%" PRId64 "] does not",

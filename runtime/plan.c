@@ -19,6 +19,14 @@ int plan_architecture(const Plan *plan) {
     return strncmp(target, "sm_", 3) != 0 ? 0 : (int)strtol(target + 3, NULL, 10);
 }
 
+const PlanVariant *plan_find_variant(const Plan *plan, bool cold, bool few_rows) {
+    for (const PlanVariant *variant = plan->variants.items; variant < plan->variants.items + plan->variants.count;
+         variant++)
+        if (variant->guard.cold == cold && (variant->guard.few_rows != EXTENT_ZERO) == few_rows)
+            return variant;
+    return NULL;
+}
+
 int plan_find_tensor(const Plan *plan, const char *name) {
     for (int i = 0; i < plan->tensors.count; i++)
         if (!strcmp(plan_text(plan, plan->tensors.items[i].name), name))

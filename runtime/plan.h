@@ -9,7 +9,7 @@
 #include "base/terms.h"
 #include "runtime/tile.h"
 
-enum { PLAN_BODY_VERSION = 1, MAX_STREAMS = 4, BUFFER_ALIGN = 256 };
+enum { PLAN_BODY_VERSION = 2, MAX_STREAMS = 4, BUFFER_ALIGN = 256 };
 
 typedef int32_t Text; /* an offset into the plan's strings */
 
@@ -20,7 +20,7 @@ typedef struct PlanDim {
 } PlanDim;
 
 /* What an i32 input must hold, so that valid sample data can be made for it. */
-typedef enum IndexUse { INDEX_ANY, INDEX_BELOW_LIMIT, INDEX_OFFSETS_TO_LIMIT } IndexUse;
+typedef enum IndexUse { INDEX_ANY, INDEX_BELOW_LIMIT, INDEX_OFFSETS_TO_LIMIT, INDEX_COUNTS_TO_LIMIT } IndexUse;
 
 typedef struct PlanTensor {
     double fill_value;
@@ -29,6 +29,8 @@ typedef struct PlanTensor {
     int32_t index_use;
     Extent index_limit;
     int32_t frozen;
+    int32_t transient; /* a param that only the prepare stage reads, and of which no copy is to be kept */
+    int32_t unused;
     int32_t rank;
     Extent shape[MAX_RANK];
 } PlanTensor;
@@ -45,12 +47,13 @@ typedef struct PlanBuffer {
     int64_t offset; /* in bytes within its space; for a tensor, its index */
     int64_t bytes;  /* at the dims' bounds */
     int32_t space, dtype;
-    int32_t padded; /* its rows are as long as their padded size */
+    int32_t padded; /* if not 0, its rows are as long as their size padded to this multiple */
     int32_t unused;
 } PlanBuffer;
 
 typedef struct PlanGemm {
-    int32_t a, b; /* buffers */
+    int32_t a, b; /* buffers; `a` is NONE where it never leaves the kernel */
+    int32_t a_type, b_type;
     int32_t a_layout, b_layout;
     Extent m, n, k;
     int32_t epilogue; /* a program: applies scales and bias, and stores */
@@ -58,8 +61,15 @@ typedef struct PlanGemm {
     int32_t role, fast_accumulation;
     Text linear;
 
-    /* A library's GEMM has no programs, and applies these itself. The buffers may be NONE, but for the result. */
-    int32_t result, bias, a_scale, b_scale;
+    Grouping groups; /* of the tokens */
+
+    /* Buffers, or NONE. Scales of blocks are always here. Others only for a library, which has no epilogue. */
+    int32_t a_scale, b_scale;
+    Blocking a_blocking, b_blocking;
+
+    /* Only for a library's GEMM. */
+    int32_t result, bias;
+    int32_t multiple;    /* of its padded sizes */
     int32_t row_scales;  /* a scale for each row of a and of b, and not one for all */
     int32_t padded;      /* PADDED_ bits */
     int32_t is_gradient; /* adds to the result when the step accumulates */
@@ -95,6 +105,13 @@ typedef struct PlanScatter {
     Extent count, entries, width;
 } PlanScatter;
 
+/* A stable counting sort of `count` ids below `groups`. The last two buffers may be NONE. */
+typedef struct PlanSort {
+    int32_t ids, places, sources, counts;
+    int32_t groups;
+    Extent count;
+} PlanSort;
+
 /* Machine code for one kernel: a CUBIN, and after it, at the next multiple of 8, the mark and then its source. */
 #define SOURCE_MARK "F8SOURCE"
 
@@ -121,7 +138,8 @@ typedef enum KernelKind {
     KERNEL_GEMM,
     KERNEL_ATTENTION,
     KERNEL_ATTENTION_GRAD,
-    KERNEL_SCATTER
+    KERNEL_SCATTER,
+    KERNEL_SORT,
 } KernelKind;
 
 typedef struct PlanKernel {
@@ -132,24 +150,32 @@ typedef struct PlanKernel {
     int32_t waits[MAX_STREAMS]; /* for each other stream, the kernel to wait for, or NONE */
     Text ops;                   /* the names of the ops inside, separated by spaces */
     int32_t line;
+    int32_t first_transient, transient_count; /* the transient tensors that it reads, among the plan's arguments */
     PlanLaunch launch;
     union {
-        PlanAttention attention; /* the largest first, so that {0} clears all */
-        PlanGemm gemm;
+        PlanGemm gemm; /* the largest first, so that {0} clears all */
+        PlanAttention attention;
         PlanScatter scatter;
+        PlanSort sort;
     };
 } PlanKernel;
 
-typedef enum Guard {
-    GUARD_ALWAYS,
-    GUARD_HISTORIES_FILLED, /* the steady schedule of delayed scaling */
+static inline bool kernel_is_librarys(const PlanKernel *kernel) {
+    return kernel->kind == KERNEL_GEMM && kernel->gemm.result != NONE;
+}
+
+typedef struct Guard {
+    int32_t cold;    /* for steps in which some amax history may be empty, and no others */
+    Extent few_rows; /* must be FEW_ROWS or less */
 } Guard;
 
-/* One schedule of the whole model. A step takes the last variant whose guard holds. */
+/* One schedule of the whole model. A step takes the last variant whose guard holds, and the first is the usual one. The
+ * prepare stages of all run in order, and each adds to what the earlier ones have left. */
 typedef struct PlanVariant {
     int64_t bytes[SPACE_COUNT];
-    int64_t cleared[SPACE_COUNT]; /* the first bytes hold amaxes, and are zeroed before prepare or forward */
-    int32_t guard;
+    int64_t first_amax[SPACE_COUNT], cleared[SPACE_COUNT]; /* those bytes are zeroed before prepare or forward */
+    Guard guard;
+    int32_t unused;
     int32_t stage_start[STAGE_COUNT + 1]; /* kernels */
 } PlanVariant;
 
@@ -203,7 +229,8 @@ const char *plan_option(const Plan *plan, const char *key);
 bool plan_trains(const Plan *plan);
 int plan_architecture(const Plan *plan); /* 90 for sm_90; 0 for the CPU */
 
-int plan_find_tensor(const Plan *plan, const char *name); /* NONE if absent */
+const PlanVariant *plan_find_variant(const Plan *plan, bool cold, bool few_rows); /* NULL if absent */
+int plan_find_tensor(const Plan *plan, const char *name);                         /* NONE if absent */
 int64_t plan_extent_bound(const Plan *plan, Extent extent);
 int64_t plan_space_bytes(const Plan *plan, Space space); /* enough for any variant */
 Phrase plan_extent_text(const Plan *plan, Extent extent);

@@ -1,4 +1,5 @@
-/* FP8 state: an amax history for each tensor of each delayed linear, newest first, with zeros for "none yet". */
+/* FP8 state: an amax history for each tensor of each delayed linear, newest first, with zeros for "none yet". A
+ * grouped linear has a row of them for each group. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -24,11 +25,13 @@ Status instance_read_state(const Instance *instance, Tensors *into, Diag *diag) 
     return OK;
 }
 
-static Status check_history(const char *name, const Tensor *history, Diag *diag) {
-    if (history->on_device || history->rank != 1 || !dtype_is_float(history->dtype))
-        return FAIL(diag, ERR_TENSOR, "the state '%s' must be a vector of floats on the host, but it is %s", name,
+static Status check_history(const char *name, const Tensor *history, Tensor wanted, Diag *diag) {
+    if (history->on_device || history->rank != wanted.rank || !dtype_is_float(history->dtype) ||
+        (wanted.rank > 1 && history->shape[0] != wanted.shape[0]))
+        return FAIL(diag, ERR_TENSOR, "the state '%s' must be %s of floats on the host, but it is %s", name,
+                    wanted.rank > 1 ? phrase("%lld rows", (long long)wanted.shape[0]).text : "a vector",
                     tensor_type(history).text);
-    for (int64_t i = 0; i < history->shape[0]; i++) {
+    for (int64_t i = 0; i < tensor_count(history); i++) {
         double amax = dtype_load(history->dtype, history->data, i);
         if (amax < 0 || !isfinite((float)amax))
             return FAIL(diag, ERR_TENSOR, "the state '%s' holds %g, and an amax is finite and not negative", name,
@@ -46,7 +49,7 @@ static Status check_state(const Plan *plan, const Tensors *from, Diag *diag) {
         wanted = wanted ? wanted : name_of(plan, i);
         matches |= history != NULL;
         if (history)
-            TRY(check_history(name_of(plan, i), history, diag));
+            TRY(check_history(name_of(plan, i), history, plan_tensor_at(plan, &plan->tensors.items[i], NULL), diag));
     }
     if (wanted && from->count && !matches)
         return FAIL(diag, ERR_TENSOR,
@@ -56,15 +59,18 @@ static Status check_state(const Plan *plan, const Tensors *from, Diag *diag) {
 }
 
 static Status write_history(Instance *instance, int index, const Tensor *given, bool *filled, Diag *diag) {
-    int64_t length = plan_extent_bound(instance->plan, instance->plan->tensors.items[index].shape[0]);
-    float *history = calloc((size_t)length, sizeof *history);
+    Tensor wanted = plan_tensor_at(instance->plan, &instance->plan->tensors.items[index], NULL);
+    int64_t length = wanted.shape[wanted.rank - 1], given_length = given ? given->shape[given->rank - 1] : 0;
+    float *history = calloc((size_t)tensor_count(&wanted), sizeof *history);
     if (!history)
         return FAIL_MEMORY(diag);
-    for (int64_t age = 0; given && age < min64(length, given->shape[0]); age++)
-        history[age] = (float)dtype_load(given->dtype, given->data, age);
-    *filled &= history[0] != 0;
+    for (int64_t row = 0; row < tensor_count(&wanted) / length; row++) {
+        for (int64_t age = 0; given && age < min64(length, given_length); age++)
+            history[row * length + age] = (float)dtype_load(given->dtype, given->data, row * given_length + age);
+        *filled &= history[row * length] != 0;
+    }
     Status status = instance->device->backend->write(instance->device, instance->bindings[index].own, history,
-                                                     length * (int64_t)sizeof *history, diag);
+                                                     tensor_bytes(&wanted), diag);
     free(history);
     return status;
 }
@@ -77,7 +83,7 @@ Status instance_write_state(Instance *instance, const Tensors *from, Diag *diag)
     instance->state_version++;
     instance->device->known_filled = instance->device->probing = false;
     FOR_STATE(plan) {
-        instance->resident->variant = NONE; /* a plan with state has a resident to itself */
+        instance->resident->is_prepared = false; /* a plan with state has a resident to itself */
         TRY(write_history(instance, i, from ? tensors_find(from, name_of(plan, i)) : NULL, &filled, diag));
     }
     instance->device->known_filled = filled;

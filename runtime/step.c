@@ -4,12 +4,14 @@
 #include "runtime/instance.h"
 
 static int choose_variant(const Instance *instance) {
+    const Plan *plan = instance->plan;
     Device *device = instance->device;
-    int variant = instance->plan->variants.count - 1;
-    if (instance->plan->variants.items[variant].guard != GUARD_HISTORIES_FILLED)
-        return variant;
-    device->known_filled = device->known_filled || device->backend->histories_filled(device, instance->addresses);
-    return device->known_filled ? variant : variant - 1;
+    bool cold = plan_find_variant(plan, true, false) && !device->known_filled &&
+                !(device->known_filled = device->backend->histories_filled(device, instance->addresses));
+    const PlanVariant *few = plan_find_variant(plan, cold, true);
+    return (
+        int)((few && instance->extents[few->guard.few_rows] <= FEW_ROWS ? few : plan_find_variant(plan, cold, false)) -
+             plan->variants.items);
 }
 
 static Status run_stages(Instance *instance, const Tape *tape, Call call, Diag *diag) {
@@ -26,7 +28,6 @@ static Status run_stages(Instance *instance, const Tape *tape, Call call, Diag *
 static Status run_prepare_stage(Instance *instance, int variant, Diag *diag) {
     const int32_t *starts = instance->plan->variants.items[variant].stage_start;
     Device *device = instance->device;
-    instance->resident->met_nonfinite = false;
     if (starts[STAGE_PREPARE] == starts[STAGE_FORWARD])
         return OK;
     TRY(device->backend->wait(device, &instance->met_nonfinite, diag));
@@ -34,24 +35,23 @@ static Status run_prepare_stage(Instance *instance, int variant, Diag *diag) {
     return device->backend->wait(device, &instance->resident->met_nonfinite, diag);
 }
 
-static Status refresh_locked(Instance *instance, int variant, Diag *diag) {
+static Status refresh_locked(Instance *instance, Diag *diag) {
     Resident *resident = instance->resident;
     TRY(resident_refresh(instance->weights, resident, instance->device, diag));
     for (int i = 0; i < instance->plan->tensors.count; i++)
         if (instance->plan->tensors.items[i].role == ROLE_PARAM)
             instance->addresses[i] = resident->params[i];
-    if (resident->variant != variant) {
-        resident->variant = NONE;
+    resident->met_nonfinite &= resident->is_prepared;
+    for (int variant = 0; variant < instance->plan->variants.count && !resident->is_prepared; variant++)
         TRY(run_prepare_stage(instance, variant, diag));
-        resident->variant = variant;
-    }
+    resident->is_prepared = true;
     instance->met_nonfinite |= resident->met_nonfinite;
     return OK;
 }
 
-static Status refresh_weights(Instance *instance, int variant, Diag *diag) {
+static Status refresh_weights(Instance *instance, Diag *diag) {
     pthread_mutex_lock(&instance->resident->lock);
-    Status status = refresh_locked(instance, variant, diag);
+    Status status = refresh_locked(instance, diag);
     pthread_mutex_unlock(&instance->resident->lock);
     return status;
 }
@@ -86,8 +86,7 @@ static Stage last_stage(const Instance *instance) {
 
 /* The gradients of results may be bound later, or for other sizes, and then only forward can be made ready. */
 Status instance_prepare(Instance *instance, Diag *diag) {
-    int variant = choose_variant(instance);
-    TRY(refresh_weights(instance, variant, diag));
+    TRY(refresh_weights(instance, diag));
     for (int i = 0; i < instance->plan->tensors.count; i++)
         if (instance->plan->tensors.items[i].role == ROLE_INPUT && !instance->bindings[i].is_bound)
             return OK;
@@ -97,7 +96,8 @@ Status instance_prepare(Instance *instance, Diag *diag) {
     Diag ignored;
     diag_init(&ignored);
     Stage last = resolve_backward(instance, instance->tape, &ignored) == OK ? last_stage(instance) : STAGE_FORWARD;
-    return run_stages(instance, instance->tape, (Call){variant, STAGE_FORWARD, last, .rehearse = true}, diag);
+    return run_stages(instance, instance->tape, (Call){choose_variant(instance), STAGE_FORWARD, last, .rehearse = true},
+                      diag);
 }
 
 static Status copy_in(Instance *instance, const Call *call, bool same_inputs, Diag *diag) {
@@ -127,7 +127,7 @@ static Status finish_backward(Instance *instance, Diag *diag) {
 
 static Status run(Instance *instance, Tape *tape, Stage first, Stage last, StepFlags flags, Diag *diag) {
     Call call = {first == STAGE_FORWARD ? choose_variant(instance) : tape->variant, first, last, flags.accumulate};
-    TRY(refresh_weights(instance, call.variant, diag));
+    TRY(refresh_weights(instance, diag));
     tape->variant = NONE;
     TRY(copy_in(instance, &call, flags.same_inputs, diag));
     TRY(run_stages(instance, tape, call, diag));

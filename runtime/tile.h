@@ -8,6 +8,7 @@
 #define FUSE8_RUNTIME_TILE_H
 
 #include "base/polynomial.h"
+#include "base/scaling.h"
 
 enum {
     /* A column sum adds each run of this many rows in order, then the runs in order. So its bits depend on neither
@@ -46,10 +47,14 @@ typedef enum TileOp {
     TILE_CONSTANT,      /* `value` */
     TILE_SIZE,          /* `count` */
     TILE_POSITIONS,     /* the row's index modulo `count`, as an i32 */
+    TILE_COLUMNS,       /* the column's index */
     TILE_LOAD,          /* from column `start` of `buffer`, whose rows are `pitch` long */
     TILE_LOAD_REPEATED, /* the same, with each run of `inner` rows `count` times over */
-    TILE_GATHER,        /* row a of `buffer`, which has `count` rows */
+    TILE_LOAD_SCALES,   /* for each element, the scale of its block. Only on a GPU */
+    TILE_OFFSETS,       /* the running sums of the counts in `buffer`, which must come to `count` */
+    TILE_GATHER,        /* row a / `inner` of `buffer`, which has `count` rows */
     TILE_PRODUCT,       /* the GEMM's raw sums */
+    TILE_INPUT_SCALE,   /* the scale that the GEMM's own prologue gave the row. Only on a GPU */
 
     TILE_ROW_SUM, /* of a, or of a * b */
     TILE_ROW_MAX,
@@ -65,11 +70,37 @@ typedef enum TileOp {
     TILE_STORE,
     TILE_FIRST_SINK = TILE_STORE,
     TILE_STORE_GRADIENT, /* adds to the buffer when the step accumulates */
-    TILE_TRANSPOSE,      /* each group of `count` rows. Reads the stored copy in `helper`, or stages one at `staging` */
+    TILE_TRANSPOSE,      /* each batch of `count` rows. Reads the stored copy in `helper`, or stages one at `staging` */
+    TILE_STORE_SCALES,   /* a has a scale for each step of its row, which is `pitch` long */
+    TILE_CAST_BLOCKS,    /* by `cast`, to the target `value`. Blocks of several rows wait as a transpose's rows do */
     TILE_COLUMN_SUM,     /* `helper` holds a row for each run */
     TILE_COLUMN_AMAX,
     TILE_AMAX,
 } TileOp;
+
+static inline bool reduces_columns(TileOp op) {
+    return op == TILE_COLUMN_SUM || op == TILE_COLUMN_AMAX;
+}
+
+/* Has no padding. */
+typedef struct BlockCast {
+    Blocking blocking;
+    int32_t rule;   /* ScaleRule */
+    int32_t scales; /* a buffer */
+    int32_t source; /* the type of what is cast */
+    int32_t transposed;
+} BlockCast;
+
+/* Whether it needs more than the row at hand. */
+static inline bool cast_waits(const BlockCast *cast) {
+    return cast->transposed || blocking_rows(cast->blocking) > 1;
+}
+
+/* How rows are divided. A reduction over rows has a result for each group, and no block spans two. */
+typedef struct Grouping {
+    int32_t count;   /* 0 if they are not */
+    int32_t offsets; /* a buffer with the first row of each group, and then the end; NONE if the groups are even */
+} Grouping;
 
 typedef struct TileRegister {
     int64_t offset; /* in floats, within the thread's scratch */
@@ -85,7 +116,10 @@ typedef struct TileInstr {
     int32_t result, operands[TILE_OPERANDS]; /* registers, or NONE */
     int32_t buffer, helper;                  /* buffers, or NONE */
     Extent pitch, start, count, inner;
-    int32_t line; /* of the spec, for an instruction that can meet bad data */
+    int32_t line;     /* of the spec, for an instruction that can meet bad data */
+    int32_t by_group; /* a load takes the row with the number of the group; a transposed copy has each group padded */
+    int32_t unused;
+    BlockCast cast;
 } TileInstr;
 
 typedef struct TileProgram {
@@ -93,8 +127,20 @@ typedef struct TileProgram {
     int32_t first, count; /* instructions */
     int32_t shared_count; /* the first ones, whose result is the same for all rows */
     int32_t tile_rows;
+    int32_t block_rows; /* of its tallest cast by blocks, or 1 */
+    int32_t unused;
+    Grouping groups;
     Extent rows;
     Extent window; /* in an epilogue, the GEMM's columns, of which a run sees only some; otherwise NONE */
 } TileProgram;
+
+/* A cast by blocks takes this many columns at a time. Its scratch has their rows in FP32 and as codes, then three rows
+ * for amaxes and scales. */
+enum { CAST_COLUMNS = 256 };
+
+static inline int64_t cast_scratch_floats(int64_t block_rows) {
+    int64_t rows = max64(block_rows, TRANSPOSE_ROWS);
+    return (rows + rows / 4 + 3) * CAST_COLUMNS;
+}
 
 #endif

@@ -145,7 +145,7 @@ Status resident_refresh(const Weights *weights, Resident *resident, Device *devi
     if (resident->version == version)
         return OK;
     resident->version = 0;
-    resident->variant = NONE;
+    resident->is_prepared = false;
     for (int i = 0; i < resident->plan->tensors.count; i++)
         if (resident->plan->tensors.items[i].role == ROLE_PARAM)
             TRY(resolve_param(weights->tensors, resident, device, i, diag));

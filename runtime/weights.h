@@ -18,8 +18,8 @@ typedef struct Resident {
 
     pthread_mutex_t lock; /* held while any of this is brought up to date */
     uint64_t version;     /* of the weights behind `params`; 0 if they are not valid */
-    int variant;          /* whose prepare stage has run on that version, or NONE */
-    bool met_nonfinite;   /* in that stage */
+    bool is_prepared;     /* whether the prepare stages have run on that version */
+    bool met_nonfinite;   /* in those */
 
     int users;
     struct Resident *next;

@@ -9,6 +9,8 @@
 typedef struct Closing {
     Primitive sink;
     Extent rows;
+    Grouping groups;
+    int band_rows;
 } Closing;
 
 typedef VEC(Closing) Closings;
@@ -17,5 +19,8 @@ typedef VEC(Closing) Closings;
 PlanLaunch cuda_emit_rows(Body *body, const Indices *nodes, Phase phase, Closings *closings, Text ops);
 PlanLaunch cuda_emit_attention(const Buffers *buffers, const PlanKernel *kernel, bool keys_resident);
 PlanLaunch cuda_emit_scatter(const Buffers *buffers, const PlanKernel *kernel);
+
+PlanLaunch cuda_emit_sort(const Buffers *buffers, const PlanKernel *kernel);
+PlanLaunch cuda_emit_gemm(Body *body, const Indices *nodes, Ref core, const PlanKernel *kernel);
 
 #endif

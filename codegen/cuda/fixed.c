@@ -1,8 +1,8 @@
-/* The kernels that are written whole by hand, and need only their constants: attention and the scatter. */
+/* The kernels that are written whole by hand, and need only their constants: attention, the scatter and the sort. */
 #include "codegen/cuda/source.h"
 
 enum { ATTENTION_THREADS = 128, MMA_BLOCK = 64, PLAIN_BLOCK = 16, LARGEST_MMA_HEAD = 128 };
-enum { SCATTER_THREADS = 256, SCATTER_BLOCK = 128 };
+enum { SCATTER_THREADS = 256, SCATTER_BLOCK = 128, SORT_THREADS = 256 };
 
 static void define_size(Source *source, const PlanBuilder *plan, const char *name, Extent size) {
     source_line(source, "#define %s %s", name, cuda_size(&plan->extents.items[size]).text);
@@ -82,6 +82,23 @@ PlanLaunch cuda_emit_scatter(const Buffers *buffers, const PlanKernel *kernel) {
                                                       SCATTER_THREADS,
                                                       source.text.items,
                                                       "    scatter(Frame{args});\n",
+                                                      {arguments, COUNT_OF(arguments)},
+                                                      {&grid, 1}});
+}
+
+PlanLaunch cuda_emit_sort(const Buffers *buffers, const PlanKernel *kernel) {
+    PlanBuilder *plan = buffers->plan;
+    const PlanSort *sort = &kernel->sort;
+    Source source = {plan->arena};
+    source_line(&source, "constexpr int GROUPS = %d, LINE = %d;", sort->groups, kernel->line);
+    define_size(&source, plan, "COUNT", sort->count);
+    source_append(&source, embedded_sort_cuh);
+    int32_t arguments[] = {sort->ids, sort->places, sort->sources, sort->counts};
+    PlanGrid grid = {EXTENT_ONE, EXTENT_ZERO, 1, sort->groups};
+    return cuda_finish_kernel(buffers, &(KernelDraft){"sort",
+                                                      SORT_THREADS,
+                                                      source.text.items,
+                                                      "    sort(Frame{args});\n",
                                                       {arguments, COUNT_OF(arguments)},
                                                       {&grid, 1}});
 }

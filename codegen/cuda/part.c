@@ -4,7 +4,7 @@
 enum { WARP = 32, WARPS = 8, MOST_CHUNKS = 256, TILES_PER_CHUNK = 2 };
 
 typedef struct Sweep {
-    Indices sinks;
+    Indices sinks, casts; /* a cast by blocks has loops of its own within each tile */
     Extent width;
     int count; /* elements of a lane */
     bool transposes;
@@ -12,8 +12,8 @@ typedef struct Sweep {
 
 typedef VEC(Sweep) Sweeps;
 
-static bool reduces_columns(const Primitive *p) {
-    return p->op == TILE_COLUMN_SUM || p->op == TILE_COLUMN_AMAX;
+static Unrounded stored_value(const Primitive *sink) {
+    return (Unrounded){sink->operands[0], sink->operands[1]};
 }
 
 static bool is_state(const Writer *w, int32_t index) {
@@ -28,7 +28,7 @@ static Sweeps plan_sweeps(const Writer *w) {
     Sweeps sweeps = {0};
     for (Val val = 1; val < w->body->primitives.count; val++) {
         const Primitive *p = primitive_at(w, val);
-        if (p->op < TILE_FIRST_SINK || is_state(w, p->buffer))
+        if (p->op < TILE_FIRST_SINK || p->op == TILE_CAST_BLOCKS || is_state(w, p->buffer))
             continue;
         Extent width = primitive_at(w, p->operands[0])->width;
         int at = 0;
@@ -40,19 +40,60 @@ static Sweeps plan_sweeps(const Writer *w) {
         Sweep *sweep = &sweeps.items[at];
         PUSH(arena, sweep->sinks, val);
         sweep->transposes |= p->op == TILE_TRANSPOSE;
-        for (int i = 0; i < TILE_OPERANDS && p->operands[i]; i++)
-            if (!w->is_aligned[p->operands[i]] && (i == 0 || primitive_at(w, p->operands[i])->width != EXTENT_ONE))
-                sweep->count = 1;
+        if (!can_write_wide(w, stored_value(p)) || p->op == TILE_STORE_SCALES)
+            sweep->count = 1;
     }
     return sweeps;
 }
 
-static const char *write_stored_value(Writer *w, const Primitive *sink, int count) {
-    const char *x = write_value(w, sink->operands[0], "at.column", count);
-    if (!sink->operands[1])
-        return x;
-    return arena_format(w->source->arena, "scaled(%s, %s, seen)", x,
-                        write_value(w, sink->operands[1], "at.column", count));
+static void plan_casts(const Writer *w, Sweeps *sweeps) {
+    for (Val val = 1; val < w->body->primitives.count; val++) {
+        const Primitive *p = primitive_at(w, val);
+        if (p->op != TILE_CAST_BLOCKS)
+            continue;
+        int at = 0;
+        while (at < sweeps->count && (sweeps->items[at].width != p->pitch || sweeps->items[at].count != WIDE_LANE))
+            at++;
+        if (at == sweeps->count)
+            PUSH(w->body->g->arena, *sweeps, (Sweep){.width = p->pitch, .count = WIDE_LANE});
+        PUSH(w->body->g->arena, sweeps->items[at].casts, val);
+    }
+}
+
+static const char *table_of(Writer *w, const Primitive *sink) {
+    return scale_table_text(w, sink->cast.scales, sink->cast.blocking, w->body->rows, sink->pitch, sink->padded);
+}
+
+/* These two describe a transposed copy. */
+static const char *transposition_of(const Writer *w, const Primitive *sink) {
+    return sink->by_group ? "PADDED_GROUPS" : sink->count == w->body->rows ? "ONE_MATRIX" : "BATCHES";
+}
+
+static Phrase long_pitch_text(const Writer *w, const Primitive *sink) {
+    return sink->by_group ? phrase("padded_start(%d, %s)", w->body->groups.count, size_text(w, sink->count).text)
+                          : pitch_text(w, sink->count, sink->padded);
+}
+
+static void open_place(Writer *w) {
+    source_line(w->source, "const Index row = at.row;");
+    w->known.count = 0;
+}
+
+static void write_cast(Writer *w, const Primitive *p) {
+    const BlockCast *cast = &p->cast;
+    int count = can_write_wide(w, stored_value(p)) ? WIDE_LANE : 1;
+    const char *table = table_of(w, p);
+    source_line(w->source,
+                "cast_blocks<%s, %d, %d, %d, %d, %s, %d, %s>(band, first, %s, %s, %s, %s, %s, %.8ef, seen, [&](const "
+                "Place &at) {",
+                buffer_type(w, p->buffer).text, count, blocking_rows(cast->blocking), blocking_columns(cast->blocking),
+                cast->blocking.down, cuda_constant("scale_", scale_rule_names[cast->rule]).text, cast->transposed,
+                transposition_of(w, p), size_text(w, p->pitch).text, buffer_text(w, p->buffer).text,
+                size_text(w, p->count).text,
+                (cast->transposed ? long_pitch_text(w, p) : pitch_text(w, p->pitch, p->padded)).text, table, p->value);
+    open_place(w);
+    source_line(w->source, "return %s;", write_value(w, p->operands[0], "at.column", count));
+    source_line(w->source, "});");
 }
 
 static void write_sink(Writer *w, Val val, const char *x) {
@@ -60,25 +101,24 @@ static void write_sink(Writer *w, Val val, const char *x) {
     Phrase type = buffer_type(w, p->buffer);
     if (p->op == TILE_AMAX) {
         source_line(w->source, "fold_all_into<Amax>(amax%d, %s);", val, x);
-    } else if (reduces_columns(p)) {
+    } else if (reduces_columns(p->op)) {
         source_line(w->source, "fold_into<%s>(totals%d, %s);", fold_name(p->op), val, x);
     } else if (p->op == TILE_TRANSPOSE) {
         source_line(w->source, "stage_tile<%s>(band, at, %s);", type.text, x);
+    } else if (p->op == TILE_STORE_SCALES) {
+        source_line(w->source, "%s.set(row, at.column, %s.at[0]);", table_of(w, p), x);
     } else {
-        Phrase call = p->op == TILE_STORE_GRADIENT ? phrase("store_gradient(f, ") : phrase("store<%s>(", type.text);
-        source_line(w->source, "%s%s, row * %s + at.column, %s);", call.text, buffer_text(w, p->buffer).text,
-                    pitch_text(w, p->pitch, p->padded).text, x);
+        write_store(w, p, "at.column", x);
     }
 }
 
 static void write_elements(Writer *w, const Sweep *sweep) {
     source_line(w->source, "for_rows<%d>(band, first, %s, [&](const Place &at) {", sweep->count,
                 size_text(w, sweep->width).text);
-    source_line(w->source, "const Index row = at.row;");
-    w->known.count = 0;
+    open_place(w);
     for (int i = 0; i < sweep->sinks.count; i++)
         write_sink(w, sweep->sinks.items[i],
-                   write_stored_value(w, primitive_at(w, sweep->sinks.items[i]), sweep->count));
+                   write_scaled(w, stored_value(primitive_at(w, sweep->sinks.items[i])), "at.column", sweep->count));
     source_line(w->source, "});");
 }
 
@@ -89,26 +129,29 @@ static void write_tile_ends(Writer *w, const Sweep *sweep) {
             const Primitive *p = primitive_at(w, sweep->sinks.items[i]);
             if (transposes && p->op == TILE_TRANSPOSE)
                 source_line(w->source, "write_transposed<%s, %d, %s>(band, %s, first, %s, %s, %s);",
-                            buffer_type(w, p->buffer).text, sweep->count, p->count == w->body->rows ? "false" : "true",
+                            buffer_type(w, p->buffer).text, sweep->count, transposition_of(w, p),
                             buffer_text(w, p->buffer).text, width.text, size_text(w, p->count).text,
-                            pitch_text(w, p->count, p->padded).text);
-            else if (!transposes && reduces_columns(p))
+                            long_pitch_text(w, p).text);
+            else if (!transposes && reduces_columns(p->op))
                 source_line(w->source, "write_partials<%s>(band, %s, first, %s, totals%d);", fold_name(p->op),
                             buffer_text(w, p->helper).text, width.text, sweep->sinks.items[i]);
         }
 }
 
 static void write_sweep(Writer *w, const Sweep *sweep) {
-    const Val *sinks = sweep->sinks.items, *end = sinks + sweep->sinks.count;
+    const Val *sinks = sweep->sinks.items, *end = sinks ? sinks + sweep->sinks.count : NULL;
     for (const Val *val = sinks; val < end; val++)
         if (primitive_at(w, *val)->op == TILE_AMAX)
             source_line(w->source, "float amax%d = 0;", *val);
     source_line(w->source, "for_tiles<%d>(band, %s, [&](Index first) {", sweep->count, size_text(w, sweep->width).text);
     for (const Val *val = sinks; val < end; val++)
-        if (reduces_columns(primitive_at(w, *val)))
+        if (reduces_columns(primitive_at(w, *val)->op))
             source_line(w->source, "Values<%d> totals%d = {};", sweep->count, *val);
-    write_elements(w, sweep);
+    if (sweep->sinks.count)
+        write_elements(w, sweep);
     write_tile_ends(w, sweep);
+    for (int i = 0; i < sweep->casts.count; i++)
+        write_cast(w, primitive_at(w, sweep->casts.items[i]));
     source_line(w->source, "});");
     for (const Val *val = sinks; val < end; val++)
         if (primitive_at(w, *val)->op == TILE_AMAX)
@@ -119,15 +162,15 @@ static void write_sweep(Writer *w, const Sweep *sweep) {
 static void write_state(Writer *w, const Primitive *sink) {
     source_line(w->source, "rewrite_state<%s>(band, %s, %s, [&](const Place &at) {", buffer_type(w, sink->buffer).text,
                 buffer_text(w, sink->buffer).text, size_text(w, sink->pitch).text);
-    source_line(w->source, "const Index row = at.row;");
-    w->known.count = 0;
-    source_line(w->source, "return %s;", write_stored_value(w, sink, 1));
+    open_place(w);
+    source_line(w->source, "return %s;", write_value(w, sink->operands[0], "at.column", 1));
     source_line(w->source, "});");
 }
 
 static void write_band(Writer *w, const Sweeps *sweeps) {
     w->in_sweep = true;
     source_line(w->source, "static DEVICE void write_band(Frame f, const Band &band) {");
+    source_line(w->source, "const Index group = band.group;");
     source_line(w->source, "float seen = 0;");
     for (int i = 0; i < sweeps->count; i++)
         write_sweep(w, &sweeps->items[i]);
@@ -136,6 +179,17 @@ static void write_band(Writer *w, const Sweeps *sweeps) {
             write_state(w, primitive_at(w, val));
     source_line(w->source, "report_nonfinite(f, seen);");
     source_line(w->source, "}");
+}
+
+static void write_input(Writer *w, const GemmInput *input) {
+    int count = can_write_wide(w, input->x) ? WIDE_LANE : 1;
+    source_line(w->source, "static constexpr int INPUT_LANE = %d;", count);
+    source_line(w->source, "static DEVICE Values<%d> input(Frame f, const Place &at, float &seen) {", count);
+    open_place(w);
+    source_line(w->source, "return %s;", write_scaled(w, input->x, "at.column", count));
+    source_line(w->source, "}");
+    source_line(w->source, "static DEVICE Values<1> input_scale(const Place &at) { return %s; }",
+                input->row_scale ? write_value(w, input->row_scale, "0", 1) : "{}");
 }
 
 /* All narrow values are computed at the top level, in order, so that none is first needed inside a fold or a branch,
@@ -151,7 +205,7 @@ static bool write_prepare_row(Writer *w) {
 
     w->in_sweep = false;
     w->known.count = 0;
-    source_line(w->source, "static DEVICE void prepare_row(Frame f, Index row, float *numbers) {");
+    source_line(w->source, "static DEVICE void prepare_row(Frame f, Index row, Index group, float *numbers) {");
     for (Val val = 1; val < body->primitives.count; val++)
         if (needed[val] && primitive_at(w, val)->width == EXTENT_ONE) {
             write_value(w, val, "0", 1);
@@ -170,53 +224,78 @@ static void write_finish(Writer *w) {
         const Primitive *p = primitive_at(w, val);
         if (p->op < TILE_FIRST_SINK || !p->padded)
             continue;
-        Extent rows = p->op == TILE_TRANSPOSE ? p->pitch : w->body->rows,
-               columns = p->op == TILE_TRANSPOSE ? p->count : p->pitch;
-        source_line(w->source, "zero_padding<%s>(%s, %s, %s, %s, %s);", buffer_type(w, p->buffer).text,
-                    buffer_text(w, p->buffer).text, size_text(w, rows).text, size_text(w, columns).text,
-                    pitch_text(w, rows, true).text, pitch_text(w, columns, true).text);
+        bool transposes = p->op == TILE_TRANSPOSE || p->cast.transposed, down = p->cast.blocking.down;
+        Extent rows = transposes ? p->pitch : w->body->rows, columns = transposes ? p->count : p->pitch;
+        if (p->op != TILE_STORE_SCALES)
+            source_line(w->source, "zero_padding<%s>(%s, %s, %s, %s, %s);", buffer_type(w, p->buffer).text,
+                        buffer_text(w, p->buffer).text, size_text(w, rows).text, size_text(w, columns).text,
+                        pitch_text(w, rows, p->padded).text, pitch_text(w, columns, p->padded).text);
+        if (p->cast.blocking.block.depth)
+            source_line(w->source, "%s.zero_padding(%s, %s);", table_of(w, p),
+                        size_text(w, down ? p->pitch : w->body->rows).text,
+                        size_text(w, down ? w->body->rows : p->pitch).text);
     }
     source_line(w->source, "}");
 }
 
-/* Sizes the band, the grid and the shared memory, and lists the reductions that are left open. */
+static int choose_band_rows(const Body *body) {
+    int64_t rows = WARPS;
+    for (const Primitive *p = body->primitives.items; p < body->primitives.items + body->primitives.count; p++)
+        if (p->op == TILE_CAST_BLOCKS)
+            rows = max64(rows, blocking_rows(p->cast.blocking));
+        else if (p->op == TILE_TRANSPOSE || reduces_columns(p->op))
+            rows = max64(rows, REDUCED_BAND_ROWS);
+    return (int)rows;
+}
+
+/* The shared memory that a sink needs for each column of its tile. */
+static int64_t column_bytes(const Writer *w, const Primitive *p, int band_rows) {
+    bool folds = reduces_columns(p->op) || (p->op == TILE_CAST_BLOCKS && cast_waits(&p->cast));
+    bool stages = p->op == TILE_TRANSPOSE || p->cast.transposed;
+    return max64(folds ? WARPS * (int64_t)sizeof(float) : 0,
+                 stages ? band_rows * dtype_size(w->body->buffers->plan->buffers.items[p->buffer].dtype) : 0);
+}
+
+/* Sizes the grid and the shared memory, and lists the reductions that are left open. */
 static void measure(const Writer *w, const Sweeps *sweeps, Part *part, Closings *opened) {
-    const PlanBuilder *plan = w->body->buffers->plan;
+    const Body *body = w->body;
     int64_t tiles = 1;
-    part->grid.band_rows = WARPS;
     part->scratch_bytes = WARPS * (int)sizeof(float);
     for (const Sweep *sweep = sweeps->items; sweep && sweep < sweeps->items + sweeps->count; sweep++) {
         int tile_columns = WARP * sweep->count;
-        tiles = max64(tiles, ceil_div(extent_bound(plan->sizes, sweep->width), tile_columns));
-        for (int i = 0; i < sweep->sinks.count; i++) {
-            const Primitive *p = primitive_at(w, sweep->sinks.items[i]);
-            if (p->op != TILE_TRANSPOSE && !reduces_columns(p))
-                continue;
-            int column_bytes = reduces_columns(p)
-                                   ? WARPS * (int)sizeof(float)
-                                   : REDUCED_BAND_ROWS * dtype_size(plan->buffers.items[p->buffer].dtype);
-            part->grid.band_rows = REDUCED_BAND_ROWS;
-            part->scratch_bytes = (int)max64(part->scratch_bytes, (int64_t)column_bytes * tile_columns);
-            if (reduces_columns(p))
-                PUSH(plan->arena, *opened, (Closing){*p, w->body->rows});
+        tiles = max64(tiles, ceil_div(extent_bound(body->g->sizes, sweep->width), tile_columns));
+        for (int i = 0; i < sweep->sinks.count + sweep->casts.count; i++) {
+            const Primitive *p = primitive_at(w, i < sweep->sinks.count ? sweep->sinks.items[i]
+                                                                        : sweep->casts.items[i - sweep->sinks.count]);
+            part->scratch_bytes =
+                (int)max64(part->scratch_bytes, column_bytes(w, p, part->grid.band_rows) * tile_columns);
+            if (reduces_columns(p->op))
+                PUSH(body->g->arena, *opened, (Closing){*p, body->rows, body->groups, part->grid.band_rows});
         }
     }
     part->grid.band_blocks = (int32_t)min64(ceil_div(tiles, TILES_PER_CHUNK), MOST_CHUNKS);
 }
 
-Part cuda_emit_part(const Body *body, const Closings *closing, Closings *opened) {
-    Source members = {body->g->arena, .depth = 1};
+Part cuda_emit_part(const Body *body, const Closings *closing, Closings *opened, const GemmInput *input) {
+    PlanBuilder *plan = body->buffers->plan;
+    Source members = {plan->arena, .depth = 1};
     Writer w = writer_create(body, closing);
     w.source = &members;
     Sweeps sweeps = plan_sweeps(&w);
-    Part part = {.grid.rows = builder_extent(body->buffers->plan, body->rows)};
+    plan_casts(&w, &sweeps);
+    Part part = {.grid = {builder_extent(plan, body->rows),
+                          builder_extent(plan, extent_of(plan->sizes, body->groups.count)), choose_band_rows(body)}};
     measure(&w, &sweeps, &part, opened);
 
     write_band(&w, &sweeps);
+    if (input)
+        write_input(&w, input);
+    /* Each further block folds the same rows again, which pays only where the bands are too tall to fill the chip. */
     if (write_prepare_row(&w))
-        part.grid.band_blocks = 1; /* each further block would fold the same rows again */
+        part.grid.band_blocks = (int32_t)min64(part.grid.band_blocks, ceil_div(part.grid.band_rows, REDUCED_BAND_ROWS));
     write_finish(&w);
-    source_line(&members, "static DEVICE Index rows(Frame f) { return %s; }", size_text(&w, body->rows).text);
+    source_line(&members, "static DEVICE Groups groups(Frame f) { return %s; }",
+                groups_text(&w, body->groups, body->rows).text);
     source_line(&members, "static constexpr int BAND_ROWS = %d, CHUNKS = %d, NUMBERS = %d;", part.grid.band_rows,
                 part.grid.band_blocks, w.numbers.count);
     part.members = members.text.items;

@@ -27,7 +27,7 @@ static Components find_components(const Graph *g, const Indices *nodes, Phase ph
             if (i != NONE && (!touched || !node_streams_operand(g, node, i) || node_at(g, touched)->op == OP_CONSTANT ||
                               node_at(g, touched)->op == OP_SIZE))
                 continue;
-            int32_t *first = map_slot(g->arena, &first_touch, &touched, sizeof touched);
+            int32_t key[] = {touched, node->part}, *first = map_slot(g->arena, &first_touch, key, sizeof key);
             *first = *first == NONE ? n : *first;
             int32_t joined = root_of(&parents, *first);
             parents.items[root_of(&parents, n)] = joined;
@@ -55,14 +55,14 @@ static Parts build_parts(Body *body, const Indices *nodes, Phase phase, Closings
     Parts parts = {0};
     for (int i = 0; i < components.count; i++)
         if (body_build(body, &components.items[i], phase))
-            PUSH(arena, parts, cuda_emit_part(body, &closing, closings));
+            PUSH(arena, parts, cuda_emit_part(body, &closing, closings, NULL));
     for (const Closing *open = closing.items; open && open < closing.items + closing.count; open++) {
-        body_reset(body, EXTENT_ONE);
-        Val total = body_load(body, open->sink.buffer, EXTENT_ONE, open->sink.pitch);
+        body_reset(body, extent_of(body->g->sizes, max64(open->groups.count, 1)));
+        Val total = body_load(body, open->sink.buffer, body->rows, open->sink.pitch);
         body_emit(
             body,
             (Primitive){.op = TILE_STORE, .operands = {total}, .buffer = open->sink.buffer, .pitch = open->sink.pitch});
-        PUSH(arena, parts, cuda_emit_part(body, &closing, closings));
+        PUSH(arena, parts, cuda_emit_part(body, &closing, closings, NULL));
     }
     return parts;
 }
@@ -99,6 +99,11 @@ PlanLaunch cuda_emit_rows(Body *body, const Indices *nodes, Phase phase, Closing
     }
     Source declarations = {plan->arena}, statements = {plan->arena, .depth = 1};
     source_append(&declarations, embedded_rows_cuh);
+    for (int i = 0; i < parts.count; i++)
+        if (strstr(parts.items[i].members, "ScaleTable")) {
+            source_append(&declarations, embedded_blocks_cuh);
+            break;
+        }
     source_line(&statements, "__shared__ float numbers[%d];", (int)number_floats);
     source_line(&statements, "__shared__ uint4 tile[%d];", (int)(scratch_bytes / 16));
     source_line(&statements, "char *scratch = (char *)tile;");

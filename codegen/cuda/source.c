@@ -48,12 +48,16 @@ Phrase cuda_size(const Polynomial *size) {
     return polynomial_text(size, false);
 }
 
-Phrase cuda_padded_size(const Polynomial *size) {
-    return phrase("padded(%s)", polynomial_text(size, true).text);
+Phrase cuda_padded_size(const Polynomial *size, int multiple) {
+    return phrase("padded(%s, %d)", polynomial_text(size, true).text, multiple);
 }
 
 Phrase cuda_type(DType dtype) {
-    Phrase name = phrase("%s", dtype_names[dtype]);
+    return cuda_constant("", dtype_names[dtype]);
+}
+
+Phrase cuda_constant(const char *prefix, const char *word) {
+    Phrase name = phrase("%s%s", prefix, word);
     for (char *letter = name.text; *letter; letter++)
         *letter = (char)toupper((unsigned char)*letter);
     return name;

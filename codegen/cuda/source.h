@@ -6,7 +6,8 @@
 
 /* The files of kernels/, embedded by the build. */
 extern const char embedded_ptx_cuh[], embedded_common_cuh[], embedded_primitives_cuh[], embedded_rows_cuh[],
-    embedded_attention_cuh[], embedded_attention_plain_cuh[], embedded_attention_mma_cuh[], embedded_scatter_cuh[];
+    embedded_attention_cuh[], embedded_attention_plain_cuh[], embedded_attention_mma_cuh[], embedded_scatter_cuh[],
+    embedded_sort_cuh[], embedded_blocks_cuh[], embedded_gemm_cuh[], embedded_few_rows_cuh[], embedded_grouped_cuh[];
 
 typedef struct Source {
     Arena *arena;
@@ -20,7 +21,8 @@ void source_append(Source *source, const char *text);
 
 /* Expressions that a kernel evaluates through its Frame `f`: a true size, and the padded size of its bucket. */
 Phrase cuda_size(const Polynomial *size);
-Phrase cuda_padded_size(const Polynomial *size);
+Phrase cuda_padded_size(const Polynomial *size, int multiple);
+Phrase cuda_constant(const char *prefix, const char *word); /* in capitals */
 Phrase cuda_type(DType dtype);
 
 typedef struct KernelDraft {
@@ -42,7 +44,13 @@ typedef struct Part {
     int number_floats, scratch_bytes; /* of shared memory */
 } Part;
 
-/* part.c. Loads of a buffer that `closing` lists fold its partial results instead. */
-Part cuda_emit_part(const Body *body, const Closings *closing, Closings *opened);
+/* What a prologue hands to its GEMM: x times any `scale`, and any scale that decodes a row. */
+typedef struct GemmInput {
+    Unrounded x;
+    Val row_scale;
+} GemmInput;
+
+/* part.c. Loads of a buffer that `closing` lists fold its partial results instead. `input` may be NULL. */
+Part cuda_emit_part(const Body *body, const Closings *closing, Closings *opened, const GemmInput *input);
 
 #endif

@@ -54,7 +54,8 @@ static const Closing *find_closing(const Writer *w, const Primitive *p) {
 /* A table entry or a fold of partial results is a long loop of its own, and does better with a lane to itself. */
 static bool can_align(const Writer *w, const Primitive *p) {
     bool aligned = extent_is_aligned(w, p->width) && extent_is_aligned(w, p->start) &&
-                   (p->padded || extent_is_aligned(w, p->pitch)) && p->op != TILE_ROPE_TABLE && !find_closing(w, p);
+                   (p->padded || extent_is_aligned(w, p->pitch)) && p->op != TILE_ROPE_TABLE && p->op != TILE_OFFSETS &&
+                   !find_closing(w, p);
     for (int i = 0; i < TILE_OPERANDS && p->operands[i]; i++) {
         bool is_spread = primitive_at(w, p->operands[i])->width == EXTENT_ONE && p->op != TILE_CONCAT;
         aligned &= is_spread || w->is_aligned[p->operands[i]];
@@ -96,8 +97,20 @@ Phrase size_text(const Writer *w, Extent size) {
     return cuda_size(polynomial_of(w, size));
 }
 
-Phrase pitch_text(const Writer *w, Extent size, bool padded) {
-    return padded ? cuda_padded_size(polynomial_of(w, size)) : size_text(w, size);
+Phrase pitch_text(const Writer *w, Extent size, int multiple) {
+    return multiple ? cuda_padded_size(polynomial_of(w, size), multiple) : size_text(w, size);
+}
+
+Phrase groups_text(Writer *w, Grouping groups, Extent rows) {
+    return phrase("Groups{%s, %d, %s}", groups.offsets == NONE ? "nullptr" : buffer_text(w, groups.offsets).text,
+                  (int)max64(groups.count, 1), size_text(w, rows).text);
+}
+
+const char *scale_table_text(Writer *w, int32_t buffer, Blocking blocking, Extent rows, Extent columns, int multiple) {
+    return TEXT("ScaleTable<%s, %d, %s>{%s, %s, %s}", buffer_type(w, buffer).text, blocking.block.depth,
+                cuda_constant("scales_", scale_layout_names[blocking.layout]).text, buffer_text(w, buffer).text,
+                pitch_text(w, blocking.down ? columns : rows, multiple).text,
+                pitch_text(w, blocking.down ? rows : columns, multiple).text);
 }
 
 const char *fold_name(TileOp op) {
@@ -122,18 +135,20 @@ static const char *load_text(Writer *w, const Primitive *p, const char *column, 
     const Closing *closing = find_closing(w, p);
     if (closing) {
         DType dtype = dtype_of(w, p->buffer);
-        return TEXT("%s(fold_partials<%s, %d>(%s, %s, %d, %s, %s))",
+        Phrase partials = buffer_text(w, closing->sink.helper);
+        return TEXT("%s(fold_partials<%s, %d>(%s, %s, row, %d, %s, %s))",
                     map_names[dtype == DTYPE_BF16  ? TILE_ROUND_BF16
                               : dtype == DTYPE_F16 ? TILE_ROUND_F16
                                                    : TILE_COPY],
-                    fold_name(closing->sink.op), count, buffer_text(w, closing->sink.helper).text,
-                    size_text(w, closing->rows).text, REDUCED_BAND_ROWS, size_text(w, p->pitch).text,
-                    shifted(w, column, p->start));
+                    fold_name(closing->sink.op), count, partials.text,
+                    groups_text(w, closing->groups, closing->rows).text, closing->band_rows,
+                    size_text(w, p->pitch).text, shifted(w, column, p->start));
     }
-    const char *row = "row";
+    const char *row = p->by_group ? "group" : "row";
     if (p->op == TILE_LOAD_REPEATED)
         row = TEXT("repeated_row(row, %s, %s)", size_text(w, p->inner).text, size_text(w, p->count).text);
-    const char *start = p->shared ? "" : TEXT("%s * %s + ", row, pitch_text(w, p->pitch, p->padded).text);
+    const char *start =
+        p->shared && !p->by_group ? "" : TEXT("%s * %s + ", row, pitch_text(w, p->pitch, p->padded).text);
     return TEXT("load<%s, %d>(%s, %s%s)", buffer_type(w, p->buffer).text, count, buffer_text(w, p->buffer).text, start,
                 shifted(w, column, p->start));
 }
@@ -169,10 +184,19 @@ static const char *expression_of(Writer *w, const Primitive *p, const char *colu
     case TILE_LOAD_REPEATED: return load_text(w, p, column, count);
     case TILE_GATHER: {
         const char *id = write_narrow(w, p->operands[0]);
-        return TEXT("gather<%s, %d>(f, %s, %s, %s, %s, %s, %d)", buffer_type(w, p->buffer).text, count,
+        return TEXT("gather<%s, %d>(f, %s, %s, %s, %s, %s, %s, %d)", buffer_type(w, p->buffer).text, count,
                     buffer_text(w, p->buffer).text, size_text(w, p->count).text, size_text(w, p->pitch).text, id,
-                    column, p->line);
+                    size_text(w, p->inner).text, column, p->line);
     }
+    case TILE_COLUMNS: return TEXT("column_indices<%d>(%s)", count, column);
+    case TILE_LOAD_SCALES:
+        return TEXT("load_scales<%d, %d>(%s, row, %s)", count, p->cast.blocking.down,
+                    scale_table_text(w, p->buffer, p->cast.blocking, w->body->rows, p->pitch, 0), column);
+    case TILE_OFFSETS:
+        return TEXT("group_offset(f, %s, %d, %s, %s, %d)", buffer_text(w, p->buffer).text,
+                    (int)extent_bound(w->body->g->sizes, p->width) - 1, size_text(w, p->count).text, column, p->line);
+    case TILE_PRODUCT: return "product";
+    case TILE_INPUT_SCALE: return "input_scale";
     case TILE_SLICE: return write_value(w, p->operands[0], shifted(w, column, p->start), count);
     case TILE_ROPE_TABLE:
         return TEXT("rope_table(%s, %s, %d, %s)", write_narrow(w, p->operands[0]), column,
@@ -256,4 +280,21 @@ const char *write_value(Writer *w, Val val, const char *column, int count) {
                          : w->in_sweep ? TEXT("number(at.numbers[%d])", place_in(w->source->arena, &w->numbers, val))
                                        : write_variable(w, val, "0", 1);
     return count == 1 ? narrow : TEXT("spread<%d>(%s)", count, narrow);
+}
+
+const char *write_scaled(Writer *w, Unrounded x, const char *column, int count) {
+    const char *value = write_value(w, x.value, column, count);
+    return x.scale ? TEXT("scaled(%s, %s, seen)", value, write_value(w, x.scale, column, count)) : value;
+}
+
+void write_store(Writer *w, const Primitive *sink, const char *column, const char *x) {
+    Phrase call = sink->op == TILE_STORE_GRADIENT ? phrase("store_gradient(f, ")
+                                                  : phrase("store<%s>(", buffer_type(w, sink->buffer).text);
+    source_line(w->source, "%s%s, row * %s + %s, %s);", call.text, buffer_text(w, sink->buffer).text,
+                pitch_text(w, sink->pitch, sink->padded).text, column, x);
+}
+
+bool can_write_wide(const Writer *w, Unrounded x) {
+    return w->is_aligned[x.value] &&
+           (!x.scale || w->is_aligned[x.scale] || primitive_at(w, x.scale)->width == EXTENT_ONE);
 }

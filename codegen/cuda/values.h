@@ -33,10 +33,20 @@ bool extent_is_aligned(const Writer *w, Extent size);
 Phrase buffer_text(Writer *w, int32_t buffer);
 Phrase buffer_type(const Writer *w, int32_t buffer);
 Phrase size_text(const Writer *w, Extent size);
-Phrase pitch_text(const Writer *w, Extent size, bool padded);
+Phrase pitch_text(const Writer *w, Extent size, int multiple); /* padded, unless the multiple is 0 */
+Phrase groups_text(Writer *w, Grouping groups, Extent rows);
+
+/* The ScaleTable for a matrix of this shape. */
+const char *scale_table_text(Writer *w, int32_t buffer, Blocking blocking, Extent rows, Extent columns, int multiple);
+
 const char *fold_name(TileOp op);
 
-/* An expression for `count` elements of the value from `column` on, in the row called `row`. */
+/* An expression for `count` elements of the value from `column` on, in the row called `row` of `group`. */
 const char *write_value(Writer *w, Val val, const char *column, int count);
+
+/* The same for what a sink stores: times its scale, if it has one, with `seen` raised. */
+const char *write_scaled(Writer *w, Unrounded x, const char *column, int count);
+void write_store(Writer *w, const Primitive *sink, const char *column, const char *x);
+bool can_write_wide(const Writer *w, Unrounded x);
 
 #endif

@@ -4,6 +4,7 @@
 
 #include "runtime/block.h"
 #include "runtime/cpu/launch.h"
+#include "runtime/fill.h"
 
 void run_tasks(const Cpu *cpu, int64_t count, Task *task, const void *context) {
     if (count <= 1 || cpu->threads == 1) {
@@ -61,8 +62,9 @@ static void launch(const Job *job) {
     case KERNEL_ATTENTION:
     case KERNEL_ATTENTION_GRAD: launch_attention(job); break;
     case KERNEL_SCATTER: launch_scatter(job); break;
+    case KERNEL_SORT: launch_sort(job); break;
     }
-    if (job->kernel->finish != NONE)
+    if (job->kernel->finish != NONE && !frame_has_fault(job->frame))
         launch_rows(job, &programs[job->kernel->finish]);
 }
 
@@ -70,8 +72,10 @@ static void launch(const Job *job) {
 static Status backend_run(Device *device, const Call *call, Diag *diag) {
     Cpu *cpu = (Cpu *)device;
     const int32_t *starts = device->plan->variants.items[call->variant].stage_start;
+    int first = call->one_kernel ? call->kernel : starts[call->first],
+        end = call->one_kernel ? first + 1 : starts[call->last + 1];
     Frame frame = {device->plan, call, call->extents};
-    for (int i = starts[call->first]; i < starts[call->last + 1] && !call->rehearse && !frame_has_fault(&frame); i++)
+    for (int i = first; i < end && !call->rehearse && !frame_has_fault(&frame); i++)
         launch(&(Job){cpu, &frame, &device->plan->kernels.items[i]});
     cpu->met_nonfinite |= atomic_load(&frame.met_nonfinite);
     return fault_status(device->plan, &frame.fault, diag);
@@ -85,9 +89,14 @@ static Status backend_wait(Device *device, bool *met_nonfinite, Diag *diag) {
 }
 
 static bool backend_histories_filled(Device *device, char *const *tensors) {
-    for (int i = 0; i < device->plan->tensors.count; i++)
-        if (device->plan->tensors.items[i].role == ROLE_STATE && *(const float *)tensors[i] == 0)
-            return false;
+    for (int i = 0; i < device->plan->tensors.count; i++) {
+        if (device->plan->tensors.items[i].role != ROLE_STATE)
+            continue;
+        Tensor history = plan_tensor_at(device->plan, &device->plan->tensors.items[i], NULL);
+        for (int64_t newest = 0; newest < tensor_count(&history); newest += history.shape[history.rank - 1])
+            if (((const float *)tensors[i])[newest] == 0)
+                return false;
+    }
     return true;
 }
 

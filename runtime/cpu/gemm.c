@@ -2,7 +2,9 @@
  *
  * The result is cut into bands of rows, and each band into tiles. A band's tasks are first the pieces of its prologue,
  * then its tiles. A tile waits only for its own band's prologue, whose rows are then still in cache, sums over all of
- * k, and runs the epilogue. No sum is ever split between threads. */
+ * k, and runs the epilogue. No sum is ever split between threads.
+ *
+ * With groups, a band lies within one, and takes that group's part of each operand. */
 #include <sched.h>
 
 #include "runtime/cpu/launch.h"
@@ -16,7 +18,8 @@ enum {
 typedef struct GemmTasks {
     const Job *job;
     const TileProgram *prologue, *epilogue;
-    GemmTile whole;
+    Groups tokens, bands; /* the second are of the result's rows */
+    int64_t n, k;
     int64_t band_rows, tile_columns, piece_rows;
     int64_t pieces, tiles;     /* of a band */
     _Atomic int32_t *finished; /* pieces, for each band */
@@ -33,11 +36,13 @@ int64_t gemm_scratch_floats(const Plan *plan, const PlanGemm *gemm) {
 
 /* Larger tiles decode less for each product, so they shrink only until every thread has a few. */
 static void choose_tiles(GemmTasks *tasks, int threads) {
-    int64_t m = tasks->whole.rows, n = tasks->whole.columns;
-    int64_t bands = ceil_div(m, GEMM_TILE_ROWS), tiles = ceil_div(n, EPILOGUE_COLUMNS);
-    bool is_shared = threads > 1 && (double)m * (double)n * (double)tasks->whole.depth >= SMALLEST_SHARED_GEMM;
-    while (is_shared && bands * tiles < (int64_t)TILES_PER_THREAD * threads) {
-        bool can_cut_rows = m / bands >= (int64_t)2 * GEMM_ROW_UNIT, can_cut_columns = n / tiles > PANEL_WIDTH;
+    int64_t rows = tasks->bands.rows, n = tasks->n, groups = min64(tasks->bands.count, rows),
+            m = ceil_div(rows, groups);
+    int64_t unit = tasks->prologue && tasks->prologue->block_rows > 1 ? tasks->prologue->block_rows : GEMM_ROW_UNIT;
+    int64_t tallest = GEMM_TILE_ROWS / unit * unit, bands = ceil_div(m, tallest), tiles = ceil_div(n, EPILOGUE_COLUMNS);
+    bool is_shared = threads > 1 && (double)rows * (double)n * (double)tasks->k >= SMALLEST_SHARED_GEMM;
+    while (is_shared && groups * bands * tiles < (int64_t)TILES_PER_THREAD * threads) {
+        bool can_cut_rows = m / bands >= 2 * unit, can_cut_columns = n / tiles > PANEL_WIDTH;
         if (can_cut_rows && (m / bands >= n / tiles || !can_cut_columns))
             bands++;
         else if (can_cut_columns)
@@ -45,7 +50,9 @@ static void choose_tiles(GemmTasks *tasks, int threads) {
         else
             break;
     }
-    tasks->band_rows = min64(round_up(ceil_div(m, bands), GEMM_ROW_UNIT), m);
+    /* A group may be far larger than the mean, and each further band decodes its weights again. */
+    tasks->band_rows =
+        tasks->bands.offsets && bands <= ceil_div(m, tallest) ? tallest : round_up(ceil_div(m, bands), unit);
     tasks->tile_columns = round_up(ceil_div(max64(n, 1), max64(tiles, 1)), PANEL_WIDTH);
     tasks->tiles = ceil_div(n, tasks->tile_columns);
 }
@@ -56,42 +63,85 @@ static void wait_for_prologue(const GemmTasks *tasks, int64_t band) {
             sched_yield();
 }
 
+/* Each operand is a matrix whose rows the groups divide, and either that or a padded, transposed copy of it. */
+static GemmOperand group_operand(const GemmTasks *tasks, int64_t group, bool second) {
+    const Frame *frame = tasks->job->frame;
+    const PlanGemm *gemm = &tasks->job->kernel->gemm;
+    int64_t lines = frame->extents[second ? gemm->n : gemm->m];
+    bool sums_rows = gemm->role == GEMM_WGRAD || (second && gemm->role == GEMM_DGRAD);
+    Groups groups = tasks->tokens;
+    if (second && gemm->role != GEMM_WGRAD)
+        groups = (Groups){NULL, groups.count, groups.count * (sums_rows ? tasks->k : lines)};
+    int64_t start = group_start(&groups, group), first;
+
+    GemmOperand operand = {.dtype = second ? gemm->b_type : gemm->a_type, second ? gemm->b_layout : gemm->a_layout};
+    operand.pitch = operand.layout == LAYOUT_K_OUTER ? lines : tasks->k;
+    if (operand.layout == LAYOUT_PANELS) {
+        first = padded_start(group, start) * operand.pitch;
+    } else if (gemm->groups.count && (operand.layout == LAYOUT_K_OUTER) != sums_rows) {
+        operand.pitch = padded_start(groups.count, groups.rows);
+        first = padded_start(group, start);
+    } else {
+        first = start * operand.pitch;
+    }
+    operand.data = frame_address(frame, second ? gemm->b : gemm->a) + first * dtype_size(operand.dtype);
+
+    operand.block_depth = (second ? gemm->b_blocking : gemm->a_blocking).block.depth;
+    if (operand.block_depth) {
+        int32_t scales = second ? gemm->b_scale : gemm->a_scale;
+        operand.scale_type = frame_dtype(frame, scales);
+        operand.scale_pitch = sums_rows ? lines : groups.rows;
+        first = sums_rows ? first_run(group, start, operand.block_depth) * lines : start;
+        operand.scales = frame_address(frame, scales) + first * dtype_size(operand.scale_type);
+    }
+    return operand;
+}
+
+static void run_tile(const GemmTasks *tasks, Patch patch, float *scratch) {
+    GemmTile tile = {group_operand(tasks, patch.group, false),
+                     group_operand(tasks, patch.group, true),
+                     tasks->k,
+                     patch.row - patch.group_row,
+                     patch.rows,
+                     patch.column,
+                     patch.columns,
+                     scratch,
+                     scratch + sum_floats(patch.rows)};
+    if (tasks->job->kernel->gemm.role == GEMM_WGRAD)
+        tile.depth = group_start(&tasks->tokens, patch.group + 1) - group_start(&tasks->tokens, patch.group);
+    tasks->job->cpu->simd->gemm(&tile);
+    patch.sums = tile.sums;
+    program_run(tasks->job, tasks->epilogue, patch, tile.decoded);
+}
+
 static void gemm_task(const void *context, int64_t index, float *scratch) {
     const GemmTasks *tasks = context;
     int64_t band = index / (tasks->pieces + tasks->tiles), place = index % (tasks->pieces + tasks->tiles);
-    GemmTile tile = tasks->whole;
-    tile.row = band * tasks->band_rows;
-    tile.rows = min64(tasks->band_rows, tasks->whole.rows - tile.row);
+    Patch patch = find_run(&tasks->bands, band, tasks->band_rows);
+    if (!patch.rows)
+        return;
     if (place < tasks->pieces) {
-        int64_t skipped = place * tasks->piece_rows;
-        if (skipped < tile.rows)
-            program_run(tasks->job, tasks->prologue,
-                        (Patch){tile.row + skipped, min64(tasks->piece_rows, tile.rows - skipped)}, scratch);
+        patch.row += place * tasks->piece_rows;
+        patch.rows = min64(tasks->piece_rows, patch.rows - place * tasks->piece_rows);
+        if (patch.rows > 0)
+            program_run(tasks->job, tasks->prologue, patch, scratch);
         atomic_fetch_add_explicit(&tasks->finished[band], 1, memory_order_release);
         return;
     }
     if (tasks->prologue)
         wait_for_prologue(tasks, band);
-    tile.column = (place - tasks->pieces) * tasks->tile_columns;
-    tile.columns = min64(tasks->tile_columns, tasks->whole.columns - tile.column);
-    tile.sums = scratch;
-    tile.decoded = scratch + sum_floats(tile.rows);
-    tasks->job->cpu->simd->gemm(&tile);
-    program_run(tasks->job, tasks->epilogue, (Patch){tile.row, tile.rows, tile.column, tile.columns, tile.sums},
-                tile.decoded);
-}
-
-static GemmOperand operand(const Frame *frame, int32_t buffer, Layout layout, Extent outer) {
-    return (GemmOperand){frame_address(frame, buffer), frame_dtype(frame, buffer), layout, frame->extents[outer]};
+    patch.column = (place - tasks->pieces) * tasks->tile_columns;
+    patch.columns = min64(tasks->tile_columns, tasks->n - patch.column);
+    run_tile(tasks, patch, scratch);
 }
 
 static void run_gemm(GemmTasks *tasks) {
     const Job *job = tasks->job;
     choose_tiles(tasks, job->cpu->threads);
-    int64_t bands = ceil_div(tasks->whole.rows, tasks->band_rows);
+    int64_t bands = count_runs(&tasks->bands, tasks->band_rows);
     if (tasks->prologue) {
         tasks->piece_rows = program_task_rows(job, tasks->prologue);
-        tasks->pieces = ceil_div(tasks->band_rows, tasks->piece_rows);
+        tasks->pieces = ceil_div(min64(tasks->band_rows, tasks->bands.rows), tasks->piece_rows);
         tasks->finished = (_Atomic int32_t *)frame_address(job->frame, job->kernel->gemm.progress);
         for (int64_t band = 0; band < bands; band++)
             atomic_init(&tasks->finished[band], 0);
@@ -102,15 +152,18 @@ static void run_gemm(GemmTasks *tasks) {
 void launch_gemm(const Job *job) {
     const Frame *frame = job->frame;
     const PlanGemm *gemm = &job->kernel->gemm;
-    const TileProgram *programs = frame->plan->programs.items;
-    GemmTasks tasks = {job, job->kernel->rows == NONE ? NULL : &programs[job->kernel->rows], &programs[gemm->epilogue]};
-    tasks.whole = (GemmTile){operand(frame, gemm->a, gemm->a_layout, gemm->m),
-                             operand(frame, gemm->b, gemm->b_layout, gemm->n), .depth = frame->extents[gemm->k],
-                             .rows = frame->extents[gemm->m], .columns = frame->extents[gemm->n]};
+    const TileProgram *programs = frame->plan->programs.items, *epilogue = &programs[gemm->epilogue];
+    GemmTasks tasks = {job,
+                       job->kernel->rows == NONE ? NULL : &programs[job->kernel->rows],
+                       epilogue,
+                       groups_of(frame, gemm->groups, frame->extents[gemm->role == GEMM_WGRAD ? gemm->k : gemm->m]),
+                       groups_of(frame, epilogue->groups, frame->extents[epilogue->rows]),
+                       frame->extents[gemm->n],
+                       frame->extents[gemm->k]};
     if (tasks.prologue)
         program_open(job, tasks.prologue);
     program_open(job, tasks.epilogue);
-    if (tasks.whole.rows)
+    if (tasks.bands.rows)
         run_gemm(&tasks);
     if (tasks.prologue)
         program_close(job, tasks.prologue);

@@ -5,13 +5,14 @@
 #include "runtime/cpu/launch.h"
 
 typedef struct Tile {
+    const Job *job;
     Frame *frame;
     const SimdKernels *simd;
     const TileProgram *program;
     const Patch *patch;
     float *scratch;
     int64_t row, rows;
-    int64_t block_row; /* the first of the rows that will be transposed together */
+    int64_t block_row; /* the first of the rows that will be transposed or cast together */
 } Tile;
 
 /* A register, as one tile sees it. */
@@ -92,7 +93,7 @@ static void run_load(const Tile *t, const TileInstr *instr, const View *out) {
     prefetch_rows_ahead(t, instr, out);
     int64_t together = instr->op == TILE_LOAD && is_dense(out, pitch) ? out->rows : 1;
     for (int64_t r = 0; r < out->rows; r += together) {
-        int64_t row = out->first_row + r, inner = extent(t, instr->inner);
+        int64_t row = instr->by_group ? t->patch->group : out->first_row + r, inner = extent(t, instr->inner);
         if (instr->op == TILE_LOAD_REPEATED)
             row = row / (inner * extent(t, instr->count)) * inner + row % inner;
         t->simd->decode(row_of(out, r), element_address(t, instr->buffer, row * pitch + start), dtype,
@@ -107,6 +108,19 @@ static void gather_row(const Tile *t, const TileInstr *instr, float *out, int64_
                         width);
     else
         frame_raise(t->frame, (Fault){FAULT_ID, instr->line, id, entries});
+}
+
+static void sum_counts(const Tile *t, const TileInstr *instr, float *out, int64_t groups) {
+    const int32_t *counts = (const int32_t *)frame_address(t->frame, instr->buffer);
+    int64_t total = 0;
+    for (int64_t group = 0; group <= groups; group++) {
+        memcpy(out + group, &(int32_t){(int32_t)total}, sizeof *out);
+        if (group < groups && counts[group] < 0)
+            frame_raise(t->frame, (Fault){FAULT_NEGATIVE_COUNT, instr->line, counts[group], group});
+        total += group < groups ? counts[group] : 0;
+    }
+    if (total != extent(t, instr->count))
+        frame_raise(t->frame, (Fault){FAULT_COUNT_SUM, instr->line, total, extent(t, instr->count)});
 }
 
 static float pick_label(const Tile *t, const TileInstr *instr, const float *logits, int64_t classes, int64_t label) {
@@ -138,7 +152,12 @@ static void run_row(const Tile *t, const TileInstr *instr, const View *result, c
     case TILE_CONSTANT: *out = (float)instr->value; break;
     case TILE_SIZE: *out = (float)extent(t, instr->count); break;
     case TILE_POSITIONS: memcpy(out, &(int32_t){(int32_t)((t->row + r) % extent(t, instr->count))}, sizeof *out); break;
-    case TILE_GATHER: gather_row(t, instr, out, integer_at(&in[0], r)); break;
+    case TILE_COLUMNS:
+        for (int64_t column = 0; column < result->columns; column++)
+            out[column] = (float)column;
+        break;
+    case TILE_OFFSETS: sum_counts(t, instr, out, result->columns - 1); break;
+    case TILE_GATHER: gather_row(t, instr, out, integer_at(&in[0], r) / extent(t, instr->inner)); break;
     case TILE_PRODUCT:
         copy_floats(out, t->patch->sums + (t->row - t->patch->row + r) * GEMM_SUM_PITCH, result->columns);
         break;
@@ -168,8 +187,8 @@ static void write_rows(const Tile *t, char *to, int64_t pitch, DType dtype, cons
     for (int64_t r = 0; r < t->rows; r += together) {
         char *row = to + r * pitch * dtype_size(dtype);
         if (scale->data)
-            met_nonfinite |=
-                t->simd->quantize(row, row_of(x, r), (Lanes){row_of(scale, r), 0, scale->narrow}, dtype, x->columns);
+            met_nonfinite |= t->simd->quantize(row, row_of(x, r), row_of(scale, r), scale->narrow ? MAX_ELEMENTS : 1,
+                                               dtype, x->columns);
         else
             t->simd->encode(row, row_of(x, r), dtype, together * x->columns);
     }
@@ -195,11 +214,44 @@ static void stage_for_transpose(const Tile *t, const TileInstr *instr, const Vie
                &in[1]);
 }
 
+static Patch some_rows(const Tile *t, int64_t row, int64_t rows) {
+    return (Patch){row, rows, t->patch->group, t->patch->group_row};
+}
+
+static char *staged_for_cast(const Tile *t, const TileInstr *instr) {
+    return (char *)(t->scratch + instr->staging + cast_scratch_floats(t->program->block_rows));
+}
+
+static void cast_or_stage(const Tile *t, const TileInstr *instr, const View *in) {
+    DType dtype = instr->cast.source;
+    if (!cast_waits(&instr->cast))
+        cast_blocks(t->job, t->program, instr, some_rows(t, t->row, t->rows), (const char *)in->data, DTYPE_F32,
+                    in->stride, t->scratch + instr->staging);
+    else if (instr->helper == NONE)
+        write_rows(t, staged_for_cast(t, instr) + (t->row - t->block_row) * in->columns * dtype_size(dtype),
+                   in->columns, dtype, &in[0], &in[1]);
+}
+
+static void cast_waiting_rows(const Tile *t, const TileInstr *instr, int64_t end) {
+    int64_t width = extent(t, instr->pitch);
+    const char *from =
+        instr->helper == NONE ? staged_for_cast(t, instr) : element_address(t, instr->helper, t->block_row * width);
+    cast_blocks(t->job, t->program, instr, some_rows(t, t->block_row, end - t->block_row), from, instr->cast.source,
+                width, t->scratch + instr->staging);
+}
+
+static void store_scales(const Tile *t, const TileInstr *instr, const View *in) {
+    for (int64_t r = 0; r < t->rows; r++)
+        for (int64_t step = 0; step < in->columns; step++)
+            dtype_store(frame_dtype(t->frame, instr->buffer), frame_address(t->frame, instr->buffer),
+                        step * extent(t, t->program->rows) + t->row + r, row_of(in, r)[step]);
+}
+
 static void reduce_columns(const Tile *t, const TileInstr *instr, const View *x) {
     for (int64_t r = 0; r < t->rows; r++) {
-        int64_t row = t->row + r;
-        float *partial =
-            (float *)element_address(t, instr->helper, row / SUM_RUN_ROWS * extent(t, instr->pitch) + x->first_column);
+        int64_t row = t->row + r - t->patch->group_row;
+        int64_t run = first_run(t->patch->group, t->patch->group_row, SUM_RUN_ROWS) + row / SUM_RUN_ROWS;
+        float *partial = (float *)element_address(t, instr->helper, run * extent(t, instr->pitch) + x->first_column);
         if (row % SUM_RUN_ROWS == 0)
             memset(partial, 0, (size_t)x->columns * sizeof *partial);
         (instr->op == TILE_COLUMN_SUM ? t->simd->add_into : t->simd->amax_into)(partial, row_of(x, r), x->columns);
@@ -208,7 +260,7 @@ static void reduce_columns(const Tile *t, const TileInstr *instr, const View *x)
 
 /* A maximum is the same in any order, so the threads share one word. */
 static void raise_amax(const Tile *t, const TileInstr *instr, const View *x) {
-    _Atomic int32_t *shared = (_Atomic int32_t *)frame_address(t->frame, instr->buffer);
+    _Atomic int32_t *shared = (_Atomic int32_t *)frame_address(t->frame, instr->buffer) + t->patch->group;
     int64_t together = x->stride == x->columns ? t->rows : 1;
     for (int64_t r = 0; r < t->rows; r += together) {
         float amax = t->simd->amax(row_of(x, r), together * x->columns);
@@ -231,6 +283,8 @@ static void run_instr(const Tile *t, const TileInstr *instr) {
     case TILE_STORE_GRADIENT: run_store(t, instr, in); break;
     case TILE_COLUMN_SUM:
     case TILE_COLUMN_AMAX: reduce_columns(t, instr, in); break;
+    case TILE_STORE_SCALES: store_scales(t, instr, in); break;
+    case TILE_CAST_BLOCKS: cast_or_stage(t, instr, in); break;
     case TILE_AMAX: raise_amax(t, instr, in); break;
     case TILE_TRANSPOSE:
         if (instr->helper == NONE)
@@ -245,29 +299,35 @@ static void run_instr(const Tile *t, const TileInstr *instr) {
     }
 }
 
-/* Row r of group g, which is row g * group + r, becomes column r of the group's [width, group] matrix. */
+/* Row r of batch b, which is row b * batch + r, becomes column r of the batch's [width, batch] matrix. With groups, the
+ * rows are numbered as they lie padded. */
 static void transpose_block(const Tile *t, const TileInstr *instr, int64_t end) {
-    int64_t width = extent(t, instr->pitch), group = extent(t, instr->count);
+    int64_t width = extent(t, instr->pitch), batch = extent(t, instr->count);
+    int64_t shift = padded_start(t->patch->group, t->patch->group_row) - t->patch->group_row;
+    if (instr->by_group)
+        batch = padded_start(t->program->groups.count, batch);
     bool windowed = t->program->window != NONE, staged = instr->helper == NONE;
     int64_t column = windowed ? t->patch->column : 0, columns = windowed ? t->patch->columns : width;
     int size = dtype_size(frame_dtype(t->frame, instr->buffer));
     for (int64_t row = t->block_row, rows; row < end; row += rows) {
-        rows = min64(group - row % group, end - row);
+        int64_t place = row + shift;
+        rows = min64(batch - place % batch, end - row);
         const char *from = staged ? (const char *)(t->scratch + instr->staging) + (row - t->block_row) * columns * size
                                   : element_address(t, instr->helper, row * width + column);
-        char *to = element_address(t, instr->buffer, (row / group * width + column) * group + row % group);
-        t->simd->transpose(to, group, from, staged ? columns : width, rows, columns, size);
+        char *to = element_address(t, instr->buffer, (place / batch * width + column) * batch + place % batch);
+        t->simd->transpose(to, batch, from, staged ? columns : width, rows, columns, size);
     }
 }
 
 void program_run(const Job *job, const TileProgram *program, Patch patch, float *scratch) {
-    Tile t = {job->frame, job->cpu->simd, program, &patch, scratch};
+    const int64_t block_rows = max64(TRANSPOSE_ROWS, program->block_rows);
+    Tile t = {job, job->frame, job->cpu->simd, program, &patch, scratch};
     const TileInstr *first = job->frame->plan->instrs.items + program->first;
     const TileInstr *varying = first + program->shared_count, *last = first + program->count;
     for (const TileInstr *instr = first; instr < varying; instr++)
         run_instr(&t, instr);
-    for (t.block_row = patch.row; t.block_row < patch.row + patch.rows; t.block_row += TRANSPOSE_ROWS) {
-        int64_t end = min64(t.block_row + TRANSPOSE_ROWS, patch.row + patch.rows);
+    for (t.block_row = patch.row; t.block_row < patch.row + patch.rows; t.block_row += block_rows) {
+        int64_t end = min64(t.block_row + block_rows, patch.row + patch.rows);
         for (t.row = t.block_row; t.row < end; t.row += t.rows) {
             t.rows = min64(program->tile_rows, end - t.row);
             for (const TileInstr *instr = varying; instr < last; instr++)
@@ -276,5 +336,7 @@ void program_run(const Job *job, const TileProgram *program, Patch patch, float 
         for (const TileInstr *instr = varying; instr < last; instr++)
             if (instr->op == TILE_TRANSPOSE)
                 transpose_block(&t, instr, end);
+            else if (instr->op == TILE_CAST_BLOCKS && cast_waits(&instr->cast))
+                cast_waiting_rows(&t, instr, end);
     }
 }

@@ -18,10 +18,34 @@ void run_tasks(const Cpu *cpu, int64_t count, Task *task, const void *context);
 
 /* The part of its tensors that one run of a tile program covers. */
 typedef struct Patch {
-    int64_t row, rows;       /* `row` is a multiple of SUM_RUN_ROWS if the program reduces columns */
-    int64_t column, columns; /* only for an epilogue */
-    const float *sums;       /* the GEMM's, in rows of GEMM_SUM_PITCH */
+    int64_t row, rows;        /* within its group, `row` starts a run of a column sum and a block of a cast */
+    int64_t group, group_row; /* its number and its first row; zeros where there are no groups */
+    int64_t column, columns;  /* only for an epilogue */
+    const float *sums;        /* the GEMM's, in rows of GEMM_SUM_PITCH */
 } Patch;
+
+/* Where rows have no groups, they are one. */
+typedef struct Groups {
+    const int32_t *offsets; /* NULL if they are even */
+    int64_t count, rows;
+} Groups;
+
+static inline Groups groups_of(const Frame *frame, Grouping grouping, int64_t rows) {
+    return (Groups){grouping.count && grouping.offsets != NONE ? (const int32_t *)frame_address(frame, grouping.offsets)
+                                                               : NULL,
+                    max64(grouping.count, 1), rows};
+}
+
+static inline int64_t group_start(const Groups *groups, int64_t group) {
+    return groups->offsets ? groups->offsets[group] : groups->rows / groups->count * group;
+}
+
+/* Runs of up to `unit` rows, none of which spans two groups, are numbered by first_run. Some numbers have no rows. */
+static inline int64_t count_runs(const Groups *groups, int64_t unit) {
+    return groups->count == 1 ? ceil_div(groups->rows, unit) : first_run(groups->count, groups->rows, unit);
+}
+
+Patch find_run(const Groups *groups, int64_t index, int64_t unit);
 
 /* interpreter.c */
 void program_run(const Job *job, const TileProgram *program, Patch patch, float *scratch);
@@ -32,9 +56,14 @@ void program_close(const Job *job, const TileProgram *program);
 int64_t program_task_rows(const Job *job, const TileProgram *program); /* a power of two */
 void launch_rows(const Job *job, const TileProgram *program);
 
+/* blocks.c. Casts rows that are `pitch` elements apart, for a TILE_CAST_BLOCKS. */
+void cast_blocks(const Job *job, const TileProgram *program, const TileInstr *instr, Patch rows, const char *from,
+                 DType dtype, int64_t pitch, float *scratch);
+
 void launch_gemm(const Job *job);
 int64_t gemm_scratch_floats(const Plan *plan, const PlanGemm *gemm);
 void launch_attention(const Job *job);
 void launch_scatter(const Job *job);
+void launch_sort(const Job *job);
 
 #endif

@@ -14,20 +14,31 @@ static const TileInstr *first_instr(const Job *job, const TileProgram *program) 
 #define FOR_INSTRS(job, program) \
     for (const TileInstr *instr = first_instr(job, program), *end = instr + (program)->count; instr < end; instr++)
 
-static bool reduces_columns(const TileInstr *instr) {
-    return instr->op == TILE_COLUMN_SUM || instr->op == TILE_COLUMN_AMAX;
+Patch find_run(const Groups *groups, int64_t index, int64_t unit) {
+    int64_t group = 0;
+    for (int64_t end = groups->count; end - group > 1;) {
+        int64_t middle = (group + end) / 2;
+        *(first_run(middle, group_start(groups, middle), unit) <= index ? &group : &end) = middle;
+    }
+    int64_t start = group_start(groups, group), row = start + (index - first_run(group, start, unit)) * unit;
+    return (Patch){row, max64(min64(unit, group_start(groups, group + 1) - row), 0), group, start};
+}
+
+static Groups program_groups(const Job *job, const TileProgram *program) {
+    return groups_of(job->frame, program->groups, job->frame->extents[program->rows]);
 }
 
 void program_open(const Job *job, const TileProgram *program) {
     FOR_INSTRS(job, program)
-        if (instr->op == TILE_AMAX)
-            atomic_init((_Atomic int32_t *)frame_address(job->frame, instr->buffer), 0);
+        for (int64_t group = 0; instr->op == TILE_AMAX && group < max64(program->groups.count, 1); group++)
+            atomic_init((_Atomic int32_t *)frame_address(job->frame, instr->buffer) + group, 0);
 }
 
 typedef struct Closing {
     const Job *job;
     const TileInstr *instr;
-    int64_t runs, width;
+    Groups groups;
+    int64_t width;
 } Closing;
 
 static void close_columns(const void *context, int64_t index, float *scratch) {
@@ -35,32 +46,37 @@ static void close_columns(const void *context, int64_t index, float *scratch) {
     const Closing *closing = context;
     const Frame *frame = closing->job->frame;
     const SimdKernels *simd = closing->job->cpu->simd;
-    int64_t column = index * CLOSED_COLUMNS, count = min64(CLOSED_COLUMNS, closing->width - column);
+    int64_t group = index % closing->groups.count, start = group_start(&closing->groups, group);
+    int64_t first = first_run(group, start, SUM_RUN_ROWS),
+            runs = ceil_div(group_start(&closing->groups, group + 1) - start, SUM_RUN_ROWS);
+    int64_t column = index / closing->groups.count * CLOSED_COLUMNS,
+            count = min64(CLOSED_COLUMNS, closing->width - column);
     const float *partials = (const float *)frame_address(frame, closing->instr->helper);
     float totals[CLOSED_COLUMNS] = {0};
-    for (int64_t run = 0; run < closing->runs; run++)
+    for (int64_t run = first; run < first + runs; run++)
         (closing->instr->op == TILE_COLUMN_SUM ? simd->add_into : simd->amax_into)(
             totals, partials + run * closing->width + column, count);
     DType dtype = frame_dtype(frame, closing->instr->buffer);
-    simd->encode(frame_address(frame, closing->instr->buffer) + column * dtype_size(dtype), totals, dtype, count);
+    simd->encode(frame_address(frame, closing->instr->buffer) + (group * closing->width + column) * dtype_size(dtype),
+                 totals, dtype, count);
 }
 
 void program_close(const Job *job, const TileProgram *program) {
-    const int64_t *extents = job->frame->extents;
     FOR_INSTRS(job, program)
-        if (reduces_columns(instr)) {
-            Closing closing = {job, instr, ceil_div(extents[program->rows], SUM_RUN_ROWS), extents[instr->pitch]};
-            run_tasks(job->cpu, ceil_div(closing.width, CLOSED_COLUMNS), close_columns, &closing);
+        if (reduces_columns(instr->op)) {
+            Closing closing = {job, instr, program_groups(job, program), job->frame->extents[instr->pitch]};
+            run_tasks(job->cpu, closing.groups.count * ceil_div(closing.width, CLOSED_COLUMNS), close_columns,
+                      &closing);
         }
 }
 
 int64_t program_task_rows(const Job *job, const TileProgram *program) {
     const Frame *frame = job->frame;
-    int64_t rows = program->tile_rows, row_work = 0;
+    int64_t rows = max64(program->tile_rows, program->block_rows), row_work = 0;
     FOR_INSTRS(job, program) {
         row_work +=
             frame->extents[instr->result == NONE ? instr->pitch : frame->plan->registers.items[instr->result].width];
-        if (reduces_columns(instr) || instr->op == TILE_TRANSPOSE)
+        if (reduces_columns(instr->op) || instr->op == TILE_TRANSPOSE || instr->cast.transposed)
             rows = max64(rows, SUM_RUN_ROWS);
     }
     int64_t wanted =
@@ -73,18 +89,20 @@ int64_t program_task_rows(const Job *job, const TileProgram *program) {
 typedef struct RowTasks {
     const Job *job;
     const TileProgram *program;
-    int64_t rows, task_rows;
+    Groups groups;
+    int64_t task_rows;
 } RowTasks;
 
 static void row_task(const void *context, int64_t index, float *scratch) {
     const RowTasks *tasks = context;
-    int64_t row = index * tasks->task_rows;
-    program_run(tasks->job, tasks->program, (Patch){row, min64(tasks->task_rows, tasks->rows - row)}, scratch);
+    Patch patch = find_run(&tasks->groups, index, tasks->task_rows);
+    if (patch.rows)
+        program_run(tasks->job, tasks->program, patch, scratch);
 }
 
 void launch_rows(const Job *job, const TileProgram *program) {
-    RowTasks tasks = {job, program, job->frame->extents[program->rows], program_task_rows(job, program)};
+    RowTasks tasks = {job, program, program_groups(job, program), program_task_rows(job, program)};
     program_open(job, program);
-    run_tasks(job->cpu, ceil_div(tasks.rows, tasks.task_rows), row_task, &tasks);
+    run_tasks(job->cpu, count_runs(&tasks.groups, tasks.task_rows), row_task, &tasks);
     program_close(job, program);
 }

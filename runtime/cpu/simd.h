@@ -20,7 +20,13 @@ typedef struct GemmOperand {
     const char *data;
     DType dtype;
     Layout layout;
-    int64_t outer; /* m or n */
+    int64_t pitch; /* between rows in memory; for panels, the whole of k */
+
+    /* Decoding multiplies each code by the scale of its block, if there are blocks. They lie as SCALES_BY_LINE. */
+    int block_depth;
+    DType scale_type;
+    const char *scales;
+    int64_t scale_pitch;
 } GemmOperand;
 
 enum {
@@ -77,8 +83,13 @@ typedef struct SimdKernels {
 
     void (*decode)(float *out, const void *in, DType dtype, int64_t count);
     void (*encode)(void *out, const float *in, DType dtype, int64_t count); /* not for FP8 */
-    /* Writes the FP8 codes of x * scale. Returns whether x held an infinity or a NaN. */
-    bool (*quantize)(void *out, const float *x, Lanes scale, DType dtype, int64_t count);
+    /* Writes the FP8 codes of x times the scales, each of which serves `span` elements: one, or a multiple of MX_BLOCK.
+     * Returns whether x held an infinity or a NaN. */
+    bool (*quantize)(void *out, const float *x, const float *scales, int64_t span, DType dtype, int64_t count);
+    void (*block_amaxes)(float *amaxes, const float *x, int64_t count, int64_t span);
+    /* For the rules that give powers of two. Works on whole vectors, and `amaxes` may be `decode`. */
+    void (*block_scales)(float *encode, float *decode, const float *amaxes, int64_t count, ScaleRule rule,
+                         float target);
     /* Pitches count elements of `size` bytes. */
     void (*transpose)(void *out, int64_t out_pitch, const void *in, int64_t in_pitch, int64_t rows, int64_t columns,
                       int size);

@@ -11,7 +11,8 @@ typedef struct Control {
     int32_t dims[MAX_DIMS];
     int32_t fault, fault_line;
     int64_t fault_value, fault_limit;
-    uint32_t met_nonfinite, unused;
+    uint32_t met_nonfinite;
+    uint32_t has_empty_history; /* set by the update stage */
 } Control;
 
 /* A kernel takes as many of the buffers as it has. */

@@ -57,7 +57,7 @@ typedef struct Cuda {
     CachedGraph graphs[CACHED_GRAPHS];
     uint64_t clock;
 
-    float *newest_amaxes; /* pinned, by tensor index: the answer to a probe */
+    uint32_t *has_empty_history; /* pinned: the answer to a probe */
     Event probe;
     int (*push_range)(const char *), (*pop_range)(void); /* NVTX, if it is there */
 } Cuda;
@@ -80,7 +80,11 @@ MUST_USE Status cuda_run(Cuda *cuda, const Call *call, Diag *diag);
 /* issue.c. Puts the call's work on `origin` and the other lanes, all of which have joined it again at the end. */
 MUST_USE Status cuda_issue(Cuda *cuda, const Issue *issue, Stream origin, Diag *diag);
 
+MUST_USE Status cuda_issue_one(Cuda *cuda, const Issue *issue,
+                               Diag *diag); /* the call's one kernel, on the caller's stream */
+
 /* gemm.c */
+bool gemm_has_scale_modes(const PlanGemm *gemm); /* other than one scale for a tensor */
 MUST_USE Status cuda_choose_algorithm(Cuda *cuda, const Issue *issue, int kernel, Diag *diag);
 MUST_USE Status cuda_issue_gemm(Cuda *cuda, const Issue *issue, int kernel, Stream stream, Diag *diag);
 

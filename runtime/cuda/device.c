@@ -7,7 +7,7 @@
 
 #include "runtime/cuda/cuda.h"
 
-enum { FIRST_BLAS_WITH_ROW_SCALES = 120900 };
+enum { FIRST_BLAS_WITH_SCALE_MODES = 120900 };
 
 #define IN_CONTEXT(work)                            \
     Cuda *cuda = (Cuda *)device;                    \
@@ -93,7 +93,7 @@ static Status backend_run(Device *device, const Call *call, Diag *diag) {
 
 static Status clear_status(Cuda *cuda, Diag *diag) {
     CUDA(cuMemsetD8Async, (Address)(cuda->control + offsetof(Control, fault)), 0,
-         sizeof(Control) - offsetof(Control, fault), cuda->stream);
+         offsetof(Control, has_empty_history) - offsetof(Control, fault), cuda->stream);
     return OK;
 }
 
@@ -123,9 +123,7 @@ static bool backend_histories_filled(Device *device, char *const *tensors) {
                   !cuda->driver.cuEventQuery(cuda->probe);
     cuda->driver.cuCtxPopCurrent_v2(&(Context){0});
     device->probing = !filled;
-    for (int i = 0; i < device->plan->tensors.count && filled; i++)
-        filled = device->plan->tensors.items[i].role != ROLE_STATE || cuda->newest_amaxes[i] != 0;
-    return filled;
+    return filled && !*cuda->has_empty_history;
 }
 
 /* Graphs go first, since they refer to all the rest. */
@@ -145,7 +143,7 @@ static void destroy_objects(Cuda *cuda) {
     for (int i = 0; i < plan->modules.count; i++)
         DESTROY(cuModuleUnload, cuda->modules[i]);
     DESTROY(cuEventDestroy_v2, cuda->probe);
-    DESTROY(cuMemFreeHost, cuda->newest_amaxes);
+    DESTROY(cuMemFreeHost, cuda->has_empty_history);
     DESTROY(cuMemFree_v2, (Address)cuda->control);
     DESTROY(cuMemFree_v2, (Address)cuda->blas_workspaces);
     if (cuda->blas_handle)
@@ -191,11 +189,11 @@ static Status create_blas(Cuda *cuda, Diag *diag) {
     const Plan *plan = cuda->device.plan;
     size_t version = cuda->blas.cublasLtGetVersion();
     for (const PlanKernel *kernel = plan->kernels.items; kernel < plan->kernels.items + plan->kernels.count; kernel++)
-        if (kernel->kind == KERNEL_GEMM && kernel->gemm.row_scales && version < FIRST_BLAS_WITH_ROW_SCALES)
-            return FAIL(
-                diag, ERR_UNSUPPORTED,
-                "rowwise on this GPU needs cuBLASLt 12.9, and this is %zu.%zu; update it, or use another recipe",
-                version / 10000, version / 100 % 100);
+        if (kernel_is_librarys(kernel) && gemm_has_scale_modes(&kernel->gemm) && version < FIRST_BLAS_WITH_SCALE_MODES)
+            return FAIL(diag, ERR_UNSUPPORTED,
+                        "%s on this GPU needs cuBLASLt 12.9, and this is %zu.%zu; update it, or use another recipe",
+                        kernel->gemm.row_scales ? "rowwise" : "a recipe with blocks", version / 10000,
+                        version / 100 % 100);
     int result = cuda->blas.cublasLtCreate(&cuda->blas_handle);
     if (result)
         return FAIL(diag, ERR_DEVICE, "cublasLtCreate failed with cuBLAS status %d", result);
@@ -213,11 +211,11 @@ static Status create_objects(Cuda *cuda, Diag *diag) {
     }
     TRY(create_lanes(cuda, diag));
     CUDA(cuEventCreate, &cuda->probe, EVENT_UNTIMED);
-    CUDA(cuMemAllocHost_v2, (void **)&cuda->newest_amaxes, (size_t)plan->tensors.count * sizeof(float));
+    CUDA(cuMemAllocHost_v2, (void **)&cuda->has_empty_history, sizeof(uint32_t));
     TRY(allocate(cuda, sizeof(Control), "the status word", &cuda->control, diag));
     CUDA(cuMemsetD8Async, (Address)cuda->control, 0, sizeof(Control), cuda->stream);
     for (int i = 0; i < plan->kernels.count; i++)
-        if (plan->kernels.items[i].kind == KERNEL_GEMM)
+        if (kernel_is_librarys(&plan->kernels.items[i]))
             return create_blas(cuda, diag);
     return OK;
 }

@@ -24,8 +24,9 @@ static Problem problem_of(const Cuda *cuda, const Issue *issue, int index) {
     const PlanGemm *gemm = &kernel->gemm;
     int64_t m = bucket_size(cuda, issue, gemm->m), n = bucket_size(cuda, issue, gemm->n),
             k = bucket_size(cuda, issue, gemm->k);
-    return (Problem){kernel, gemm->padded & PADDED_M ? padded_size(m) : m, gemm->padded & PADDED_N ? padded_size(n) : n,
-                     gemm->padded & PADDED_K ? padded_size(k) : k};
+    return (Problem){kernel, gemm->padded & PADDED_M ? padded_size(m, gemm->multiple) : m,
+                     gemm->padded & PADDED_N ? padded_size(n, gemm->multiple) : n,
+                     gemm->padded & PADDED_K ? padded_size(k, gemm->multiple) : k};
 }
 
 static int blas_type(const Cuda *cuda, int32_t buffer) {
@@ -39,9 +40,20 @@ static int blas_type(const Cuda *cuda, int32_t buffer) {
 
 static Status create_layout(const Cuda *cuda, BlasLayout *layout, int32_t buffer, int64_t rows, int64_t columns,
                             Diag *diag) {
-    int64_t pitch = cuda->device.plan->buffers.items[buffer].padded ? padded_size(columns) : columns;
+    int multiple = cuda->device.plan->buffers.items[buffer].padded;
+    int64_t pitch = multiple ? padded_size(columns, multiple) : columns;
     BLAS(cublasLtMatrixLayoutCreate, layout, blas_type(cuda, buffer), (uint64_t)columns, (uint64_t)rows, pitch);
     return OK;
+}
+
+static int32_t scale_mode(Blocking blocking) {
+    static const int32_t modes[] = {
+        [SCALES_BY_LINE] = BLAS_SCALE_128, [SCALES_BY_TILE] = BLAS_SCALE_128X128, [SCALES_SWIZZLED] = BLAS_SCALE_MX};
+    return blocking.block.depth ? modes[blocking.layout] : BLAS_SCALE_PER_ROW;
+}
+
+bool gemm_has_scale_modes(const PlanGemm *gemm) {
+    return gemm->row_scales || gemm->a_blocking.block.depth;
 }
 
 static Status describe(const Cuda *cuda, const Call *call, Problem *p, Diag *diag) {
@@ -56,9 +68,9 @@ static Status describe(const Cuda *cuda, const Call *call, Problem *p, Diag *dia
     SET(BLAS_TRANSPOSE_B, int32_t, a_inner ? 0 : BLAS_TRANSPOSED);
     if (gemm->fast_accumulation)
         SET(BLAS_FAST_ACCUMULATION, int8_t, 1);
-    if (gemm->row_scales) {
-        SET(BLAS_A_SCALE_MODE, int32_t, BLAS_SCALE_PER_ROW);
-        SET(BLAS_B_SCALE_MODE, int32_t, BLAS_SCALE_PER_ROW);
+    if (gemm_has_scale_modes(gemm)) {
+        SET(BLAS_A_SCALE_MODE, int32_t, scale_mode(gemm->b_blocking));
+        SET(BLAS_B_SCALE_MODE, int32_t, scale_mode(gemm->a_blocking));
     }
     if (gemm->a_scale != NONE) {
         SET(BLAS_A_SCALE, void *, call_address(plan, call, gemm->b_scale));

@@ -15,7 +15,7 @@ static Status choose_algorithms(Cuda *cuda, const Issue *issue, Diag *diag) {
     const Plan *plan = cuda->device.plan;
     const int32_t *starts = plan->variants.items[issue->call->variant].stage_start;
     for (int index = starts[issue->call->first]; index < starts[issue->call->last + 1]; index++)
-        if (plan->kernels.items[index].kind == KERNEL_GEMM)
+        if (kernel_is_librarys(&plan->kernels.items[index]))
             TRY(cuda_choose_algorithm(cuda, issue, index, diag));
     return OK;
 }
@@ -74,14 +74,18 @@ static Status send_dims(Cuda *cuda, const int64_t *dims, Diag *diag) {
     return OK;
 }
 
-/* Asks for the newest entry of each history. A later step looks at the answer, if it has come by then. */
-static Status probe_histories(Cuda *cuda, const Call *call, Diag *diag) {
-    const Plan *plan = cuda->device.plan;
-    if (call->last != STAGE_UPDATE || plan->variants.count == 1 || cuda->device.known_filled || cuda->device.probing)
+/* Until every history is known to have an entry, the update stage is asked. A later step looks at the answer, if it has
+ * come by then. */
+static Status launch_and_probe(Cuda *cuda, const Call *call, Executable executable, Diag *diag) {
+    bool probes = call->last == STAGE_UPDATE && cuda->device.plan->variants.items[call->variant].guard.cold &&
+                  !cuda->device.probing;
+    Address answer = (Address)(cuda->control + offsetof(Control, has_empty_history));
+    if (probes)
+        CUDA(cuMemsetD32Async, answer, 0, 1, cuda->stream);
+    CUDA(cuGraphLaunch, executable, cuda->stream);
+    if (!probes)
         return OK;
-    for (int i = 0; i < plan->tensors.count; i++)
-        if (plan->tensors.items[i].role == ROLE_STATE)
-            CUDA(cuMemcpyDtoHAsync_v2, cuda->newest_amaxes + i, (Address)call->tensors[i], sizeof(float), cuda->stream);
+    CUDA(cuMemcpyDtoHAsync_v2, cuda->has_empty_history, answer, sizeof(uint32_t), cuda->stream);
     CUDA(cuEventRecord, cuda->probe, cuda->stream);
     cuda->device.probing = true;
     return OK;
@@ -92,6 +96,9 @@ Status cuda_run(Cuda *cuda, const Call *call, Diag *diag) {
     Issue issue = {call};
     for (int dim = 0; dim < plan->dims.count; dim++)
         issue.buckets[dim] = bucket_of(call->dims[dim], plan->dims.items[dim].bound);
+
+    if (call->one_kernel)
+        return cuda_issue_one(cuda, &issue, diag);
 
     /* A graph cannot be launched into a capture, so there the work goes in directly. */
     int capturing;
@@ -111,6 +118,5 @@ Status cuda_run(Cuda *cuda, const Call *call, Diag *diag) {
     if (call->rehearse)
         return OK;
     TRY(send_dims(cuda, call->dims, diag));
-    CUDA(cuGraphLaunch, executable, cuda->stream);
-    return probe_histories(cuda, call, diag);
+    return launch_and_probe(cuda, call, executable, diag);
 }

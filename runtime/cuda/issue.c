@@ -31,14 +31,37 @@ static Status issue_generated(Cuda *cuda, const Issue *issue, const PlanLaunch *
     return OK;
 }
 
+static Status issue_work(Cuda *cuda, const Issue *issue, int index, Stream stream, Diag *diag) {
+    const PlanKernel *kernel = &cuda->device.plan->kernels.items[index];
+    return kernel_is_librarys(kernel) ? cuda_issue_gemm(cuda, issue, index, stream, diag)
+                                      : issue_generated(cuda, issue, &kernel->launch, stream, diag);
+}
+
+static Status clear_amaxes(Cuda *cuda, const Call *call, Stage stage, Stream stream, Diag *diag) {
+    const PlanVariant *variant = &cuda->device.plan->variants.items[call->variant];
+    Space space = stage == STAGE_PREPARE ? SPACE_PREPARED : SPACE_SAVED;
+    if (stage <= STAGE_FORWARD && variant->cleared[space])
+        CUDA(cuMemsetD8Async, (Address)(call->spaces[space] + variant->first_amax[space]), 0,
+             (size_t)variant->cleared[space], stream);
+    return OK;
+}
+
+Status cuda_issue_one(Cuda *cuda, const Issue *issue, Diag *diag) {
+    const Call *call = issue->call;
+    if (call->kernel == cuda->device.plan->variants.items[call->variant].stage_start[call->first])
+        TRY(clear_amaxes(cuda, call, call->first, cuda->stream, diag));
+    if (kernel_is_librarys(&cuda->device.plan->kernels.items[call->kernel]))
+        TRY(cuda_choose_algorithm(cuda, issue, call->kernel, diag));
+    return issue_work(cuda, issue, call->kernel, cuda->stream, diag);
+}
+
 static Status issue_kernel(Cuda *cuda, const Issue *issue, int index, const Stream *streams, Diag *diag) {
     const PlanKernel *kernel = &cuda->device.plan->kernels.items[index];
     Stream stream = streams[kernel->stream];
     for (int s = 0; s < MAX_STREAMS; s++)
         if (kernel->waits[s] != NONE)
             CUDA(cuStreamWaitEvent, stream, cuda->done[kernel->waits[s]], 0);
-    TRY(kernel->kind == KERNEL_GEMM ? cuda_issue_gemm(cuda, issue, index, stream, diag)
-                                    : issue_generated(cuda, issue, &kernel->launch, stream, diag));
+    TRY(issue_work(cuda, issue, index, stream, diag));
     if (cuda->done[index])
         CUDA(cuEventRecord, cuda->done[index], stream);
     return OK;
@@ -52,9 +75,7 @@ static Status order(Cuda *cuda, Stream earlier, Event event, Stream later, Diag 
 
 static Status issue_stage(Cuda *cuda, const Issue *issue, Stage stage, const Stream *streams, Diag *diag) {
     const PlanVariant *variant = &cuda->device.plan->variants.items[issue->call->variant];
-    Space space = stage == STAGE_PREPARE ? SPACE_PREPARED : SPACE_SAVED;
-    if (stage <= STAGE_FORWARD && variant->cleared[space])
-        CUDA(cuMemsetD8Async, (Address)issue->call->spaces[space], 0, (size_t)variant->cleared[space], streams[0]);
+    TRY(clear_amaxes(cuda, issue->call, stage, streams[0], diag));
     for (int s = 1; s < cuda->lane_count; s++)
         TRY(order(cuda, streams[0], cuda->joins[0], streams[s], diag));
     Status status = OK;

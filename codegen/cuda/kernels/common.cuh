@@ -10,7 +10,7 @@ struct Control {
     int dims[16]; // the true sizes; a graph serves all that fall in its buckets
     int fault, fault_line;
     Index fault_value, fault_limit;
-    unsigned met_nonfinite, unused;
+    unsigned met_nonfinite, has_empty_history;
 };
 
 struct Args {
@@ -20,14 +20,14 @@ struct Args {
     char *buffers[BUFFERS];
 };
 
-enum Type { F32, BF16, F16, I32, E4M3, E5M2 };
-enum Fault { NO_FAULT, FAULT_ID, FAULT_LABEL, FAULT_OFFSETS };
+enum Type { F32, BF16, F16, I32, E4M3, E5M2, E8M0, HIF8 };
+enum Fault { NO_FAULT, FAULT_ID, FAULT_LABEL, FAULT_OFFSETS, FAULT_NEGATIVE_COUNT, FAULT_COUNT_SUM, FAULT_EXPERT };
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xFFFFFFFFu;
 constexpr int INFINITY_BITS = 0x7F800000;
 
-template <Type T> constexpr int SIZE_OF = T == E4M3 || T == E5M2 ? 1 : T == BF16 || T == F16 ? 2 : 4;
+template <Type T> constexpr int SIZE_OF = T > I32 ? 1 : T == BF16 || T == F16 ? 2 : 4;
 
 DEVICE int lane_index() {
     return threadIdx.x % WARP;
@@ -71,11 +71,42 @@ template <Type T> DEVICE unsigned to_fp8_in_software(float x) {
     return magnitude_bits(x) > INFINITY_BITS ? 0x7F : code | (__float_as_uint(x) >> 24 & 0x80);
 }
 
+// HiF8 tapers: the further the exponent is from 0, the more bits it takes from the fraction. Ties go away from zero.
+DEVICE unsigned to_hif8(float x) {
+    int size = min(magnitude_bits(x), __float_as_int(32768.f)), reach = max((size >> 23) - 127, 127 - (size >> 23));
+    int dropped = 20 + (reach > 3) + (reach > 7) + (reach > 15);
+    size += 1 << (dropped - 1);
+    int fraction = size >> dropped << dropped & 0x7FFFFF, exponent = (size >> 23) - 127;
+    reach = max(exponent, -exponent);
+    int lead = reach > 7 ? 8 : reach > 3 ? 4 : reach > 1 ? 2 : reach, kept = 3 - (reach > 3) - (reach > 7);
+    int prefix = reach > 7 ? 0x60 : max(lead << 4, 8);
+    int code = exponent < -15 ? max(exponent + 23, 1)
+                              : prefix | (reach - (exponent > 0 ? lead : 0)) << kept | fraction >> (23 - kept);
+    return magnitude_bits(x) > INFINITY_BITS      ? 0x80
+           : magnitude_bits(x) < (127 - 23) << 23 ? 0
+                                                  : code | (__float_as_uint(x) >> 24 & 0x80);
+}
+
+// No cast makes the codes for infinity.
+DEVICE float from_hif8(unsigned code) {
+    int size = code & 0x7F, kept = 3 - (size >= 0x40) - (size >= 0x60),
+        lead = size >= 0x60   ? 8
+               : size >= 0x40 ? 4
+                              : min(size >> 4, 2);
+    int field = lead ? size >> kept & (2 * lead - 1) : 0, exponent = field & lead ? -field : field + lead;
+    int bits = size < 8 ? (size ? (size + 104) << 23 : 0) : (exponent + 127) << 23 | (size << (23 - kept) & 0x7FFFFF);
+    return __uint_as_float((code & 0xFF) == 0x80 ? 0x7FC00000 : bits | (code & 0x80) << 24);
+}
+
 template <Type T> DEVICE unsigned encode_pair(float low, float high) {
     if constexpr (T == BF16)
         return ptx_to_bf16x2(low, high);
     else if constexpr (T == F16)
         return ptx_to_f16x2(low, high);
+    else if constexpr (T == HIF8)
+        return to_hif8(low) | to_hif8(high) << 8;
+    else if constexpr (T == E8M0) // of powers of two, or NaN
+        return (__float_as_uint(low) >> 23 & 0xFF) | (__float_as_uint(high) >> 23 & 0xFF) << 8;
     else
 #if ARCH >= 89
         return T == E4M3 ? ptx_to_e4m3x2(low, high) : ptx_to_e5m2x2(low, high);
@@ -93,6 +124,10 @@ template <Type T> DEVICE float decode(unsigned bits) {
     } else if constexpr (T == E4M3) {
         unsigned size = (bits & 0x7F) == 0x7F ? 0x7E00 : (bits & 0x7F) << 7; // as FP16, which is 256 times too small
         return ptx_from_f16((unsigned short)(size | (bits & 0x80) << 8)) * 256.f;
+    } else if constexpr (T == HIF8) {
+        return from_hif8(bits);
+    } else if constexpr (T == E8M0) { // its lowest code is a subnormal, and its highest a NaN
+        return __uint_as_float((bits & 0xFF) << 23 | ((bits + 1 & 0xFF) < 2) << 22);
     } else {
         return __uint_as_float(bits);
     }
@@ -136,13 +171,11 @@ template <int BYTES> struct Packet {
     }
 };
 
-template <Type T, int N> DEVICE Values<N> load(const char *buffer, Index index) {
-    Packet<N * SIZE_OF<T>> packet;
-    packet.read(buffer + index * SIZE_OF<T>);
+template <Type T, int N> DEVICE Values<N> unpack(const Packet<N * SIZE_OF<T>> &packet) {
     return each<N>([&](int i) { return decode<T>(packet.words[i * SIZE_OF<T> / 4] >> (i * SIZE_OF<T> % 4 * 8)); });
 }
 
-template <Type T, int N> DEVICE void store(char *buffer, Index index, Values<N> x) {
+template <Type T, int N> DEVICE Packet<N * SIZE_OF<T>> pack(Values<N> x) {
     Packet<N * SIZE_OF<T>> packet = {};
 #pragma unroll
     for (int i = 0; i < N; i += SIZE_OF<T> == 4 ? 1 : 2) {
@@ -151,7 +184,17 @@ template <Type T, int N> DEVICE void store(char *buffer, Index index, Values<N> 
         else
             packet.words[i * SIZE_OF<T> / 4] |= encode_pair<T>(x.at[i], x.at[(i + 1) % N]) << (i * SIZE_OF<T> % 4 * 8);
     }
-    packet.write(buffer + index * SIZE_OF<T>);
+    return packet;
+}
+
+template <Type T, int N> DEVICE Values<N> load(const char *buffer, Index index) {
+    Packet<N * SIZE_OF<T>> packet;
+    packet.read(buffer + index * SIZE_OF<T>);
+    return unpack<T, N>(packet);
+}
+
+template <Type T, int N> DEVICE void store(char *buffer, Index index, Values<N> x) {
+    pack<T>(x).write(buffer + index * SIZE_OF<T>);
 }
 
 // Ways to fold many numbers into one.

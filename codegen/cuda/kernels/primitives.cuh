@@ -17,9 +17,53 @@ struct Frame {
 };
 
 // The size that a GEMM sees.
-DEVICE Index padded(Index size) {
-    return (max(size, 1LL) + 15) / 16 * 16;
+DEVICE Index padded(Index size, int multiple) {
+    return (max(size, 1LL) + multiple - 1) / multiple * multiple;
 }
+
+// These two mirror base/terms.h.
+DEVICE Index first_run(Index group, Index start, int unit) {
+    return start / unit + group;
+}
+
+DEVICE Index padded_start(Index group, Index start) {
+    return first_run(group, start, 32) * 32;
+}
+
+// Some rows of one group.
+struct Run {
+    Index group, group_row, first_row;
+    int rows;
+};
+
+// Where rows have no groups, they are one.
+struct Groups {
+    const char *offsets; // null if they are even
+    int count;
+    Index rows;
+
+    DEVICE Index start(Index group) const {
+        return offsets ? ((const int *)offsets)[group] : rows / count * group;
+    }
+    DEVICE Index size(Index group) const {
+        return start(group + 1) - start(group);
+    }
+    DEVICE Index runs(int unit) const {
+        return count == 1 ? (rows + unit - 1) / unit : first_run(count, rows, unit);
+    }
+    // Some numbers have no rows.
+    DEVICE Run find_run(Index index, int unit) const {
+        int group = 0;
+        for (int end = count; end - group > 1;) {
+            int middle = (group + end) / 2;
+            bool is_reached = first_run(middle, start(middle), unit) <= index;
+            group = is_reached ? middle : group;
+            end = is_reached ? end : middle;
+        }
+        Index skipped = (index - first_run(group, start(group), unit)) * unit;
+        return {group, start(group), start(group) + skipped, (int)max(min(size(group) - skipped, (Index)unit), 0LL)};
+    }
+};
 
 // Where each run of `inner` rows comes `times` times over.
 DEVICE Index repeated_row(Index row, Index inner, Index times) {
@@ -73,9 +117,10 @@ MAP(to_int, __int_as_float(a != a ? 0 : __float2int_rz(a)))
 #undef MAP
 
 template <Type T, int N>
-DEVICE Values<N> gather(Frame f, const char *table, Index entries, Index width, Values<1> id, Index column, int line) {
-    if (integer(id) >= 0 && integer(id) < entries)
-        return load<T, N>(table, integer(id) * width + column);
+DEVICE Values<N> gather(Frame f, const char *table, Index entries, Index width, Values<1> id, int divisor, Index column,
+                        int line) {
+    if (integer(id) >= 0 && integer(id) / divisor < entries)
+        return load<T, N>(table, integer(id) / divisor * width + column);
     raise_fault(f.args.control, FAULT_ID, line, integer(id), entries);
     return {};
 }
@@ -89,6 +134,27 @@ DEVICE bool label_counts(Frame f, Values<1> label, Index classes, int line) {
 
 template <int N> DEVICE Values<N> one_hot(Values<1> label, Index column) {
     return each<N>([&](int i) { return column + i == integer(label) ? 1.f : 0.f; });
+}
+
+template <int N> DEVICE Values<N> column_indices(Index column) {
+    return each<N>([&](int i) { return (float)(column + i); });
+}
+
+// After a fault all rows go to the first group, so that the kernels that still run stay within their buffers.
+DEVICE Values<1> group_offset(Frame f, const char *counts, int groups, Index rows, Index group, int line) {
+    Index total = 0, before = 0;
+    int negative = -1;
+    for (int i = groups - 1; i >= 0; i--) {
+        int count = ((const int *)counts)[i];
+        negative = count < 0 ? i : negative;
+        total += count;
+        before += i < group ? count : 0;
+    }
+    if (negative >= 0)
+        raise_fault(f.args.control, FAULT_NEGATIVE_COUNT, line, ((const int *)counts)[negative], negative);
+    else if (total != rows)
+        raise_fault(f.args.control, FAULT_COUNT_SUM, line, total, rows);
+    return number_from_bits((int)(negative < 0 && total == rows ? before : group ? rows : 0));
 }
 
 // In double precision, because an FP32 angle is already off by 0.004 at position 100,000.

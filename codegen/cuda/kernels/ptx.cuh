@@ -15,6 +15,25 @@ __device__ __forceinline__ unsigned short ptx_to_e5m2x2(float low, float high) {
     asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
     return pair;
 }
+
+// The whole warp computes c[16x8] += a[16x32] * b[32x8].
+template <bool A_IS_E5M2, bool B_IS_E5M2>
+__device__ __forceinline__ void ptx_mma_fp8(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+#define MMA_FP8(types)                                                                                                \
+    asm volatile("mma.sync.aligned.m16n8k32.row.col.f32." types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, " \
+                 "{%0, %1, %2, %3};"                                                                                  \
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                     \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+    if constexpr (A_IS_E5M2 && B_IS_E5M2)
+        MMA_FP8("e5m2.e5m2");
+    else if constexpr (A_IS_E5M2)
+        MMA_FP8("e5m2.e4m3");
+    else if constexpr (B_IS_E5M2)
+        MMA_FP8("e4m3.e5m2");
+    else
+        MMA_FP8("e4m3.e4m3");
+#undef MMA_FP8
+}
 #endif
 
 __device__ __forceinline__ unsigned ptx_to_bf16x2(float low, float high) {

@@ -3,14 +3,13 @@
 // A block takes a band of rows. First each warp works out the numbers that hold for a whole row, such as a norm's
 // deviation, and leaves them in shared memory. Then the block sweeps the band in tiles, a row to a warp and N
 // neighbouring columns to a lane, and writes the results. No wide value is kept between the two: it is computed again
-// from inputs that the first pass left in cache, so a row can be of any width.
+// from inputs that the first pass left in cache, so a row can be of any width. A band never spans two groups.
 
 constexpr int THREADS = 256, WARPS = THREADS / WARP;
 
-struct Band {
+struct Band : Run {
     Frame f;
-    Index index, first_row;
-    int rows;          // of this band, which at the end is shorter than the others
+    Index index;
     int chunk, chunks; // blocks that share the band take its tiles in turn
     int stride;        // of `numbers`
     const float *numbers;
@@ -47,23 +46,29 @@ template <Type T, int N> DEVICE void stage_tile(const Band &band, const Place &a
     store<T>(band.scratch, (at.band_row * WARP + lane_index()) * N, x);
 }
 
-// Writes the staged tile with its columns as rows; each `group` rows make one matrix, whose rows are `pitch` long.
-// A thread takes a column. Neighbouring threads read neighbouring elements of the tile, so no two meet in a bank.
-template <Type T, int N, bool BATCHED>
-DEVICE void write_transposed(const Band &band, char *buffer, Index first_column, Index width, Index group,
+// Writes the staged tile with its columns as rows, which are `pitch` long. With BATCHES, each `batch` rows make one
+// matrix. With PADDED_GROUPS, each group starts at its padded place, and zeros fill its last 16 bytes. A thread takes a
+// column. Neighbouring threads read neighbouring elements of the tile, so no two meet in a bank.
+enum Transposition { ONE_MATRIX, BATCHES, PADDED_GROUPS };
+
+template <Type T, int N, Transposition KIND>
+DEVICE void write_transposed(const Band &band, char *buffer, Index first_column, Index width, Index batch,
                              Index pitch) {
     constexpr int SIZE = SIZE_OF<T>, RUN = 16 / SIZE;
+    constexpr bool BATCHED = KIND == BATCHES, PADS = KIND == PADDED_GROUPS;
+    const Index shift = PADS ? padded_start(band.group, band.group_row) - band.group_row : 0;
     auto element = [&](int row) {
-        Packet<SIZE> packet;
-        packet.read(band.scratch + (row * WARP * N + threadIdx.x) * SIZE);
+        Packet<SIZE> packet = {};
+        if (!PADS || row < band.rows)
+            packet.read(band.scratch + (row * WARP * N + threadIdx.x) * SIZE);
         return packet;
     };
     Index column = first_column + threadIdx.x;
     __syncthreads();
     for (int row = 0; threadIdx.x < WARP * N && column < width && row < band.rows;) {
-        Index whole_row = band.first_row + row, place = BATCHED ? whole_row % group : whole_row;
-        Index index = ((BATCHED ? whole_row / group * width : 0) + column) * pitch + place;
-        if (row + RUN <= band.rows && place + RUN <= group && index % RUN == 0) {
+        Index whole_row = band.first_row + row, place = BATCHED ? whole_row % batch : whole_row + shift;
+        Index index = ((BATCHED ? whole_row / batch * width : 0) + column) * pitch + place;
+        if (PADS || (row + RUN <= band.rows && place + RUN <= batch && index % RUN == 0)) {
             Packet<16> run = {};
 #pragma unroll
             for (int i = 0; i < RUN; i++)
@@ -93,10 +98,12 @@ DEVICE void write_partials(const Band &band, char *partials, Index first_column,
 
 // In the kernel after that one, the bands are folded in order.
 template <class Fold, int N>
-DEVICE Values<N> fold_partials(const char *partials, Index rows, int band_rows, Index width, Index column) {
+DEVICE Values<N> fold_partials(const char *partials, Groups groups, Index group, int band_rows, Index width,
+                               Index column) {
+    const Index first = first_run(group, groups.start(group), band_rows), rows = groups.size(group);
     Values<N> total = {};
     for (Index band = 0; band * band_rows < rows; band++)
-        fold_into<Fold>(total, load<F32, N>(partials, band * width + column));
+        fold_into<Fold>(total, load<F32, N>(partials, (first + band) * width + column));
     return total;
 }
 
@@ -108,7 +115,7 @@ DEVICE void write_amax(const Band &band, char *buffer, float amax) {
     __syncthreads();
     if (threadIdx.x == 0) {
         fold_all_into<Amax>(amax, load<F32, WARPS>(band.scratch, 0));
-        atomicMax((int *)buffer, __float_as_int(amax));
+        atomicMax((int *)buffer + band.group, __float_as_int(amax));
     }
     __syncthreads();
 }
@@ -122,8 +129,11 @@ DEVICE void rewrite_state(const Band &band, char *state, Index width, Compute co
             Place at = {band.first_row + row, first + threadIdx.x, row, band.numbers + row * band.stride};
             Values<1> x = at.column < width ? compute(at) : Values<1>{};
             __syncthreads();
-            if (at.column < width && band.f.args.control->fault == NO_FAULT)
+            bool writes = band.f.args.control->fault == NO_FAULT;
+            if (at.column < width && writes)
                 store<T>(state, at.row * width + at.column, x);
+            if (at.column == 0 && (!writes || x.at[0] == 0))
+                atomicOr(&band.f.args.control->has_empty_history, 1u);
         }
 }
 
@@ -143,20 +153,21 @@ template <Type T> DEVICE void zero_padding(char *buffer, Index rows, Index colum
 }
 
 template <class Part> DEVICE void run_part(Frame f, float *numbers, char *scratch) {
-    const Index rows = Part::rows(f), tasks = (rows + Part::BAND_ROWS - 1) / Part::BAND_ROWS * Part::CHUNKS;
-    for (Index task = blockIdx.x; task < tasks; task += gridDim.x) {
-        Index index = task / Part::CHUNKS, first_row = index * Part::BAND_ROWS;
-        Band band = {f,
-                     index,
-                     first_row,
-                     (int)min(rows - first_row, (Index)Part::BAND_ROWS),
-                     (int)(task % Part::CHUNKS),
-                     Part::CHUNKS,
-                     Part::NUMBERS,
-                     numbers,
-                     scratch};
+    const Groups groups = Part::groups(f);
+    for (Index task = blockIdx.x; task < groups.runs(Part::BAND_ROWS) * Part::CHUNKS; task += gridDim.x) {
+        const Index index = task / Part::CHUNKS;
+        const Band band = {groups.find_run(index, Part::BAND_ROWS),
+                           f,
+                           index,
+                           (int)(task % Part::CHUNKS),
+                           Part::CHUNKS,
+                           Part::NUMBERS,
+                           numbers,
+                           scratch};
+        if (!band.rows)
+            continue;
         for (int row = warp_index(); row < band.rows; row += WARPS)
-            Part::prepare_row(f, first_row + row, numbers + row * Part::NUMBERS);
+            Part::prepare_row(f, band.first_row + row, band.group, numbers + row * Part::NUMBERS);
         __syncthreads();
         Part::write_band(f, band);
         __syncthreads();

@@ -19,6 +19,7 @@ typedef struct Pair {
         CASE_OF_DTYPE(DTYPE_F16, statement)      \
         CASE_OF_DTYPE(DTYPE_E4M3, statement)     \
         CASE_OF_DTYPE(DTYPE_E5M2, statement)     \
+        CASE_OF_DTYPE(DTYPE_HIF8, statement)     \
     default: CASE_OF_DTYPE(DTYPE_F32, statement) \
     }
 #define CASE_OF_DTYPE(value, statement) \
@@ -29,7 +30,7 @@ typedef struct Pair {
     }
 
 INLINE int64_t element_size(DType dtype) {
-    return dtype == DTYPE_E4M3 || dtype == DTYPE_E5M2 ? 1 : dtype == DTYPE_BF16 || dtype == DTYPE_F16 ? 2 : 4;
+    return dtype > DTYPE_I32 ? 1 : dtype == DTYPE_BF16 || dtype == DTYPE_F16 ? 2 : 4;
 }
 
 INLINE U32 widen_words(Words words) {
@@ -101,7 +102,43 @@ INLINE I32 round_magnitude(F32 x, float limit, int fraction_bits, int bias) {
     return (I32)((F32)size + (F32)rounder) - rounder + ((exponent - lowest) >> dropped);
 }
 
+/* Masks are -1, so adding one counts down. */
+INLINE I32 to_hif8(F32 x) {
+    I32 size = smaller_int(magnitude_bits(x), (I32)splat(0x1p15F)), exponent = (size >> 23) - 127;
+    I32 reach = larger_int(exponent, -exponent), dropped = 20 - (reach > 3) - (reach > 7) - (reach > 15);
+    size += splat_int(1) << (dropped - 1);
+    I32 fraction = size >> dropped << dropped & 0x7FFFFF;
+    exponent = (size >> 23) - 127;
+    reach = larger_int(exponent, -exponent);
+    I32 lead = ((reach > 0) & 1) + ((reach > 1) & 1) + ((reach > 3) & 2) + ((reach > 7) & 4);
+    I32 kept = 3 + (reach > 3) + (reach > 7),
+        prefix = 8 + ((reach > 0) & 8) + ((reach > 1) & 16) + ((reach > 3) & 32) + ((reach > 7) & 32);
+    I32 code = prefix | (reach - (lead & (exponent > 0))) << kept | fraction >> (23 - kept);
+    code = pick_int(exponent < -15, larger_int(exponent + 23, splat_int(1)), code) | (I32)((U32)x >> 24 & 0x80);
+    return pick_int(is_nan(x), splat_int(0x80), code & (magnitude_bits(x) >= (I32)splat(0x1p-23F)));
+}
+
+/* To BF16, which holds every value. Shifted so that its fraction lies where BF16's does, a code has its prefix and its
+ * exponent's field above that. */
+INLINE PairOfWords from_hif8(PairOfWords codes) {
+    typedef int16_t Signed __attribute__((vector_size(2 * PAIR)));
+    Signed size = (Signed)codes & 0x7F, two_bits = size > 0x3F, one_bit = size > 0x5F, is_denormal = size < 8;
+    Signed shifted = size << 4;
+    shifted += shifted & two_bits;
+    shifted += shifted & one_bit;
+    Signed lead = ((size > 0x0F) & 0x80) + ((size > 0x1F) & 0x80) + (two_bits & 0x100) + (one_bit & 0x200);
+    Signed field = shifted & (lead + lead - 1) & (size > 0x0F) & ~0x7F, is_negative = (field & lead) != 0;
+    Signed normal = (127 << 7) + (((field | lead) ^ is_negative) - is_negative) + (shifted & 0x7F);
+    Signed bits = (normal & ~is_denormal) | (((size + 104) << 7) & is_denormal & (size != 0));
+    bits ^= (size == 0x6F) & (0x4740 ^ 0x7F80);
+    return (PairOfWords)(bits | ((Signed)codes & INT16_MIN) | (((Signed)codes == -128) & 0x7FC0));
+}
+
 INLINE I32 to_fp8(F32 x, DType dtype) {
+    if (dtype == DTYPE_HIF8)
+        return to_hif8(x);
+    if (dtype == DTYPE_E8M0)
+        return (I32)x >> 23 & 0xFF;
     I32 code = dtype == DTYPE_E4M3 ? round_magnitude(x, 448, 3, 7) : round_magnitude(x, 57344, 2, 15);
     return pick_int(is_nan(x), splat_int(0x7F), code | (I32)((U32)x >> 24 & 0x80));
 }
@@ -140,6 +177,13 @@ INLINE Pair load_pair_unscaled(const char *from, DType dtype) {
             return (Pair){{(F32)(widen_words(low) << 16), (F32)(widen_words(high) << 16)}};
         return (Pair){{from_f16(low), from_f16(high)}};
     }
+    if (dtype == DTYPE_HIF8 || dtype == DTYPE_E8M0) {
+        PairOfWords codes = sign_extend_bytes(from), byte = codes & 0xFF;
+        /* E8M0's lowest code is a subnormal, and its highest a NaN: both set the top bit of the fraction. */
+        PairOfWords bf16 =
+            dtype == DTYPE_HIF8 ? from_hif8(codes) : byte << 7 | ((PairOfWords)((byte == 0) | (byte == 0xFF)) & 0x40);
+        return (Pair){{(F32)(widen_words(half_of(bf16, 0)) << 16), (F32)(widen_words(half_of(bf16, 1)) << 16)}};
+    }
     PairOfWords words = sign_extend_bytes(from) << (dtype == DTYPE_E4M3 ? 7 : 8);
     /* The top exponent bit now repeats the sign. It must be clear, except in a NaN, whose seven ones carry into it. */
     if (dtype == DTYPE_E4M3)
@@ -152,6 +196,10 @@ INLINE Pair load_pair(const char *from, DType dtype) {
     if (dtype == DTYPE_E4M3)
         return (Pair){{pair.half[0] * decode_factor(dtype), pair.half[1] * decode_factor(dtype)}};
     return pair;
+}
+
+INLINE Pair multiply_pairs(Pair x, Pair y) {
+    return (Pair){{x.half[0] * y.half[0], x.half[1] * y.half[1]}};
 }
 
 INLINE void store_pair(void *to, Pair pair, DType dtype) {
@@ -191,38 +239,27 @@ INLINE void convert(char *out, DType to, const char *in, DType from, int64_t cou
 }
 
 static void decode(float *out, const void *in, DType dtype, int64_t count) {
+    if (dtype == DTYPE_E8M0) {
+        convert((char *)out, DTYPE_F32, in, DTYPE_E8M0, count);
+        return;
+    }
     WITH_CONSTANT_DTYPE(dtype, convert((char *)out, DTYPE_F32, in, DTYPE, count))
 }
 
 static void encode(void *out, const float *in, DType dtype, int64_t count) {
+    if (dtype == DTYPE_E8M0) {
+        convert(out, DTYPE_E8M0, (const char *)in, DTYPE_F32, count);
+        return;
+    }
     WITH_CONSTANT_DTYPE(dtype, convert(out, DTYPE, (const char *)in, DTYPE_F32, count))
 }
 
-INLINE Pair scaled(Pair x, Pair scale, I32 *largest) {
-    *largest = larger_int(*largest, larger_int(magnitude_bits(x.half[0]), magnitude_bits(x.half[1])));
-    return (Pair){{x.half[0] * scale.half[0], x.half[1] * scale.half[1]}};
-}
-
-INLINE bool quantize_as(char *out, const float *x, Lanes scale, DType dtype, int64_t count) {
-    Pair repeated = {{splat(*scale.data), splat(*scale.data)}};
-    const char *scales = scale.splat ? (const char *)&repeated : (const char *)scale.data;
-    int64_t i = 0, step = scale.splat ? 0 : sizeof(Pair);
-    I32 largest = {0};
-    for (; i + PAIR <= count; i += PAIR, scales += step)
-        store_pair(out + i, scaled(load_pair((const char *)(x + i), DTYPE_F32), load_pair(scales, DTYPE_F32), &largest),
-                   dtype);
-    if (i < count) {
-        Pair rest = load_partial_pair((const char *)(x + i), DTYPE_F32, count - i);
-        store_partial_pair(out + i, scaled(rest, load_partial_pair(scales, DTYPE_F32, count - i), &largest), dtype,
-                           count - i);
+/* Like WITH_CONSTANT_DTYPE. */
+#define WITH_CONSTANT_FP8(dtype, statement)       \
+    switch (dtype) {                              \
+        CASE_OF_DTYPE(DTYPE_E5M2, statement)      \
+        CASE_OF_DTYPE(DTYPE_HIF8, statement)      \
+    default: CASE_OF_DTYPE(DTYPE_E4M3, statement) \
     }
-    return largest_lane(largest) >= FLOAT_INFINITY_BITS;
-}
-
-static bool quantize(void *out, const float *x, Lanes scale, DType dtype, int64_t count) {
-    if (dtype == DTYPE_E4M3)
-        return quantize_as(out, x, scale, DTYPE_E4M3, count);
-    return quantize_as(out, x, scale, DTYPE_E5M2, count);
-}
 
 #endif

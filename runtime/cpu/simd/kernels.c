@@ -2,6 +2,7 @@
  * defined, and SIMD_X86 where the set uses AVX2 or AVX-512 intrinsics. */
 #include "runtime/cpu/simd/attention.h"
 #include "runtime/cpu/simd/gemm.h"
+#include "runtime/cpu/simd/quantize.h"
 #include "runtime/cpu/simd/rows.h"
 
 #define SPELLED(name) #name
@@ -16,6 +17,8 @@ const SimdKernels TABLE_OF(SIMD_NAME) = {
     .decode = decode,
     .encode = encode,
     .quantize = quantize,
+    .block_amaxes = block_amaxes,
+    .block_scales = block_scales,
     .transpose = transpose,
     .map = map,
     .sum = row_sum,

@@ -1,0 +1,132 @@
+/* The GEMMs that no library runs: those with groups, and those with few rows. A struct `Gemm` tells the skeleton of the
+ * operands, and holds the epilogue. */
+#include "codegen/cuda/values.h"
+#include "ir/shapes.h"
+
+enum { GEMM_THREADS = 256, FEW_ROWS_LINES = 32, TILE_ROWS = 64, TILE_COLUMNS = 128, PAIR_LANE = 2 };
+
+static const Closings no_closings;
+
+static const Node *operand_of(const Graph *g, const Node *matmul, int index) {
+    return node_at(g, graph_storage(g, matmul->operands[index]));
+}
+
+static bool casts_blocks(const Graph *g, const Node *matmul) {
+    const Node *a = operand_of(g, matmul, MATMUL_A);
+    return a->region == matmul->region && a->op == OP_QUANTIZE_BLOCKS;
+}
+
+static Part emit_prologue(Body *body, const Indices *nodes, const Node *matmul) {
+    const Graph *g = body->g;
+    const Node *a = operand_of(g, matmul, MATMUL_A), *scale = operand_of(g, matmul, MATMUL_A_SCALE);
+    if (!body_build(body, nodes, PHASE_ROWS))
+        body_reset(body, matmul->rows);
+    Node reader = *matmul;
+    reader.phase = PHASE_ROWS;
+    GemmInput input = {casts_blocks(g, matmul) ? (Unrounded){body_operand(body, a, 0)}
+                                               : body_unrounded_operand(body, &reader, MATMUL_A)};
+    if (scale->region == matmul->region && !node_has_blocks(scale))
+        input.row_scale = body_operand(body, &reader, MATMUL_A_SCALE);
+    return cuda_emit_part(body, &no_closings, &(Closings){0}, &input);
+}
+
+static void write_epilogue(Writer *w, int widest) {
+    const Primitive *first = w->body->primitives.items, *end = first + w->body->primitives.count;
+    int count = widest;
+    for (const Primitive *p = first; p < end; p++)
+        if (p->op >= TILE_FIRST_SINK && !can_write_wide(w, (Unrounded){p->operands[0], p->operands[1]}))
+            count = 1;
+    source_line(w->source, "static constexpr int OUTPUT_LANE = %d;", count);
+    source_line(w->source,
+                "static DEVICE void finish(Frame f, Index row, Index column, Index group, Values<%d> product, "
+                "Values<1> input_scale, float &seen) {",
+                count);
+    for (const Primitive *p = first; p < end; p++)
+        if (p->op >= TILE_FIRST_SINK)
+            write_store(w, p, "column", write_scaled(w, (Unrounded){p->operands[0], p->operands[1]}, "column", count));
+    source_line(w->source, "}");
+}
+
+static void write_getter(Writer *w, const char *name, const char *value) {
+    source_line(w->source, "static DEVICE auto %s(Frame f) { return %s; }", name, value);
+}
+
+/* Scales that never leave the kernel have no buffer, and only their depth counts. */
+static void write_scales(Writer *w, const char *name, const Node *scales, int32_t buffer) {
+    Blocking blocking = scales->attrs.blocking;
+    write_getter(w, name,
+                 !node_has_blocks(scales) ? "NoScales{}"
+                 : buffer == NONE
+                     ? phrase("ScaleTable<F32, %d, SCALES_BY_LINE>{}", blocking.block.depth).text
+                     : scale_table_text(w, buffer, blocking, scales->rows, scales->columns, scales->attrs.multiple));
+}
+
+static void write_operands(Writer *w, const Node *matmul, const PlanGemm *gemm) {
+    const Graph *g = w->body->g;
+    GemmShape shape = gemm_shape(g, matmul);
+    write_getter(w, "m", size_text(w, shape.m).text);
+    write_getter(w, "n", size_text(w, shape.n).text);
+    write_getter(w, "k", size_text(w, shape.k).text);
+    write_getter(w, "b", buffer_text(w, gemm->b).text);
+    write_scales(w, "a_scales", operand_of(g, matmul, MATMUL_A_SCALE), gemm->a_scale);
+    write_scales(w, "b_scales", operand_of(g, matmul, MATMUL_B_SCALE), gemm->b_scale);
+    if (matmul->attrs.few_rows) {
+        const Attrs *cast = &operand_of(g, matmul, MATMUL_A)->attrs;
+        write_getter(w, "b_pitch", pitch_text(w, shape.k, w->body->buffers->plan->buffers.items[gemm->b].padded).text);
+        source_line(w->source, "static constexpr bool CASTS_BLOCKS = %d;", casts_blocks(g, matmul));
+        source_line(w->source, "static constexpr ScaleRule RULE = %s;",
+                    cuda_constant("scale_", scale_rule_names[cast->rule]).text);
+        source_line(w->source, "static constexpr float TARGET = %.8ef;", cast->value);
+    } else {
+        write_getter(w, "a", buffer_text(w, gemm->a).text);
+        write_getter(w, "offsets", buffer_text(w, gemm->groups.offsets).text);
+        source_line(w->source, "static constexpr bool A_K_INNER = %d, B_K_INNER = %d;",
+                    gemm->a_layout == LAYOUT_K_INNER, gemm->b_layout == LAYOUT_K_INNER);
+        source_line(w->source, "static constexpr bool IS_DGRAD = %d, IS_WGRAD = %d;", gemm->role == GEMM_DGRAD,
+                    gemm->role == GEMM_WGRAD);
+    }
+}
+
+static PlanGrid choose_grid(PlanBuilder *plan, const Node *matmul) {
+    if (matmul->attrs.few_rows)
+        return (PlanGrid){builder_extent(plan, matmul->columns), EXTENT_ZERO, FEW_ROWS_LINES, 1};
+    int64_t tiles = max64(ceil_div(extent_bound(plan->sizes, matmul->columns), TILE_COLUMNS), 1);
+    return (PlanGrid){builder_extent(plan, matmul->rows),
+                      builder_extent(plan, extent_of(plan->sizes, matmul->attrs.groups)), TILE_ROWS, (int32_t)tiles};
+}
+
+PlanLaunch cuda_emit_gemm(Body *body, const Indices *nodes, Ref core, const PlanKernel *kernel) {
+    PlanBuilder *plan = body->buffers->plan;
+    const Node *matmul = node_at(body->g, core);
+    bool few_rows = matmul->attrs.few_rows;
+    Source source = {plan->arena};
+    source_line(&source, "constexpr Type A_TYPE = %s, B_TYPE = %s;", cuda_type(kernel->gemm.a_type).text,
+                cuda_type(kernel->gemm.b_type).text);
+    const char *skeleton[] = {embedded_rows_cuh, embedded_blocks_cuh, embedded_gemm_cuh,
+                              few_rows ? embedded_few_rows_cuh : embedded_grouped_cuh};
+    for (int i = 0; i < COUNT_OF(skeleton); i++) {
+        source_append(&source, "\n");
+        source_append(&source, skeleton[i]);
+    }
+    Part prologue = few_rows ? emit_prologue(body, nodes, matmul) : (Part){0};
+    if (few_rows)
+        source_append(&source, arena_format(plan->arena, "\nstruct Prologue {\n%s};\n", prologue.members));
+
+    body_build(body, nodes, PHASE_CORE);
+    Writer w = writer_create(body, &no_closings);
+    w.source = &source;
+    w.arguments = prologue.arguments;
+    PlanGrid grid = choose_grid(plan, matmul);
+    source_line(&source, "\nstruct Gemm {");
+    if (!few_rows)
+        source_line(&source, "static constexpr int GROUPS = %d, TILES = %d;", matmul->attrs.groups, grid.band_blocks);
+    write_operands(&w, matmul, &kernel->gemm);
+    write_epilogue(&w, few_rows ? 1 : PAIR_LANE);
+    source_line(&source, "};");
+    const char *call = few_rows ? "    multiply_few_rows<Prologue, Gemm>(Frame{args});\n"
+                                : "    multiply_groups<Gemm>(Frame{args});\n";
+    return cuda_finish_kernel(
+        body->buffers,
+        &(KernelDraft){
+            plan->strings.items + kernel->ops, GEMM_THREADS, source.text.items, call, w.arguments, {&grid, 1}});
+}

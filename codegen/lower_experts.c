@@ -1,0 +1,97 @@
+/* The ops that route tokens to experts, as primitives. A token has few experts, so the loops over them are unrolled. */
+#include <math.h>
+
+#include "codegen/lowering.h"
+
+#define FOR_CHOICES(width) \
+    for (int64_t choice = 0, choices = extent_bound(b->g->sizes, width); choice < choices; choice++)
+
+static Val column_of(Body *b, Val x, int64_t column) {
+    return slice(b, x, extent_of(b->g->sizes, column), EXTENT_ONE);
+}
+
+/* These two start from nothing. */
+static Val append(Body *b, Val row, Val x) {
+    return row ? concat(b, row, x) : x;
+}
+
+static Val add_to(Body *b, Val sum, Val x) {
+    return sum ? add(b, sum, x) : x;
+}
+
+static Val one_hot(Body *b, Val column, Extent width) {
+    return body_emit(b, (Primitive){.op = TILE_ONE_HOT, .operands = {column}, .width = width});
+}
+
+LOWERING(offsets) {
+    return (Unrounded){body_emit(b, (Primitive){.op = TILE_OFFSETS,
+                                                .width = node->columns,
+                                                .buffer = buffer_of(b->buffers, node->operands[0]),
+                                                .count = node->attrs.size,
+                                                .line = node->loc.line})};
+}
+
+LOWERING(spread) {
+    return (Unrounded){body_load_by_group(b, buffer_of(b->buffers, node->operands[0]), node->columns)};
+}
+
+/* The shares lie between 0 and 1. A NaN goes first, so that it reaches the weights, and one that is taken goes last. */
+LOWERING(top_k) {
+    Val shares = OPERAND(0), above = body_constant(b, 2), chosen = 0;
+    Extent width = width_of(b, shares);
+    Val falling = apply(b, TILE_NEG, body_emit(b, (Primitive){.op = TILE_COLUMNS, .width = width, .shared = true}));
+    shares = choose(b, shares, TILE_LESS, above, shares, above);
+    FOR_CHOICES(node->columns) {
+        Val best =
+            choose(b, shares, TILE_LESS, reduce(b, TILE_ROW_MAX, shares, 0), body_constant(b, -INFINITY), falling);
+        Val column = apply(b, TILE_TO_INT, apply(b, TILE_NEG, reduce(b, TILE_ROW_MAX, best, 0)));
+        chosen = append(b, chosen, column);
+        shares = body_map(b, TILE_SELECT, one_hot(b, column, width), body_constant(b, -1), shares);
+    }
+    return (Unrounded){chosen};
+}
+
+LOWERING(take) {
+    Val x = OPERAND(0), columns = OPERAND(1), taken = 0;
+    FOR_CHOICES(node->columns)
+    taken = append(
+        b, taken,
+        body_emit(b,
+                  (Primitive){.op = TILE_PICK, .operands = {x, column_of(b, columns, choice)}, .width = EXTENT_ONE}));
+    return (Unrounded){taken};
+}
+
+LOWERING(take_grad) {
+    Val dy = OPERAND(0), columns = OPERAND(1), dx = body_constant(b, 0);
+    FOR_CHOICES(width_of(b, dy)) {
+        Val is_chosen = one_hot(b, column_of(b, columns, choice), node->columns);
+        dx = body_map(b, TILE_SELECT, is_chosen, column_of(b, dy, choice), dx);
+    }
+    return (Unrounded){dx};
+}
+
+LOWERING(dispatch) {
+    Val source = OPERAND(ROUTED_SOURCES);
+    Val x = gather(b, node, ROUTED_X, node->columns, source, node_at(b->g, node->operands[ROUTED_PLACES])->columns);
+    return (Unrounded){node->operands[ROUTED_WEIGHTS]
+                           ? mul(b, x, gather(b, node, ROUTED_WEIGHTS, EXTENT_ONE, source, EXTENT_ONE))
+                           : x};
+}
+
+LOWERING(combine) {
+    Val places = OPERAND(ROUTED_PLACES), weights = node->operands[ROUTED_WEIGHTS] ? OPERAND(ROUTED_WEIGHTS) : 0, y = 0;
+    FOR_CHOICES(width_of(b, places)) {
+        Val row = gather(b, node, ROUTED_X, node->columns, column_of(b, places, choice), EXTENT_ONE);
+        y = add_to(b, y, weights ? mul(b, row, column_of(b, weights, choice)) : row);
+    }
+    return (Unrounded){y};
+}
+
+LOWERING(combine_grad) {
+    Val places = OPERAND(1), dy = OPERAND(2), slopes = 0;
+    FOR_CHOICES(node->columns) {
+        Val row = gather(b, node, 0, width_of(b, dy), column_of(b, places, choice), EXTENT_ONE);
+        slopes = append(b, slopes, reduce(b, TILE_ROW_SUM, dy, row));
+    }
+    return (Unrounded){slopes};
+}

@@ -1,0 +1,130 @@
+/* The ops that reach across rows or know a buffer's layout, as primitives: reductions, transposes, blocks and GEMMs. */
+#include "codegen/lowering.h"
+#include "ir/shapes.h"
+
+LOWERING(column_reduce) {
+    Primitive sink = {.op = TILE_AMAX,
+                      .operands = {OPERAND(0)},
+                      .buffer = buffer_of(b->buffers, ref),
+                      .helper = NONE,
+                      .pitch = node->columns};
+    if (node->op != OP_AMAX) {
+        int64_t runs = first_run(max64(node->attrs.groups, 1), extent_bound(b->g->sizes, b->rows), SUM_RUN_ROWS);
+        sink.op = node->op == OP_COLUMN_SUM ? TILE_COLUMN_SUM : TILE_COLUMN_AMAX;
+        sink.helper =
+            buffers_add_temporary(b->buffers, node, DTYPE_F32, runs * extent_bound(b->g->sizes, node->columns));
+    }
+    body_emit(b, sink);
+    return (Unrounded){0};
+}
+
+LOWERING(pad) {
+    Unrounded x = body_unrounded_operand(b, node, 0);
+    body_emit(b, (Primitive){.op = TILE_STORE,
+                             .operands = {x.value, x.scale},
+                             .buffer = buffer_of(b->buffers, ref),
+                             .pitch = node->columns,
+                             .padded = node->attrs.multiple});
+    return (Unrounded){0};
+}
+
+LOWERING(unpad) {
+    return (Unrounded){body_emit(b, (Primitive){.op = TILE_LOAD,
+                                                .width = node->columns,
+                                                .buffer = buffer_of(b->buffers, node->operands[0]),
+                                                .pitch = node->columns,
+                                                .padded = node_at(b->g, node->operands[0])->attrs.multiple})};
+}
+
+/* Where the rows lie in memory anyway, the CPU takes them from there, while they are in cache. */
+static int32_t stored_copy(const Body *b, const Node *node) {
+    return b->buffers->target->architecture ? NONE : buffer_of(b->buffers, node->operands[0]);
+}
+
+/* A panel is a transposed run of rows. */
+LOWERING(transpose) {
+    int32_t stored = stored_copy(b, node);
+    Unrounded x = stored == NONE ? body_unrounded_operand(b, node, 0) : (Unrounded){0};
+    body_emit(b, (Primitive){.op = TILE_TRANSPOSE,
+                             .operands = {x.value, x.scale},
+                             .buffer = buffer_of(b->buffers, ref),
+                             .helper = stored,
+                             .pitch = node_at(b->g, node->operands[0])->columns,
+                             .count = node->op == OP_PACK ? extent_of(b->g->sizes, PANEL_WIDTH) : node->columns,
+                             .padded = node->attrs.multiple,
+                             .by_group = node->attrs.groups && node->op != OP_PACK});
+    return (Unrounded){0};
+}
+
+/* The codes have no buffer where a generated GEMM casts them by itself. */
+LOWERING(quantize_blocks) {
+    const Attrs *attrs = &node->attrs;
+    const Node *x = node_at(b->g, node->operands[0]);
+    int32_t stored = node_completes_last(node) ? stored_copy(b, node) : NONE;
+    Val value = stored == NONE ? OPERAND(0) : 0;
+    BlockCast cast = {attrs->blocking, attrs->rule, buffer_of(b->buffers, graph_result(b->g, ref, 1)), x->dtype,
+                      attrs->transposed};
+    if (buffer_of(b->buffers, ref) != NONE)
+        body_emit(b, (Primitive){attrs->value,
+                                 TILE_CAST_BLOCKS,
+                                 {value},
+                                 .buffer = buffer_of(b->buffers, ref),
+                                 .helper = stored,
+                                 .pitch = x->columns,
+                                 .count = x->rows,
+                                 .padded = attrs->multiple,
+                                 .by_group = attrs->groups != 0,
+                                 .cast = cast});
+    return (Unrounded){0};
+}
+
+LOWERING(lay_scales) {
+    body_emit(b, (Primitive){.op = TILE_STORE_SCALES,
+                             .operands = {OPERAND(0)},
+                             .buffer = buffer_of(b->buffers, ref),
+                             .helper = NONE,
+                             .pitch = node->columns,
+                             .padded = node->attrs.multiple,
+                             .cast = {node->attrs.blocking, .scales = buffer_of(b->buffers, ref)}});
+    return (Unrounded){0};
+}
+
+LOWERING(widen) {
+    Val codes = OPERAND(0);
+    if (!node->operands[1])
+        return (Unrounded){codes};
+    int32_t scales = buffer_of(b->buffers, node->operands[1]);
+    Primitive load = {.op = TILE_LOAD_SCALES,
+                      .width = node->columns,
+                      .buffer = scales,
+                      .pitch = node->columns,
+                      .cast = {node_at(b->g, node->operands[1])->attrs.blocking, .scales = scales}};
+    return (Unrounded){mul(b, codes, body_emit(b, load))};
+}
+
+/* An operand that has a row for each group, if there are groups. */
+static Val load_for_gemm(Body *b, const Node *node, int index, Extent width) {
+    int32_t buffer = buffer_of(b->buffers, node->operands[index]);
+    return node->attrs.groups ? body_load_by_group(b, buffer, width) : body_load(b, buffer, EXTENT_ONE, width);
+}
+
+static Val gemm_scale(Body *b, const Node *node, int index) {
+    const Node *scale = node_at(b->g, node->operands[index]);
+    if (node->attrs.few_rows && node_at(b->g, graph_storage(b->g, node->operands[index]))->region == node->region)
+        return body_emit(b, (Primitive){.op = TILE_INPUT_SCALE, .width = EXTENT_ONE});
+    if (!scale_is_by_line(scale))
+        return load_for_gemm(b, node, index, EXTENT_ONE);
+    return index == MATMUL_B_SCALE ? load_for_gemm(b, node, index, node->columns)
+                                   : body_load(b, buffer_of(b->buffers, node->operands[index]), node->rows, EXTENT_ONE);
+}
+
+/* The scales of blocks are already in the sums. */
+LOWERING(matmul) {
+    Val y = body_emit(b, (Primitive){.op = TILE_PRODUCT, .width = node->columns});
+    for (int turn = 0; turn < 2; turn++) {
+        int scale = MATMUL_A_SCALE + scaled_side(node->attrs.gemm, turn);
+        if (node->operands[scale] && !node_has_blocks(node_at(b->g, node->operands[scale])))
+            y = mul(b, y, gemm_scale(b, node, scale));
+    }
+    return (Unrounded){node->operands[MATMUL_BIAS] ? add(b, y, load_for_gemm(b, node, MATMUL_BIAS, node->columns)) : y};
+}

@@ -1,0 +1,81 @@
+/* A call of one of the language's ops, and the getters that check its arguments. */
+#ifndef FUSE8_FRONTEND_CALL_H
+#define FUSE8_FRONTEND_CALL_H
+
+#include "frontend/elaborator.h"
+#include "ir/build.h"
+
+enum { MAX_PARAMETERS = 10 };
+
+typedef struct Call {
+    Elaborator *e;
+    Graph *g;
+    Loc loc;
+    Op op;
+    const char *const *names;
+    Value args[MAX_PARAMETERS];
+    bool failed; /* set by the getters below, which then return a harmless value */
+} Call;
+
+static inline Value argument(const Call *c, const char *name) {
+    return c->args[names_find(c->names, name)];
+}
+
+static inline bool given(const Call *c, const char *name) {
+    return argument(c, name).kind != VALUE_ABSENT;
+}
+
+static inline bool given_as(Call *c, const char *name, ValueKind kind) {
+    if (!given(c, name))
+        return false;
+    bool valid = as_kind(c->e, argument(c, name), kind, name);
+    c->failed |= !valid;
+    return valid;
+}
+
+static inline Ref tensor(Call *c, const char *name) {
+    return given_as(c, name, VALUE_TENSOR) ? argument(c, name).tensor : 0;
+}
+
+static inline bool flag(Call *c, const char *name, bool otherwise) {
+    return given_as(c, name, VALUE_BOOL) ? argument(c, name).integer : otherwise;
+}
+
+static inline double number(Call *c, const char *name, double otherwise) {
+    c->failed |= given(c, name) && !as_number(c->e, argument(c, name), name, &otherwise);
+    return otherwise;
+}
+
+static inline void require(Call *c, bool condition, const char *name, const char *what) {
+    Value value = argument(c, name);
+    if (!condition && given(c, name) && value.kind != VALUE_ERROR)
+        fail_at(c->e, value.loc, "%s must be %s, but it is %s", name, what, describe(c->e, value).text);
+    c->failed |= !condition && given(c, name);
+}
+
+static inline int32_t count(Call *c, const char *name) {
+    int64_t value = given_as(c, name, VALUE_INTEGER) ? argument(c, name).integer : 0;
+    require(c, value > 0 && value <= INT32_MAX, name, "positive and fit in 32 bits");
+    return (int32_t)(value & INT32_MAX);
+}
+
+/* A copy, because adding a node can move the others. */
+static inline Node node_of(const Call *c, Ref ref) {
+    return *node_at(c->g, ref);
+}
+
+#define TYPE(ref) node_type_text(c->g, node_at(c->g, ref)).text
+#define REFUSE(format, ...) fail_at(c->e, c->loc, "%s: " format, c->g->cursor.label, __VA_ARGS__)
+
+static inline Value add(const Call *c, Node node) {
+    return tensor_value(c->failed ? 0 : graph_add(c->g, node));
+}
+
+/* linears.c */
+Value call_linear(Call *c);
+Value call_grouped_linear(Call *c);
+Value call_route(Call *c);
+Value call_dispatch(Call *c);
+Value call_combine(Call *c);
+
+#endif

@@ -1,0 +1,95 @@
+/* The shape rules of matmul and attention. */
+#include <inttypes.h>
+
+#include "ir/shape_rules.h"
+
+static Extent summed_axis(const Node *operand, Layout layout) {
+    return operand->shape.axes[layout != LAYOUT_K_OUTER];
+}
+
+static Extent lines_of(const Node *operand, Layout layout) {
+    return operand->shape.axes[layout == LAYOUT_K_OUTER];
+}
+
+GemmShape gemm_shape(const Graph *g, const Node *matmul) {
+    const Node *a = node_at(g, matmul->operands[MATMUL_A]), *b = node_at(g, matmul->operands[MATMUL_B]);
+    const Attrs *attrs = &matmul->attrs;
+    GemmShape shape = {lines_of(a, attrs->a_layout), lines_of(b, attrs->b_layout), summed_axis(a, attrs->a_layout)};
+    if (attrs->groups && attrs->gemm == GEMM_FPROP)
+        shape.n = extent_div(g->sizes, shape.n, extent_of(g->sizes, attrs->groups));
+    return shape;
+}
+
+static bool need_scale(const Check *c, const Node *operand, const Node *scale, Extent lines) {
+    REQUIRE(dtype_is_float(operand->dtype), "needs float operands, but got %s", TYPE(operand));
+    if (!scale)
+        return true;
+    REQUIRE(dtype_is_fp8(operand->dtype), "only an FP8 operand has a scale");
+    Extent count = extent_mul(c->sizes, scale->rows, scale->columns);
+    Extent groups = extent_of(c->sizes, max64(c->node->attrs.groups, 1));
+    REQUIRE(node_has_blocks(scale) ? count == extent_mul(c->sizes, operand->rows, operand->columns)
+                                   : count == groups || count == lines,
+            "the scale %s does not fit %s", TYPE(scale), TYPE(operand));
+    return true;
+}
+
+static bool need_bias(const Check *c, Extent n) {
+    const Node *bias = c->in[MATMUL_BIAS];
+    int groups = c->node->attrs.groups;
+    Shape wanted = groups ? shape_2d(extent_of(c->sizes, groups), n) : (Shape){1, {n}};
+    Shape weight = groups ? (Shape){3, {wanted.axes[0], n, c->in[MATMUL_B]->columns}} : c->in[MATMUL_B]->shape;
+    REQUIRE(shape_equal(&bias->shape, &wanted), "the weight is %s%s, so the bias must be %s, but it is %s",
+            dtype_names[c->in[MATMUL_B]->dtype], shape_format(c->sizes, &weight).text,
+            shape_format(c->sizes, &wanted).text, TYPE(bias));
+    return need_float(c, bias);
+}
+
+bool shape_matmul(const Check *c) {
+    const Node *a = c->in[MATMUL_A], *b = c->in[MATMUL_B], *offsets = c->in[MATMUL_OFFSETS];
+    const Attrs *attrs = &c->node->attrs;
+    GemmShape gemm = gemm_shape(c->g, c->node);
+    Extent groups = extent_of(c->sizes, max64(attrs->groups, 1));
+    Extent b_depth = extent_mul(c->sizes, gemm.k, attrs->gemm == GEMM_DGRAD ? groups : EXTENT_ONE);
+    REQUIRE(a->shape.rank == 2 && attrs->a_layout != LAYOUT_PANELS && b->shape.rank == 2 && gemm.n != NONE &&
+                summed_axis(b, attrs->b_layout) == b_depth && !attrs->groups == !offsets,
+            "cannot multiply %s by %s", TYPE(a), TYPE(b));
+    Extent rows = extent_mul(c->sizes, gemm.m, attrs->gemm == GEMM_WGRAD ? groups : EXTENT_ONE);
+    return need_groups(c, offsets, gemm.m) && (!c->in[MATMUL_BIAS] || need_bias(c, gemm.n)) &&
+           need_scale(c, a, c->in[MATMUL_A_SCALE], rows) &&
+           need_scale(c, b, c->in[MATMUL_B_SCALE], extent_mul(c->sizes, groups, gemm.n)) &&
+           take_shape(c, shape_2d(rows, gemm.n));
+}
+
+static bool need_heads(const Check *c, const Node *q, const Node *k) {
+    int heads = c->node->attrs.heads;
+    int64_t width = extent_bound(c->sizes, q->columns), kv_width = extent_bound(c->sizes, k->columns);
+    REQUIRE(extent_is_constant(c->sizes, q->columns) && extent_is_constant(c->sizes, k->columns),
+            "the last axes of %s and %s must not depend on a dim", TYPE(q), TYPE(k));
+    REQUIRE(heads > 0 && width > 0 && width % heads == 0, "q is %s, which does not split into %d heads", TYPE(q),
+            heads);
+    int64_t size = width / heads;
+    REQUIRE(kv_width > 0 && kv_width % size == 0, "q is %s, with heads of size %" PRId64 ", but k is %s", TYPE(q), size,
+            TYPE(k));
+    REQUIRE(heads % (kv_width / size) == 0, "the %d heads of q cannot share the %" PRId64 " heads of k evenly", heads,
+            kv_width / size);
+    return true;
+}
+
+bool shape_attention(const Check *c) {
+    const Node *q = c->in[ATTEND_Q], *k = c->in[ATTEND_K], *v = c->in[ATTEND_V], *offsets = c->in[ATTEND_OFFSETS];
+    REQUIRE(q->shape.rank >= 2, "q must be [batch, seq, heads * size] or [tokens, heads * size], but it is %s",
+            TYPE(q));
+    REQUIRE(same_leading_axes(q, k), "q is %s and k is %s, but they must agree on every axis but the last", TYPE(q),
+            TYPE(k));
+    REQUIRE(!offsets || (offsets->dtype == DTYPE_I32 && offsets->shape.rank == 1),
+            "offsets must be i32[sequences + 1], but it is %s", TYPE(offsets));
+    REQUIRE(!offsets || q->shape.rank == 2, "offsets go with packed [tokens, heads * size], but q is %s", TYPE(q));
+    return need_float(c, q) && need_float(c, k) && need_float(c, v) && need_same_shape(c, k, v) &&
+           need_heads(c, q, k) && take_shape(c, q->shape);
+}
+
+bool shape_attention_grad(const Check *c) {
+    REQUIRE(c->in[ATTEND_Y] && c->in[ATTEND_LSE] && c->in[ATTEND_DY], "needs y, its log-sum-exp and dy");
+    return need_same_shape(c, c->in[ATTEND_Q], c->in[ATTEND_Y]) &&
+           need_same_shape(c, c->in[ATTEND_Q], c->in[ATTEND_DY]) && shape_attention(c);
+}

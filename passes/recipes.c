@@ -1,0 +1,75 @@
+#include "passes/recipes.h"
+
+#include "ir/build.h"
+
+const RecipeRule recipe_rules[] = {
+    [RECIPE_DELAYED] = {FORMAT_HYBRID, .from_history = true},
+    [RECIPE_TENSORWISE] = {FORMAT_HYBRID},
+    [RECIPE_ROWWISE] = {FORMAT_E4M3, {1, 0}, {1, 0}},
+    [RECIPE_BLOCKWISE] = {FORMAT_E4M3, {1, LARGE_BLOCK}, {LARGE_BLOCK, LARGE_BLOCK}, SCALE_POWER_OF_TWO, DTYPE_F32},
+    [RECIPE_MXFP8] = {FORMAT_E4M3, {1, MX_BLOCK}, {1, MX_BLOCK}, SCALE_MX_UP, DTYPE_E8M0},
+    [RECIPE_MXFP8_32X32] = {FORMAT_E4M3, {1, MX_BLOCK}, {MX_BLOCK, MX_BLOCK}, SCALE_MX_UP, DTYPE_E8M0},
+};
+
+/* HiF8's targets are its largest values with three and with two bits of fraction. */
+const Element format_elements[][PART_COUNT] = {
+    [FORMAT_E4M3] = {{DTYPE_E4M3, 448}, {DTYPE_E4M3, 448}, {DTYPE_E4M3, 448}},
+    [FORMAT_HYBRID] = {{DTYPE_E4M3, 448}, {DTYPE_E4M3, 448}, {DTYPE_E5M2, 57344}},
+    [FORMAT_HIF8] = {{DTYPE_HIF8, 15}, {DTYPE_HIF8, 15}, {DTYPE_HIF8, 224}},
+};
+
+Recipe linear_recipe(const PassContext *cx, const Node *matmul, const char **source) {
+    if (matmul->attrs.recipe) {
+        *source = "the spec";
+        return matmul->attrs.recipe;
+    }
+    bool held_back = matmul->attrs.groups && !cx->fp8_experts;
+    *source = held_back ? "--no-use-gmm-fp8" : cx->follows_checkpoint ? "the checkpoint" : "the compile option";
+    return held_back || cx->follows_checkpoint ? RECIPE_NONE : cx->recipe;
+}
+
+Format linear_format(const PassContext *cx, const Node *matmul, Recipe recipe) {
+    return matmul->attrs.format ? (Format)matmul->attrs.format
+           : cx->format         ? cx->format
+                                : recipe_rules[recipe].default_format;
+}
+
+Operand matmul_operand(const Node *matmul, int side) {
+    static const Part parts[GEMM_ROLE_COUNT][2] = {
+        [GEMM_FPROP] = {PART_INPUT, PART_WEIGHT},
+        [GEMM_DGRAD] = {PART_GRADIENT, PART_WEIGHT},
+        [GEMM_WGRAD] = {PART_GRADIENT, PART_INPUT},
+    };
+    Part part = parts[matmul->attrs.gemm][side];
+    return (Operand){matmul->operands[side], part == PART_WEIGHT ? 0 : matmul->operands[MATMUL_OFFSETS],
+                     matmul->attrs.groups, side == MATMUL_A ? matmul->attrs.a_layout : matmul->attrs.b_layout, part};
+}
+
+Ref build_quantize(Graph *g, const Operand *operand, Ref scale, DType element) {
+    bool is_vector = node_at(g, scale)->shape.rank == 1;
+    if (operand->groups && (is_vector || operand->layout == LAYOUT_K_OUTER)) {
+        if (is_vector)
+            scale = build_reshape(g, scale, shape_2d(node_at(g, scale)->columns, EXTENT_ONE));
+        Shape shape = shape_2d(node_at(g, operand->tensor)->rows, node_at(g, scale)->columns);
+        g->cursor.label = "scale";
+        scale = graph_add(
+            g, (Node){OP_SPREAD, DTYPE_F32, {scale, operand->offsets}, shape, .attrs.groups = operand->groups});
+    }
+    g->cursor.label = NULL;
+    return graph_add(g, (Node){OP_QUANTIZE, element, {operand->tensor, scale}});
+}
+
+const char *reason_to_widen(const Graph *g, const Target *target, const Node *matmul) {
+    const Node *scale = node_at(g, matmul->operands[MATMUL_B_SCALE]);
+    int depth = scale->attrs.blocking.block.depth;
+    if (!target->has_fp8_gemm)
+        return "has no FP8 GEMM";
+    if (node_at(g, matmul->operands[MATMUL_A])->dtype == DTYPE_HIF8)
+        return "has no HiF8 GEMM";
+    if (!depth || target->scale_modes & (depth == MX_BLOCK ? TAKES_MX_BLOCKS : TAKES_LARGE_BLOCKS))
+        return NULL;
+    if (target->scale_modes & TAKES_MX_BLOCKS)
+        return scale->op == OP_LAY_SCALES ? "takes block scales only as powers of two, which stored ones need not be"
+                                          : NULL;
+    return depth == MX_BLOCK ? "has no GEMM with MX scales" : "has no GEMM with scales for blocks of 128";
+}

@@ -1,0 +1,46 @@
+/* The recipes and formats, as data, and what the passes that deal with FP8 operands share. */
+#ifndef FUSE8_PASSES_RECIPES_H
+#define FUSE8_PASSES_RECIPES_H
+
+#include "passes/passes.h"
+
+/* The three tensors of a linear. */
+typedef enum Part { PART_INPUT, PART_WEIGHT, PART_GRADIENT, PART_COUNT } Part;
+
+typedef struct RecipeRule {
+    Format default_format;
+    Block block, weight_block;
+    ScaleRule scale_rule; /* SCALE_MX_UP stands for the rounding that the options choose */
+    DType scale_type;
+    bool from_history;
+} RecipeRule;
+
+typedef struct Element {
+    DType dtype;
+    double target; /* what an amax is scaled to */
+} Element;
+
+extern const RecipeRule recipe_rules[];
+extern const Element format_elements[][PART_COUNT];
+
+/* `source` says who chose it, for a remark. */
+Recipe linear_recipe(const PassContext *cx, const Node *matmul, const char **source);
+Format linear_format(const PassContext *cx, const Node *matmul, Recipe recipe);
+
+/* An operand of a matmul, before any pass has laid it out: a matrix whose rows the groups divide. */
+typedef struct Operand {
+    Ref tensor, offsets;
+    int32_t groups;
+    Layout layout;
+    Part part;
+} Operand;
+
+Operand matmul_operand(const Node *matmul, int side);
+
+/* The codes of the operand times `scale`, which has a number for each group, each line or each group's line. */
+Ref build_quantize(Graph *g, const Operand *operand, Ref scale, DType element);
+
+/* Why a library on this target cannot multiply the matmul's FP8 operands as they are; NULL if it can. */
+const char *reason_to_widen(const Graph *g, const Target *target, const Node *matmul);
+
+#endif

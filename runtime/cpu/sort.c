@@ -1,0 +1,35 @@
+/* Sorts the choices of experts, by counting. That is a few operations for each token, so one thread does it. */
+#include <string.h>
+
+#include "runtime/cpu/launch.h"
+
+static int32_t *integers(const Frame *frame, int32_t buffer) {
+    return buffer == NONE ? NULL : (int32_t *)frame_address(frame, buffer);
+}
+
+void launch_sort(const Job *job) {
+    Frame *frame = job->frame;
+    const PlanSort *sort = &job->kernel->sort;
+    const int32_t *ids = integers(frame, sort->ids), count = (int32_t)frame->extents[sort->count];
+    int32_t *places = integers(frame, sort->places), *sources = integers(frame, sort->sources), next[MAX_GROUPS];
+    memset(next, 0, (size_t)sort->groups * sizeof *next);
+    for (int32_t i = 0; i < count; i++) {
+        if (ids[i] < 0 || ids[i] >= sort->groups) {
+            frame_raise(frame, (Fault){FAULT_EXPERT, job->kernel->line, ids[i], sort->groups});
+            return;
+        }
+        places[i] = next[ids[i]]++;
+    }
+    if (sort->counts != NONE)
+        memcpy(integers(frame, sort->counts), next, (size_t)sort->groups * sizeof *next);
+    for (int32_t group = 0, start = 0; group < sort->groups; group++) {
+        int32_t size = next[group];
+        next[group] = start;
+        start += size;
+    }
+    for (int32_t i = 0; i < count; i++) {
+        places[i] += next[ids[i]];
+        if (sources)
+            sources[places[i]] = i;
+    }
+}
