@@ -2,11 +2,14 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 
 namespace sim {
 
 template <int ExponentBits, int FractionBits, uint32_t Largest, bool HasInfinity, bool Saturates> struct Format {
+    static constexpr int BITS = 1 + ExponentBits + FractionBits;
+
     // Rounds to nearest even.
     static uint32_t encode(float value) {
         uint32_t bits = __builtin_bit_cast(uint32_t, value), magnitude = bits & 0x7FFFFFFF;
@@ -43,5 +46,16 @@ using E4M3 = Format<4, 3, 0x7E, false, true>;
 using E5M2 = Format<5, 2, 0x7B, true, true>;
 using F16 = Format<5, 10, 0x7BFF, true, false>;
 using BF16 = Format<8, 7, 0x7F7F, true, false>;
+
+// Decodes FP8 from a table, which is several times as fast.
+template <class Fp8> float decode_byte(uint8_t code) {
+    static const std::array<float, 256> table = [] {
+        std::array<float, 256> values = {};
+        for (uint32_t i = 0; i < values.size(); i++)
+            values[i] = Fp8::decode(i);
+        return values;
+    }();
+    return table[code];
+}
 
 } // namespace sim

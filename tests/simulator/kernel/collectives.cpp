@@ -1,5 +1,5 @@
 // The layouts of fragments are those of the PTX manual. In all of them a warp is 8 groups of 4 lanes: the group picks a
-// row, and the lane within it two neighbouring elements of that row.
+// row, and the lane within it as many neighbouring elements of that row as a register holds.
 #include "tests/simulator/kernel/collectives.hpp"
 
 #include <algorithm>
@@ -44,30 +44,54 @@ void distribute_matrices(Thread *lanes, bool transposed) {
     }
 }
 
-// m16n8k16. A's registers are its 8x8 quarters, down and then across. B's are its halves along k, with n for the row.
-// C's four values are a pair in the upper half and a pair in the lower.
-template <class Element> void multiply_accumulate(Thread *lanes) {
-    float a[16][16], b[16][8], c[16][8];
+// The element at this place in a register, counted from the low end.
+template <class Element> float element_of(unsigned bits, unsigned place) {
+    if constexpr (Element::BITS == 8)
+        return decode_byte<Element>(bits >> 8 * place);
+    else
+        return Element::decode(bits >> 16 * place & 0xFFFF);
+}
+
+// m16n8k16, or m16n8k32 for FP8. A's registers are its quarters, down and then across. B's are its halves along k, with
+// n for the row. C's four values are a pair in the upper half and a pair in the lower.
+template <class A, class B = A> void multiply_accumulate(Thread *lanes) {
+    constexpr unsigned PACKED = 32 / A::BITS, K = 8 * PACKED;
+    float a[16][K], b[K][8], c[16][8];
     for (unsigned lane = 0; lane < WARP_SIZE; lane++) {
         const auto &[c_part, a_part, b_part] = lanes[lane].operands;
-        for (unsigned half = 0; half < 2; half++) {
-            unsigned row = lane / 4, column = lane % 4 * 2 + half;
-            auto element = [&](unsigned pair) { return Element::decode(pair >> 16 * half & 0xFFFF); };
+        for (unsigned place = 0; place < PACKED; place++) {
+            unsigned row = lane / 4, column = lane % 4 * PACKED + place;
             for (unsigned i = 0; i < 4; i++)
-                a[row + i % 2 * 8][column + i / 2 * 8] = element(a_part[i]);
-            for (unsigned i = 0; i < 2; i++) {
-                b[column + i * 8][row] = element(b_part[i]);
-                c[row + i * 8][column] = __builtin_bit_cast(float, unsigned{c_part[2 * i + half]});
-            }
+                a[row + i % 2 * 8][column + i / 2 * K / 2] = element_of<A>(a_part[i], place);
+            for (unsigned i = 0; i < 2; i++)
+                b[column + i * K / 2][row] = element_of<B>(b_part[i], place);
         }
+        for (unsigned i = 0; i < 4; i++)
+            c[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2] = __builtin_bit_cast(float, unsigned{c_part[i]});
     }
-    for (int m = 0; m < 16; m++)
-        for (int k = 0; k < 16; k++)
+    for (unsigned k = 0; k < K; k++)
+        for (int m = 0; m < 16; m++)
             for (int n = 0; n < 8; n++)
                 c[m][n] += a[m][k] * b[k][n];
     for (unsigned lane = 0; lane < WARP_SIZE; lane++)
         for (unsigned i = 0; i < 4; i++)
             lanes[lane].result[i] = __builtin_bit_cast(unsigned, c[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2]);
+}
+
+const char *multiply(Thread *lanes) {
+    auto factors_of = [](const Thread &lane) { return Factors(lane.operands[2][2]); };
+    if (std::any_of(lanes, lanes + WARP_SIZE,
+                    [&](const Thread &lane) { return factors_of(lane) != factors_of(*lanes); }))
+        return "divergence: the lanes of an mma disagree about its types";
+    switch (factors_of(*lanes)) {
+    case Factors::BF16_BF16: multiply_accumulate<BF16>(lanes); break;
+    case Factors::F16_F16: multiply_accumulate<F16>(lanes); break;
+    case Factors::E4M3_E4M3: multiply_accumulate<E4M3>(lanes); break;
+    case Factors::E4M3_E5M2: multiply_accumulate<E4M3, E5M2>(lanes); break;
+    case Factors::E5M2_E4M3: multiply_accumulate<E5M2, E4M3>(lanes); break;
+    case Factors::E5M2_E5M2: multiply_accumulate<E5M2>(lanes); break;
+    }
+    return nullptr;
 }
 
 Registers take_part(Wait operation, int line) {
@@ -82,12 +106,9 @@ const char *perform_collective(Wait operation, Thread *lanes, size_t count) {
         return exchange(lanes, count);
     if (std::count_if(lanes, lanes + count, [&](const Thread &lane) { return lane.wait == operation; }) != WARP_SIZE)
         return "divergence: ldmatrix and mma need all 32 lanes of the warp";
-    if (operation == Wait::MMA_BF16)
-        multiply_accumulate<BF16>(lanes);
-    else if (operation == Wait::MMA_F16)
-        multiply_accumulate<F16>(lanes);
-    else
-        distribute_matrices(lanes, operation == Wait::LDMATRIX_TRANS);
+    if (operation == Wait::MMA)
+        return multiply(lanes);
+    distribute_matrices(lanes, operation == Wait::LDMATRIX_TRANS);
     return nullptr;
 }
 
@@ -116,11 +137,11 @@ Registers load_matrices(const void *row, bool transposed, int line) {
     return take_part(transposed ? Wait::LDMATRIX_TRANS : Wait::LDMATRIX, line);
 }
 
-Registers multiply_matrices(Registers c, Registers a, unsigned b0, unsigned b1, bool f16, int line) {
+Registers multiply_matrices(Registers c, Registers a, unsigned b0, unsigned b1, Factors factors, int line) {
     running->operands[0] = c;
     running->operands[1] = a;
-    running->operands[2] = Registers{b0, b1};
-    return take_part(f16 ? Wait::MMA_F16 : Wait::MMA_BF16, line);
+    running->operands[2] = Registers{b0, b1, unsigned(factors)};
+    return take_part(Wait::MMA, line);
 }
 
 } // namespace sim

@@ -9,7 +9,7 @@ namespace sim {
 
 constexpr unsigned WARP_SIZE = 32, MAX_THREADS = 1024;
 
-enum class Wait { NOTHING, EXITED, BLOCK, WARP, SHUFFLE, LDMATRIX, LDMATRIX_TRANS, MMA_BF16, MMA_F16 };
+enum class Wait { NOTHING, EXITED, BLOCK, WARP, SHUFFLE, LDMATRIX, LDMATRIX_TRANS, MMA };
 
 struct Thread {
     Context context;

@@ -15,13 +15,16 @@ struct Coordinates {
 // Passed by value, so that a kernel's fragments need no address and their accesses no check.
 using Registers = unsigned __attribute__((vector_size(16)));
 
+// The types of an mma's A and B.
+enum class Factors { BF16_BF16, F16_F16, E4M3_E4M3, E4M3_E5M2, E5M2_E4M3, E5M2_E5M2 };
+
 // `line` tells one barrier from another. An address would not, because the compiler may duplicate a call.
 #pragma GCC visibility push(default)
 void sync_block(int line);
 void sync_warp(unsigned mask, int line);
 unsigned shuffle(unsigned mask, unsigned value, unsigned source_lane, int line);
 Registers load_matrices(const void *row, bool transposed, int line);
-Registers multiply_matrices(Registers c, Registers a, unsigned b0, unsigned b1, bool f16, int line);
+Registers multiply_matrices(Registers c, Registers a, unsigned b0, unsigned b1, Factors factors, int line);
 
 int atomic_max(int *address, int value);
 unsigned atomic_or(unsigned *address, unsigned value);

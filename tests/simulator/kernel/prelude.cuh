@@ -120,9 +120,9 @@ template <class T> void unpack(T (&out)[4], Registers registers) {
     out[0] = values[0], out[1] = values[1], out[2] = values[2], out[3] = values[3];
 }
 
-inline void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1, bool f16, int line) {
+inline void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1, Factors factors, int line) {
     Registers sums = {__float_as_uint(c[0]), __float_as_uint(c[1]), __float_as_uint(c[2]), __float_as_uint(c[3])};
-    unpack(c, multiply_matrices(sums, Registers{a[0], a[1], a[2], a[3]}, b0, b1, f16, line));
+    unpack(c, multiply_matrices(sums, Registers{a[0], a[1], a[2], a[3]}, b0, b1, factors, line));
 }
 
 template <class Args> constexpr unsigned long argument_bytes(void (*)(const Args &)) {
@@ -133,8 +133,13 @@ template <class Args> constexpr unsigned long argument_bytes(void (*)(const Args
 
 #define ptx_ldmatrix_x4(out, ...) sim::unpack<unsigned>(out, sim::load_matrices(__VA_ARGS__, false, __LINE__))
 #define ptx_ldmatrix_x4_trans(out, ...) sim::unpack<unsigned>(out, sim::load_matrices(__VA_ARGS__, true, __LINE__))
-#define ptx_mma_bf16(...) sim::mma(__VA_ARGS__, false, __LINE__)
-#define ptx_mma_f16(...) sim::mma(__VA_ARGS__, true, __LINE__)
+#define ptx_mma_bf16(...) sim::mma(__VA_ARGS__, sim::Factors::BF16_BF16, __LINE__)
+#define ptx_mma_f16(...) sim::mma(__VA_ARGS__, sim::Factors::F16_F16, __LINE__)
+
+template <bool A_IS_E5M2, bool B_IS_E5M2>
+void ptx_mma_fp8(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1, int line = __builtin_LINE()) {
+    sim::mma(c, a, b0, b1, sim::Factors(int(sim::Factors::E4M3_E4M3) + 2 * A_IS_E5M2 + B_IS_E5M2), line);
+}
 
 // Follows the kernel's source.
 #define FUSE8_SIM_EXPORT(kernel)                                                                     \

@@ -77,6 +77,67 @@ Test(kernel, multiplies_on_tensor_cores) {
     }
 }
 
+// A is 16x32 and B is 8x32, so ldmatrix gives the fragments of both, taking two bytes for one element.
+Test(kernel, multiplies_fp8_on_tensor_cores) {
+    open_device();
+    CUfunction kernel = load_kernel(R"(
+        __shared__ alignas(16) unsigned short tiles[24][16];
+        for (int j = 0; j < 16 && t < 24; j++) {
+            float2 pair = ((const float2 *)in)[t * 16 + j];
+            tiles[t][j] = n & (t < 16 ? 2 : 1) ? ptx_to_e5m2x2(pair.x, pair.y) : ptx_to_e4m3x2(pair.x, pair.y);
+        }
+        __syncwarp();
+        unsigned a[4], b[4];
+        ptx_ldmatrix_x4(a, &tiles[t % 16][t / 16 * 8]);
+        ptx_ldmatrix_x4(b, &tiles[16 + t % 8][t / 8 % 2 * 8]);
+        float c[4];
+        for (int j = 0; j < 4; j++) c[j] = (t / 4 + j / 2 * 8) * 8 + t % 4 * 2 + j % 2;
+        #ifndef __CUDACC__
+        if (n == 0) ptx_mma_fp8<false, false>(c, a, b[0], b[1]);
+        if (n == 1) ptx_mma_fp8<false, true>(c, a, b[0], b[1]);
+        if (n == 2) ptx_mma_fp8<true, false>(c, a, b[0], b[1]);
+        if (n == 3) ptx_mma_fp8<true, true>(c, a, b[0], b[1]);
+        if (n == 4) t ? ptx_mma_fp8<true, true>(c, a, 0, 0) : ptx_mma_fp8<true, false>(c, a, 0, 0);
+        #endif
+        for (int j = 0; j < 4; j++) out[(t / 4 + j / 2 * 8) * 8 + t % 4 * 2 + j % 2] = c[j];)");
+    std::vector<float> values = small_integers(768), expected(128);
+    std::iota(expected.begin(), expected.end(), 0);
+    for (int m = 0; m < 16; m++)
+        for (int n = 0; n < 8; n++)
+            for (int k = 0; k < 32; k++)
+                expected[m * 8 + n] += values[m * 32 + k] * values[512 + n * 32 + k];
+    CUdeviceptr in = upload(values), out = allocate(512);
+    for (int types = 0; types < 4; types++) {
+        OK(launch(kernel, 1, 32, in, out, types));
+        cr_assert(download(out, 128) == expected, "types %d", types);
+    }
+    OK(launch(kernel, 1, 32, in, out, 4));
+    expect_violation("disagree about its types");
+}
+
+Test(kernel, takes_maxima_of_integers_in_shared_memory) {
+    open_device();
+    CUfunction kernel = load_kernel(R"(
+        __shared__ int largest[2];
+        if (t < 2 && (n != 4 || blockIdx.x == 0)) largest[t] = -1000;
+        if (n != 1) __syncthreads();
+        int value = -i - 1;
+        value = max(value, __shfl_xor_sync(~0u, value, 2));
+        atomicMax(&largest[t % 2], __shfl_sync(~0u, value, 2 + t % 2, 4));
+        if (n == 2) __syncwarp(); else __syncthreads();
+        if (t < 2) ((int *)out)[blockIdx.x * 2 + t] = largest[t];
+        if (n == 3 && t == 127) atomicMax(largest, 0);)");
+    CUdeviceptr out = allocate(16);
+    OK(launch(kernel, 2, 128, 0, out));
+    cr_assert(download<int>(out, 4) == std::vector<int>({-1, -2, -129, -130}));
+    int n = 0;
+    for (const char *message :
+         {"races with a write", "races with a read", "races with a read", "no thread of this block"}) {
+        OK(launch(kernel, 2, 128, 0, out, ++n));
+        expect_violation(message);
+    }
+}
+
 Test(kernel, catches_missing_barriers) {
     expect_mistakes(R"(
         __shared__ float s[128];
