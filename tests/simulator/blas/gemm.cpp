@@ -3,7 +3,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "tests/simulator/blas/problem.hpp"
+#include "tests/simulator/blas/scales.hpp"
 #include "tests/simulator/driver/memory.hpp"
 #include "tests/simulator/formats.hpp"
 
@@ -15,8 +15,8 @@ constexpr size_t SPOILED_WORKSPACE_BYTES = 4096;
 
 float load(cudaDataType type, Address address, int64_t index) {
     switch (type) {
-    case CUDA_R_8F_E4M3: return E4M3::decode(pointer_to<uint8_t>(address)[index]);
-    case CUDA_R_8F_E5M2: return E5M2::decode(pointer_to<uint8_t>(address)[index]);
+    case CUDA_R_8F_E4M3: return decode_byte<E4M3>(pointer_to<uint8_t>(address)[index]);
+    case CUDA_R_8F_E5M2: return decode_byte<E5M2>(pointer_to<uint8_t>(address)[index]);
     case CUDA_R_16F: return F16::decode(pointer_to<uint16_t>(address)[index]);
     case CUDA_R_16BF: return BF16::decode(pointer_to<uint16_t>(address)[index]);
     default: return pointer_to<float>(address)[index];
@@ -33,12 +33,8 @@ void store(cudaDataType type, Address address, int64_t index, float value) {
     }
 }
 
-bool is_vector(Scale scale) {
-    return scale.mode == CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
-}
-
-float scale_at(Scale scale, int64_t index) {
-    return scale.address ? pointer_to<float>(scale.address)[is_vector(scale) ? index : 0] : 1;
+float scalar(Scale scale) {
+    return ScaleTensor{scale}.at(0, 0);
 }
 
 // ---- Memory
@@ -48,7 +44,7 @@ void trap(const Problem &p, CUresult error, const char *what, const char *mistak
                      locate(address).text, mistake);
 }
 
-// Reports operands that are out of bounds or overlap an output.
+// Reports operands that are out of bounds, overlap an output, or are badly padded.
 Footprint check_memory(const Problem &p) {
     auto add = [&](ByteSet &set, const char *what, const Matrix &matrix) {
         size_t size = size_of(matrix.type);
@@ -73,13 +69,18 @@ Footprint check_memory(const Problem &p) {
                 trap(p, CUDA_ERROR_LAUNCH_FAILED, what, "overlaps another operand", *address);
         add(footprint.writes, what, matrix);
     };
+    auto scales = [&](const char *what, const ScaleTensor &tensor) {
+        add(footprint.reads, what, vector(CUDA_R_8F_E4M3, tensor.scale.address, tensor.bytes()));
+        if (std::optional<Address> address = sticky_error() ? std::nullopt : tensor.find_dirty_padding())
+            trap(p, CUDA_ERROR_LAUNCH_FAILED, what, "is padding, and is not zero", *address);
+    };
     add(footprint.reads, "A", p.a);
     add(footprint.reads, "B", p.b);
     if (p.beta != 0 && p.c.address != p.d.address)
         add(footprint.reads, "C", p.c);
     add(footprint.reads, "the bias", vector(p.bias_type(), p.bias, p.m()));
-    add(footprint.reads, "A's scale", vector(CUDA_R_32F, p.a_scale.address, is_vector(p.a_scale) ? p.m() : 1));
-    add(footprint.reads, "B's scale", vector(CUDA_R_32F, p.b_scale.address, is_vector(p.b_scale) ? p.n() : 1));
+    scales("A's scale", {p.a_scale, p.m(), p.k()});
+    scales("B's scale", {p.b_scale, p.n(), p.k()});
     add(footprint.reads, "C's scale", vector(CUDA_R_32F, p.c_scale.address, 1));
     add(footprint.reads, "D's scale", vector(CUDA_R_32F, p.d_scale.address, 1));
     output("D", p.d);
@@ -121,24 +122,54 @@ __attribute__((target_clones("avx2", "default"))) void multiply_panels(const flo
     memcpy(tile, sums, sizeof sums);
 }
 
+// Block scales as [line / width][block][line % width], padded with zeros. Empty in the other modes.
+std::vector<float> pack(const ScaleTensor &tensor, int64_t width) {
+    int64_t blocks = tensor.scale.block_length() ? tensor.blocks() : 0;
+    std::vector<float> panels((tensor.lines + width - 1) / width * width * blocks);
+    for (int64_t line = 0; line < tensor.lines; line++)
+        for (int64_t block = 0; block < blocks; block++)
+            panels[(line / width * blocks + block) * width + line % width] = tensor.at(line, block);
+    return panels;
+}
+
+// Each block's sum is scaled in FP64, because the product of two scales can leave the range of FP32.
+void multiply_blocks(const float *a, const float *b, const float *a_scales, const float *b_scales, int64_t k,
+                     int64_t length, Tile &tile) {
+    memset(tile, 0, sizeof tile);
+    for (int64_t j = 0; j < k; j += length, a_scales += TILE_ROWS, b_scales += TILE_COLUMNS) {
+        Tile part;
+        multiply_panels(a + j * TILE_ROWS, b + j * TILE_COLUMNS, length, part);
+        for (int column = 0; column < TILE_COLUMNS; column++)
+            for (int row = 0; row < TILE_ROWS; row++)
+                tile[column][row] += float(double{a_scales[row]} * b_scales[column] * part[column][row]);
+    }
+}
+
 // Stores one element of D, and returns its magnitude before D's scale.
 float finish(const Problem &p, int64_t row, int64_t column, float sum) {
-    float value = p.alpha * scale_at(p.a_scale, row) * scale_at(p.b_scale, column) * sum;
+    auto of_line = [](Scale scale, int64_t line) { return scale.block_length() ? 1 : ScaleTensor{scale}.at(line, 0); };
+    float value = p.alpha * of_line(p.a_scale, row) * of_line(p.b_scale, column) * sum;
     if (p.beta != 0)
-        value += p.beta * scale_at(p.c_scale, 0) * load(p.c.type, p.c.address, column * p.c.ld + row);
+        value += p.beta * scalar(p.c_scale) * load(p.c.type, p.c.address, column * p.c.ld + row);
     if (p.has_bias)
         value += load(p.bias_type(), p.bias, row);
-    store(p.d.type, p.d.address, column * p.d.ld + row, scale_at(p.d_scale, 0) * value);
+    store(p.d.type, p.d.address, column * p.d.ld + row, scalar(p.d_scale) * value);
     return std::fabs(value);
 }
 
 void multiply(const Problem &p) {
     std::vector<float> a = pack(p.a, p.transpose_a, TILE_ROWS), b = pack(p.b, !p.transpose_b, TILE_COLUMNS);
+    std::vector<float> a_scales = pack(ScaleTensor{p.a_scale, p.m(), p.k()}, TILE_ROWS);
+    std::vector<float> b_scales = pack(ScaleTensor{p.b_scale, p.n(), p.k()}, TILE_COLUMNS);
     float amax = 0;
     for (int64_t top = 0; top < p.m(); top += TILE_ROWS)
         for (int64_t left = 0; left < p.n(); left += TILE_COLUMNS) {
             Tile tile;
-            multiply_panels(&a[top * p.k()], &b[left * p.k()], p.k(), tile);
+            if (int64_t length = p.a_scale.block_length())
+                multiply_blocks(&a[top * p.k()], &b[left * p.k()], &a_scales[top * p.k() / length],
+                                &b_scales[left * p.k() / length], p.k(), length, tile);
+            else
+                multiply_panels(&a[top * p.k()], &b[left * p.k()], p.k(), tile);
             for (int64_t column = left; column < std::min(left + TILE_COLUMNS, p.n()); column++)
                 for (int64_t row = top; row < std::min(top + TILE_ROWS, p.m()); row++)
                     amax = std::max(amax, finish(p, row, column, tile[column - left][row - top]));

@@ -20,7 +20,7 @@ static_assert(sizeof(Algorithm) <= sizeof(cublasLtMatmulAlgo_t));
 uint64_t signature_of(const Problem &p) {
     uint64_t signature = 1;
     for (int trait : std::initializer_list<int>{p.a.type, p.b.type, p.c.type, p.d.type, p.transpose_a, p.transpose_b,
-                                                p.has_bias, p.fast_accumulation, p.a_scale.mode})
+                                                p.has_bias, p.fast_accumulation, p.a_scale.mode, p.b_scale.mode})
         signature = signature << 6 | trait;
     return signature;
 }

@@ -24,12 +24,23 @@ struct Matrix {
     Address address; // unknown to the heuristic
 };
 
+constexpr int32_t SCALAR = CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F, OUTER = CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
+constexpr int32_t VEC128 = CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F,
+                  BLK128 = CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
+constexpr int32_t MX = CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0;
+
 struct Scale {
     Address address;
     int32_t mode;
+
+    // How many elements along k share a scale, or 0 if all do.
+    int64_t block_length() const {
+        return mode == MX ? 32 : mode == VEC128 || mode == BLK128 ? 128 : 0;
+    }
 };
 
 // D[m, n] = d_scale * (alpha * a_scale * b_scale * op(A)[m, k] * op(B)[k, n] + beta * c_scale * C + bias[m])
+// Block scales vary along k, and so apply inside the product.
 struct Problem {
     Matrix a, b, c, d;
     bool transpose_a, transpose_b, has_bias, fast_accumulation;

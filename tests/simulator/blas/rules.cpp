@@ -8,7 +8,6 @@ namespace {
 
 constexpr cudaDataType F32 = CUDA_R_32F, F16 = CUDA_R_16F, BF16 = CUDA_R_16BF;
 constexpr cudaDataType E4M3 = CUDA_R_8F_E4M3, E5M2 = CUDA_R_8F_E5M2;
-constexpr int32_t SCALAR = CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F, OUTER = CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
 
 // Each of these returns the rule that is broken, or null.
 
@@ -44,14 +43,40 @@ const char *pointer_mistake(const Problem &p) {
     return nullptr;
 }
 
-const char *scale_mode_mistake(const Problem &p) {
-    if (p.a_scale.mode != p.b_scale.mode)
-        return "different scale modes for A and B";
-    if ((p.a_scale.mode != SCALAR && p.a_scale.mode != OUTER) || p.c_scale.mode != SCALAR || p.d_scale.mode != SCALAR)
-        return "block scale modes are not simulated";
-    if (p.a_scale.mode == OUTER && (architecture() != 90 || is_fp8(p.d.type)))
-        return "vectors of scales need sm_90, and a D that is not FP8";
+const char *block128_mistake(const Problem &p) {
+    if (p.a_scale.mode == BLK128 && p.b_scale.mode == BLK128)
+        return "A and B cannot both have a scale for each 128x128 block";
+    if (architecture() != 90)
+        return "scales for blocks of 128 need sm_90";
+    if (p.fast_accumulation)
+        return "fast accumulation with scales for blocks of 128";
+    if (p.m() % 128 || p.n() % 128 || p.k() % 128)
+        return "scales for blocks of 128 need m, n and k to be multiples of 128";
     return nullptr;
+}
+
+const char *mx_mistake(const Problem &p) {
+    if (architecture() < 100)
+        return "MX scales need sm_100 or later";
+    return p.m() % 32 || p.k() % 32 ? "MX scales need m and k to be multiples of 32" : nullptr;
+}
+
+const char *scale_mode_mistake(const Problem &p) {
+    if (p.c_scale.mode != SCALAR || p.d_scale.mode != SCALAR)
+        return "only scalar scales are simulated for C and D";
+    if (p.a_scale.block_length() == 128 ? p.b_scale.block_length() != 128 : p.a_scale.mode != p.b_scale.mode)
+        return "the scale modes of A and B do not pair";
+    if (p.a_scale.mode == SCALAR)
+        return nullptr;
+    if (is_fp8(p.d.type))
+        return "an FP8 D needs scalar scales, or MX scales of its own, which are not simulated";
+    switch (p.a_scale.mode) {
+    case OUTER: return architecture() != 90 ? "vectors of scales need sm_90" : nullptr;
+    case VEC128:
+    case BLK128: return block128_mistake(p);
+    case MX: return mx_mistake(p);
+    default: return "this scale mode is not simulated";
+    }
 }
 
 const char *wide_mistake(const Problem &p) {
