@@ -91,6 +91,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t lightHandle, cubl
         *returnAlgoCount = 0;
         for (int i = 0; i < requestedAlgoCount; i++)
             heuristicResultsArray[i] = {{}, 0, CUBLAS_STATUS_NOT_SUPPORTED};
+        if (check_unsafe_call()) // it may load the kernels that it considers
+            return CUBLAS_STATUS_EXECUTION_FAILED;
         Problem problem = read_problem(operationDesc, Adesc, Bdesc, Cdesc, Ddesc);
         if (cublasStatus_t status = check_problem(problem))
             return status;

@@ -74,6 +74,23 @@ Test(blas, the_heuristic_refuses_what_the_chip_cannot_do) {
     OK(any_layout.plan());
 }
 
+Test(blas, only_a_relaxed_capture_allows_the_heuristic) {
+    open_device();
+    CUstream stream = new_stream();
+    for (auto mode :
+         {CU_STREAM_CAPTURE_MODE_GLOBAL, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, CU_STREAM_CAPTURE_MODE_RELAXED}) {
+        bool relaxed = mode == CU_STREAM_CAPTURE_MODE_RELAXED;
+        Gemm gemm;
+        CUgraph graph = nullptr;
+        OK(gemm.plan());
+        OK(cuStreamBeginCapture(stream, mode));
+        EXPECT_STATUS(gemm.choose(), relaxed ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_EXECUTION_FAILED);
+        EXPECT_STATUS(cuStreamEndCapture(stream, &graph),
+                      relaxed ? CUDA_SUCCESS : CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+        cr_assert_eq(gemm.found, relaxed);
+    }
+}
+
 Test(blas, a_gemm_is_held_to_its_plan_and_its_memory) {
     open_device();
     Gemm gemm;

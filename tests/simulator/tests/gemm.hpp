@@ -76,6 +76,10 @@ struct Gemm {
         a = upload_as(a_type, a_values = small_integers(m * k, 1));
         b = upload_as(b_type, b_values = small_integers(k * n, 2));
         d = allocate(m * n * sizeof(float));
+        return choose();
+    }
+
+    cublasStatus_t choose() {
         return cublasLtMatmulAlgoGetHeuristic(handle, operation, layouts[0], layouts[1], layouts[2], layouts[2],
                                               preference, 1, &choice, &found);
     }
