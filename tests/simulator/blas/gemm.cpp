@@ -180,15 +180,13 @@ void multiply(const Problem &p) {
 
 } // namespace
 
-void run_gemm(const Problem &problem, Footprint *footprint) {
-    Footprint touched = check_memory(problem);
+void run_gemm(const Problem &problem, Footprint &footprint) {
+    footprint = check_memory(problem);
     if (sticky_error())
         return;
     multiply(problem);
     if (problem.workspace)
         memset(pointer_to(problem.workspace), 0xFF, std::min(problem.workspace_bytes, SPOILED_WORKSPACE_BYTES));
-    if (footprint)
-        *footprint = std::move(touched);
 }
 
 } // namespace sim

@@ -49,7 +49,7 @@ cublasStatus_t submit_gemm(const Problem &problem, const cublasLtMatmulAlgo_t *a
         return status;
     std::string name =
         "GEMM " + std::to_string(problem.m()) + "x" + std::to_string(problem.n()) + "x" + std::to_string(problem.k());
-    auto run = [problem](Footprint *footprint) { run_gemm(problem, footprint); };
+    auto run = [problem](Footprint &footprint) { run_gemm(problem, footprint); };
     return submit(stream, {name, true, run}) ? CUBLAS_STATUS_EXECUTION_FAILED : CUBLAS_STATUS_SUCCESS;
 }
 

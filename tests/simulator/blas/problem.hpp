@@ -88,6 +88,6 @@ cublasStatus_t check_problem(const Problem &problem);
 cublasStatus_t check_operands(const Problem &problem, const Preference &promised);
 
 // gemm.cpp
-void run_gemm(const Problem &problem, Footprint *footprint);
+void run_gemm(const Problem &problem, Footprint &footprint);
 
 } // namespace sim

@@ -11,6 +11,20 @@ void ByteSet::add(Address begin, size_t size) {
         ranges.push_back({begin, begin + size});
 }
 
+void ByteSet::add(const ByteSet &other) {
+    ranges.insert(ranges.end(), other.ranges.begin(), other.ranges.end());
+}
+
+void ByteSet::keep_within(Range bounds) {
+    auto is_outside = [&](Range range) { return !bounds.holds(range.begin, range.end - range.begin); };
+    ranges.erase(std::remove_if(ranges.begin(), ranges.end(), is_outside), ranges.end());
+    ranges.shrink_to_fit();
+}
+
+size_t ByteSet::range_count() const {
+    return ranges.size();
+}
+
 void ByteSet::sort() {
     std::sort(ranges.begin(), ranges.end(), [](Range a, Range b) { return a.begin < b.begin; });
     size_t kept = 0;
@@ -35,6 +49,21 @@ std::optional<Address> ByteSet::first_in_common(const ByteSet &other) const {
             return std::max(mine->begin, theirs->begin);
     }
     return std::nullopt;
+}
+
+void Footprint::add(const Footprint &other) {
+    reads.add(other.reads);
+    writes.add(other.writes);
+    atomics.add(other.atomics);
+}
+
+void Footprint::keep_within(Range bounds) {
+    for (ByteSet *set : {&reads, &writes, &atomics})
+        set->keep_within(bounds);
+}
+
+size_t Footprint::range_count() const {
+    return reads.range_count() + writes.range_count() + atomics.range_count();
 }
 
 void Footprint::sort() {

@@ -1,4 +1,4 @@
-// The exact bytes that one piece of work touched, by which races between the nodes of a graph are judged.
+// The exact bytes that one piece of work touched, by which races with other work are judged.
 #pragma once
 
 #include <optional>
@@ -19,6 +19,9 @@ struct Range {
 class SIM_EXPORT ByteSet {
   public:
     void add(Address begin, size_t size);
+    void add(const ByteSet &other);
+    void keep_within(Range bounds);
+    size_t range_count() const;
     // Call after the last addition and before any comparison.
     void sort();
     std::optional<Address> first_in_common(const ByteSet &other) const;
@@ -30,6 +33,9 @@ class SIM_EXPORT ByteSet {
 struct Footprint {
     ByteSet reads, writes, atomics;
 
+    void add(const Footprint &other);
+    void keep_within(Range bounds);
+    size_t range_count() const;
     void sort();
     // A byte for which the order of the two pieces of work matters.
     std::optional<Address> conflict_with(const Footprint &other) const;

@@ -7,17 +7,8 @@ namespace {
 
 struct Executable {
     Graph graph;
-    std::vector<bool> may_overlap; // for each node, whether some other has no path to it or from it
+    Predecessors launches; // it never overlaps itself, whichever streams it is launched on
 };
-
-std::vector<bool> find_overlapping(const Graph &graph) {
-    std::vector<bool> may_overlap(graph.size());
-    for (size_t later = 0; later < graph.size(); later++)
-        for (size_t earlier = 0; earlier < later; earlier++)
-            if (!graph[later].ancestors.contains(earlier))
-                may_overlap[earlier] = may_overlap[later] = true;
-    return may_overlap;
-}
 
 void check_for_races(const Graph &graph, const std::vector<Footprint> &footprints, size_t node) {
     for (size_t earlier = 0; earlier < node; earlier++) {
@@ -30,15 +21,13 @@ void check_for_races(const Graph &graph, const std::vector<Footprint> &footprint
     }
 }
 
-void run(const Executable &executable) {
-    const Graph &graph = executable.graph;
+void run(const Graph &graph, Footprint &whole) {
     std::vector<Footprint> footprints(graph.size());
     for (size_t node = 0; node < graph.size() && !sticky_error(); node++) {
-        graph[node].work.run(executable.may_overlap[node] ? &footprints[node] : nullptr);
-        if (executable.may_overlap[node]) {
-            footprints[node].sort();
-            check_for_races(graph, footprints, node);
-        }
+        graph[node].work.run(footprints[node]);
+        footprints[node].sort();
+        check_for_races(graph, footprints, node);
+        whole.add(footprints[node]);
     }
 }
 
@@ -89,7 +78,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *phGraphExec, CUgraph hGraph, u
             return refuse_argument();
         if (flags)
             return refuse(CUDA_ERROR_NOT_SUPPORTED, "instantiation flags are not simulated");
-        auto executable = std::make_shared<Executable>(Executable{*graph, find_overlapping(*graph)});
+        auto executable = std::make_shared<Executable>(Executable{*graph});
         *phGraphExec = reinterpret_cast<CUgraphExec>(handles<Executable>().add(executable));
         counts.graph_instantiations++;
         counts.live_graphs++;
@@ -103,8 +92,8 @@ CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream) {
         if (CUresult error = executable ? check_not_capturing(hStream) : refuse_argument())
             return error;
         counts.graph_launches++;
-        run(*executable);
-        return CUDA_SUCCESS;
+        Work work = {"graph launch", false, [&](Footprint &footprint) { run(executable->graph, footprint); }};
+        return submit_graph(hStream, work, executable->launches);
     });
 }
 

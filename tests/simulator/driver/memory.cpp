@@ -103,10 +103,9 @@ CUresult submit_transfer(CUstream stream, const char *name, Address device, Addr
             return refuse(CUDA_ERROR_INVALID_VALUE, "a copy or fill is not within one live allocation");
         if (find_allocation(host))
             return refuse(CUDA_ERROR_INVALID_VALUE, "the host side of a copy is device memory");
-        auto run = [=](Footprint *footprint) {
-            Footprint unused;
+        auto run = [=](Footprint &footprint) {
             if (is_allocated(device, size) && (!pinned || find_in(heap().pinned, host)))
-                transfer(footprint ? *footprint : unused);
+                transfer(footprint);
             else
                 report_violation(CUDA_ERROR_ILLEGAL_ADDRESS, "%s at %s: its memory was freed", name,
                                  locate(device).text);
@@ -137,6 +136,10 @@ template <class T> CUresult submit_fill(CUstream stream, Address to, T value, si
 }
 
 } // namespace
+
+Range address_space() {
+    return {heap().end - ADDRESS_SPACE, heap().end};
+}
 
 std::optional<Range> find_allocation(Address address) {
     return find_in(heap().device, address);

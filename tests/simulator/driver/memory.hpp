@@ -8,6 +8,9 @@ namespace sim {
 // Every allocation starts on a page.
 constexpr size_t PAGE_BYTES = 4096;
 
+// Where all device memory and pinned memory lies.
+Range address_space();
+
 // The live allocation that holds the address.
 SIM_EXPORT std::optional<Range> find_allocation(Address address);
 

@@ -33,7 +33,7 @@ Work launch(const std::shared_ptr<Module> &module, Dim3 grid, unsigned threads, 
     const char *bytes = static_cast<const char *>(argument);
     std::vector<char> copy(bytes, bytes + module->kernel->argument_bytes);
     std::string name = module->kernel->name;
-    auto run = [=](Footprint *footprint) {
+    auto run = [=](Footprint &footprint) {
         if (module->kernel)
             run_grid(*module->kernel, grid, threads, copy.data(), footprint);
         else

@@ -28,10 +28,18 @@ struct Position {
 
 struct Stream : Position {
     bool blocking = false;
+    Predecessors work; // outside captures
 };
 
 struct Event : Position {
     bool recorded = false;
+    Predecessors work;
+};
+
+// The legacy stream follows all earlier work on blocking streams, and they follow all earlier work on it.
+struct Legacy {
+    Stream stream;
+    Predecessors blocking_work;
 };
 
 std::vector<std::shared_ptr<Capture>> &open_captures() {
@@ -60,17 +68,32 @@ Capture *capture_blocking_legacy() {
 }
 
 template <class Body> CUresult using_stream(CUstream handle, Body body) {
+    auto &legacy = immortal<Legacy>();
     if (is_legacy(handle)) {
         if (Capture *capture = capture_blocking_legacy())
             return spoil(*capture, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
                          "the legacy stream is used while a blocking stream captures");
-        Stream legacy;
-        return body(legacy);
+        legacy.stream.work.merge(legacy.blocking_work);
+        return body(legacy.stream);
     }
     std::shared_ptr<Stream> stream = handles<Stream>().find(handle);
     if (!stream)
         return refuse_handle();
-    return stream->open_capture() && stream->capture->spoiled ? refuse_spoiled() : body(*stream);
+    if (stream->open_capture())
+        return stream->capture->spoiled ? refuse_spoiled() : body(*stream);
+    if (!stream->blocking)
+        return body(*stream);
+    stream->work.merge(legacy.stream.work);
+    CUresult result = body(*stream);
+    legacy.blocking_work.merge(stream->work);
+    return result;
+}
+
+void run_now(Stream &stream, const Work &work) {
+    Footprint footprint;
+    work.run(footprint);
+    if (!sticky_error())
+        stream.work.append(work.name, std::move(footprint));
 }
 
 void enter(Stream &stream, const std::shared_ptr<Capture> &capture) {
@@ -90,8 +113,10 @@ CUresult wait(Stream &stream, bool legacy, const Event &event) {
         return refuse(CUDA_ERROR_INVALID_VALUE, "waiting for an event of a capture that has ended");
     if (mine && !theirs && event.recorded)
         return spoil(*mine, CUDA_ERROR_STREAM_CAPTURE_ISOLATION, "a capture waits for work outside it");
-    if (!theirs)
+    if (!theirs) {
+        stream.work.merge(event.work);
         return CUDA_SUCCESS;
+    }
     if (theirs->spoiled)
         return refuse_spoiled();
     if (legacy)
@@ -133,9 +158,18 @@ CUresult submit(CUstream stream, Work work) {
             target.after.insert(capture->graph.size() - 1);
         } else {
             counts.direct_launches += work.is_launch;
-            work.run(nullptr);
+            run_now(target, work);
         }
         return CUDA_SUCCESS; // as on a GPU, a fault shows only in later calls
+    });
+}
+
+CUresult submit_graph(CUstream stream, const Work &work, Predecessors &launches) {
+    return using_stream(stream, [&](Stream &target) {
+        target.work.merge(launches);
+        run_now(target, work);
+        launches = target.work;
+        return CUDA_SUCCESS;
     });
 }
 
@@ -184,8 +218,14 @@ CUresult cuStreamDestroy_v2(CUstream hStream) {
 CUresult cuStreamSynchronize(CUstream hStream) {
     return in_context([&] {
         counts.synchronizations++;
-        CUresult error = check_not_capturing(hStream);
-        return error ? error : check_unsafe_call();
+        if (CUresult error = check_not_capturing(hStream))
+            return error;
+        if (CUresult error = check_unsafe_call())
+            return error;
+        return using_stream(hStream, [](Stream &stream) {
+            stream.work.finish();
+            return CUDA_SUCCESS;
+        });
     });
 }
 
@@ -262,7 +302,7 @@ CUresult cuEventRecord(CUevent hEvent, CUstream hStream) {
         if (!event)
             return refuse_handle();
         return using_stream(hStream, [&](Stream &stream) {
-            *event = {stream.open_capture() ? static_cast<Position &>(stream) : Position(), true};
+            *event = {stream.open_capture() ? static_cast<Position &>(stream) : Position(), true, stream.work};
             return CUDA_SUCCESS;
         });
     });
@@ -275,6 +315,9 @@ CUresult cuEventQuery(CUevent hEvent) {
             return refuse_handle();
         if (event->capture)
             return spoil(*event->capture, CUDA_ERROR_CAPTURED_EVENT, "querying an event last recorded in a capture");
-        return check_unsafe_call();
+        CUresult error = check_unsafe_call();
+        if (!error)
+            event->work.finish();
+        return error;
     });
 }

@@ -108,7 +108,7 @@ void run_block(unsigned size) {
 
 } // namespace
 
-void run_grid(const HostKernel &kernel, Dim3 grid, unsigned block_size, const void *argument, Footprint *footprint) {
+void run_grid(const HostKernel &kernel, Dim3 grid, unsigned block_size, const void *argument, Footprint &footprint) {
     running_kernel = &kernel;
     running_argument = {address_of(argument), address_of(argument) + kernel.argument_bytes};
     coordinates = {{}, {}, {block_size, 1, 1}, grid};

@@ -24,7 +24,7 @@ struct Thread {
 extern Thread *running;
 extern Range running_argument;
 
-void run_grid(const HostKernel &kernel, Dim3 grid, unsigned block_size, const void *argument, Footprint *footprint);
+void run_grid(const HostKernel &kernel, Dim3 grid, unsigned block_size, const void *argument, Footprint &footprint);
 
 // Suspends the running thread until its warp or block has arrived.
 void wait_at(Wait wait, int line);

@@ -217,13 +217,13 @@ void begin_launch(const HostKernel &kernel) {
     clock = {};
 }
 
-void end_launch(Footprint *footprint) {
+void end_launch(Footprint &footprint) {
     auto &pages = immortal<Pages>();
     for (auto &[begin, page] : pages.touched) {
-        bool wanted = footprint && !page->shared;
-        harvest(*page, page->reads, page->has_reads, wanted ? &footprint->reads : nullptr);
-        harvest(*page, page->writes, page->has_writes, wanted ? &footprint->writes : nullptr);
-        harvest(*page, page->atomics, page->has_atomics, wanted ? &footprint->atomics : nullptr);
+        bool wanted = !page->shared;
+        harvest(*page, page->reads, page->has_reads, wanted ? &footprint.reads : nullptr);
+        harvest(*page, page->writes, page->has_writes, wanted ? &footprint.writes : nullptr);
+        harvest(*page, page->atomics, page->has_atomics, wanted ? &footprint.atomics : nullptr);
         recent_slot(begin) = nullptr;
         pages.spare.push_back(std::move(page));
     }

@@ -6,7 +6,7 @@
 namespace sim::shadow {
 
 void begin_launch(const HostKernel &kernel);
-void end_launch(Footprint *footprint);
+void end_launch(Footprint &footprint);
 
 void begin_block();
 void pass_block_barrier();

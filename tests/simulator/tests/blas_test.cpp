@@ -126,6 +126,7 @@ Test(blas, graphs_copy_descriptors_and_see_a_shared_workspace) {
     first.set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_N);
     first.alpha = 5;
     OK(cuGraphLaunch(apart, origin));
+    OK(cuStreamSynchronize(origin));
     first.expect([&](size_t row, size_t column) { return 2 * first.product(row, column); });
     OK(cuGraphLaunch(sharing, origin));
     expect_violation("(GEMM 32x5x48) race");

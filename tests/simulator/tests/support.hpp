@@ -40,6 +40,7 @@ void expect_violation(const char *words);
 template <class T> CUdeviceptr upload(const std::vector<T> &values) {
     CUdeviceptr address = allocate(values.size() * sizeof(T));
     OK(cuMemcpyHtoDAsync(address, values.data(), values.size() * sizeof(T), nullptr));
+    OK(cuStreamSynchronize(nullptr));
     return address;
 }
 

@@ -1,0 +1,73 @@
+#include "tests/simulator/driver/ordering.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "tests/simulator/driver/memory.hpp"
+
+namespace sim {
+namespace {
+
+// A program need never wait, so beyond these the oldest work is taken to have finished.
+constexpr size_t MOST_WORK = 256, MOST_RANGES = 1 << 20;
+
+struct Unfinished {
+    std::string name;
+    Footprint footprint;
+};
+
+uint64_t next_serial;
+
+std::map<uint64_t, Unfinished> &unfinished() {
+    return immortal<std::map<uint64_t, Unfinished>>();
+}
+
+void forget_oldest() {
+    size_t ranges = 0;
+    for (const auto &[serial, work] : unfinished())
+        ranges += work.footprint.range_count();
+    while (unfinished().size() > MOST_WORK || (ranges > MOST_RANGES && unfinished().size() > 1)) {
+        ranges -= unfinished().begin()->second.footprint.range_count();
+        unfinished().erase(unfinished().begin());
+    }
+}
+
+} // namespace
+
+void Predecessors::drop_finished() {
+    auto is_finished = [](uint64_t serial) { return !unfinished().count(serial); };
+    serials.erase(std::remove_if(serials.begin(), serials.end(), is_finished), serials.end());
+}
+
+void Predecessors::merge(const Predecessors &other) {
+    std::vector<uint64_t> both;
+    std::set_union(serials.begin(), serials.end(), other.serials.begin(), other.serials.end(),
+                   std::back_inserter(both));
+    serials = std::move(both);
+    drop_finished();
+}
+
+void Predecessors::append(const std::string &name, Footprint footprint) {
+    footprint.sort();
+    footprint.keep_within(address_space()); // the driver is done with pageable memory when a copy returns
+    for (const auto &[serial, earlier] : unfinished()) {
+        if (std::binary_search(serials.begin(), serials.end(), serial))
+            continue;
+        if (std::optional<Address> address = footprint.conflict_with(earlier.footprint))
+            return report_violation(CUDA_ERROR_LAUNCH_FAILED,
+                                    "%s and a later %s on another stream race at %s: no event or wait orders them",
+                                    earlier.name.c_str(), name.c_str(), locate(*address).text);
+    }
+    unfinished()[next_serial] = {name, std::move(footprint)};
+    serials.push_back(next_serial++);
+    forget_oldest();
+    drop_finished();
+}
+
+void Predecessors::finish() {
+    for (uint64_t serial : serials)
+        unfinished().erase(serial);
+    serials.clear();
+}
+
+} // namespace sim

@@ -1,0 +1,25 @@
+// Finds races outside graphs. Work runs at once here, but on a GPU it may still be running until the host waits for it.
+#pragma once
+
+#include <string>
+
+#include "tests/simulator/driver/footprint.hpp"
+
+namespace sim {
+
+// The work that is certain to have finished by some point: the end of a stream, or an event.
+class Predecessors {
+  public:
+    void merge(const Predecessors &other);
+    // Adds work that has just run at this point, and reports its races with unfinished work that is not in the set.
+    void append(const std::string &name, Footprint footprint);
+    // The host has waited for all of these, so they precede everything from now on.
+    void finish();
+
+  private:
+    void drop_finished();
+
+    std::vector<uint64_t> serials; // ascending
+};
+
+} // namespace sim
