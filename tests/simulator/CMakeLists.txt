@@ -30,8 +30,10 @@ add_simulated_library(simulated_cublaslt cublasLt 13 ${blas_sources})
 target_link_libraries(simulated_cublaslt PRIVATE simulated_cuda)
 target_compile_definitions(simulated_cublaslt PRIVATE REAL_CUBLASLT="$<TARGET_FILE:CUDA::cublasLt>")
 
+add_simulated_library(simulated_nvtx nvtx3interop 1 nvtx/ranges.cpp)
+
 add_custom_target(fuse8_simulator)
-add_dependencies(fuse8_simulator simulated_cuda simulated_cublaslt)
+add_dependencies(fuse8_simulator simulated_cuda simulated_cublaslt simulated_nvtx)
 
 # NVRTC opens its builtins by name alone, so they must be loaded already or on the search path.
 find_library(FUSE8_NVRTC_BUILTINS nvrtc-builtins HINTS "${CUDAToolkit_LIBRARY_DIR}" REQUIRED)

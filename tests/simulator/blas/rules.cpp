@@ -68,6 +68,8 @@ const char *scale_mode_mistake(const Problem &p) {
         return "the scale modes of A and B do not pair";
     if (p.a_scale.mode == SCALAR)
         return nullptr;
+    if (cublasLtGetVersion() < (p.a_scale.mode == MX ? 120800 : 120900))
+        return "this scale mode needs a later cuBLASLt";
     if (is_fp8(p.d.type))
         return "an FP8 D needs scalar scales, or MX scales of its own, which are not simulated";
     switch (p.a_scale.mode) {

@@ -160,6 +160,10 @@ Test(block_scales, the_heuristic_holds_each_mode_to_its_rules) {
     memory += 8;
     refuses("90", BLK128, VEC128, "misaligned");
     refuses("100", MX, MX, "misaligned");
+    setenv("FUSE8_SIM_BLAS_VERSION", "120805", 1);
+    refuses("90", BLK128, VEC128, "a later cuBLASLt");
+    setenv("FUSE8_SIM_BLAS_VERSION", "120604", 1);
+    refuses("100", MX, MX, "a later cuBLASLt");
 }
 
 Test(block_scales, a_graph_sees_a_race_on_the_last_scale) {
