@@ -10,7 +10,7 @@ add_dependencies(fuse8_tests fuse8 fuse8_shared fuse8_static fuse8_runtime serve
 
 # The simulated device needs the toolkit's headers and libraries, and no GPU.
 find_package(CUDAToolkit 12.9 QUIET)
-if(CUDAToolkit_FOUND AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT FUSE8_SANITIZE)
+if(CUDAToolkit_FOUND AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   enable_language(CXX)
   add_subdirectory(simulator)
 

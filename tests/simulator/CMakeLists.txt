@@ -35,6 +35,11 @@ add_simulated_library(simulated_nvtx nvtx3interop 1 nvtx/ranges.cpp)
 add_custom_target(fuse8_simulator)
 add_dependencies(fuse8_simulator simulated_cuda simulated_cublaslt simulated_nvtx)
 
+# The simulator's own tests run none of the product's code.
+if(FUSE8_SANITIZE)
+  return()
+endif()
+
 # NVRTC opens its builtins by name alone, so they must be loaded already or on the search path.
 find_library(FUSE8_NVRTC_BUILTINS nvrtc-builtins HINTS "${CUDAToolkit_LIBRARY_DIR}" REQUIRED)
 file(GLOB simulator_test_sources CONFIGURE_DEPENDS tests/*.cpp)
