@@ -20,7 +20,7 @@ static_assert(sizeof(Algorithm) <= sizeof(cublasLtMatmulAlgo_t));
 uint64_t signature_of(const Problem &p) {
     uint64_t signature = 1;
     for (int trait : std::initializer_list<int>{p.a.type, p.b.type, p.c.type, p.d.type, p.transpose_a, p.transpose_b,
-                                                p.has_bias, p.fast_accumulation, p.a_scale.mode})
+                                                p.has_bias, p.fast_accumulation, p.a_scale.mode, p.b_scale.mode})
         signature = signature << 6 | trait;
     return signature;
 }
@@ -49,7 +49,7 @@ cublasStatus_t submit_gemm(const Problem &problem, const cublasLtMatmulAlgo_t *a
         return status;
     std::string name =
         "GEMM " + std::to_string(problem.m()) + "x" + std::to_string(problem.n()) + "x" + std::to_string(problem.k());
-    auto run = [problem](Footprint *footprint) { run_gemm(problem, footprint); };
+    auto run = [problem](Footprint &footprint) { run_gemm(problem, footprint); };
     return submit(stream, {name, true, run}) ? CUBLAS_STATUS_EXECUTION_FAILED : CUBLAS_STATUS_SUCCESS;
 }
 
@@ -91,6 +91,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t lightHandle, cubl
         *returnAlgoCount = 0;
         for (int i = 0; i < requestedAlgoCount; i++)
             heuristicResultsArray[i] = {{}, 0, CUBLAS_STATUS_NOT_SUPPORTED};
+        if (check_unsafe_call()) // it may load the kernels that it considers
+            return CUBLAS_STATUS_EXECUTION_FAILED;
         Problem problem = read_problem(operationDesc, Adesc, Bdesc, Cdesc, Ddesc);
         if (cublasStatus_t status = check_problem(problem))
             return status;

@@ -9,7 +9,7 @@ namespace sim {
 
 constexpr unsigned WARP_SIZE = 32, MAX_THREADS = 1024;
 
-enum class Wait { NOTHING, EXITED, BLOCK, WARP, SHUFFLE, LDMATRIX, LDMATRIX_TRANS, MMA_BF16, MMA_F16 };
+enum class Wait { NOTHING, EXITED, BLOCK, WARP, SHUFFLE, LDMATRIX, LDMATRIX_TRANS, MMA };
 
 struct Thread {
     Context context;
@@ -24,7 +24,7 @@ struct Thread {
 extern Thread *running;
 extern Range running_argument;
 
-void run_grid(const HostKernel &kernel, Dim3 grid, unsigned block_size, const void *argument, Footprint *footprint);
+void run_grid(const HostKernel &kernel, Dim3 grid, unsigned block_size, const void *argument, Footprint &footprint);
 
 // Suspends the running thread until its warp or block has arrived.
 void wait_at(Wait wait, int line);
