@@ -1,0 +1,48 @@
+"""Drives the fuse8 command: $FUSE8, or the one on the path."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from .process import Failure, output_of
+
+ROOT = Path(__file__).resolve().parents[2]
+BLOCK_SPEC = ROOT / "examples/block.f8"
+MOE_SPEC = ROOT / "examples/moe.f8"
+
+# "hif8" stands for tensorwise in that format.
+FP8_RECIPES = ("tensorwise", "delayed", "rowwise", "blockwise", "mxfp8", "mxfp8-32x32", "hif8")
+RECIPES = ("none", *FP8_RECIPES)
+
+
+def recipe_options(recipe: str) -> list[str]:
+    return ["--fp8-recipe", "tensorwise", "--fp8-format", "hif8"] if recipe == "hif8" else ["--fp8-recipe", recipe]
+
+
+def defines(values: Mapping[str, object]) -> list[str]:
+    return [word for name, value in values.items() for word in ("-D", f"{name}={value}")]
+
+
+def call(*arguments: object, seconds: float | None = None) -> str:
+    return output_of([os.environ.get("FUSE8", "fuse8"), *map(str, arguments)], seconds)
+
+
+def training_step_ms(
+    spec: Path, recipe: str, steps: int, *options: object, target: str = "cpu", seconds: float | None = None
+) -> float:
+    """The median of `steps` steps, forward and backward."""
+    command = ["bench", spec, "--json", "--mode", "train", "--target", target, "--steps", steps]
+    report = json.loads(call(*command, *recipe_options(recipe), *options, seconds=seconds))
+    if report["device"].startswith("simulated"):
+        raise Failure("times on the simulated device mean nothing")
+    return float(report["median_ms"])
+
+
+def device_name(target: str) -> str:
+    """The processor or the first GPU, as `fuse8 info` names it."""
+    label = "CPU" if target == "cpu" else "GPU 0"
+    for line in call("info", seconds=30).splitlines():
+        if line.startswith(label):
+            return line.removeprefix(label).partition(";")[0].strip()
+    raise Failure("fuse8 finds no GPU")

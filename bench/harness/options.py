@@ -1,0 +1,61 @@
+"""Command-line options that the benchmarks share."""
+
+import argparse
+from dataclasses import asdict, dataclass, fields
+from typing import TypeVar
+
+
+@dataclass(frozen=True)
+class BlockSizes:
+    """The consts and dims of examples/block.f8."""
+
+    hidden: int
+    heads: int
+    kv_heads: int
+    ffn: int
+    batch: int
+    seq: int
+
+
+@dataclass(frozen=True)
+class MoeSizes:
+    """The consts and dims of examples/moe.f8."""
+
+    hidden: int
+    ffn: int
+    experts: int
+    top_k: int
+    tokens: int
+
+
+Sizes = TypeVar("Sizes", BlockSizes, MoeSizes)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not positive")
+    return int(text)
+
+
+def new_parser(script: str, description: str | None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
+        f"bench/{script}", description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+
+
+def add_sizes(parser: argparse.ArgumentParser, defaults: Sizes) -> None:
+    for name, value in asdict(defaults).items():
+        parser.add_argument("--" + name.replace("_", "-"), type=positive, default=value, metavar="N", help="a size")
+
+
+def sizes_from(arguments: argparse.Namespace, kind: type[Sizes]) -> Sizes:
+    return kind(*(getattr(arguments, field.name) for field in fields(kind)))
+
+
+def describe(sizes: Sizes) -> str:
+    return ", ".join(f"{name} {value}" for name, value in asdict(sizes).items())
+
+
+def add_turns(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rounds", type=positive, default=7, metavar="N", help="turns that each program gets")
+    parser.add_argument("--steps", type=positive, default=3, metavar="N", help="timed steps in a turn")
