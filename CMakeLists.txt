@@ -80,7 +80,8 @@ foreach(text IN LISTS texts)
 endforeach()
 
 file(GLOB compiler_sources CONFIGURE_DEPENDS ir/*.c frontend/*.c passes/*.c codegen/*.c codegen/cuda/*.c)
-add_library(compiler_objects OBJECT ${compiler_sources} api/compile.c api/options.c api/variants.c
+add_library(compiler_objects OBJECT ${compiler_sources} api/compile.c api/options.c api/quantize.c
+  api/quantized_folder.c api/stored.c api/variants.c
   ${BISON_parser_OUTPUTS}
   ${FLEX_scanner_OUTPUTS} ${embedded_sources})
 target_link_libraries(compiler_objects PRIVATE fuse8_dependencies)

@@ -1,13 +1,15 @@
 /* The compile pipeline: spec, front end, passes, codegen, plan. */
-#include <locale.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "api/boundary.h"
 #include "api/options.h"
+#include "api/plain_locale.h"
+#include "api/stored.h"
 #include "api/variants.h"
 #include "frontend/frontend.h"
 #include "frontend/import.h"
+#include "runtime/safetensors.h"
 
 typedef struct Compilation {
     const char *file;
@@ -16,6 +18,7 @@ typedef struct Compilation {
     const char *stored_options; /* in place of `options` and `file`, when a plan is rebuilt */
     Plan **plan;
     Diag *diag;
+    Promised promised; /* by the config.json of the folder that the spec is from */
 } Compilation;
 
 static Status compile_in_arena(Arena *arena, void *context) {
@@ -29,6 +32,12 @@ static Status compile_in_arena(Arena *arena, void *context) {
 
     Graph *forward = graph_create(arena, c->diag);
     TRY(frontend_build(forward, &spec));
+    if (c->stored_options)
+        TRY(stored_from_text(arena, c->stored_options, &cx, c->diag));
+    if (c->options.weights) {
+        Checkpoint checkpoint = checkpoint_survey((const Tensors *)c->options.weights, c->promised);
+        TRY(stored_from_checkpoint(forward, &checkpoint, c->options.recipe, &cx));
+    }
     PlanBuilder *plan = builder_create(forward->sizes);
     TRY(build_variants(plan, forward, cx));
     for (int i = 0; c->options.emit && i < plan->modules.count; i++)
@@ -39,22 +48,6 @@ static Status compile_in_arena(Arena *arena, void *context) {
     return plan_seal(&draft, c->plan, c->diag);
 }
 
-/* The host program's locale may write 0.5 as 0,5, and a spec never does. This changes only the calling thread's. */
-typedef struct PlainLocale {
-    locale_t plain, host;
-} PlainLocale;
-
-static PlainLocale enter_plain_locale(void) {
-    locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
-    return (PlainLocale){plain, uselocale(plain)};
-}
-
-static void leave_plain_locale(PlainLocale locale) {
-    uselocale(locale.host);
-    if (locale.plain)
-        freelocale(locale.plain);
-}
-
 static Status compile(Compilation c) {
     PlainLocale locale = enter_plain_locale();
     Status status = arena_run(compile_in_arena, &c, c.diag);
@@ -62,11 +55,9 @@ static Status compile(Compilation c) {
     return status;
 }
 
-static Status import(const char *folder, char **spec, Diag *diag) {
-    if (!path_is_folder(folder))
-        return FAIL(diag, ERR_IO, "%s is not a folder", folder);
+static Status import(const char *folder, char **spec, Promised *promised, Diag *diag) {
     PlainLocale locale = enter_plain_locale();
-    Status status = import_folder(folder, spec, diag);
+    Status status = import_folder(folder, spec, promised, diag);
     leave_plain_locale(locale);
     return status;
 }
@@ -85,19 +76,38 @@ static Status compile_text(const char *spec, const char *name, const f8_compile_
     return compile(c);
 }
 
+/* A folder compiles without its weights, and even with damaged ones unless its config says that they are FP8. */
+static Status load_own_weights(const char *folder, Promised promised, Tensors **own, Diag *diag) {
+    TRY(tensors_create(own, diag));
+    Diag attempt;
+    diag_init(&attempt);
+    Status status = safetensors_load(*own, folder, &attempt);
+    if (status == ERR_MEMORY || (promised.scales && status != OK && status != ERR_TENSOR))
+        return FAIL(diag, status, "%s", attempt.message);
+    return OK;
+}
+
 static Status compile_folder(const char *folder, const f8_compile_options *options, Plan **plan, Diag *diag) {
+    Compilation c = {"<imported spec>", .plan = plan, diag};
+    TRY(read_sized(&c.options, sizeof c.options, options, diag));
     char *spec;
-    TRY(import(folder, &spec, diag));
-    Status status = compile_text(spec, "<imported spec>", options, plan, diag);
+    TRY(import(folder, &spec, &c.promised, diag));
+    c.spec = (Span){spec, strlen(spec)};
+    Tensors *own = NULL;
+    Status status = c.options.weights ? OK : load_own_weights(folder, c.promised, &own, diag);
+    if (own)
+        c.options.weights = (const f8_tensors *)own;
+    if (status == OK)
+        status = compile(c);
+    tensors_destroy(own);
     free(spec);
     return status;
 }
 
 static Status compile_file(const char *path, const f8_compile_options *options, Plan **plan, Diag *diag) {
-    static const f8_compile_options unset;
     Compilation c = {path, .plan = plan, diag};
     TRY(read_sized(&c.options, sizeof c.options, options, diag));
-    c.options.size = 0;
+    f8_compile_options unset = {c.options.size, .weights = c.options.weights};
     MappedFile file;
     TRY(file_map(path, &file, diag));
     c.spec = (Span){file.bytes, file.size};
@@ -124,5 +134,5 @@ f8_status f8_compile_text(const char *spec, const char *name, const f8_compile_o
 }
 
 f8_status f8_import(const char *folder, char **spec, f8_error *error) {
-    RETURN_STATUS(folder && spec, import(folder, spec, diag));
+    RETURN_STATUS(folder && spec, import(folder, spec, &(Promised){0}, diag));
 }

@@ -60,7 +60,8 @@ F8_API void f8_text_destroy(char *text);
 
 /* ---- Tensors */
 
-/* A plan's tensors have one of the first four types. The rest occur in files. */
+/* A plan's tensors have one of the first four types or, for the params of an FP8 checkpoint, of the next three. The
+ * rest occur in files. */
 typedef enum f8_dtype {
     F8_F32,
     F8_BF16,
@@ -116,7 +117,8 @@ F8_API f8_status f8_tensors_save_all(const f8_tensors *const *sets, const char *
 F8_API f8_status f8_tensors_put(f8_tensors *tensors, const char *name, const f8_tensor *tensor, f8_error *error);
 F8_API f8_status f8_tensors_allocate(f8_tensors *tensors, const char *name, f8_tensor *tensor, f8_error *error);
 
-/* Replaces a tensor by a copy in another type: any float to f32, bf16 or f16, and any integer that fits to i32. */
+/* Replaces a tensor by a copy in another type: any float to f32, bf16 or f16, and any integer that fits to i32. FP8
+ * gives its plain values: a scale beside it is not applied. */
 F8_API f8_status f8_tensors_convert(f8_tensors *tensors, const char *name, f8_dtype dtype, f8_error *error);
 
 F8_API f8_status f8_tensors_get(const f8_tensors *tensors, const char *name, f8_tensor *tensor, f8_error *error);
@@ -161,11 +163,16 @@ typedef struct f8_compile_options {
      * wider copy of them. */
     int32_t zero_redundancy_weights;
     int32_t reserved;
+
+    /* The checkpoint that the plan is for; by default a folder's own. Only names, types and shapes are looked at, and
+     * only during the call. Inference uses its FP8 weights as they are stored and, with no `recipe`, takes theirs. */
+    const f8_tensors *weights;
 } f8_compile_options;
 
 #define F8_COMPILE_OPTIONS_INIT F8_SIZED(f8_compile_options)
 
-/* `path` is a spec or a Hugging Face model folder; or a plan file, if no option is set. `options` may be NULL. */
+/* `path` is a spec or a Hugging Face model folder; or a plan file, if no option but `weights` is set. `options` may be
+ * NULL. */
 F8_API f8_status f8_compile(const char *path, const f8_compile_options *options, f8_plan **plan, f8_error *error);
 
 /* `name` stands for the file in messages. */
@@ -174,6 +181,20 @@ F8_API f8_status f8_compile_text(const char *spec, const char *name, const f8_co
 
 /* The spec that a Hugging Face model folder is compiled from. */
 F8_API f8_status f8_import(const char *folder, char **spec, f8_error *error);
+
+typedef struct f8_quantize_options {
+    size_t size;
+    const char *recipe;      /* "tensorwise", "rowwise" (default), "blockwise", "mxfp8" or "mxfp8-32x32" */
+    const char *mx_rounding; /* "up" or "floor" */
+    int64_t shard_bytes;     /* the most that one file holds, unless a tensor is larger; 0 means 1 GiB */
+} f8_quantize_options;
+
+#define F8_QUANTIZE_OPTIONS_INIT F8_SIZED(f8_quantize_options)
+
+/* Copies a Hugging Face model folder, with the weights that its spec runs in FP8 cast as the recipe would. `output`
+ * must not exist or be an empty folder, and appears whole or not at all. `options` may be NULL. */
+F8_API f8_status f8_quantize(const char *folder, const char *output, const f8_quantize_options *options,
+                             f8_error *error);
 
 F8_API f8_status f8_plan_save(const f8_plan *plan, const char *path, f8_error *error); /* atomically */
 F8_API f8_status f8_plan_load(const char *path, f8_plan **plan, f8_error *error);
@@ -232,7 +253,8 @@ typedef enum f8_explanation { F8_EXPLAIN_TEXT, F8_EXPLAIN_JSON } f8_explanation;
 F8_API f8_status f8_plan_explain(const f8_plan *plan, f8_explanation kind, char **text, f8_error *error);
 
 /* Adds the plan's tensors of one role that the set lacks: for F8_PARAM their first values, and for F8_INPUT or
- * F8_RESULT_GRAD valid random data at the dims' bounds. If memory runs out, some may have been added. */
+ * F8_RESULT_GRAD valid random data at the dims' bounds. It never adds a scale for an FP8 weight that the set
+ * already has. If memory runs out, some may have been added. */
 F8_API f8_status f8_tensors_fill(f8_tensors *tensors, const f8_plan *plan, f8_role role, uint64_t seed,
                                  f8_error *error);
 

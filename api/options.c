@@ -1,5 +1,6 @@
 #include "api/options.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,7 +10,7 @@
 enum { DEFAULT_HISTORY = 1024, MAX_HISTORY = 1 << 20, MAX_MARGIN = 64, MAX_DEFINES = 10000 };
 
 static const char *const mode_names[] = {"infer", "train", NULL};
-static const char *const mx_rounding_names[] = {"up", "floor", NULL};
+const char *const mx_rounding_names[] = {"up", "floor", NULL};
 static const char *const amax_rule_names[] = {"max", "most_recent", NULL};
 
 static Status check_range(const char *what, int value, int lowest, int highest, Diag *diag) {
@@ -76,6 +77,30 @@ static void put(Arena *arena, Bytes *out, const char *key, const char *value) {
         PUSH(arena, *out, option[i]);
 }
 
+/* "DTYPE RANK SIZE... NAME". The name comes last, since it may hold any character. */
+static void put_scale(Arena *arena, Bytes *out, const char *key, const StoredScale *scale) {
+    if (!scale->name)
+        return;
+    Phrase type = phrase("%s %d", dtype_names[scale->dtype], scale->rank);
+    for (int axis = 0; axis < scale->rank; axis++)
+        phrase_append(&type, " %" PRId64, scale->shape[axis]);
+    put(arena, out, key, arena_format(arena, "%s %s", type.text, scale->name));
+}
+
+/* Each weight is "DTYPE LINES DEPTH NAME", and its scales follow it. */
+static void put_stored(Arena *arena, Bytes *out, const PassContext *cx) {
+    put(arena, out, "follows_checkpoint", cx->follows_checkpoint ? "1" : "0");
+    put(arena, out, "stored_weights", phrase("%d", cx->stored_count).text);
+    for (int i = 0; i < cx->stored_count; i++) {
+        const StoredWeight *weight = &cx->stored[i];
+        put(arena, out, "stored.weight",
+            arena_format(arena, "%s %d %d %s", dtype_names[weight->dtype], weight->block.lines, weight->block.depth,
+                         weight->name));
+        put_scale(arena, out, "stored.scale", &weight->scale);
+        put_scale(arena, out, "stored.input_scale", &weight->input_scale);
+    }
+}
+
 const char *options_to_text(Arena *arena, const f8_compile_options *options, const PassContext *cx, const char *file) {
     Bytes out = {0};
     const char *slash = strrchr(file, '/'); /* without its folder, so that a plan is the same wherever it is built */
@@ -95,6 +120,7 @@ const char *options_to_text(Arena *arena, const f8_compile_options *options, con
     put(arena, &out, "zero_redundancy_weights", cx->zero_redundancy ? "1" : "0");
     for (size_t i = 0; i < options->define_count; i++)
         put(arena, &out, "define", options->defines[i]);
+    put_stored(arena, &out, cx);
     PUSH(arena, out, '\0');
     return out.items;
 }
@@ -135,4 +161,55 @@ f8_compile_options options_from_text(Arena *arena, const char *text, const char 
     options.defines = defines.items;
     options.define_count = (size_t)defines.count;
     return options;
+}
+
+/* The fields of one value. Once one is not valid, `rest` is NULL. */
+static int64_t take_number(const char **rest, int64_t highest) {
+    char *end = NULL;
+    int64_t number = *rest ? strtoll(*rest, &end, 10) : 0;
+    *rest = end && end != *rest && *end == ' ' && number >= 0 && number <= highest ? end + 1 : NULL;
+    return *rest ? number : 0;
+}
+
+static DType take_dtype(const char **rest) {
+    int length = (int)strcspn(*rest, " "), dtype = names_find(dtype_names, phrase("%.*s", length, *rest).text);
+    *rest = dtype != NONE && (*rest)[length] ? *rest + length + 1 : NULL;
+    return *rest ? (DType)dtype : DTYPE_F32;
+}
+
+static bool take_weight(const char *rest, StoredWeight *weight) {
+    weight->dtype = take_dtype(&rest);
+    weight->block.lines = (int32_t)take_number(&rest, LARGE_BLOCK);
+    weight->block.depth = (int32_t)take_number(&rest, LARGE_BLOCK);
+    weight->name = rest;
+    return rest;
+}
+
+static bool take_scale(const char *rest, StoredScale *scale) {
+    scale->dtype = take_dtype(&rest);
+    scale->rank = (int32_t)take_number(&rest, MAX_RANK);
+    for (int axis = 0; axis < scale->rank; axis++)
+        scale->shape[axis] = take_number(&rest, MAX_ELEMENTS);
+    scale->name = rest;
+    return rest;
+}
+
+Status stored_from_text(Arena *arena, const char *text, PassContext *cx, Diag *diag) {
+    VEC(StoredWeight) stored = {0};
+    int32_t follows = false;
+    for (const char *option = text; *option; option += strlen(option) + 1) {
+        take_integer(option, "follows_checkpoint", &follows);
+        const char *weight = setting_value(option, "stored.weight"), *scale = setting_value(option, "stored.scale"),
+                   *input_scale = setting_value(option, "stored.input_scale");
+        if (weight)
+            PUSH(arena, stored, (StoredWeight){0});
+        StoredWeight *last = stored.count ? &stored.items[stored.count - 1] : NULL;
+        if ((weight && !(last && take_weight(weight, last))) || (scale && !(last && take_scale(scale, &last->scale))) ||
+            (input_scale && !(last && take_scale(input_scale, &last->input_scale))))
+            return FAIL(diag, ERR_FORMAT, "the plan's option '%s' is not valid", option);
+    }
+    cx->stored = stored.items;
+    cx->stored_count = stored.count;
+    cx->follows_checkpoint = follows;
+    return OK;
 }

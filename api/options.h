@@ -5,10 +5,15 @@
 #include "api/fuse8.h"
 #include "passes/passes.h"
 
+extern const char *const mx_rounding_names[]; /* "up", then "floor" */
+
 MUST_USE Status options_check(const f8_compile_options *options, PassContext *cx, Diag *diag);
 
 /* In the form of PlanSource, with every default spelled out, since a later release may have other defaults. */
 const char *options_to_text(Arena *arena, const f8_compile_options *options, const PassContext *cx, const char *file);
 f8_compile_options options_from_text(Arena *arena, const char *text, const char **file);
+
+/* The rest of that text: what the plan's checkpoint stores. */
+MUST_USE Status stored_from_text(Arena *arena, const char *text, PassContext *cx, Diag *diag);
 
 #endif

@@ -9,9 +9,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { LARGEST_PIPED_FILE = 1 << 30, TEMPORARY_NAME_TRIES = 1000 };
+enum { LARGEST_PIPED_FILE = 1 << 30 };
 
-static Status fail_errno(Diag *diag, const char *verb, const char *path) {
+Status fail_errno(Diag *diag, const char *verb, const char *path) {
     char reason[128] = "unknown error";
     Status status = errno == ENOMEM ? ERR_MEMORY : ERR_IO;
     (void)strerror_r(errno, reason, sizeof reason);
@@ -70,6 +70,11 @@ void file_unmap(MappedFile *file) {
     *file = (MappedFile){0};
 }
 
+void file_evict(const MappedFile *file) {
+    if (file->bytes && !file->on_heap)
+        (void)madvise(file->bytes, file->size, MADV_DONTNEED);
+}
+
 bool path_is_folder(const char *path) {
     struct stat info;
     return !stat(path, &info) && S_ISDIR(info.st_mode);
@@ -77,6 +82,19 @@ bool path_is_folder(const char *path) {
 
 bool path_exists(const char *path) {
     return !access(path, F_OK);
+}
+
+bool paths_are_same(const char *a, const char *b) {
+    struct stat left, right;
+    return !stat(a, &left) && !stat(b, &right) && left.st_dev == right.st_dev && left.st_ino == right.st_ino;
+}
+
+char *path_of_temporary(const char *path, int attempt) {
+    size_t size = strlen(path) + 48;
+    char *name = malloc(size);
+    if (name)
+        snprintf(name, size, "%s.%ld-%d.partial", path, (long)getpid(), attempt);
+    return name;
 }
 
 char *path_join(const char *folder, const char *name) {
@@ -99,19 +117,17 @@ static bool write_parts(int descriptor, const Span *parts, size_t count) {
 }
 
 static int create_temporary(StagedFile *staged) {
-    size_t size = strlen(staged->path) + 48;
-    char *name = malloc(size);
-    for (int attempt = 0; name && attempt < TEMPORARY_NAME_TRIES; attempt++) {
-        snprintf(name, size, "%s.%ld-%d.partial", staged->path, (long)getpid(), attempt);
-        int descriptor = open(name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    for (int attempt = 0; attempt < TEMPORARY_NAME_TRIES; attempt++) {
+        char *name = path_of_temporary(staged->path, attempt);
+        int descriptor = name ? open(name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666) : -1;
         if (descriptor >= 0) {
             staged->temporary = name;
             return descriptor;
         }
+        free(name);
         if (errno != EEXIST)
             break;
     }
-    free(name);
     return -1;
 }
 

@@ -12,10 +12,18 @@ typedef struct MappedFile {
 
 MUST_USE Status file_map(const char *path, MappedFile *file, Diag *diag);
 void file_unmap(MappedFile *file);
+void file_evict(const MappedFile *file); /* frees the memory of the pages read so far, and forgets writes to them */
+
+/* Reports "cannot VERB PATH", with the reason in errno. */
+MUST_USE Status fail_errno(Diag *diag, const char *verb, const char *path);
 
 bool path_is_folder(const char *path);
 bool path_exists(const char *path);
-char *path_join(const char *folder, const char *name); /* to be freed; NULL when out of memory */
+bool paths_are_same(const char *a, const char *b);
+char *path_join(const char *folder, const char *name);  /* to be freed; NULL when out of memory */
+char *path_of_temporary(const char *path, int attempt); /* likewise; beside `path` */
+
+enum { TEMPORARY_NAME_TRIES = 1000 };
 
 typedef struct Span {
     const void *bytes;

@@ -1,5 +1,6 @@
 #include "base/json.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/file.h"
@@ -17,4 +18,25 @@ Status json_read_object(const char *path, json_t **object, Diag *diag) {
         return OK;
     json_decref(*object);
     return FAIL(diag, ERR_FORMAT, "%s: expected a JSON object", path);
+}
+
+/* With all 17 digits 1e-05 would be 1.0000000000000001e-5, so they are used only if fewer change a number. */
+static char *readable_text(const json_t *object) {
+    char *text = json_dumps(object, JSON_INDENT(2) | JSON_REAL_PRECISION(15));
+    json_t *read_back = text ? json_loads(text, 0, NULL) : NULL;
+    bool is_same = json_equal(object, read_back);
+    json_decref(read_back);
+    if (is_same)
+        return text;
+    free(text);
+    return json_dumps(object, JSON_INDENT(2));
+}
+
+Status json_write(const char *path, const json_t *object, Diag *diag) {
+    char *text = readable_text(object);
+    if (!text)
+        return FAIL_MEMORY(diag);
+    Status status = file_replace(path, (Span[]){{text, strlen(text)}, {"\n", 1}}, 2, diag);
+    free(text);
+    return status;
 }

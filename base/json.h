@@ -8,5 +8,6 @@
 
 /* The caller owns `object`. */
 MUST_USE Status json_read_object(const char *path, json_t **object, Diag *diag);
+MUST_USE Status json_write(const char *path, const json_t *object, Diag *diag); /* atomically */
 
 #endif

@@ -31,9 +31,14 @@ static const Option options[] = {
     {OPTIONS_FILES, "-o", "FILE", WORD, AT(output), "the same"},
     {OPTIONS_FILES, "--state-in", "FILE", WORD, AT(state_in), "the FP8 state to start from"},
     {OPTIONS_FILES, "--state-out", "FILE", WORD, AT(state_out), "gets the FP8 state after the step"},
+    {OPTIONS_QUANTIZE, "-o", "FOLDER", WORD, AT(output), "the folder to write: new or empty (required)"},
+    {OPTIONS_QUANTIZE, "--output", "FOLDER", WORD, AT(output), "the same"},
+    {OPTIONS_QUANTIZE, "--fp8-recipe", "RECIPE", WORD, AT(compile.recipe),
+     "tensorwise, rowwise (default), blockwise, mxfp8 or mxfp8-32x32"},
+    {OPTIONS_QUANTIZE, "--mx-rounding", "RULE", WORD, AT(compile.mx_rounding), "of MX scales: up (default) or floor"},
     {OPTIONS_JSON, "--json", NULL, FLAG, AT(json), "print JSON"},
     {OPTIONS_TIMING, "--steps", "N", POSITIVE, AT(steps), "how many steps to time (default: about 5 seconds of them)"},
-    {OPTIONS_EXECUTE, "--weights", "PATH", REPEATED_WORD, AT(weights),
+    {OPTIONS_WEIGHTS, "--weights", "PATH", REPEATED_WORD, AT(weights),
      "a file, an index or a folder; can be repeated, and the last wins"},
     {OPTIONS_EXECUTE, "--init", NULL, FLAG, AT(init), "give params that the weights lack their first values"},
     {OPTIONS_EXECUTE, "--seed", "N", SEED, AT(seed), "for random values (default: 0)"},
@@ -81,7 +86,9 @@ static void print_help(const Command *command) {
     printf("%s.\n\nUsage: fuse8 %s%s%s%s\n", command->summary, command->name, command->operand ? " " : "",
            command->operand ? command->operand : "", command->options ? " [OPTIONS]" : "");
     if (command->options & OPTIONS_COMPILE)
-        printf("MODEL is a .f8 spec, a compiled .f8plan or a Hugging Face model folder.\n\n");
+        printf("MODEL is a .f8 spec, a compiled .f8plan or a Hugging Face model folder.\n");
+    if (command->options)
+        printf("\n");
     for (const Option *option = options; option->name; option++) {
         if (!(option->group & command->options))
             continue;
@@ -179,8 +186,9 @@ static int parse_words(const Command *command, int argc, char **argv, Arguments 
     }
     if (command->operand && !arguments->model)
         return usage_error(command->name, "%s needs a %s", command->name, command->operand);
-    if (command->options & (OPTIONS_PLAN_OUTPUT | OPTIONS_FILES) && !arguments->output)
-        return usage_error(command->name, "%s needs a file to write: give it with -o", command->name);
+    if (command->options & (OPTIONS_PLAN_OUTPUT | OPTIONS_FILES | OPTIONS_QUANTIZE) && !arguments->output)
+        return usage_error(command->name, "%s needs a %s to write: give it with -o", command->name,
+                           command->options & OPTIONS_QUANTIZE ? "folder" : "file");
     if (overwritten_input(arguments))
         return usage_error(command->name, "writing %s would destroy one of the command's own inputs",
                            overwritten_input(arguments));

@@ -77,5 +77,5 @@ static f8_status bench(Model *model, const Arguments *arguments) {
 }
 
 int command_bench(const Arguments *arguments) {
-    return with_model(arguments, bench);
+    return with_model(arguments, WEIGHTS_OR_INIT, bench);
 }

@@ -14,6 +14,8 @@ typedef enum OptionGroup {
     OPTIONS_FILES = 1 << 3,
     OPTIONS_JSON = 1 << 4,
     OPTIONS_TIMING = 1 << 5,
+    OPTIONS_WEIGHTS = 1 << 6,
+    OPTIONS_QUANTIZE = 1 << 7,
 } OptionGroup;
 
 typedef struct Words {
@@ -49,6 +51,7 @@ typedef struct Model {
     f8_plan_info info;
     double compile_ms;
     f8_tensors *params, *inputs, *state, *outputs;
+    size_t own_count; /* of the params: those from the model's folder come first */
     f8_weights *weights;
     f8_instance *instance;
 } Model;
@@ -60,8 +63,14 @@ typedef struct Model {
             return tried_;         \
     } while (0)
 
+typedef enum WeightsNeed { WEIGHTS_IF_GIVEN, WEIGHTS_REQUIRED, WEIGHTS_OR_INIT } WeightsNeed;
+
+/* weights.c */
+f8_status model_load_weights(Model *model, const Arguments *arguments, WeightsNeed need, f8_error *error);
+void model_warn_of_unused_weights(const Model *model, const Arguments *arguments);
+
 /* model.c. Compiles or loads the model, calls `work`, reports any error and frees everything. */
-int with_model(const Arguments *arguments, f8_status (*work)(Model *, const Arguments *));
+int with_model(const Arguments *arguments, WeightsNeed need, f8_status (*work)(Model *, const Arguments *));
 f8_status model_instantiate(Model *model, const Arguments *arguments, bool init_missing);
 f8_status model_bind_inputs(Model *model);
 bool model_has_tensor(const Model *model, f8_role role, const char *name); /* of any name, if that is NULL */
@@ -71,6 +80,7 @@ double now_ms(void);
 int command_compile(const Arguments *arguments);
 int command_explain(const Arguments *arguments);
 int command_import(const Arguments *arguments);
+int command_quantize(const Arguments *arguments);
 int command_run(const Arguments *arguments);
 int command_bench(const Arguments *arguments);
 int command_info(const Arguments *arguments);

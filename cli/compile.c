@@ -5,13 +5,14 @@
 
 static f8_status save(Model *model, const Arguments *arguments) {
     TRY(f8_plan_save(model->plan, arguments->output, &model->error));
+    model_warn_of_unused_weights(model, arguments);
     fprintf(stderr, "%s: %s on %s, recipe %s, %zu kernels a step, compiled in %.1f ms\n", arguments->output,
             model->info.mode, model->info.target, model->info.recipe, model->info.kernel_count, model->compile_ms);
     return F8_OK;
 }
 
 int command_compile(const Arguments *arguments) {
-    return with_model(arguments, save);
+    return with_model(arguments, WEIGHTS_IF_GIVEN, save);
 }
 
 static f8_status explain(Model *model, const Arguments *arguments) {
@@ -19,11 +20,12 @@ static f8_status explain(Model *model, const Arguments *arguments) {
     TRY(f8_plan_explain(model->plan, arguments->json ? F8_EXPLAIN_JSON : F8_EXPLAIN_TEXT, &text, &model->error));
     printf("%s%s", text, arguments->json ? "\n" : "");
     f8_text_destroy(text);
+    model_warn_of_unused_weights(model, arguments);
     return F8_OK;
 }
 
 int command_explain(const Arguments *arguments) {
-    return with_model(arguments, explain);
+    return with_model(arguments, WEIGHTS_IF_GIVEN, explain);
 }
 
 int command_import(const Arguments *arguments) {

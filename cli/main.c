@@ -6,14 +6,17 @@
 #include "cli/cli.h"
 
 static const Command commands[] = {
-    {"compile", "MODEL", "Compile a model and write its plan", OPTIONS_PLAN_OUTPUT | OPTIONS_COMPILE, command_compile},
-    {"run", "MODEL", "Run one step on safetensors files", OPTIONS_FILES | OPTIONS_EXECUTE | OPTIONS_COMPILE,
-     command_run},
+    {"compile", "MODEL", "Compile a model and write its plan", OPTIONS_PLAN_OUTPUT | OPTIONS_WEIGHTS | OPTIONS_COMPILE,
+     command_compile},
+    {"run", "MODEL", "Run one step on safetensors files",
+     OPTIONS_FILES | OPTIONS_EXECUTE | OPTIONS_WEIGHTS | OPTIONS_COMPILE, command_run},
     {"explain", "MODEL", "Show the kernels, what was fused and what was not, and the memory",
-     OPTIONS_JSON | OPTIONS_COMPILE, command_explain},
+     OPTIONS_JSON | OPTIONS_WEIGHTS | OPTIONS_COMPILE, command_explain},
     {"bench", "MODEL", "Time steps on random data, at the dims' bounds",
-     OPTIONS_JSON | OPTIONS_TIMING | OPTIONS_EXECUTE | OPTIONS_COMPILE, command_bench},
+     OPTIONS_JSON | OPTIONS_TIMING | OPTIONS_EXECUTE | OPTIONS_WEIGHTS | OPTIONS_COMPILE, command_bench},
     {"import", "FOLDER", "Print the spec of a Hugging Face model folder", 0, command_import},
+    {"quantize", "FOLDER", "Write an FP8 checkpoint of a Hugging Face model folder", OPTIONS_QUANTIZE,
+     command_quantize},
     {"info", NULL, "Describe this machine, and what fuse8 can use of it", 0, command_info},
     {NULL},
 };

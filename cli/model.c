@@ -37,9 +37,10 @@ static void emit_source(void *context, const char *kernel, const char *source) {
         emitter->failure = errno;
 }
 
-static f8_status compile_model(Model *model, const Arguments *arguments) {
+static f8_status compile_model(Model *model, const Arguments *arguments, const f8_tensors *weights) {
     Emitter emitter = {arguments->emit_folder};
     f8_compile_options options = arguments->compile;
+    options.weights = weights;
     if (emitter.folder) {
         options.emit = emit_source;
         options.emit_context = &emitter;
@@ -52,20 +53,25 @@ static f8_status compile_model(Model *model, const Arguments *arguments) {
     return model->error.status = F8_ERROR_IO;
 }
 
-static f8_status open_model(Model *model, const Arguments *arguments) {
-    double start = now_ms();
-    TRY(compile_model(model, arguments));
-    model->compile_ms = now_ms() - start;
+/* The compiler looks at the weights, so they load first; but a mistake in the model is the first to be reported. */
+static f8_status open_model(Model *model, const Arguments *arguments, WeightsNeed need) {
     TRY(f8_tensors_create(&model->params, &model->error));
+    f8_error loading;
+    bool loaded = model_load_weights(model, arguments, need, &loading) == F8_OK;
+    double start = now_ms();
+    TRY(compile_model(model, arguments, loaded && f8_tensors_count(model->params) ? model->params : NULL));
+    model->compile_ms = now_ms() - start;
+    if (!loaded)
+        return (model->error = loading).status;
     TRY(f8_tensors_create(&model->inputs, &model->error));
     TRY(f8_tensors_create(&model->state, &model->error));
     TRY(f8_tensors_create(&model->outputs, &model->error));
     return f8_plan_describe(model->plan, &model->info, &model->error);
 }
 
-int with_model(const Arguments *arguments, f8_status (*work)(Model *, const Arguments *)) {
+int with_model(const Arguments *arguments, WeightsNeed need, f8_status (*work)(Model *, const Arguments *)) {
     Model model = {.info = F8_PLAN_INFO_INIT};
-    bool succeeded = open_model(&model, arguments) == F8_OK && work(&model, arguments) == F8_OK;
+    bool succeeded = open_model(&model, arguments, need) == F8_OK && work(&model, arguments) == F8_OK;
     f8_instance_destroy(model.instance);
     f8_weights_destroy(model.weights);
     f8_tensors_destroy(model.outputs);
@@ -76,15 +82,6 @@ int with_model(const Arguments *arguments, f8_status (*work)(Model *, const Argu
     return succeeded ? EXIT_DONE : report(&model.error);
 }
 
-/* A folder with only its config.json still serves if the weights can come from elsewhere. */
-static f8_status load_own_weights(Model *model, const Arguments *arguments, bool has_other_source) {
-    struct stat info;
-    if (stat(arguments->model, &info) || !S_ISDIR(info.st_mode))
-        return F8_OK;
-    f8_status status = f8_tensors_load(model->params, arguments->model, &model->error);
-    return status == F8_ERROR_TENSOR && has_other_source ? F8_OK : status;
-}
-
 bool model_has_tensor(const Model *model, f8_role role, const char *name) {
     f8_tensor_info info = F8_TENSOR_INFO_INIT;
     for (size_t i = 0; f8_plan_tensor(model->plan, i, &info, NULL) == F8_OK; i++)
@@ -93,23 +90,7 @@ bool model_has_tensor(const Model *model, f8_role role, const char *name) {
     return false;
 }
 
-/* A misspelt name would otherwise leave the folder's own weight, or a random one, in its place. */
-static void warn_of_unused_weights(const Model *model, size_t first) {
-    const char *name, *example = NULL;
-    size_t unused = 0;
-    for (size_t i = first; (name = f8_tensors_name(model->params, i)); i++)
-        if (!model_has_tensor(model, F8_PARAM, name) && !unused++)
-            example = name;
-    if (unused)
-        fprintf(stderr, "fuse8: warning: the model has no param for %zu of the tensors in --weights, such as '%s'\n",
-                unused, example);
-}
-
 f8_status model_instantiate(Model *model, const Arguments *arguments, bool init_missing) {
-    TRY(load_own_weights(model, arguments, init_missing || arguments->weights.count));
-    size_t own_count = f8_tensors_count(model->params);
-    for (size_t i = 0; i < arguments->weights.count; i++)
-        TRY(f8_tensors_load(model->params, arguments->weights.items[i], &model->error));
     if (init_missing)
         TRY(f8_tensors_fill(model->params, model->plan, F8_PARAM, arguments->seed, &model->error));
     TRY(f8_weights_create(model->params, &model->weights, &model->error));
@@ -119,7 +100,7 @@ f8_status model_instantiate(Model *model, const Arguments *arguments, bool init_
     options.cpu_kernels = arguments->cpu_kernels;
     f8_status status = f8_instance_create(model->plan, model->weights, &options, &model->instance, &model->error);
     if (status == F8_OK)
-        warn_of_unused_weights(model, own_count);
+        model_warn_of_unused_weights(model, arguments);
     size_t length = strlen(model->error.message);
     if (status == F8_ERROR_TENSOR && !f8_tensors_count(model->params))
         snprintf(model->error.message + length, sizeof model->error.message - length,

@@ -57,5 +57,5 @@ static f8_status run(Model *model, const Arguments *arguments) {
 }
 
 int command_run(const Arguments *arguments) {
-    return with_model(arguments, run);
+    return with_model(arguments, arguments->init ? WEIGHTS_OR_INIT : WEIGHTS_REQUIRED, run);
 }

@@ -117,8 +117,6 @@ static void import_llama(Importer *im) {
         refuse(im, ERR_FORMAT, phrase("\"model_type\" is missing"));
     require_text(im, im->config, "model_type", "llama");
     require_text(im, im->config, "hidden_act", "silu");
-    if (member(im->config, "quantization_config"))
-        refuse(im, ERR_UNSUPPORTED, phrase("\"quantization_config\" is not supported; use the unquantized model"));
 
     long long hidden = read_size(im, "hidden_size", 0), heads = read_size(im, "num_attention_heads", 0);
     set(im, "const hidden = ", phrase("%lld", hidden));
@@ -155,20 +153,24 @@ static char *apply_settings(const Importer *im, const char *spec) {
     return text;
 }
 
-static Status import_config(const char *path, char **text, Diag *diag) {
+static Status import_config(const char *path, char **text, Promised *promised, Diag *diag) {
     json_t *config;
     TRY(json_read_object(path, &config, diag));
     Importer im = {path, config, diag};
     import_llama(&im);
+    if (im.status == OK)
+        im.status = quantization_read(config, path, promised, diag);
     json_decref(config);
     TRY(im.status);
     *text = apply_settings(&im, embedded_llama_f8);
     return *text ? OK : FAIL_MEMORY(diag);
 }
 
-Status import_folder(const char *folder, char **text, Diag *diag) {
+Status import_folder(const char *folder, char **text, Promised *promised, Diag *diag) {
+    if (!path_is_folder(folder))
+        return FAIL(diag, ERR_IO, "%s is not a folder", folder);
     char *path = path_join(folder, "config.json");
-    Status status = path ? import_config(path, text, diag) : FAIL_MEMORY(diag);
+    Status status = path ? import_config(path, text, promised, diag) : FAIL_MEMORY(diag);
     free(path);
     return status;
 }

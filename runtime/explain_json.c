@@ -57,10 +57,12 @@ static json_t *describe_dims(const Plan *plan) {
     return dims;
 }
 
+/* Without the lines that describe each weight of a checkpoint, which can be thousands. */
 static json_t *describe_options(const Plan *plan) {
     json_t *options = json_array();
     for (const char *option = plan->source.options; *option; option += strlen(option) + 1)
-        options = append(options, json_string(option));
+        if (strncmp(option, "stored.", strlen("stored.")) != 0)
+            options = append(options, json_string(option));
     return options;
 }
 

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "runtime/checkpoint.h"
 #include "runtime/cpu/simd.h"
 
 Tensor plan_tensor_at(const Plan *plan, const PlanTensor *tensor, const int64_t *extents) {
@@ -44,12 +45,16 @@ static void draw_normal_pair(uint64_t *state, float deviation, float *pair) {
 
 static void fill_normal(const Tensor *tensor, double deviation, uint64_t *state) {
     const SimdKernels *simd = simd_supported(0);
-    float chunk[256];
+    float chunk[256], one = 1;
     for (int64_t at = 0, total = tensor_count(tensor); at < total; at += COUNT_OF(chunk)) {
         int64_t count = min64(COUNT_OF(chunk), total - at);
         for (int64_t i = 0; i < count; i += 2)
             draw_normal_pair(state, (float)deviation, chunk + i);
-        simd->encode((char *)tensor->data + at * dtype_size(tensor->dtype), chunk, tensor->dtype, count);
+        char *to = (char *)tensor->data + at * dtype_size(tensor->dtype);
+        if (dtype_is_fp8(tensor->dtype))
+            simd->quantize(to, chunk, (Lanes){&one, .splat = true}, tensor->dtype, count);
+        else
+            simd->encode(to, chunk, tensor->dtype, count);
     }
 }
 
@@ -64,12 +69,20 @@ static void fill_indices(const Tensor *tensor, IndexUse use, int64_t limit, uint
             values[i] = (int32_t)(i % (tensor->rank ? tensor->shape[tensor->rank - 1] : 1));
 }
 
+/* A made-up scale would hide that a checkpoint has lost the real one. */
+static bool scales_given_weight(const Tensors *tensors, size_t given_count, const char *name) {
+    const NamedTensor *owner = checkpoint_owner(tensors, name);
+    return owner && owner < tensors->items + given_count && dtype_is_fp8(owner->tensor.dtype);
+}
+
 Status tensors_fill(Tensors *tensors, const Plan *plan, TensorRole role, uint64_t seed, Diag *diag) {
     if (role != ROLE_PARAM && role != ROLE_INPUT && role != ROLE_RESULT_GRAD)
         return FAIL(diag, ERR_ARGUMENT, "only params, inputs and the gradients of results can be filled");
+    size_t given_count = tensors->count;
     for (const PlanTensor *wanted = plan->tensors.items; wanted < plan->tensors.items + plan->tensors.count; wanted++) {
         const char *name = plan_text(plan, wanted->name);
-        if (wanted->role != (int32_t)role || tensors_find(tensors, name))
+        if (wanted->role != (int32_t)role || tensors_find(tensors, name) ||
+            (role == ROLE_PARAM && scales_given_weight(tensors, given_count, name)))
             continue;
         uint64_t state = seed;
         for (const char *letter = name; *letter; letter++)
@@ -78,6 +91,8 @@ Status tensors_fill(Tensors *tensors, const Plan *plan, TensorRole role, uint64_
         TRY(tensors_allocate(tensors, name, &tensor, diag));
         if (wanted->fill == FILL_CONSTANT)
             fill_constant(&tensor, wanted->fill_value);
+        else if (wanted->dtype == DTYPE_E8M0)
+            fill_constant(&tensor, 1);
         else if (wanted->dtype == DTYPE_I32)
             fill_indices(&tensor, wanted->index_use, plan_extent_bound(plan, wanted->index_limit), &state);
         else

@@ -185,7 +185,23 @@ static Status load_index(Tensors *tensors, const char *path, Diag *diag) {
     return status;
 }
 
+/* The tensors load whatever the config says, or if there is none: it is for the compiler to refuse one. */
+static Status note_promised_scales(Tensors *tensors, const char *folder, Diag *diag) {
+    char *path = path_join(folder, "config.json");
+    Diag ignored;
+    diag_init(&ignored);
+    json_t *config;
+    Status status = path ? json_read_object(path, &config, &ignored) : ERR_MEMORY;
+    if (status == OK) {
+        status = quantization_read(config, path, &tensors->promised, &ignored);
+        json_decref(config);
+    }
+    free(path);
+    return status == ERR_MEMORY ? FAIL_MEMORY(diag) : OK;
+}
+
 static Status load_folder(Tensors *tensors, const char *folder, Diag *diag) {
+    TRY(note_promised_scales(tensors, folder, diag));
     char *single = path_join(folder, "model.safetensors"), *index = path_join(folder, "model.safetensors.index.json");
     Status status =
         !single || !index     ? FAIL_MEMORY(diag)

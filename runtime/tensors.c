@@ -37,6 +37,13 @@ Phrase tensor_type(const Tensor *tensor) {
     return out;
 }
 
+Status tensor_check_weight(const Tensor *given, const Tensor *wanted, const char *name, Diag *diag) {
+    if (given->rank == wanted->rank && !memcmp(given->shape, wanted->shape, (size_t)given->rank * sizeof *given->shape))
+        return OK;
+    return FAIL(diag, ERR_TENSOR, "the weight '%s' is %s, but the model needs %s", name, tensor_type(given).text,
+                tensor_type(wanted).text);
+}
+
 static void convert_by_vectors(const Tensor *from, DType dtype, char *to) {
     const SimdKernels *simd = simd_supported(0);
     float chunk[1024];
@@ -101,6 +108,10 @@ static NamedTensor *find_item(const Tensors *tensors, const char *name) {
 const Tensor *tensors_find(const Tensors *tensors, const char *name) {
     const NamedTensor *item = find_item(tensors, name);
     return item ? &item->tensor : NULL;
+}
+
+const NamedTensor *tensors_find_named(const Tensors *tensors, const char *name) {
+    return find_item(tensors, name);
 }
 
 Status tensors_require(const Tensors *tensors, const char *name, const Tensor **tensor, Diag *diag) {
@@ -187,6 +198,11 @@ Status tensors_map_file(Tensors *tensors, const char *path, MappedFile *file, Di
     return OK;
 }
 
+void tensors_evict(const Tensors *tensors) {
+    for (const Mapping *mapping = tensors->mappings; mapping; mapping = mapping->next)
+        file_evict(&mapping->file);
+}
+
 /* A loop that loads batch after batch would otherwise run out of mappings. */
 static void drop_unused_mappings(Tensors *tensors) {
     for (Mapping **link = &tensors->mappings, *mapping; (mapping = *link);) {
@@ -215,6 +231,8 @@ Status tensors_take(Tensors *tensors, Tensors *from, Diag *diag) {
         item->owned = NULL;
         TRY(tensors_put(tensors, item->name, &item->tensor, owned, diag));
     }
+    tensors->promised.scales |= from->promised.scales;
+    tensors->promised.input_scales |= from->promised.input_scales;
     drop_unused_mappings(tensors);
     return OK;
 }

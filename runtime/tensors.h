@@ -5,6 +5,7 @@
 #include "base/dtype.h"
 #include "base/file.h"
 #include "base/names.h"
+#include "base/quantization.h"
 #include "base/terms.h"
 
 /* Dense and row-major. Only steps can read one that is on a device. */
@@ -19,6 +20,9 @@ typedef struct Tensor {
 int64_t tensor_count(const Tensor *tensor); /* of elements; NONE if a size is negative or the total past the limit */
 int64_t tensor_bytes(const Tensor *tensor);
 Phrase tensor_type(const Tensor *tensor); /* "bf16[4, 256]" */
+
+/* That a weight has the shape which the model needs. */
+MUST_USE Status tensor_check_weight(const Tensor *given, const Tensor *wanted, const char *name, Diag *diag);
 
 /* Floats convert to floats and integers to i32. ERR_TENSOR for any other pair, or an integer that does not fit. */
 MUST_USE Status tensor_convert(const Tensor *from, DType dtype, void *to, const char *name, Diag *diag);
@@ -35,12 +39,14 @@ typedef struct Tensors {
     size_t count, capacity;
     struct json_t *index; /* from name to position */
     struct Mapping *mappings;
+    Promised promised; /* by the config.json of any folder that was loaded */
 } Tensors;
 
 MUST_USE Status tensors_create(Tensors **tensors, Diag *diag);
 void tensors_destroy(Tensors *tensors);
 
 const Tensor *tensors_find(const Tensors *tensors, const char *name); /* NULL if absent */
+const NamedTensor *tensors_find_named(const Tensors *tensors, const char *name);
 MUST_USE Status tensors_require(const Tensors *tensors, const char *name, const Tensor **tensor, Diag *diag);
 
 /* Adds or replaces. Takes over `owned`, which may be NULL, even on failure. */
@@ -52,6 +58,9 @@ MUST_USE Status tensors_convert(Tensors *tensors, const char *name, DType dtype,
 
 /* Maps a file for as long as a tensor of the set lies in it. */
 MUST_USE Status tensors_map_file(Tensors *tensors, const char *path, MappedFile *file, Diag *diag);
+
+/* Frees the memory of the mapped pages, for a set that was only read. They are read again when needed. */
+void tensors_evict(const Tensors *tensors);
 
 /* Moves everything out of `from`, replacing tensors of the same name. */
 MUST_USE Status tensors_take(Tensors *tensors, Tensors *from, Diag *diag);

@@ -1,10 +1,10 @@
 #include "runtime/weights.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "runtime/block.h"
 #include "runtime/fill.h"
+#include "runtime/weight_casts.h"
 
 Status weights_create(const Tensors *tensors, Weights **weights, Diag *diag) {
     *weights = malloc(sizeof **weights);
@@ -96,48 +96,81 @@ static Status report_missing(const Tensors *tensors, const Plan *plan, const cha
                 guess.best ? phrase("; they do have '%s'", guess.best).text : "");
 }
 
-/* Its codes alone would load without complaint, and be wrong by the scale. */
-static bool has_stored_scale(const Tensors *tensors, const char *name) {
-    return tensors_find(tensors, phrase("%s_scale", name).text) ||
-           tensors_find(tensors, phrase("%s_scale_inv", name).text);
+/* A tensor of the set, as the param that it is to be. */
+typedef struct Source {
+    const char *name;
+    Tensor given, wanted;
+    Fp8Weight fp8; /* all zeros unless `given` is FP8 */
+} Source;
+
+static Status convert_param(const Source *source, char *to, Diag *diag) {
+    const NamedTensor *scale = source->fp8.scale;
+    if (!scale || source->given.on_device || !dtype_is_float(source->wanted.dtype))
+        return tensor_convert(&source->given, source->wanted.dtype, to, source->name, diag);
+    if (scale->tensor.on_device)
+        return FAIL(diag, ERR_TENSOR, "'%s' is on a GPU, so '%s' cannot be dequantized", scale->name, source->name);
+    weight_dequantize(&source->fp8, source->wanted.dtype, to);
+    return OK;
 }
 
-static Status copy_param(Device *device, const Tensor *given, const Tensor *wanted, const char *name, char *to,
-                         Diag *diag) {
+static Status copy_param(Device *device, const Source *source, char *to, Diag *diag) {
     if (device->backend->uses_host_memory)
-        return tensor_convert(given, wanted->dtype, to, name, diag);
-    if (given->dtype == wanted->dtype)
-        return device->backend->write(device, to, given->data, tensor_bytes(given), diag);
+        return convert_param(source, to, diag);
+    int64_t bytes = tensor_bytes(&source->wanted);
+    if (source->given.dtype == source->wanted.dtype)
+        return device->backend->write(device, to, source->given.data, bytes, diag);
     char *converted;
-    TRY(block_create(tensor_bytes(wanted), name, &converted, diag));
-    Status status = tensor_convert(given, wanted->dtype, converted, name, diag);
+    TRY(block_create(bytes, source->name, &converted, diag));
+    Status status = convert_param(source, converted, diag);
     if (status == OK)
-        status = device->backend->write(device, to, converted, tensor_bytes(wanted), diag);
+        status = device->backend->write(device, to, converted, bytes, diag);
     block_destroy(converted);
     return status;
 }
 
-static Status resolve_param(const Tensors *tensors, Resident *resident, Device *device, int index, Diag *diag) {
-    const Plan *plan = resident->plan;
+/* A plan that reads codes as they are stored must also read their scale, or it would be wrong by that much. */
+static Status check_stored_form(const Plan *plan, const Source *source, Diag *diag) {
+    if (source->given.dtype != source->wanted.dtype)
+        return FAIL(diag, ERR_TENSOR,
+                    "'%s' is %s, but the plan was compiled for an FP8 checkpoint in which it is %s; compile the model "
+                    "for these weights",
+                    source->name, tensor_type(&source->given).text, tensor_type(&source->wanted).text);
+    if (source->fp8.scale && plan_find_tensor(plan, source->fp8.scale->name) == NONE)
+        return FAIL(diag, ERR_TENSOR,
+                    "the plan was compiled for an FP8 checkpoint that has no '%s'; compile the model for these weights",
+                    source->fp8.scale->name);
+    return OK;
+}
+
+static Status find_source(const Checkpoint *checkpoint, const Plan *plan, int index, Source *source, Diag *diag) {
     const char *name = plan_text(plan, plan->tensors.items[index].name);
-    const Tensor *given = tensors_find(tensors, name), wanted = plan_tensor_at(plan, &plan->tensors.items[index], NULL);
+    const Tensor *given = tensors_find(checkpoint->tensors, name);
     if (!given)
-        return report_missing(tensors, plan, name, diag);
-    if (given->rank != wanted.rank ||
-        memcmp(given->shape, wanted.shape, (size_t)wanted.rank * sizeof *wanted.shape) != 0)
-        return FAIL(diag, ERR_TENSOR, "the weight '%s' is %s, but the model needs %s", name, tensor_type(given).text,
-                    tensor_type(&wanted).text);
-    if (dtype_is_fp8(given->dtype) && has_stored_scale(tensors, name))
-        return FAIL(diag, ERR_UNSUPPORTED, "the weight '%s' is FP8 with a stored scale, which is not supported", name);
-    if (given->on_device && device->backend->uses_host_memory)
-        return FAIL(diag, ERR_TENSOR, "the weight '%s' is on a GPU, and the plan is for the CPU", name);
-    resident->params[index] = given->data;
-    if (given->dtype == wanted.dtype && given->on_device != device->backend->uses_host_memory)
+        return report_missing(checkpoint->tensors, plan, name, diag);
+    *source = (Source){name, *given, plan_tensor_at(plan, &plan->tensors.items[index], NULL)};
+    TRY(tensor_check_weight(given, &source->wanted, name, diag));
+    if (source->wanted.dtype == DTYPE_E8M0)
+        source->given = scale_as_float(given);
+    if (dtype_is_fp8(given->dtype)) {
+        TRY(checkpoint_weight(checkpoint, name, &source->fp8, diag));
+        TRY(checkpoint_check_values(&source->fp8, diag));
+    }
+    return dtype_size(source->wanted.dtype) == 1 ? check_stored_form(plan, source, diag) : OK;
+}
+
+static Status resolve_param(const Checkpoint *checkpoint, Resident *resident, Device *device, int index, Diag *diag) {
+    Source source;
+    TRY(find_source(checkpoint, resident->plan, index, &source, diag));
+    if (source.given.on_device && device->backend->uses_host_memory)
+        return FAIL(diag, ERR_TENSOR, "the weight '%s' is on a GPU, and the plan is for the CPU", source.name);
+    resident->params[index] = source.given.data;
+    if (source.given.dtype == source.wanted.dtype && source.given.on_device != device->backend->uses_host_memory)
         return OK;
-    if (!resident->converted[index])
-        TRY(device->backend->allocate(device, tensor_bytes(&wanted), name, &resident->converted[index], diag));
-    resident->params[index] = resident->converted[index];
-    return copy_param(device, given, &wanted, name, resident->converted[index], diag);
+    char **converted = &resident->converted[index];
+    if (!*converted)
+        TRY(device->backend->allocate(device, tensor_bytes(&source.wanted), source.name, converted, diag));
+    resident->params[index] = *converted;
+    return copy_param(device, &source, *converted, diag);
 }
 
 Status resident_refresh(const Weights *weights, Resident *resident, Device *device, Diag *diag) {
@@ -146,9 +179,10 @@ Status resident_refresh(const Weights *weights, Resident *resident, Device *devi
         return OK;
     resident->version = 0;
     resident->variant = NONE;
+    Checkpoint checkpoint = checkpoint_survey(weights->tensors, (Promised){0});
     for (int i = 0; i < resident->plan->tensors.count; i++)
         if (resident->plan->tensors.items[i].role == ROLE_PARAM)
-            TRY(resolve_param(weights->tensors, resident, device, i, diag));
+            TRY(resolve_param(&checkpoint, resident, device, i, diag));
     resident->version = version;
     return OK;
 }

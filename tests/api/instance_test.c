@@ -122,9 +122,9 @@ Test(api, weights_of_another_type_are_converted_and_wrong_ones_named) {
     CHECK_FAILS(f8_instance_create(other, run->weights, NULL, &instance, error), F8_ERROR_TENSOR,
                 "no 'gain', nor 2 more");
     CHECK(f8_tensors_allocate(run->params, "weight", &(f8_tensor){NULL, F8_E4M3, 2, {53, 77}}, error));
-    CHECK(f8_tensors_allocate(run->params, "weight_scale", &(f8_tensor){NULL, F8_F32}, error));
+    CHECK(f8_tensors_allocate(run->params, "weight_scale", &(f8_tensor){NULL, F8_F32, 1, {77}}, error));
     f8_weights_changed(run->weights);
-    CHECK_FAILS(f8_step(run->instance, 0, error), F8_ERROR_UNSUPPORTED, "stored scale");
+    CHECK_FAILS(f8_step(run->instance, 0, error), F8_ERROR_TENSOR, "fits no layout");
     f8_plan_destroy(wider);
     f8_plan_destroy(other);
     run_close(run);

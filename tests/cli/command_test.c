@@ -25,7 +25,8 @@ static Outcome succeed(const char *command) {
 }
 
 Test(command, every_command_has_help) {
-    for (const char *const *name = (const char *const[]){"compile", "run", "explain", "bench", "import", "info", NULL};
+    for (const char *const *name =
+             (const char *const[]){"compile", "run", "explain", "bench", "import", "quantize", "info", NULL};
          *name; name++) {
         EXPECT_HAS(succeed("fuse8 --help").out, *name);
         EXPECT_HAS(succeed(text_of("fuse8 %s --help", *name)).out, text_of("Usage: fuse8 %s", *name));

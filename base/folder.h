@@ -1,0 +1,21 @@
+/* A new folder of files that appears whole or not at all. */
+#ifndef FUSE8_BASE_FOLDER_H
+#define FUSE8_BASE_FOLDER_H
+
+#include "base/diag.h"
+
+/* Files are written into `temporary`, which lies beside the destination. */
+typedef struct StagedFolder {
+    char *path, *temporary;
+} StagedFolder;
+
+/* `path` must not exist, or be an empty folder. Discard `staged` even if this fails. */
+MUST_USE Status folder_stage(const char *path, StagedFolder *staged, Diag *diag);
+MUST_USE Status folder_commit(StagedFolder *staged, Diag *diag);
+void folder_discard(StagedFolder *staged); /* harmless after a commit */
+
+/* Copies those regular files that `wanted` accepts. Follows links, and leaves out subfolders. */
+MUST_USE Status folder_copy_files(const char *from, const char *to, bool (*wanted)(const char *name, int64_t bytes),
+                                  Diag *diag);
+
+#endif

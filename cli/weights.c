@@ -1,0 +1,61 @@
+/* The tensors of a model's own folder and of --weights. */
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "cli/cli.h"
+
+/* A folder with only its config.json still serves if the weights can come from elsewhere. */
+static f8_status load_own_weights(Model *model, const Arguments *arguments, bool has_other_source, f8_error *error) {
+    struct stat info;
+    if (stat(arguments->model, &info) || !S_ISDIR(info.st_mode))
+        return F8_OK;
+    f8_status status = f8_tensors_load(model->params, arguments->model, error);
+    return status == F8_ERROR_TENSOR && has_other_source ? F8_OK : status;
+}
+
+f8_status model_load_weights(Model *model, const Arguments *arguments, WeightsNeed need, f8_error *error) {
+    if (need == WEIGHTS_IF_GIVEN && !arguments->weights.count)
+        return F8_OK;
+    TRY(load_own_weights(model, arguments, need == WEIGHTS_OR_INIT || arguments->weights.count, error));
+    model->own_count = f8_tensors_count(model->params);
+    for (size_t i = 0; i < arguments->weights.count; i++)
+        TRY(f8_tensors_load(model->params, arguments->weights.items[i], error));
+    return F8_OK;
+}
+
+/* Whether `name` ends in `ending`, and is an FP8 param with `replacement` in its place. */
+static bool belongs_to_param(const Model *model, const char *name, const char *ending, const char *replacement) {
+    int stem = (int)strlen(name) - (int)strlen(ending);
+    if (stem < 0 || strcmp(name + stem, ending) != 0)
+        return false;
+    char owner[4096];
+    snprintf(owner, sizeof owner, "%.*s%s", stem, name, replacement);
+    f8_tensor weight;
+    return model_has_tensor(model, F8_PARAM, owner) && f8_tensors_get(model->params, owner, &weight, NULL) == F8_OK &&
+           (weight.dtype == F8_E4M3 || weight.dtype == F8_E5M2);
+}
+
+static bool is_used(const Model *model, const char *name) {
+    return model_has_tensor(model, F8_PARAM, name) || belongs_to_param(model, name, "_scale", "") ||
+           belongs_to_param(model, name, "_scale_inv", "") || belongs_to_param(model, name, "input_scale", "weight") ||
+           belongs_to_param(model, name, ".input_scale", "");
+}
+
+static void warn_of_unused(const Model *model, size_t first, size_t end, const char *source) {
+    const char *example = NULL;
+    size_t unused = 0;
+    for (size_t i = first; i < end; i++)
+        if (!is_used(model, f8_tensors_name(model->params, i)) && !unused++)
+            example = f8_tensors_name(model->params, i);
+    if (unused)
+        fprintf(stderr, "fuse8: warning: the model has no param for %zu of the tensors in %s, such as '%s'\n", unused,
+                source, example);
+}
+
+/* A misspelt name would otherwise leave the folder's own weight, or a random one, in its place; and a tensor that the
+ * spec does not know, such as a bias, may be a part of the model that is left out. */
+void model_warn_of_unused_weights(const Model *model, const Arguments *arguments) {
+    warn_of_unused(model, 0, model->own_count, arguments->model);
+    warn_of_unused(model, model->own_count, f8_tensors_count(model->params), "--weights");
+}

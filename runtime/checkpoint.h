@@ -1,0 +1,45 @@
+/* How a tensor set stores its FP8 weights: which scales lie beside each, and which elements share them. A weight is a
+ * matrix [N, K] or a stack of them, and every scale decodes. Nothing here allocates, so a step may call it. */
+#ifndef FUSE8_RUNTIME_CHECKPOINT_H
+#define FUSE8_RUNTIME_CHECKPOINT_H
+
+#include "base/scaling.h"
+#include "runtime/tensors.h"
+
+typedef struct Checkpoint {
+    const Tensors *tensors;
+    Promised promised;
+
+    /* An FP8 weight that has any scale, and one that has an input scale; or NULL. A checkpoint can mix schemes, so the
+     * second is kept apart for weights with one scale a matrix, at [true], and for the others. */
+    const char *scaled, *static_input[2];
+} Checkpoint;
+
+typedef struct Fp8Weight {
+    const NamedTensor *codes, *scale, *input_scale; /* the last two may be NULL */
+    Block block;
+} Fp8Weight;
+
+/* `promised` adds to what the set knows from the folders that it was loaded from. */
+Checkpoint checkpoint_survey(const Tensors *tensors, Promised promised);
+
+/* For an FP8 tensor of the set. Looks only at names, types and shapes. */
+MUST_USE Status checkpoint_weight(const Checkpoint *checkpoint, const char *name, Fp8Weight *weight, Diag *diag);
+
+MUST_USE Status checkpoint_check_values(const Fp8Weight *weight, Diag *diag); /* of its scales */
+
+/* The tensor, of any type, that a scale named `name` would belong to; NULL if there is none. */
+const NamedTensor *checkpoint_owner(const Tensors *tensors, const char *name);
+
+/* The scales' data as the floats that they stand for: bytes are E8M0. */
+Tensor scale_as_float(const Tensor *scale);
+
+/* A tensor as a stack of matrices, or its scales as one of grids. */
+typedef struct Stack {
+    int64_t count, rows, columns;
+} Stack;
+
+Stack stack_of(const Tensor *tensor);
+Stack stack_of_blocks(Stack weight, Block block);
+
+#endif
