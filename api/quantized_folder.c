@@ -159,13 +159,23 @@ static json_t *wide_linears(const QuantizedFolder *job) {
     return NULL;
 }
 
+/* compressed-tensors takes a partial last block of 128 in a weight but not in an input, so a model that has one gets a
+ * scale for each token there. fuse8 itself goes by the weights. */
+static Block input_block(const QuantizedFolder *job) {
+    Block block = {job->cast.stored.lines > 0, job->cast.stored.depth};
+    for (const ModelParam *param = job->params; param < job->params + job->param_count; param++)
+        if (is_cast(param) && block.depth == LARGE_BLOCK && stack_of(&param->type).columns % LARGE_BLOCK)
+            block.depth = 0;
+    return block;
+}
+
 static Status write_config(Writer *w) {
     char *path = path_join(w->job->input, "config.json");
     json_t *config = NULL;
     Status status = path ? json_read_object(path, &config, w->diag) : FAIL_MEMORY(w->diag);
     free(path);
     TRY(status);
-    json_t *described = quantization_describe(w->job->cast.stored, wide_linears(w->job));
+    json_t *described = quantization_describe(w->job->cast.stored, input_block(w->job), wide_linears(w->job));
     if (!json_object_set_new(config, "quantization_config", described))
         return write_json(w, "config.json", config);
     json_decref(config);

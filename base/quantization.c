@@ -118,7 +118,7 @@ Status quantization_read(const json_t *config, const char *path, Promised *promi
 }
 
 static json_t *describe_cast(Block block, bool is_input) {
-    bool is_mx = block.depth == MX_BLOCK, is_tiled = block.depth == LARGE_BLOCK && !is_input;
+    bool is_mx = block.depth == MX_BLOCK, is_tiled = block.lines > 1;
     const char *strategy = is_tiled       ? "block"
                            : block.depth  ? "group"
                            : !block.lines ? "tensor"
@@ -134,10 +134,10 @@ static json_t *describe_cast(Block block, bool is_input) {
     return NULL;
 }
 
-json_t *quantization_describe(Block block, json_t *ignored) {
-    const char *format = block.depth == MX_BLOCK ? "mxfp8-quantized" : "float-quantized";
+json_t *quantization_describe(Block weights, Block inputs, json_t *ignored) {
+    const char *format = weights.depth == MX_BLOCK ? "mxfp8-quantized" : "float-quantized";
     return json_pack("{s:s, s:s, s:s, s:{s:{s:[s], s:s, s:o, s:o}}, s:o}", "quant_method", "compressed-tensors",
                      "format", format, "quantization_status", "compressed", "config_groups", "group_0", "targets",
-                     "Linear", "format", format, "weights", describe_cast(block, false), "input_activations",
-                     describe_cast(block, true), "ignore", ignored);
+                     "Linear", "format", format, "weights", describe_cast(weights, false), "input_activations",
+                     describe_cast(inputs, true), "ignore", ignored);
 }

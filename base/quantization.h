@@ -16,8 +16,8 @@ typedef struct Promised {
 /* `config` is the whole of the file `path`. Sets `promised` even if it refuses the scheme. */
 MUST_USE Status quantization_read(const struct json_t *config, const char *path, Promised *promised, Diag *diag);
 
-/* For E4M3 weights in such blocks and dynamic inputs, in the form of compressed-tensors. Takes over `ignored`, the
+/* For E4M3 weights and dynamic inputs in such blocks, in the form of compressed-tensors. Takes over `ignored`, the
  * names of the linears that stay wide. NULL when out of memory. */
-struct json_t *quantization_describe(Block block, struct json_t *ignored);
+struct json_t *quantization_describe(Block weights, Block inputs, struct json_t *ignored);
 
 #endif

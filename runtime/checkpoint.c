@@ -87,8 +87,9 @@ static bool is_grid(const Tensor *scale, const Tensor *codes, Block block) {
     return own_axes(scale, codes) == 2 && given.rows == wanted.rows && given.columns == wanted.columns;
 }
 
+/* A stack may also share one. */
 static bool is_one_a_matrix(const Tensor *scale, const Tensor *codes) {
-    return own_axes(scale, codes) != NONE && tensor_count(scale) == stack_of(codes).count;
+    return tensor_count(scale) == 1 || (own_axes(scale, codes) != NONE && tensor_count(scale) == stack_of(codes).count);
 }
 
 Checkpoint checkpoint_survey(const Tensors *tensors, Promised promised) {

@@ -24,9 +24,10 @@ void weight_dequantize(const Fp8Weight *weight, DType dtype, char *to) {
     const Tensor *codes = &weight->codes->tensor, scales = scale_as_float(&weight->scale->tensor);
     Block block = weight->block;
     Stack stack = stack_of(codes), grid = stack_of_blocks(stack, block);
+    int64_t bands = tensor_count(&scales) == 1 ? 0 : grid.rows; /* from one matrix to the next */
     float chunk[CHUNK] = {0};
     for (int64_t row = 0; stack.columns && row < stack.count * stack.rows; row++) {
-        int64_t band = row / stack.rows * grid.rows + (block.lines ? row % stack.rows / block.lines : 0);
+        int64_t band = row / stack.rows * bands + (block.lines ? row % stack.rows / block.lines : 0);
         for (int64_t column = 0; column < stack.columns; column += CHUNK) {
             int64_t at = row * stack.columns + column, count = min64(CHUNK, stack.columns - column);
             simd->decode(chunk, (const char *)codes->data + at, codes->dtype, count);

@@ -45,6 +45,43 @@ Test(import, refuses_by_name_what_it_cannot_honour) {
     CHECK_FAILS(f8_import(scratch_path("absent"), &spec, error), F8_ERROR_IO, "not a folder");
 }
 
+/* With ' for ", to be readable. */
+static const char *quantized(const char *config) {
+    char *text = text_of(", 'quantization_config': {%s}", config);
+    for (char *quote; (quote = strchr(text, '\''));)
+        *quote = '"';
+    return text;
+}
+
+#define FP8 "'quant_method': 'fp8'"
+#define GROUP(members) \
+    "'quant_method': 'compressed-tensors', 'format': 'float-quantized', 'config_groups': {'g': {" members "}}"
+#define WEIGHTS(members) "'weights': {'type': 'float', 'num_bits': 8, " members "}"
+
+Test(import, takes_the_published_fp8_schemes_and_names_any_other) {
+    spec_for(quantized(FP8 ", 'fmt': 'e4m3', 'weight_block_size': [128, 128], 'scale_fmt': 'ue8m0'"));
+    spec_for(quantized(FP8 ", 'activation_scheme': 'static', 'ignored_layers': ['lm_head']"));
+    spec_for(quantized(GROUP(WEIGHTS("'strategy': 'channel'")) ", 'kv_cache_scheme': null, 'transform_config': {}"));
+    spec_for(quantized(GROUP(WEIGHTS("'strategy': 'tensor'") ", 'input_activations': {'type': 'float'}")));
+    static const char *const refused[][2] = {
+        {"'quant_method': 'gptq'", "quant_method is \"gptq\""},
+        {FP8 ", 'fmt': 'e4m3fnuz'", "e4m3fnuz"},
+        {FP8 ", 'weight_block_size': [64, 64]", "weight_block_size is [64,64]"},
+        {FP8 ", 'kv_cache_scheme': 'static'", "kv_cache_scheme"},
+        {GROUP("'weights': {'type': 'int', 'num_bits': 8}"), "config_groups.g.weights.type is \"int\""},
+        {GROUP("'weights': {'type': 'float', 'num_bits': 4}"), "num_bits is 4"},
+        {GROUP(WEIGHTS("'strategy': 'group', 'group_size': 128")), "group_size is 128"},
+        {GROUP(WEIGHTS("'symmetric': false")), "symmetric"},
+        {GROUP(WEIGHTS("'strategy': 'tensor'") ", 'input_activations': {'type': 'int'}"), "input_activations.type"},
+        {GROUP(WEIGHTS("'strategy': 'tensor'")) ", 'transform_config': {'config_groups': 1}", "transform_config"},
+        {GROUP(WEIGHTS("'strategy': 'tensor'")) ", 'format': 'pack-quantized'", "pack-quantized"},
+    };
+    char *spec;
+    for (int i = 0; i < COUNT_OF(refused); i++)
+        CHECK_FAILS(f8_import(folder_with(quantized(refused[i][0])), &spec, error), F8_ERROR_UNSUPPORTED,
+                    refused[i][1]);
+}
+
 Test(import, a_folder_runs_with_the_names_of_its_checkpoint_and_a_head_outside_fp8) {
     const char *spec = spec_for(", \"attention_bias\": true, \"num_key_value_heads\": 2");
     Run *run = run_open((Run){spec, "none", "batch=2 seq=9"});

@@ -1,0 +1,156 @@
+#include "runtime/checkpoint.h"
+#include "tests/support/support.h"
+
+#define UP "model.layers.0.mlp.up_proj.weight"
+
+static Run *run;
+
+static void save_weights(void) {
+    CHECK(f8_tensors_save(run->params, scratch_path("wide/model.safetensors"), error));
+}
+
+static void write_folder(void) {
+    shell("mkdir wide wide/onnx && echo words >blob && ln -s ../blob wide/tokenizer.json && "
+          "touch wide/pytorch_model.bin wide/empty.txt");
+    write_text("wide/config.json", "{\"model_type\": \"llama\", \"vocab_size\": 31, \"hidden_size\": 136, "
+                                   "\"intermediate_size\": 150, \"num_hidden_layers\": 1, \"num_attention_heads\": 4, "
+                                   "\"max_position_embeddings\": 6, \"dtype\": \"bfloat16\", \"rms_norm_eps\": 1e-05}");
+    char *spec;
+    CHECK(f8_import(scratch_path("wide"), &spec, error));
+    run = run_open((Run){text_of("%s", spec), "none"});
+    f8_text_destroy(spec);
+    memset(tensor_in(run->params, UP).data, 0, 136 * sizeof(uint16_t)); /* a row of zeros */
+    save_weights();
+    CHECK(f8_tensors_save(run->inputs, scratch_path("in"), error));
+}
+
+static void clean_up(void) {
+    run_close(run);
+    remove_scratch();
+}
+
+TestSuite(quantize, .init = write_folder, .fini = clean_up);
+
+static Outcome succeed(const char *command) {
+    Outcome outcome = shell(command);
+    cr_assert_eq(outcome.status, 0, "%s: %s", command, outcome.err);
+    return outcome;
+}
+
+static f8_tensors *loaded(const char *name) {
+    f8_tensors **tensors = kept(sizeof(f8_tensors *));
+    CHECK(f8_tensors_create(tensors, error));
+    CHECK(f8_tensors_load(*tensors, scratch_path(name), error));
+    return *tensors;
+}
+
+static double logits_distance(const char *got, const char *want) {
+    f8_tensor a = tensor_in(loaded(got), "logits"), b = tensor_in(loaded(want), "logits");
+    return relative_distance(values_of(&a), values_of(&b), f8_tensor_count(&b));
+}
+
+typedef struct Case {
+    const char *recipe, *rounding;
+    int lines, depth;
+    ScaleRule rule;
+    const char *scale_type, *followed, *config;
+} Case;
+
+static void expect_cast(const Case *c, const f8_tensors *written) {
+    enum { N = 150, K = 136 };
+    const double *wide = values_named(run, UP);
+    const uint8_t *codes = tensor_in(written, UP).data;
+    const Tensor *stored = tensors_find((const Tensors *)written, UP "_scale"), scales = scale_as_float(stored);
+    cr_assert_str_eq(tensor_type(stored).text, c->scale_type);
+    float(*amaxes)[K] = kept(N * sizeof *amaxes);
+    for (int i = 0; i < N * K; i++) {
+        float *amax = &amaxes[i / K / c->lines][i % K / c->depth];
+        *amax = fmaxf(*amax, fabsf((float)wide[i]));
+    }
+    int wrong = 0, stored_lines = c->depth == MX_BLOCK ? 1 : c->lines;
+    for (int i = 0; i < N * K; i++) {
+        float scale = encode_scale(c->rule, amaxes[i / K / c->lines][i % K / c->depth], 448);
+        int64_t at = i / K / stored_lines * ceil_div(K, c->depth) + i % K / c->depth;
+        wrong += codes[i] != fp8_encode(DTYPE_E4M3, (float)wide[i] * scale) ||
+                 dtype_load(scales.dtype, scales.data, at) != 1 / scale;
+    }
+    cr_expect_eq(wrong, 0, "%s: %d are wrong", c->recipe, wrong);
+}
+
+Test(quantize, each_recipe_writes_its_own_codes_and_scales_and_runs) {
+    static const Case cases[] = {
+        {"tensorwise", "up", 150, 136, SCALE_EXACT, "f32[1]", "tensorwise", "\"tensor\""},
+        {"rowwise", "up", 1, 136, SCALE_EXACT, "f32[150, 1]", "rowwise", "\"channel\""},
+        {"blockwise", "floor", 128, 128, SCALE_POWER_OF_TWO, "f32[2, 2]", "blockwise", "block_structure"},
+        {"mxfp8", "up", 1, 32, SCALE_MX_UP, "u8[150, 5]", "mxfp8", "mxfp8-quantized"},
+        {"mxfp8", "floor", 1, 32, SCALE_MX_FLOOR, "u8[150, 5]", "mxfp8", "mxfp8-quantized"},
+        {"mxfp8-32x32", "up", 32, 32, SCALE_MX_UP, "u8[150, 5]", "mxfp8", "mxfp8-quantized"},
+    };
+    succeed("fuse8 run wide --fp8-recipe none --input in -o want");
+    for (const Case *c = cases; c < cases + COUNT_OF(cases); c++) {
+        const char *command = "rm -rf q && fuse8 quantize wide -o q/ --fp8-recipe";
+        EXPECT_HAS(succeed(text_of("%s %s --mx-rounding %s", command, c->recipe, c->rounding)).err, "7 weights in FP8");
+        f8_tensors *written = loaded("q");
+        expect_cast(c, written);
+        cr_expect_eq(tensor_in(written, "lm_head.weight").dtype, F8_BF16);
+        EXPECT_HAS(succeed("cat q/config.json").out, c->config);
+        EXPECT_HAS(succeed("fuse8 compile q -o q.f8plan").err, text_of("recipe %s,", c->followed));
+        cr_expect_str_empty(succeed("fuse8 run q --input in -o got && fuse8 run q.f8plan --weights q --input in -o "
+                                    "again && cmp got again")
+                                .err);
+        cr_expect_lt(logits_distance("got", "want"), 0.15, "%s", c->recipe);
+    }
+}
+
+Test(quantize, casts_the_weight_as_rounded_to_the_models_type) {
+    succeed("fuse8 quantize wide -o first");
+    CHECK(f8_tensors_convert(run->params, UP, F8_F32, error));
+    scale_values(run, UP, 1 + 0x1p-12);
+    save_weights();
+    succeed("fuse8 quantize wide -o second");
+    expect_same_bits(loaded("first"), loaded("second"), "a weight that is stored wider than the model");
+}
+
+Test(quantize, shards_hold_the_same_tensors_and_small_files_are_copied) {
+    CHECK(f8_tensors_allocate(run->params, "extra", &(f8_tensor){NULL, F8_I64, 1, {3}}, error));
+    save_weights();
+    succeed("mkdir whole");
+    CHECK(f8_quantize(scratch_path("wide"), scratch_path("whole"), NULL, error));
+    cr_expect_str_eq(succeed("ls whole; test ! -L whole/tokenizer.json && cat whole/tokenizer.json").out,
+                     "config.json\nempty.txt\nmodel.safetensors\ntokenizer.json\nwords\n");
+    EXPECT_HAS(succeed("tr -d ' \\n' <whole/config.json").out, "\"ignore\":[\"lm_head\"]");
+    f8_quantize_options options = F8_QUANTIZE_OPTIONS_INIT;
+    options.shard_bytes = 50000;
+    CHECK(f8_quantize(scratch_path("wide"), scratch_path("parts"), &options, error));
+    EXPECT_HAS(succeed("ls parts").out, "model-00002-of-0000");
+    expect_same_bits(loaded("whole"), loaded("parts"), "shards");
+    EXPECT_HAS(succeed("fuse8 run parts --input in -o out").err, "1 of the tensors in parts, such as 'extra'");
+}
+
+static void expect_refused(const char *command, int status, const char *words) {
+    const char *before = succeed("find . | sort").out;
+    Outcome outcome = shell(command);
+    cr_expect_eq(outcome.status, status, "%s: %s", command, outcome.err);
+    EXPECT_HAS(outcome.err, words);
+    cr_expect_str_eq(succeed("find . | sort").out, before);
+}
+
+Test(quantize, a_failure_leaves_nothing_behind) {
+    succeed("fuse8 quantize wide -o q");
+    expect_refused("fuse8 quantize wide", 2, "needs a folder to write");
+    expect_refused("fuse8 quantize wide -o new --fp8-recipe delayed", 2, "but it is 'delayed'");
+    expect_refused("fuse8 quantize wide -o q", 1, "not empty");
+    expect_refused("fuse8 quantize wide -o ./wide/", 1, "the model's own folder");
+    expect_refused("fuse8 quantize wide -o blob", 1, "Not a directory");
+    expect_refused("fuse8 quantize wide -o absent/new", 1, "cannot write absent/new");
+    expect_refused("fuse8 quantize q -o new", 1, "already quantized");
+    expect_refused("ulimit -f 20; fuse8 quantize wide -o new", 1, "File too large");
+    succeed("cp wide/config.json q");
+    expect_refused("fuse8 quantize q -o new", 1, "already FP8");
+    f8_tensor weight = tensor_in(run->params, UP);
+    dtype_store(DTYPE_BF16, weight.data, 2000, NAN);
+    save_weights();
+    expect_refused("fuse8 quantize wide -o new", 1, "'" UP "' holds an infinity or a NaN");
+    succeed("rm blob");
+    expect_refused("fuse8 quantize wide -o new", 1, "tokenizer.json");
+}
