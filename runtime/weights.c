@@ -159,7 +159,7 @@ static Status find_source(const Checkpoint *checkpoint, const Plan *plan, int in
 }
 
 static Status resolve_param(const Checkpoint *checkpoint, Resident *resident, Device *device, int index, Diag *diag) {
-    Source source;
+    Source source = {0};
     TRY(find_source(checkpoint, resident->plan, index, &source, diag));
     if (source.given.on_device && device->backend->uses_host_memory)
         return FAIL(diag, ERR_TENSOR, "the weight '%s' is on a GPU, and the plan is for the CPU", source.name);
