@@ -46,6 +46,7 @@ const AttrField attr_fields[] = {
     {"scales", offsetof(Attrs, blocking.layout), ATTR_WORD, scale_layout_names},
     {FIELD(rule), ATTR_WORD, scale_rule_names},
     {FIELD(transposed), ATTR_INTEGER},
+    {FIELD(unused), ATTR_INTEGER},
     {FIELD(recomputed), ATTR_INTEGER},
     {FIELD(start), ATTR_EXTENT},
     {FIELD(size), ATTR_EXTENT},

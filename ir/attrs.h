@@ -50,7 +50,7 @@ typedef struct Attrs {
     int32_t groups;    /* how many the rows are divided into: by the offsets operand, or without one evenly */
     Blocking blocking; /* of a cast by blocks, and of its scales */
     int32_t rule;      /* ScaleRule */
-    int32_t transposed;
+    int32_t transposed, unused;
     Extent start, size, inner;
     int32_t recomputed; /* a second copy of a node, which fusion leaves for its reader to take */
 } Attrs;

@@ -3,8 +3,8 @@
 #define FUSE8_IR_STORED_H
 
 #include "base/dtype.h"
-#include "base/scaling.h"
 #include "base/terms.h"
+#include "ir/attrs.h"
 
 /* A tensor that lies beside a weight. The plan asks for it by this name and in this shape. */
 typedef struct StoredScale {
@@ -20,5 +20,11 @@ typedef struct StoredWeight {
     Block block; /* {0, 0}, {1, 0}, {1, MX_BLOCK} or {LARGE_BLOCK, LARGE_BLOCK}, within each matrix of a stack */
     StoredScale scale, input_scale; /* both decode. The second is static: one number for each matrix */
 } StoredWeight;
+
+static inline Recipe stored_recipe(const StoredWeight *weight) {
+    if (weight->block.depth)
+        return weight->block.depth == MX_BLOCK ? RECIPE_MXFP8 : RECIPE_BLOCKWISE;
+    return weight->block.lines || !weight->scale.name ? RECIPE_ROWWISE : RECIPE_TENSORWISE;
+}
 
 #endif

@@ -16,12 +16,6 @@ typedef struct Adopter {
     Map scales;                  /* their params, by name */
 } Adopter;
 
-static Recipe recipe_of(const StoredWeight *stored) {
-    if (stored->block.depth)
-        return stored->block.depth == MX_BLOCK ? RECIPE_MXFP8 : RECIPE_BLOCKWISE;
-    return stored->block.lines || !stored->scale.name ? RECIPE_ROWWISE : RECIPE_TENSORWISE;
-}
-
 static int64_t count_of(const StoredScale *scale) {
     int64_t count = 1;
     for (int axis = 0; axis < scale->rank; axis++)
@@ -158,7 +152,7 @@ static void find_stored(Adopter *a) {
                 continue;
             if (node->op == OP_MATMUL && i == MATMUL_B && a->cx->follows_checkpoint && !node->attrs.recipe &&
                 (a->cx->fp8_experts || !node->attrs.groups))
-                node->attrs.recipe = recipe_of(a->stored[source]);
+                node->attrs.recipe = stored_recipe(a->stored[source]);
             if (!a->obstacle[source] && (a->obstacle[source] = find_obstacle(a, node, i, source)))
                 remark_missed(&a->cx->remarks, node->loc, "a stored FP8 weight is dequantized as it loads: %s",
                               a->obstacle[source]);

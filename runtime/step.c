@@ -24,6 +24,39 @@ static Status run_stages(Instance *instance, const Tape *tape, Call call, Diag *
     return instance->device->backend->run(instance->device, &call, diag);
 }
 
+static void address_params(Instance *instance) {
+    for (int i = 0; i < instance->plan->tensors.count; i++)
+        if (instance->plan->tensors.items[i].role == ROLE_PARAM)
+            instance->addresses[i] = instance->resident->params[i];
+}
+
+/* One kernel at a time, so that the device never holds more than a few of the wide weights. */
+static Status prepare_from_transients(Instance *instance, Call call, Diag *diag) {
+    const Plan *plan = instance->plan;
+    const int32_t *starts = plan->variants.items[call.variant].stage_start;
+    Status status = OK;
+    call.one_kernel = true;
+    for (call.kernel = starts[STAGE_PREPARE]; call.kernel < starts[STAGE_FORWARD] && status == OK; call.kernel++) {
+        const PlanKernel *kernel = &plan->kernels.items[call.kernel];
+        status =
+            resident_fetch_transients(instance->resident, instance->device,
+                                      plan->arguments.items + kernel->first_transient, kernel->transient_count, diag);
+        address_params(instance);
+        if (status == OK)
+            status = run_stages(instance, instance->tape, call, diag);
+    }
+    resident_drop_transients(instance->resident, instance->device, NULL, 0);
+    address_params(instance);
+    return status;
+}
+
+static bool has_transients(const Plan *plan) {
+    for (int i = 0; i < plan->tensors.count; i++)
+        if (plan->tensors.items[i].transient)
+            return true;
+    return false;
+}
+
 /* Waits at the end, since other instances may read the result from other streams. */
 static Status run_prepare_stage(Instance *instance, int variant, Diag *diag) {
     const int32_t *starts = instance->plan->variants.items[variant].stage_start;
@@ -31,16 +64,16 @@ static Status run_prepare_stage(Instance *instance, int variant, Diag *diag) {
     if (starts[STAGE_PREPARE] == starts[STAGE_FORWARD])
         return OK;
     TRY(device->backend->wait(device, &instance->met_nonfinite, diag));
-    TRY(run_stages(instance, instance->tape, (Call){variant, STAGE_PREPARE, STAGE_PREPARE}, diag));
+    Call call = {variant, STAGE_PREPARE, STAGE_PREPARE};
+    TRY(has_transients(instance->plan) ? prepare_from_transients(instance, call, diag)
+                                       : run_stages(instance, instance->tape, call, diag));
     return device->backend->wait(device, &instance->resident->met_nonfinite, diag);
 }
 
 static Status refresh_locked(Instance *instance, Diag *diag) {
     Resident *resident = instance->resident;
     TRY(resident_refresh(instance->weights, resident, instance->device, diag));
-    for (int i = 0; i < instance->plan->tensors.count; i++)
-        if (instance->plan->tensors.items[i].role == ROLE_PARAM)
-            instance->addresses[i] = resident->params[i];
+    address_params(instance);
     resident->met_nonfinite &= resident->is_prepared;
     for (int variant = 0; variant < instance->plan->variants.count && !resident->is_prepared; variant++)
         TRY(run_prepare_stage(instance, variant, diag));

@@ -6,7 +6,7 @@
 #include <stdatomic.h>
 
 #include "runtime/backend.h"
-#include "runtime/tensors.h"
+#include "runtime/checkpoint.h"
 
 /* The weights as one plan reads them. Its instances share one, unless FP8 state makes each one's casts its own. */
 typedef struct Resident {
@@ -16,10 +16,11 @@ typedef struct Resident {
     char **converted; /* on the device: copies of those that are not there in the plan's type */
     char *prepared;   /* SPACE_PREPARED */
 
-    pthread_mutex_t lock; /* held while any of this is brought up to date */
-    uint64_t version;     /* of the weights behind `params`; 0 if they are not valid */
-    bool is_prepared;     /* whether the prepare stages have run on that version */
-    bool met_nonfinite;   /* in those */
+    pthread_mutex_t lock;  /* held while any of this is brought up to date */
+    uint64_t version;      /* of the weights behind `params`; 0 if they are not valid */
+    Checkpoint checkpoint; /* that version */
+    bool is_prepared;      /* whether the prepare stages have run on that version */
+    bool met_nonfinite;    /* in those */
 
     int users;
     struct Resident *next;
@@ -41,5 +42,11 @@ void resident_release(Weights *weights, Resident *resident, Device *device);
 
 /* Looks the params up again if the weights have changed. The caller holds the resident's lock. */
 MUST_USE Status resident_refresh(const Weights *weights, Resident *resident, Device *device, Diag *diag);
+
+/* A transient param is there only while the prepare kernels that read it run. Fetching one drops any that are not
+ * wanted. */
+MUST_USE Status resident_fetch_transients(Resident *resident, Device *device, const int32_t *wanted, int count,
+                                          Diag *diag);
+void resident_drop_transients(Resident *resident, Device *device, const int32_t *kept, int count);
 
 #endif

@@ -3,7 +3,7 @@
 #include "codegen/cuda/values.h"
 #include "ir/shapes.h"
 
-enum { GEMM_THREADS = 256, FEW_ROWS_LINES = 32, TILE_ROWS = 64, TILE_COLUMNS = 128, PAIR_LANE = 2 };
+enum { GEMM_THREADS = 256, FEW_ROWS_LINES = 32, GROUPED_ROWS = 64, GROUPED_COLUMNS = 128, PAIR_LANE = 2 };
 
 static const Closings no_closings;
 
@@ -90,9 +90,9 @@ static void write_operands(Writer *w, const Node *matmul, const PlanGemm *gemm) 
 static PlanGrid choose_grid(PlanBuilder *plan, const Node *matmul) {
     if (matmul->attrs.few_rows)
         return (PlanGrid){builder_extent(plan, matmul->columns), EXTENT_ZERO, FEW_ROWS_LINES, 1};
-    int64_t tiles = max64(ceil_div(extent_bound(plan->sizes, matmul->columns), TILE_COLUMNS), 1);
+    int64_t tiles = max64(ceil_div(extent_bound(plan->sizes, matmul->columns), GROUPED_COLUMNS), 1);
     return (PlanGrid){builder_extent(plan, matmul->rows),
-                      builder_extent(plan, extent_of(plan->sizes, matmul->attrs.groups)), TILE_ROWS, (int32_t)tiles};
+                      builder_extent(plan, extent_of(plan->sizes, matmul->attrs.groups)), GROUPED_ROWS, (int32_t)tiles};
 }
 
 PlanLaunch cuda_emit_gemm(Body *body, const Indices *nodes, Ref core, const PlanKernel *kernel) {

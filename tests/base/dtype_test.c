@@ -121,7 +121,7 @@ Test(formats, every_rounding_boundary_holds_on_every_instruction_set) {
         for (int set = 0; (simd = simd_supported(set)); set++) {
             memset(codes, 0xAA, 2 * (size_t)cases.count);
             if (dtype_is_fp8(d->dtype)) {
-                cr_assert(simd->quantize(codes, cases.values, (Lanes){&(float){1}, 0, true}, d->dtype, cases.count));
+                cr_assert(simd->quantize(codes, cases.values, &(float){1}, MAX_ELEMENTS, d->dtype, cases.count));
             } else {
                 simd->encode(codes, cases.values, d->dtype, cases.count);
                 expect_register_rounding(d, &cases, simd);
@@ -143,7 +143,7 @@ Test(formats, casts_of_any_length_stay_within_their_buffers) {
             }
             codes[count] = 0xAA;
             back[count] = 7;
-            cr_assert(!simd->quantize(codes, x, (Lanes){scales}, DTYPE_E4M3, count));
+            cr_assert(!simd->quantize(codes, x, scales, 1, DTYPE_E4M3, count));
             simd->decode(back, codes, DTYPE_E4M3, count);
             for (int i = 0; i < count; i++)
                 if (back[i] != dtype_round(DTYPE_E4M3, x[i] * scales[i]))

@@ -159,8 +159,9 @@ static f8_instance *open_caller(Caller *caller) {
     run_step(run);
     f8_instance_options options = F8_INSTANCE_OPTIONS_INIT;
     options.cuda_stream = caller->stream;
-    f8_instance *instance;
-    CHECK(f8_instance_create(run->plan, run->weights, &options, &instance, error));
+    f8_instance **created = kept(sizeof(f8_instance *));
+    CHECK(f8_instance_create(run->plan, run->weights, &options, created, error));
+    f8_instance *instance = *created;
     caller->x = on_device(caller, tensor_of(run, "x"));
     caller->y = on_device(caller, tensor_of(run, "x"));
     CHECK(f8_instance_bind(instance, "x", &caller->x, error));
@@ -227,6 +228,7 @@ Test(device, weights_can_be_reloaded_or_live_on_the_device) {
     f8_instance *instance = open_caller(caller);
     scale_values(caller->run, "down", -2);
     run_step(caller->run);
+    CHECK(f8_wait(caller->run->instance, NULL, error));
     f8_tensor down = on_device(caller, tensor_of(caller->run, "down"));
     CHECK(f8_tensors_put(caller->run->params, "down", &down, error));
     f8_weights_changed(caller->run->weights);

@@ -64,7 +64,7 @@ INLINE I32 scale_code(F32 amax, ScaleRule rule, float target) {
     return pick_int(is_finite & (bits > 0), 254 - ((I32)smaller(target / amax, splat(FLT_MAX)) >> 23), splat_int(127));
 }
 
-INLINE F32 power_of_two(I32 code) {
+INLINE F32 from_e8m0(I32 code) {
     return (F32)larger_int(code << 23, splat_int(0x400000));
 }
 
@@ -72,8 +72,8 @@ static void block_scales(float *encode_by, float *decode_by, const float *amaxes
                          float target) {
     for (int64_t i = 0; i < count; i += LANES) {
         I32 code = scale_code(load(amaxes + i), rule, target);
-        store(encode_by + i, pick(code == 0xFF, splat(NAN), power_of_two(larger_int(254 - code, splat_int(0)))));
-        store(decode_by + i, pick(code == 0xFF, splat(NAN), power_of_two(code)));
+        store(encode_by + i, pick(code == 0xFF, splat(NAN), from_e8m0(larger_int(254 - code, splat_int(0)))));
+        store(decode_by + i, pick(code == 0xFF, splat(NAN), from_e8m0(code)));
     }
 }
 

@@ -92,13 +92,10 @@ Test(kernel, multiplies_fp8_on_tensor_cores) {
         ptx_ldmatrix_x4(b, &tiles[16 + t % 8][t / 8 % 2 * 8]);
         float c[4];
         for (int j = 0; j < 4; j++) c[j] = (t / 4 + j / 2 * 8) * 8 + t % 4 * 2 + j % 2;
-        #ifndef __CUDACC__
         if (n == 0) ptx_mma_fp8<false, false>(c, a, b[0], b[1]);
         if (n == 1) ptx_mma_fp8<false, true>(c, a, b[0], b[1]);
         if (n == 2) ptx_mma_fp8<true, false>(c, a, b[0], b[1]);
         if (n == 3) ptx_mma_fp8<true, true>(c, a, b[0], b[1]);
-        if (n == 4) t ? ptx_mma_fp8<true, true>(c, a, 0, 0) : ptx_mma_fp8<true, false>(c, a, 0, 0);
-        #endif
         for (int j = 0; j < 4; j++) out[(t / 4 + j / 2 * 8) * 8 + t % 4 * 2 + j % 2] = c[j];)");
     std::vector<float> values = small_integers(768), expected(128);
     std::iota(expected.begin(), expected.end(), 0);
