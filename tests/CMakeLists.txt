@@ -5,7 +5,7 @@ file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.c)
 list(FILTER test_sources EXCLUDE REGEX "/tests/(simulator|cuda)/")
 add_executable(fuse8_tests ${test_sources})
 target_link_libraries(fuse8_tests PRIVATE ${all_parts} fuse8_dependencies PkgConfig::CRITERION)
-target_compile_definitions(fuse8_tests PRIVATE SOURCE_DIR="${PROJECT_SOURCE_DIR}" BUILD_DIR="${PROJECT_BINARY_DIR}")
+target_compile_definitions(fuse8_tests PRIVATE BACK_END="cpu" SOURCE_DIR="${PROJECT_SOURCE_DIR}" BUILD_DIR="${PROJECT_BINARY_DIR}")
 add_dependencies(fuse8_tests fuse8 fuse8_shared fuse8_static fuse8_runtime serve)
 
 # The simulated device needs the toolkit's headers and libraries, and no GPU.
@@ -14,12 +14,12 @@ if(CUDAToolkit_FOUND AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   enable_language(CXX)
   add_subdirectory(simulator)
 
-  file(GLOB cuda_test_sources CONFIGURE_DEPENDS cuda/*.c support/*.c)
+  file(GLOB cuda_test_sources CONFIGURE_DEPENDS conformance/*.c cuda/*.c support/*.c)
   add_executable(fuse8_cuda_tests ${cuda_test_sources})
   target_include_directories(fuse8_cuda_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   target_link_libraries(fuse8_cuda_tests PRIVATE ${all_parts} fuse8_dependencies PkgConfig::CRITERION)
   list(GET CUDAToolkit_INCLUDE_DIRS 0 cuda_include_dir)
   target_compile_definitions(fuse8_cuda_tests PRIVATE SOURCE_DIR="${PROJECT_SOURCE_DIR}" BUILD_DIR="${PROJECT_BINARY_DIR}"
-    CUDA_INCLUDE_DIR="${cuda_include_dir}" NVCC="${CUDAToolkit_NVCC_EXECUTABLE}")
+    BACK_END="cuda" CUDA_INCLUDE_DIR="${cuda_include_dir}" NVCC="${CUDAToolkit_NVCC_EXECUTABLE}")
   add_dependencies(fuse8_cuda_tests fuse8 fuse8_simulator)
 endif()

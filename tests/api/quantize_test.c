@@ -99,6 +99,9 @@ Test(quantize, each_recipe_writes_its_own_codes_and_scales_and_runs) {
                                     "again && cmp got again")
                                 .err);
         cr_expect_lt(logits_distance("got", "want"), 0.15, "%s", c->recipe);
+        succeed(text_of("fuse8 run wide --fp8-recipe %1$s --mx-rounding %2$s --input in -o cast && "
+                        "fuse8 run q --mx-rounding %2$s --input in -o got && cmp got cast",
+                        c->recipe, c->rounding));
     }
 }
 

@@ -1,5 +1,5 @@
 /* What can be known of the kernels and schedules from the compiler alone. */
-#include "tests/support/support.h"
+#include "tests/conformance/conformance.h"
 
 TestSuite(compile, .fini = remove_scratch);
 
@@ -27,7 +27,7 @@ Test(compile, a_cast_that_waits_for_its_amax_recomputes_its_input_if_nothing_els
 }
 
 Test(compile, only_what_needs_it_is_padded) {
-    const char *spec = "const n = 32\nlayer f(x: bf16[5, 64]) -> y {\n  param w: bf16[n, 64]\n  y = linear(x, w)\n}";
+    const char *spec = "const n = 32\nlayer f(x: bf16[9, 64]) -> y {\n  param w: bf16[n, 64]\n  y = linear(x, w)\n}";
     cr_expect_str_eq(kernels_of(spec, "sm_90", NULL), "amax scale quantize\nlinear (fprop)\n");
     cr_expect_str_eq(kernels_of(spec, "sm_90 n=33", NULL), "amax scale quantize\nlinear (fprop)\nunpad\n");
     cr_expect_str_eq(kernels_of(spec, "sm_90 n=33 none", NULL), "linear (fprop)\n");
@@ -41,6 +41,23 @@ Test(compile, a_fallback_is_explained_and_strict_refuses_it) {
     cr_expect_eq(refused.status, 1);
     EXPECT_HAS(refused.err, "m.f8:8:7: error: sm_80 has no FP8 GEMM");
     cr_expect_eq(shell("fuse8 compile m.f8 --target sm_90 --strict -o m.f8plan").status, 0);
+}
+
+Test(compile, each_chip_takes_its_own_block_scales_and_names_the_others) {
+    EXPECT_LACKS(explain_spec(linear_spec, "sm_90 blockwise"), "widened");
+    EXPECT_LACKS(explain_spec(linear_spec, "sm_100 mxfp8"), "widened");
+    EXPECT_HAS(explain_spec(linear_spec, "sm_90 mxfp8"),
+               "sm_90 has no GEMM with MX scales, so the codes are scaled and widened");
+    EXPECT_HAS(explain_spec(linear_spec, "sm_100 blockwise"), "repeated, exactly, as four MX scales");
+    EXPECT_HAS(explain_spec(grouped_spec, "sm_90"), "here FP8 saves bytes, not arithmetic");
+    EXPECT_LACKS(explain_spec(grouped_spec, "sm_120"), "not arithmetic");
+}
+
+Test(compile, for_up_to_eight_rows_norm_cast_and_gemm_are_one_kernel) {
+    cr_expect_str_eq(kernels_of(mlp_spec, "sm_90 dtype=bf16 hidden=128", "few_rows_kernels"),
+                     "rmsnorm amax scale quantize linear (fprop)\nswiglu amax scale quantize linear add (fprop)\n");
+    cr_expect_str_eq(kernels_of(mlp_spec, "sm_80 mxfp8 dtype=bf16 hidden=128 tokens=8", NULL),
+                     "rmsnorm quantize linear (fprop)\nswiglu quantize linear add (fprop)\n");
 }
 
 Test(compile, equal_layers_share_kernels_and_a_damaged_cache_is_ignored) {
@@ -61,30 +78,39 @@ static const char llama_block[] = "dim batch <= 4\ndim seq <= 2048\n"
                                   "  h = x + attention(rope(q, heads = 32), rope(k, heads = 8), v, heads = 32)\n"
                                   "  y = h + linear(swiglu(linear(rmsnorm(h, gain), up)), down)\n}";
 
-/* The kernels that move a large model's activations and weights. */
-Test(compile, hot_kernels_load_wide_and_never_spill) {
-    write_text("m.f8", llama_block);
+static const char mixtral_layer[] = "dim tokens <= 4096\nlayer moe(x: bf16[tokens, 4096], counts: i32[8]) -> y {\n"
+                                    "  param up: bf16[8, 28672, 4096]\n  y = grouped_linear(x, up, counts)\n}";
+
+/* `kernels` are patterns for the names of the files. */
+static void expect_wide_and_unspilled(const char *spec, const char *options, const char *kernels, int fewest) {
+    write_text("m.f8", spec);
     for (int chip = 0; chip < COUNT_OF(chips); chip++) {
-        Outcome outcome = shell(text_of("fuse8 compile m.f8 --mode train --target %1$s -o plan --emit-cuda %1$s && "
-                                        "for f in %1$s/*_mma.cu %1$s/*amax_quantize*.cu; do echo kernel $f; " NVCC
-                                        " -ptx -std=c++17 -w --fmad=false -arch=%1$s $f -o k.ptx && "
-                                        "(grep -qE 'ld.global(.nc)?.v4' k.ptx || echo narrow) && $(dirname " NVCC
-                                        ")/ptxas -v -arch=%1$s k.ptx 2>&1 || exit; done",
-                                        chips[chip]));
+        Outcome outcome = shell(text_of(
+            "rm -rf cu; fuse8 compile m.f8 %2$s --target %1$s -o plan --emit-cuda cu && cd cu && "
+            "for f in %3$s; do echo kernel: $f; " NVCC " -ptx -std=c++17 -w --fmad=false -arch=%1$s $f -o k.ptx && "
+            "(grep -qE 'ld.global(.nc)?.v4' k.ptx || echo narrow) && $(dirname " NVCC
+            ")/ptxas -v -arch=%1$s k.ptx 2>&1 || exit; done",
+            chips[chip], options, kernels));
         cr_assert_eq(outcome.status, 0, "%s", outcome.err);
-        int kernels = count_words(outcome.out, "kernel sm_");
-        cr_expect(kernels >= 8 && count_words(outcome.out, " 0 bytes spill stores") >= kernels &&
-                      count_words(outcome.out, " 0 bytes spill stores") == count_words(outcome.out, "spill stores"),
-                  "%s", outcome.out);
+        int count = count_words(outcome.out, "kernel: "), clean = count_words(outcome.out, " 0 bytes spill stores");
+        cr_expect(count >= fewest && clean >= count && clean == count_words(outcome.out, "spill stores"), "%s",
+                  outcome.out);
         EXPECT_LACKS(outcome.out, "narrow");
     }
 }
 
-/* These have the kernels that a Llama block lacks. */
-Test(compile, every_kind_of_kernel_compiles_for_every_chip) {
-    const char *cases[][2] = {{language_model_spec, "train tensorwise dtype=bf16"},
-                              {small_ops_spec, "train rowwise dtype=f16"}};
+/* The kernels that move a large model's activations and weights. */
+Test(compile, hot_kernels_load_wide_and_never_spill) {
+    expect_wide_and_unspilled(llama_block, "--mode train", "*_mma.cu *amax_quantize*.cu", 8);
+}
+
+Test(compile, hot_kernels_of_decoding_and_experts_load_wide_and_never_spill) {
+    expect_wide_and_unspilled(llama_block, "-D batch=1 -D seq=8", "*rmsnorm*linear*.cu *swiglu*linear*.cu", 3);
+    expect_wide_and_unspilled(mixtral_layer, "--mode train --fp8-recipe blockwise", "*quantize*.cu *_linear.cu", 5);
+}
+
+Test(compile, every_kernel_of_the_conformance_suite_compiles_for_every_chip) {
     for (int chip = 0; chip < COUNT_OF(chips); chip++)
-        for (int i = 0; i < COUNT_OF(cases); i++)
-            f8_plan_destroy(compile_spec(cases[i][0], text_of("%s %s", cases[i][1], chips[chip])));
+        for (const Agreement *a = agreements; a->spec; a++)
+            f8_plan_destroy(compile_spec(a->spec, text_of("%s %s", a->options, chips[chip])));
 }

@@ -3,7 +3,7 @@
 
 #include "runtime/cuda/cuda.h"
 #include "runtime/instance.h"
-#include "tests/support/support.h"
+#include "tests/conformance/conformance.h"
 
 static long (*count_on_simulator)(const char *what); /* NULL on a real GPU */
 
@@ -21,12 +21,6 @@ static void need_simulator(void) {
         cr_skip_test("this looks inside the simulated device");
 }
 
-/* The simulator is held to the CPU's tolerances. Real tensor cores keep 14 bits of an FP8 sum, and the library's choice
- * of algorithm changes with the size. */
-static double with_fp8_sums(double tolerance) {
-    return count_on_simulator ? tolerance : fmax(tolerance, 5e-3);
-}
-
 static void expect_agrees(const char *spec, const char *options, const char *dims, double tolerance) {
     Run *run = run_open((Run){spec, text_of("cuda %s", options), dims});
     expect_step_agrees(run, strstr(options, "none") ? tolerance : with_fp8_sums(tolerance));
@@ -35,34 +29,38 @@ static void expect_agrees(const char *spec, const char *options, const char *dim
         cr_expect_eq(count_on_simulator("live_allocations") + count_on_simulator("live_graphs"), 0);
 }
 
-Test(device, a_linear_under_every_recipe_at_ragged_sizes) {
-    for (const char *const *recipe = (const char *const[]){"none", "delayed", "tensorwise", "rowwise", NULL}; *recipe;
-         recipe++)
-        for (const int *tokens = (const int[]){0, 1, 37, NONE}; *tokens != NONE; tokens++)
-            expect_agrees(linear_spec, text_of("train %s", *recipe), text_of("tokens=%d", *tokens), 2e-5);
-    expect_agrees(linear_spec, "rowwise dtype=bf16 k=64 n=48", "tokens=9", 0x1p-10);
-}
-
-Test(device, chips_without_a_mode_fall_back_exactly) {
+/* Each chip's own scale modes and fallbacks, with many rows and with few. */
+static void expect_chip_agrees(const char *chip, const char *const *recipes) {
     need_simulator();
-    setenv("FUSE8_SIM_ARCH", "80", true);
-    expect_agrees(linear_spec, "train tensorwise", "tokens=37", 2e-5);
+    setenv("FUSE8_SIM_ARCH", chip, true);
+    for (; *recipes; recipes++) {
+        expect_agrees(linear_spec, text_of("train k=201 n=131 %s", *recipes), "tokens=37", 2e-5);
+        expect_agrees(linear_spec, text_of("k=201 n=131 %s", *recipes), "tokens=2", 2e-5);
+    }
 }
 
-Test(device, scales_for_each_row_work_without_the_librarys_help) {
-    need_simulator();
-    setenv("FUSE8_SIM_ARCH", "120", true);
-    expect_agrees(linear_spec, "train rowwise", "tokens=37", 2e-5);
+Test(device, a_chip_without_fp8_widens_exactly) {
+    expect_chip_agrees("80", (const char *const[]){"tensorwise", NULL});
+    expect_agrees(grouped_spec, "mxfp8", "tokens=37", 2e-5);
 }
 
-Test(device, language_and_packed_models) {
-    expect_agrees(language_model_spec, "train none", "seq=21", 2e-5);
-    expect_agrees(packed_spec, "train none", "seqs=2 tokens=90", 2e-5);
+Test(device, a_chip_with_mx_scales_takes_every_block_recipe_through_them) {
+    expect_chip_agrees("120", (const char *const[]){"mxfp8-32x32", "blockwise", "rowwise", NULL});
 }
 
-Test(device, small_ops_and_broadcasts) {
-    expect_agrees(small_ops_spec, "train none", "tokens=35", 2e-5);
-    expect_agrees(broadcast_spec, "train none", "seq=17", 2e-5);
+Test(device, prefill_and_decoding_share_one_prepared_weight) {
+    const char *options = "cuda blockwise k=201 n=131";
+    Run *run = run_open((Run){linear_spec, options});
+    const Plan *plan = (const Plan *)run->plan;
+    cr_assert_eq(plan->variants.count, 2);
+    cr_expect_eq(plan->variants.items[0].bytes[SPACE_PREPARED], plan->variants.items[1].bytes[SPACE_PREPARED]);
+    f8_tensor x = tensor_in(run->inputs, "x");
+    for (const int *tokens = (const int[]){70, 8, 9, 0, 1, NONE}; *tokens != NONE; tokens++) {
+        x.shape[0] = *tokens;
+        CHECK(f8_instance_bind(run->instance, "x", &x, error));
+        expect_step_agrees(run, with_fp8_sums(2e-5));
+    }
+    run_close(run);
 }
 
 static const char attention_spec[] =

@@ -69,6 +69,8 @@ Test(differentiate, gradients_match_finite_differences) {
         {small_ops_spec, "tokens=6"},
         {broadcast_spec, "seq=4"},
         {packed_spec, "tokens=60 seqs=2"},
+        {grouped_spec, "tokens=6"},
+        {experts_spec, "seq=4"},
         {"layer f(x: f32[3, 8]) -> y {\n  a, b = split(x, [5, 3])\n  c, d, e = split(x, [2, 3, 3])\n  y = concat(a * "
          "a, b * d, e)\n}",
          ""},

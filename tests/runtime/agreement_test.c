@@ -7,7 +7,10 @@
 #include "tests/support/support.h"
 
 static const double f32_tolerance = 2e-5, bf16_tolerance = 0x1p-6, f16_tolerance = 0x1p-9;
-static const char *const recipes[] = {"none", "delayed", "tensorwise", "rowwise", "tensorwise e4m3", "rowwise hybrid"};
+static const char *const recipes[] = {
+    "none",        "delayed",         "tensorwise",      "rowwise",        "blockwise",         "mxfp8",
+    "mxfp8-32x32", "tensorwise hif8", "tensorwise e4m3", "rowwise hybrid", "mxfp8 floor hybrid"};
+enum { MAIN_RECIPES = 8 };
 
 static void expect_agrees(Run settings, double tolerance) {
     Run *run = run_open(settings);
@@ -34,8 +37,9 @@ Test(agreement, gemms_of_every_type_and_shape_on_every_instruction_set) {
                             "k=17 n=40 tokens=1100",
                             "k=300 n=70 tokens=1",
                             "k=40 n=70 tokens=2"};
-    const char *types[] = {"none", "none dtype=bf16", "none dtype=f16", "tensorwise", "rowwise"};
-    const double tolerances[] = {f32_tolerance, bf16_tolerance / 16, f16_tolerance / 16, f32_tolerance, f32_tolerance};
+    const char *types[] = {"none", "none dtype=bf16", "none dtype=f16", "tensorwise", "rowwise", "blockwise", "mxfp8"};
+    const double tolerances[] = {f32_tolerance, bf16_tolerance / 16, f16_tolerance / 16, f32_tolerance,
+                                 f32_tolerance, f32_tolerance,       f32_tolerance};
     const char *kernels;
     for (size_t set = 0; (kernels = f8_cpu_kernels(set)); set++)
         for (int s = 0; s < COUNT_OF(shapes); s++)
@@ -46,10 +50,20 @@ Test(agreement, gemms_of_every_type_and_shape_on_every_instruction_set) {
                                   tolerances[t]);
 }
 
+Test(agreement, grouped_linears_under_every_recipe_at_ragged_sizes) {
+    const char *shapes[] = {
+        "tokens=0", "tokens=2", "k=1 n=1", "k=0 n=5", "k=300 n=270 tokens=7", "k=20 n=33 tokens=2300"};
+    for (int r = 0; r < COUNT_OF(recipes); r++)
+        for (int s = 0; s < COUNT_OF(shapes); s++)
+            for (int train = 0; train < 2; train++)
+                expect_agrees((Run){grouped_spec, text_of("%s %s %s", recipes[r], shapes[s], train ? "train" : "")},
+                              f32_tolerance);
+}
+
 static const char *const models[][2] = {
     {norm_linear_spec, "tokens=33"}, {mlp_spec, "tokens=97"},       {block_spec, "seq=70"},
     {language_model_spec, "seq=21"}, {small_ops_spec, "tokens=35"}, {broadcast_spec, "seq=17"},
-    {packed_spec, "seqs=2"},
+    {packed_spec, "seqs=2"},         {experts_spec, "seq=41"},
 };
 
 Test(agreement, whole_models_on_every_instruction_set) {
@@ -83,7 +97,7 @@ Test(agreement, whole_models_on_one_token_and_on_none) {
 /* In a chain, one last bit can flip an FP8 rounding. That must stay small beside the error of FP8 itself. */
 Test(agreement, whole_models_in_fp8) {
     for (int m = 0; m < COUNT_OF(models); m++)
-        for (int r = 1; r <= 3 && models[m][0] != broadcast_spec; r++) {
+        for (int r = 1; r < MAIN_RECIPES && models[m][0] != broadcast_spec; r++) {
             Run *run = run_open((Run){models[m][0], text_of("train %s", recipes[r]), models[m][1]});
             f8_tensors *plain = reference_step(run, "train none"), *expected = reference_step(run, run->options);
             run_step(run);
@@ -128,7 +142,7 @@ static f8_tensors *after_two_steps(Run settings) {
 
 Test(same_bits, with_and_without_fusion_at_any_thread_count_and_vector_width) {
     for (int m = 0; m < COUNT_OF(models); m++)
-        for (int r = 0; r <= 3; r++) {
+        for (int r = 0; r < MAIN_RECIPES; r++) {
             const char *options = text_of("train dtype=%s %s", r % 2 ? "bf16" : "f32", recipes[r]), *kernels;
             Run base = {models[m][0], options, models[m][1], .threads = 1}, other = base;
             f8_tensors *first = after_two_steps(base);
@@ -147,9 +161,10 @@ Test(same_bits, with_and_without_fusion_at_any_thread_count_and_vector_width) {
 }
 
 Test(same_bits, alone_and_in_a_batch) {
-    for (int fp8 = 0; fp8 < 2; fp8++)
+    for (const char *const *recipe = (const char *const[]){"none", "rowwise", "blockwise", "mxfp8", NULL}; *recipe;
+         recipe++)
         for (const int *seq = (const int[]){1, 2, 70, 0}; *seq; seq++) {
-            Run *run = run_open((Run){block_spec, fp8 ? "batch=9 rowwise" : "batch=9 none", text_of("seq=%d", *seq)});
+            Run *run = run_open((Run){block_spec, text_of("batch=9 %s", *recipe), text_of("seq=%d", *seq)});
             run_step(run);
             f8_tensor together = tensor_in(outputs_of(run), "y"), x = tensor_in(run->inputs, "x");
             size_t floats = (size_t)*seq * 60;

@@ -21,6 +21,12 @@ f8_compile_options options_of(const char *words) {
             options.no_fuse = true;
         else if (!strcmp(word, "no_fast_accum"))
             options.no_fast_accum = true;
+        else if (!strcmp(word, "no_use_gmm_fp8"))
+            options.no_use_gmm_fp8 = true;
+        else if (!strcmp(word, "zero_redundancy"))
+            options.zero_redundancy_weights = true;
+        else if (!strcmp(word, "floor"))
+            options.mx_rounding = word;
         else if (!strcmp(word, "most_recent"))
             options.amax_compute_algo = word;
         else if (strchr(word, ':'))

@@ -109,3 +109,27 @@ const char packed_spec[] = "const dtype = f32\n"
                            "  all = attention(q, k, v, heads = 4, offsets = offsets, causal = false, scale = 0.2)\n"
                            "  y = near + all + attention(q, v, k, heads = 4, causal = false, window = 70)\n"
                            "}\n";
+
+const char grouped_spec[] = "const dtype = f32\n"
+                            "const k = 77\n"
+                            "const n = 53\n"
+                            "dim tokens <= 200\n"
+                            "layer experts(x: dtype[tokens, k], counts: i32[4]) -> y {\n"
+                            "  param weight: dtype[4, n, k]\n"
+                            "  param bias: dtype[4, n]\n"
+                            "  y = grouped_linear(x, weight, counts, bias)\n"
+                            "}\n";
+
+const char experts_spec[] = "const dtype = f32\n"
+                            "const groups = 5\n"
+                            "dim batch <= 2\n"
+                            "dim seq <= 45\n"
+                            "layer moe(x: dtype[batch, seq, 40]) -> y {\n"
+                            "  param router: dtype[groups, 40]\n"
+                            "  param up: dtype[groups, 72, 40]\n"
+                            "  param down: dtype[groups, 40, 36]\n"
+                            "  weights, experts = route(linear(x, router, recipe = none), k = 3)\n"
+                            "  rows, counts = dispatch(x, experts, groups = groups)\n"
+                            "  h = swiglu(grouped_linear(rows, up, counts))\n"
+                            "  y = x + combine(grouped_linear(h, down, counts), experts, weights)\n"
+                            "}\n";

@@ -1,0 +1,25 @@
+/* The suite that every back end must pass. It is built twice: for the CPU, and for whichever CUDA driver the loader
+ * finds, simulated or real. */
+#ifndef FUSE8_TESTS_CONFORMANCE_H
+#define FUSE8_TESTS_CONFORMANCE_H
+
+#include "tests/support/support.h"
+
+/* One step, against the reference evaluator. */
+typedef struct Agreement {
+    const char *spec, *options, *dims;
+    double tolerance;
+} Agreement;
+
+extern const Agreement agreements[]; /* ends with a NULL spec */
+
+Run *open_on_back_end(const char *spec, const char *options, const char *dims);
+bool on_real_gpu(void);
+
+/* Real tensor cores keep 14 bits of an FP8 sum. The CPU and the simulator get no such allowance. */
+double with_fp8_sums(double tolerance);
+
+/* A fault in the data comes from the step on a CPU, and from the wait on a GPU. */
+void expect_fault(Run *run, const char *words);
+
+#endif

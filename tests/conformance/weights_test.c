@@ -1,0 +1,104 @@
+/* Weights that are kept only in FP8: those of a checkpoint, and those that an instance casts when they change. */
+#include "runtime/instance.h"
+#include "runtime/weight_casts.h"
+#include "tests/conformance/conformance.h"
+
+Test(conformance, zero_redundancy_keeps_no_wide_copy_and_changes_no_bit) {
+    for (const char *const *recipe = (const char *const[]){"delayed", "mxfp8-32x32", NULL}; *recipe; recipe++) {
+        const char *options = text_of("train dtype=bf16 %s", *recipe);
+        Run *plain = open_on_back_end(linear_spec, options, "tokens=37");
+        Run *lean = open_on_back_end(linear_spec, text_of("%s zero_redundancy", options), "tokens=37");
+        CHECK(f8_tensors_convert(lean->params, "weight", F8_F32, error));
+        for (int step = 0; step < 2; step++) {
+            for (Run *run = plain; run; run = run == plain ? lean : NULL) {
+                scale_values(run, "weight", 0.5);
+                run_step(run);
+                CHECK(f8_step(run->instance, F8_ACCUMULATE, error));
+                CHECK(f8_wait(run->instance, NULL, error));
+            }
+            expect_same_bits(outputs_of(plain), outputs_of(lean), "zero redundancy");
+        }
+        const Instance *instance = (const Instance *)lean->instance;
+        int index = plan_find_tensor(instance->plan, "weight");
+        cr_expect(!instance->resident->converted[index] && !instance->resident->params[index]);
+
+        run_step(lean);
+        f8_tensor before = tensor_in(outputs_of(lean), "y"), master = tensor_of(lean, "weight");
+        memset(master.data, 0xFF, (size_t)f8_tensor_count(&master) * sizeof(float));
+        run_step(lean);
+        cr_expect_arr_eq(tensor_of(lean, "y").data, before.data, (size_t)f8_tensor_count(&before) * 2);
+        run_close(plain);
+        run_close(lean);
+    }
+}
+
+static void store_in_fp8(Run *run, WeightCast cast) {
+    Tensors *params = (Tensors *)run->params;
+    Tensor wide = *tensors_find(params, "weight"), codes = wide, scales = weight_scale_type(&wide, &cast);
+    Diag *diag = kept(sizeof *diag);
+    codes.dtype = DTYPE_E4M3;
+    codes.data = kept((size_t)tensor_bytes(&codes));
+    scales.data = kept((size_t)tensor_bytes(&scales));
+    cr_assert(weight_quantize(&wide, &cast, codes.data, &scales, diag) == OK &&
+              tensors_put(params, "weight", &codes, NULL, diag) == OK &&
+              tensors_put(params, "weight_scale", &scales, NULL, diag) == OK);
+}
+
+/* Gives the run a plan for its params as they now are, with no recipe asked for. */
+static void follow_checkpoint(Run *run, const char *sizes) {
+    f8_instance_destroy(run->instance);
+    f8_plan_destroy(run->plan);
+    f8_weights_changed(run->weights);
+    f8_compile_options options = options_of(text_of("%s " BACK_END, sizes));
+    options.weights = run->params;
+    CHECK(f8_compile_text(run->spec, "test.f8", &options, &run->plan, error));
+    CHECK(f8_instance_create(run->plan, run->weights, NULL, &run->instance, error));
+    for (size_t i = 0; i < f8_tensors_count(run->inputs); i++)
+        run_bind(run, f8_tensors_name(run->inputs, i));
+    const Plan *plan = (const Plan *)run->plan;
+    cr_assert(dtype_is_fp8(plan->tensors.items[plan_find_tensor(plan, "weight")].dtype));
+    run_step(run);
+}
+
+Test(conformance, a_checkpoints_codes_give_what_casting_the_wide_weight_gives) {
+    const struct {
+        const char *spec, *recipe, *dims;
+        WeightCast cast;
+    } cases[] = {
+        {linear_spec, "tensorwise", "tokens=9", {.rule = SCALE_EXACT}},
+        {linear_spec, "rowwise", "tokens=2", {.block = {1, 0}, .stored = {1, 0}}},
+        {linear_spec, "blockwise", "tokens=9", {.block = {128, 128}, .stored = {128, 128}, .rule = SCALE_POWER_OF_TWO}},
+        {linear_spec, "mxfp8", "tokens=9", {.block = {1, 32}, .stored = {1, 32}, .rule = SCALE_MX_UP}},
+        {grouped_spec,
+         "blockwise",
+         "tokens=9",
+         {.block = {128, 128}, .stored = {128, 128}, .rule = SCALE_POWER_OF_TWO}},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        const char *sizes = "k=201 n=131";
+        Run *run = open_on_back_end(cases[i].spec, text_of("%s %s", cases[i].recipe, sizes), cases[i].dims);
+        f8_tensor want = tensor_in(reference_step(run, run->options), "y");
+        store_in_fp8(run, cases[i].cast);
+        follow_checkpoint(run, sizes);
+        cr_expect_lt(relative_distance(values_named(run, "y"), want.data, want.shape[0]), with_fp8_sums(2e-5), "%s",
+                     cases[i].recipe);
+        run_close(run);
+    }
+}
+
+Test(conformance, a_static_input_scale_clips_and_an_unscaled_weight_has_scale_one) {
+    Run *run = open_on_back_end("layer f(x: f32[1, 2]) -> y {\n  param weight: f32[2, 2]\n  y = linear(x, weight)\n}",
+                                "none", NULL);
+    set_values(run, "x", (double[]){448, 28});
+    uint8_t codes[] = {0x3C, 0, 0x40, 0xBC}; /* 1, 0, 2 and -1 */
+    CHECK(f8_tensors_put(run->params, "weight", &(f8_tensor){codes, F8_E5M2, 2, {2, 2}}, error));
+    follow_checkpoint(run, "");
+    cr_expect_arr_eq(tensor_of(run, "y").data, ((float[]){448, 868}), 2 * sizeof(float));
+
+    float weight_scale = 3, input_scale = 0.25F;
+    CHECK(f8_tensors_put(run->params, "weight_scale", &(f8_tensor){&weight_scale, F8_F32}, error));
+    CHECK(f8_tensors_put(run->params, "weight.input_scale", &(f8_tensor){&input_scale, F8_F32}, error));
+    follow_checkpoint(run, "");
+    cr_expect_arr_eq(tensor_of(run, "y").data, ((float[]){3 * 112, 3 * (224 - 28)}), 2 * sizeof(float));
+    run_close(run);
+}
