@@ -120,11 +120,13 @@ static Val gemm_scale(Body *b, const Node *node, int index) {
 
 /* The scales of blocks are already in the sums. */
 LOWERING(matmul) {
-    Val y = body_emit(b, (Primitive){.op = TILE_PRODUCT, .width = node->columns});
+    Val scales[2] = {0};
     for (int turn = 0; turn < 2; turn++) {
         int scale = MATMUL_A_SCALE + scaled_side(node->attrs.gemm, turn);
         if (node->operands[scale] && !node_has_blocks(node_at(b->g, node->operands[scale])))
-            y = mul(b, y, gemm_scale(b, node, scale));
+            scales[turn] = gemm_scale(b, node, scale);
     }
+    Val y = body_emit(b, (Primitive){.op = TILE_PRODUCT, .operands = {scales[0]}, .width = node->columns});
+    y = scales[1] ? mul(b, y, scales[1]) : y;
     return (Unrounded){node->operands[MATMUL_BIAS] ? add(b, y, load_for_gemm(b, node, MATMUL_BIAS, node->columns)) : y};
 }

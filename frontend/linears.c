@@ -1,7 +1,10 @@
 /* The linears, plain and grouped, and the ops that route tokens to the groups. */
 #include "frontend/call.h"
 
-enum { MAX_CHOICES = 32 }; /* a token's experts are unrolled in its kernels */
+enum {
+    MAX_CHOICES = 32, /* a token's experts are unrolled in its kernels */
+    MAX_GROUPED_SIZE = 1 << 30,
+};
 
 /* FP8 state is named after the weight. A weight that is computed is traced back to the tensor that it comes from. */
 static const char *site_name(const Call *c, Ref weight) {
@@ -67,8 +70,9 @@ Value call_grouped_linear(Call *c) {
                       MAX_GROUPS);
     if (given_counts.dtype != DTYPE_I32 || !shape_equal(&given_counts.shape, &(Shape){1, {weight.shape.axes[0]}}))
         return REFUSE("the weight is %s, so counts must be i32[%d], but it is %s", TYPE(w), (int)groups, TYPE(counts));
-    if (extent_bound(sizes, input.rows) > INT32_MAX)
-        return REFUSE("%s has more rows than an i32 can count", TYPE(x));
+    if (max64(extent_bound(sizes, input.rows), extent_bound(sizes, weight.rows)) > MAX_GROUPED_SIZE ||
+        extent_bound(sizes, input.columns) > MAX_GROUPED_SIZE)
+        return REFUSE("%s by %s is past the limit of 2^30 rows or columns", TYPE(x), TYPE(w));
     attrs.groups = (int32_t)groups;
     Ref offsets = graph_add(c->g, (Node){OP_OFFSETS, DTYPE_I32, {counts}, .attrs.size = input.rows});
     return multiply(c, x, w, bias, offsets, attrs);

@@ -53,7 +53,7 @@ typedef enum TileOp {
     TILE_LOAD_SCALES,   /* for each element, the scale of its block. Only on a GPU */
     TILE_OFFSETS,       /* the running sums of the counts in `buffer`, which must come to `count` */
     TILE_GATHER,        /* row a / `inner` of `buffer`, which has `count` rows */
-    TILE_PRODUCT,       /* the GEMM's raw sums */
+    TILE_PRODUCT,       /* the GEMM's sums, times a if that is given */
     TILE_INPUT_SCALE,   /* the scale that the GEMM's own prologue gave the row. Only on a GPU */
 
     TILE_ROW_SUM, /* of a, or of a * b */

@@ -3,7 +3,14 @@
 #include "codegen/cuda/values.h"
 #include "ir/shapes.h"
 
-enum { GEMM_THREADS = 256, FEW_ROWS_LINES = 32, GROUPED_ROWS = 64, GROUPED_COLUMNS = 128, PAIR_LANE = 2 };
+enum {
+    GEMM_THREADS = 256,
+    FEW_ROWS_LINES = 32,
+    GROUPED_ROWS = 64,
+
+    PAIR_LANE = 2,
+    PACKET_BYTES = 16
+};
 
 static const Closings no_closings;
 
@@ -70,6 +77,11 @@ static void write_operands(Writer *w, const Node *matmul, const PlanGemm *gemm) 
     write_getter(w, "b", buffer_text(w, gemm->b).text);
     write_scales(w, "a_scales", operand_of(g, matmul, MATMUL_A_SCALE), gemm->a_scale);
     write_scales(w, "b_scales", operand_of(g, matmul, MATMUL_B_SCALE), gemm->b_scale);
+    for (int side = MATMUL_A; side <= MATMUL_B; side++) {
+        const Node *operand = node_at(g, matmul->operands[side]);
+        source_line(w->source, "static constexpr bool %c_IS_ALIGNED = %d;", 'A' + side,
+                    extent_is_multiple(w, operand->columns, PACKET_BYTES / dtype_size(operand->dtype)));
+    }
     if (matmul->attrs.few_rows) {
         const Attrs *cast = &operand_of(g, matmul, MATMUL_A)->attrs;
         write_getter(w, "b_pitch", pitch_text(w, shape.k, w->body->buffers->plan->buffers.items[gemm->b].padded).text);
@@ -87,10 +99,16 @@ static void write_operands(Writer *w, const Node *matmul, const PlanGemm *gemm) 
     }
 }
 
-static PlanGrid choose_grid(PlanBuilder *plan, const Node *matmul) {
+/* Scales of blocks, beside FP8 that is widened on its way to the tensor cores, leave registers for only half the sums.
+ */
+static int grouped_columns(const Target *target, const PlanGemm *gemm) {
+    return gemm->a_blocking.block.depth && !target->has_fp8_mma ? 64 : 128;
+}
+
+static PlanGrid choose_grid(PlanBuilder *plan, const Node *matmul, int tile_columns) {
     if (matmul->attrs.few_rows)
         return (PlanGrid){builder_extent(plan, matmul->columns), EXTENT_ZERO, FEW_ROWS_LINES, 1};
-    int64_t tiles = max64(ceil_div(extent_bound(plan->sizes, matmul->columns), GROUPED_COLUMNS), 1);
+    int64_t tiles = max64(ceil_div(extent_bound(plan->sizes, matmul->columns), tile_columns), 1);
     return (PlanGrid){builder_extent(plan, matmul->rows),
                       builder_extent(plan, extent_of(plan->sizes, matmul->attrs.groups)), GROUPED_ROWS, (int32_t)tiles};
 }
@@ -102,6 +120,9 @@ PlanLaunch cuda_emit_gemm(Body *body, const Indices *nodes, Ref core, const Plan
     Source source = {plan->arena};
     source_line(&source, "constexpr Type A_TYPE = %s, B_TYPE = %s;", cuda_type(kernel->gemm.a_type).text,
                 cuda_type(kernel->gemm.b_type).text);
+    int tile_columns = grouped_columns(body->buffers->target, &kernel->gemm);
+    if (!few_rows)
+        source_line(&source, "constexpr int TILE_COLUMNS = %d;", tile_columns);
     const char *skeleton[] = {embedded_rows_cuh, embedded_blocks_cuh, embedded_gemm_cuh,
                               few_rows ? embedded_few_rows_cuh : embedded_grouped_cuh};
     for (int i = 0; i < COUNT_OF(skeleton); i++) {
@@ -116,7 +137,7 @@ PlanLaunch cuda_emit_gemm(Body *body, const Indices *nodes, Ref core, const Plan
     Writer w = writer_create(body, &no_closings);
     w.source = &source;
     w.arguments = prologue.arguments;
-    PlanGrid grid = choose_grid(plan, matmul);
+    PlanGrid grid = choose_grid(plan, matmul, tile_columns);
     source_line(&source, "\nstruct Gemm {");
     if (!few_rows)
         source_line(&source, "static constexpr int GROUPS = %d, TILES = %d;", matmul->attrs.groups, grid.band_blocks);

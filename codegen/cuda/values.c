@@ -33,7 +33,7 @@ static const Polynomial *polynomial_of(const Writer *w, Extent size) {
     return &w->body->g->sizes->extents.items[size];
 }
 
-static bool is_multiple(const Writer *w, Extent size, int64_t unit) {
+bool extent_is_multiple(const Writer *w, Extent size, int64_t unit) {
     for (int i = 0; i < MAX_TERMS; i++)
         if (polynomial_of(w, size)->terms[i].coefficient % unit)
             return false;
@@ -41,7 +41,7 @@ static bool is_multiple(const Writer *w, Extent size, int64_t unit) {
 }
 
 bool extent_is_aligned(const Writer *w, Extent size) {
-    return is_multiple(w, size, WIDE_LANE);
+    return extent_is_multiple(w, size, WIDE_LANE);
 }
 
 static const Closing *find_closing(const Writer *w, const Primitive *p) {
@@ -60,8 +60,8 @@ static bool can_align(const Writer *w, const Primitive *p) {
         bool is_spread = primitive_at(w, p->operands[i])->width == EXTENT_ONE && p->op != TILE_CONCAT;
         aligned &= is_spread || w->is_aligned[p->operands[i]];
     }
-    return aligned &&
-           (p->op != TILE_ROTATE || is_multiple(w, primitive_at(w, p->operands[1])->width, (int64_t)2 * WIDE_LANE));
+    return aligned && (p->op != TILE_ROTATE ||
+                       extent_is_multiple(w, primitive_at(w, p->operands[1])->width, (int64_t)2 * WIDE_LANE));
 }
 
 Writer writer_create(const Body *body, const Closings *closings) {
@@ -195,7 +195,8 @@ static const char *expression_of(Writer *w, const Primitive *p, const char *colu
     case TILE_OFFSETS:
         return TEXT("group_offset(f, %s, %d, %s, %s, %d)", buffer_text(w, p->buffer).text,
                     (int)extent_bound(w->body->g->sizes, p->width) - 1, size_text(w, p->count).text, column, p->line);
-    case TILE_PRODUCT: return "product";
+    case TILE_PRODUCT:
+        return p->operands[0] ? TEXT("mul(product, %s)", write_value(w, p->operands[0], column, count)) : "product";
     case TILE_INPUT_SCALE: return "input_scale";
     case TILE_SLICE: return write_value(w, p->operands[0], shifted(w, column, p->start), count);
     case TILE_ROPE_TABLE:

@@ -28,6 +28,7 @@ typedef struct Writer {
 
 Writer writer_create(const Body *body, const Closings *closings);
 const Primitive *primitive_at(const Writer *w, Val val);
+bool extent_is_multiple(const Writer *w, Extent size, int64_t unit);
 bool extent_is_aligned(const Writer *w, Extent size);
 
 Phrase buffer_text(Writer *w, int32_t buffer);

@@ -101,6 +101,15 @@ static void run_load(const Tile *t, const TileInstr *instr, const View *out) {
     }
 }
 
+static void take_product(const Tile *t, const View *out, const View *scale) {
+    Lanes in[TILE_OPERANDS] = {{(float *)t->patch->sums + (t->row - t->patch->row) * GEMM_SUM_PITCH, GEMM_SUM_PITCH},
+                               {scale->data, scale->stride, scale->narrow}};
+    if (!out->narrow)
+        t->simd->map(scale->data ? TILE_MUL : TILE_COPY, (Lanes){out->data, out->stride}, in, out->rows, out->columns);
+    for (int64_t r = 0; r < out->rows && out->narrow; r++)
+        *row_of(out, r) = in[0].data[r * GEMM_SUM_PITCH] * (scale->data ? *row_of(scale, r) : 1);
+}
+
 static void gather_row(const Tile *t, const TileInstr *instr, float *out, int64_t id) {
     int64_t width = extent(t, instr->pitch), entries = extent(t, instr->count);
     if (id >= 0 && id < entries)
@@ -158,9 +167,6 @@ static void run_row(const Tile *t, const TileInstr *instr, const View *result, c
         break;
     case TILE_OFFSETS: sum_counts(t, instr, out, result->columns - 1); break;
     case TILE_GATHER: gather_row(t, instr, out, integer_at(&in[0], r) / extent(t, instr->inner)); break;
-    case TILE_PRODUCT:
-        copy_floats(out, t->patch->sums + (t->row - t->patch->row + r) * GEMM_SUM_PITCH, result->columns);
-        break;
     case TILE_ROW_SUM: *out = t->simd->sum(a, b, in[0].columns); break;
     case TILE_ROW_MAX: *out = t->simd->max(a, in[0].columns); break;
     case TILE_ROW_AMAX: *out = t->simd->amax(a, in[0].columns); break;
@@ -196,9 +202,21 @@ static void write_rows(const Tile *t, char *to, int64_t pitch, DType dtype, cons
         atomic_store_explicit(&t->frame->met_nonfinite, true, memory_order_relaxed);
 }
 
+/* Nothing in the step reads a gradient again, so a large one is written without first fetching what it replaces. */
+static bool is_too_large_to_cache(const Tile *t, const TileInstr *instr) {
+    enum { CACHED_BYTES = 4 << 20 };
+    return instr->op == TILE_STORE_GRADIENT && !t->frame->call->accumulate &&
+           t->frame->plan->buffers.items[instr->buffer].bytes > CACHED_BYTES;
+}
+
 static void run_store(const Tile *t, const TileInstr *instr, const View *in) {
     int64_t pitch = extent(t, instr->pitch);
     char *to = element_address(t, instr->buffer, t->row * pitch + in->first_column);
+    if (is_too_large_to_cache(t, instr)) {
+        for (int64_t r = 0; r < t->rows; r++)
+            t->simd->stream((float *)to + r * pitch, row_of(in, r), in->columns);
+        return;
+    }
     prefetch_rows_ahead(t, instr, in);
     if (instr->op == TILE_STORE_GRADIENT && t->frame->call->accumulate)
         for (int64_t r = 0; r < t->rows; r++)
@@ -278,6 +296,7 @@ static void run_instr(const Tile *t, const TileInstr *instr) {
     switch (instr->op) {
     case TILE_LOAD:
     case TILE_LOAD_REPEATED: run_load(t, instr, &out); break;
+    case TILE_PRODUCT: take_product(t, &out, in); break;
     case TILE_ROPE_TABLE: run_rope_table(instr, &out, in); break;
     case TILE_STORE:
     case TILE_STORE_GRADIENT: run_store(t, instr, in); break;
@@ -339,4 +358,5 @@ void program_run(const Job *job, const TileProgram *program, Patch patch, float 
             else if (instr->op == TILE_CAST_BLOCKS && cast_waits(&instr->cast))
                 cast_waiting_rows(&t, instr, end);
     }
+    t.simd->end_streams();
 }

@@ -90,6 +90,9 @@ typedef struct SimdKernels {
     /* For the rules that give powers of two. Works on whole vectors, and `amaxes` may be `decode`. */
     void (*block_scales)(float *encode, float *decode, const float *amaxes, int64_t count, ScaleRule rule,
                          float target);
+    /* Copies past the caches, where it can. Other threads see that only after `end_streams`. */
+    void (*stream)(float *out, const float *in, int64_t count);
+    void (*end_streams)(void);
     /* Pitches count elements of `size` bytes. */
     void (*transpose)(void *out, int64_t out_pitch, const void *in, int64_t in_pitch, int64_t rows, int64_t columns,
                       int size);

@@ -106,7 +106,8 @@ Test(compile, hot_kernels_load_wide_and_never_spill) {
 
 Test(compile, hot_kernels_of_decoding_and_experts_load_wide_and_never_spill) {
     expect_wide_and_unspilled(llama_block, "-D batch=1 -D seq=8", "*rmsnorm*linear*.cu *swiglu*linear*.cu", 3);
-    expect_wide_and_unspilled(mixtral_layer, "--mode train --fp8-recipe blockwise", "*quantize*.cu *_linear.cu", 5);
+    expect_wide_and_unspilled(mixtral_layer, "--mode train --fp8-recipe blockwise",
+                              "*quantize*.cu $(grep -l 'multiply_groups<' *)", 5);
 }
 
 Test(compile, every_kernel_of_the_conformance_suite_compiles_for_every_chip) {

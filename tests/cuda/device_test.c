@@ -194,13 +194,13 @@ Test(device, a_step_is_one_launch_and_sizes_share_a_bounded_set_of_graphs) {
 
     long others = count_on_simulator("live_graphs");
     for (int moves = 0; moves < CACHED_GRAPHS + 5; moves++) {
-        caller->x.shape[0] = 2;
+        caller->x.shape[0] = 9;
         caller->y = on_device(caller, tensor_of(caller->run, "x"));
         CHECK(f8_instance_bind(instance, "x", &caller->x, error));
         CHECK(f8_instance_bind(instance, "y", &caller->y, error));
         CHECK(f8_step(instance, 0, error));
     }
-    expect_rows(caller, 2);
+    expect_rows(caller, 9);
     cr_expect_leq(count_on_simulator("live_graphs") - others, CACHED_GRAPHS);
 }
 

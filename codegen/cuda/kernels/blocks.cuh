@@ -37,6 +37,10 @@ template <Type T, int BLOCK_DEPTH, ScaleLayout LAYOUT> struct ScaleTable {
         const Index run = step * (DEPTH / 32);
         return 512 * (line / 128 * (length / 128) + run / 4) + line % 32 * 16 + line % 128 / 32 * 4 + run % 4;
     }
+    DEVICE void skip(Index line, Index step) {
+        static_assert(LAYOUT == SCALES_BY_LINE, "only there is a part of a table a table");
+        data += index(line, step) * SIZE_OF<T>;
+    }
     DEVICE float at(Index line, Index step) const {
         return load<T, 1>(data, index(line, step)).at[0];
     }

@@ -49,7 +49,8 @@ DEVICE void multiply_chunk(Frame f, float (&sums)[4], const Input &input, Index 
 #pragma unroll
     for (int i = 0; i < 2 * STEPS; i++) {
         const Index own = line + i % 2 * 8, k = column + i / 2 * STEP;
-        weights[i / 2][i % 2] = read_run<B_TYPE, 8>(Gemm::b(f), own * Gemm::b_pitch(f) + k, own < n ? depth - k : 0);
+        weights[i / 2][i % 2] =
+            read_run<B_TYPE, 8, Gemm::B_IS_ALIGNED>(Gemm::b(f), own * Gemm::b_pitch(f) + k, own < n ? depth - k : 0);
     }
 #pragma unroll
     for (int step = 0; step < STEPS; step += SPAN) {

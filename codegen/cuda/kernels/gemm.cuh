@@ -19,14 +19,16 @@ template <Type TO, Type FROM, int N> DEVICE Packet<N * SIZE_OF<TO>> convert(cons
         return pack<TO>(unpack<FROM, N>(packet));
 }
 
-// N elements, of which those from `count` on are zeros and are not read.
-template <Type T, int N> DEVICE Packet<N * SIZE_OF<T>> read_run(const char *buffer, Index index, Index count) {
+// N elements, of which those from `count` on are zeros and are not read. WHOLE runs are aligned, and all there or all
+// not.
+template <Type T, int N, bool WHOLE>
+DEVICE Packet<N * SIZE_OF<T>> read_run(const char *buffer, Index index, Index count) {
     constexpr int SIZE = SIZE_OF<T>;
     const char *from = buffer + index * SIZE;
     Packet<N *SIZE> packet = {};
-    if (count >= N && (unsigned long long)from % (N * SIZE) == 0) {
+    if (WHOLE ? count > 0 : count >= N && (unsigned long long)from % (N * SIZE) == 0) {
         packet.read(from);
-    } else if (count > 0) {
+    } else if (!WHOLE && count > 0) {
 #pragma unroll
         for (int i = 0; i < N; i++) {
             Packet<SIZE> element = {};

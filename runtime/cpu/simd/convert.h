@@ -8,6 +8,8 @@ typedef int8_t PairOfBytes __attribute__((vector_size(PAIR)));
 typedef uint16_t PairOfWords __attribute__((vector_size(2 * PAIR)));
 typedef uint16_t Words __attribute__((vector_size(2 * LANES)));
 
+enum { PREFETCHED_BYTES = 8192 };
+
 typedef struct Pair {
     F32 half[2];
 } Pair;
@@ -118,20 +120,33 @@ INLINE I32 to_hif8(F32 x) {
     return pick_int(is_nan(x), splat_int(0x80), code & (magnitude_bits(x) >= (I32)splat(0x1p-23F)));
 }
 
-/* To BF16, which holds every value. Shifted so that its fraction lies where BF16's does, a code has its prefix and its
- * exponent's field above that. */
+/* table[index], for indices below 16. The first entry must be 0, for the high bytes look it up too. */
+INLINE PairOfWords look_up(const uint8_t table[16], PairOfWords indices) {
+#if defined(SIMD_X86) && LANES == 16
+    return (PairOfWords)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)),
+                                            (X86Int)indices);
+#elif defined(SIMD_X86)
+    return (PairOfWords)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)),
+                                            (X86Int)indices);
+#else
+    for (int i = 0; i < PAIR; i++)
+        indices[i] = table[indices[i]];
+    return indices;
+#endif
+}
+
+/* To BF16, which holds every value. A code's upper bits give a run of eight values: its lowest exponent, how far apart
+ * BF16 has them, and which of the lower bits count an exponent that falls. The tables are relative to the first run. */
 INLINE PairOfWords from_hif8(PairOfWords codes) {
-    typedef int16_t Signed __attribute__((vector_size(2 * PAIR)));
-    Signed size = (Signed)codes & 0x7F, two_bits = size > 0x3F, one_bit = size > 0x5F, is_denormal = size < 8;
-    Signed shifted = size << 4;
-    shifted += shifted & two_bits;
-    shifted += shifted & one_bit;
-    Signed lead = ((size > 0x0F) & 0x80) + ((size > 0x1F) & 0x80) + (two_bits & 0x100) + (one_bit & 0x200);
-    Signed field = shifted & (lead + lead - 1) & (size > 0x0F) & ~0x7F, is_negative = (field & lead) != 0;
-    Signed normal = (127 << 7) + (((field | lead) ^ is_negative) - is_negative) + (shifted & 0x7F);
-    Signed bits = (normal & ~is_denormal) | (((size + 104) << 7) & is_denormal & (size != 0));
-    bits ^= (size == 0x6F) & (0x4740 ^ 0x7F80);
-    return (PairOfWords)(bits | ((Signed)codes & INT16_MIN) | (((Signed)codes == -128) & 0x7FC0));
+    static const uint8_t exponents[16] = {0, 23, 24, 22, 25, 26, 21, 20, 27, 29, 18, 16, 31, 35, 12, 8};
+    static const uint8_t narrowing[16] = {0, 112, 112, 112, 112, 112, 112, 112, 96, 96, 96, 96, 64, 64, 64, 64};
+    static const uint8_t falling[16] = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 0, 0, 6, 6};
+    PairOfWords size = codes & 0x7F, run = size >> 3, sign = codes & 0x8000;
+    PairOfWords bits = ((look_up(exponents, run) + 104) << 7) +
+                       ((codes & 7) ^ look_up(falling, run)) * (128 - look_up(narrowing, run));
+    PairOfWords is_zero = (PairOfWords)(size == 0);
+    bits ^= (PairOfWords)(size == 0x6F) & (0x4740 ^ 0x7F80);
+    return ((bits | sign) & ~is_zero) | ((sign - (sign >> 9)) & is_zero); /* the code of -0 is NaN */
 }
 
 INLINE I32 to_fp8(F32 x, DType dtype) {
@@ -231,8 +246,11 @@ INLINE void store_partial_pair(void *to, Pair pair, DType dtype, int64_t count) 
 
 INLINE void convert(char *out, DType to, const char *in, DType from, int64_t count) {
     int64_t i = 0;
-    for (; i + PAIR <= count; i += PAIR)
+    for (; i + PAIR <= count; i += PAIR) {
+        if (element_size(from) == 2) /* a tile program reads in bursts, between which the hardware's prefetcher stops */
+            __builtin_prefetch(in + i * 2 + PREFETCHED_BYTES, 0, 2);
         store_pair(out + i * element_size(to), load_pair(in + i * element_size(from), from), to);
+    }
     if (i < count)
         store_partial_pair(out + i * element_size(to), load_partial_pair(in + i * element_size(from), from, count - i),
                            to, count - i);

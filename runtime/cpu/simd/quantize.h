@@ -26,6 +26,7 @@ INLINE bool quantize_as(char *out, const float *x, const float *scales, int64_t 
             scales++;
             next += span;
         }
+        __builtin_prefetch(out + i + PREFETCHED_BYTES / 2, 1, 2);
         Pair values = load_floats(x + i, count - i);
         largest = larger_magnitudes(largest, values);
         if (count - i >= PAIR)

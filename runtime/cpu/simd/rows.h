@@ -152,6 +152,22 @@ static void add_into(float *sums, const float *x, int64_t count) {
         store_first(sums + i, load_first(sums + i, count - i, 0) + load_first(x + i, count - i, 0), count - i);
 }
 
+static void stream(float *out, const float *in, int64_t count) {
+    int64_t i = 0;
+#ifdef SIMD_X86
+    for (; (uintptr_t)out % sizeof(F32) == 0 && i + LANES <= count; i += LANES)
+        X86(stream_ps)(out + i, load(in + i));
+#endif
+    if (i < count)
+        memcpy(out + i, in + i, (size_t)(count - i) * sizeof *out);
+}
+
+static void end_streams(void) {
+#ifdef SIMD_X86
+    _mm_sfence();
+#endif
+}
+
 static void amax_into(float *amaxes, const float *x, int64_t count) {
     for (int64_t i = 0; i < count; i += LANES) {
         I32 top =

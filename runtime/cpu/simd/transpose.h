@@ -4,7 +4,7 @@
 
 #include "runtime/cpu/simd/vector.h"
 
-enum { LINE_BYTES = 16 };
+enum { LINE_BYTES = 16, PAGE_BYTES = 4096 };
 
 typedef uint8_t Line __attribute__((vector_size(LINE_BYTES)));
 typedef uint16_t LineOfWords __attribute__((vector_size(LINE_BYTES)));
@@ -53,10 +53,15 @@ INLINE void transpose_square(char *out, int64_t out_pitch, const char *in, int64
 INLINE void transpose_as(char *out, int64_t out_pitch, const char *in, int64_t in_pitch, int64_t rows, int64_t columns,
                          int size) {
     const int64_t side = LINE_BYTES / size, whole_rows = rows - rows % side, whole_columns = columns - columns % side;
-    for (int64_t c = 0; c < whole_columns; c += side)
+    for (int64_t c = 0; c < whole_columns; c += side) {
+        /* Each row of the result is on another page, where no hardware prefetcher looks. */
+        for (int64_t ahead = c + 2 * side; ahead < min64(c + 3 * side, columns) && out_pitch * size > PAGE_BYTES / 8;
+             ahead++)
+            __builtin_prefetch(out + ahead * out_pitch * size, 1);
         for (int64_t r = 0; r < whole_rows; r += side)
             transpose_square(out + (c * out_pitch + r) * size, out_pitch * size, in + (r * in_pitch + c) * size,
                              in_pitch * size, size);
+    }
     for (int64_t r = 0; r < rows; r++)
         for (int64_t c = r < whole_rows ? whole_columns : 0; c < columns; c++)
             memcpy(out + (c * out_pitch + r) * size, in + (r * in_pitch + c) * size, (size_t)size);
