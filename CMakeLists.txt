@@ -51,7 +51,8 @@ else()
   add_simd_kernels(lanes16 16)
 endif()
 
-file(GLOB runtime_sources CONFIGURE_DEPENDS base/*.c runtime/*.c runtime/cpu/*.c runtime/cuda/*.c)
+file(GLOB runtime_sources CONFIGURE_DEPENDS base/*.c runtime/*.c runtime/cpu/*.c runtime/cuda/*.c
+  runtime/comm/*.c)
 add_library(runtime_objects OBJECT ${runtime_sources} api/boundary.c api/instance.c api/plan.c api/targets.c
   api/tensors.c)
 target_link_libraries(runtime_objects PRIVATE fuse8_dependencies)

@@ -95,7 +95,7 @@ f8_status f8_forward(f8_instance *instance, f8_tape *tape, f8_error *error) {
 }
 
 static StepFlags step_flags(uint32_t flags) {
-    return (StepFlags){flags & F8_ACCUMULATE, flags & F8_SAME_INPUTS};
+    return (StepFlags){flags & F8_ACCUMULATE, .same_inputs = flags & F8_SAME_INPUTS};
 }
 
 #define WITH_KNOWN_FLAGS(flags, work)                                          \

@@ -61,6 +61,8 @@ Status options_check(const f8_compile_options *options, PassContext *cx, Diag *d
                         .fuse = !options->no_fuse,
                         .strict = options->strict,
                         .mx_rule = mx_floor ? SCALE_MX_FLOOR : SCALE_MX_UP,
+                        .tp = 1,
+                        .dp = 1,
                         .fp8_experts = !options->no_use_gmm_fp8,
                         .zero_redundancy = options->zero_redundancy_weights,
                         .dump_after = options->dump_after,

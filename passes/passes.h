@@ -22,6 +22,10 @@ typedef struct PassContext {
     bool fp8_experts;     /* whether grouped linears follow the recipe */
     bool zero_redundancy; /* weights are cast only when they change, and kept only in FP8 */
 
+    int tp, dp; /* at least 1 */
+    bool sequence_parallel;
+    int overlap_chunks; /* 0 leaves it to the sizes */
+
     const StoredWeight *stored; /* the FP8 weights of the checkpoint that the plan is for */
     int stored_count;
     bool follows_checkpoint; /* no recipe was asked for, so each linear takes that of its stored weight */

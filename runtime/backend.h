@@ -2,23 +2,24 @@
 #ifndef FUSE8_RUNTIME_BACKEND_H
 #define FUSE8_RUNTIME_BACKEND_H
 
-#include "base/diag.h"
-#include "runtime/plan.h"
+#include "runtime/comm/link.h"
 
 typedef struct DeviceOptions {
-    int threads;             /* CPU: 0 means OpenMP's default */
-    const char *cpu_kernels; /* CPU: NULL means the best */
-    int ordinal;             /* CUDA: which GPU */
-    void *stream;            /* CUDA: the caller's */
+    int threads;                /* CPU: 0 means OpenMP's default */
+    const char *cpu_kernels;    /* CPU: NULL means the best */
+    int ordinal;                /* CUDA: which GPU */
+    void *stream;               /* CUDA: the caller's */
+    Communicator *communicator; /* for a plan of several ranks */
 } DeviceOptions;
 
 /* Some stages of one variant, on given buffers. Addresses are the device's. */
 typedef struct Call {
     int variant;
     Stage first, last;
-    bool accumulate; /* add to the gradients of params */
-    bool rehearse;   /* only get ready, so that the same call is quick later */
-    bool one_kernel; /* of those stages, only `kernel`, after the ones before it */
+    bool accumulate;      /* add to the gradients of params */
+    bool defer_reduction; /* more micro-batches are to come, so the data team keeps its gradients apart */
+    bool rehearse;        /* only get ready, so that the same call is quick later */
+    bool one_kernel;      /* of those stages, only `kernel`, after the ones before it */
     int kernel;
     const int64_t *dims, *extents;
     char *const *tensors;
@@ -45,11 +46,15 @@ typedef struct Backend {
 
     /* Whether every amax history is known to have an entry, without waiting. "No" is always safe. */
     bool (*histories_filled)(Device *, char *const *tensors);
+
+    /* Runs a collective on the device's memory outside any step, and waits for it up to the time limit. */
+    Status (*exchange)(Device *, const Collective *, Diag *);
 } Backend;
 
 struct Device {
     const Backend *backend;
     const Plan *plan;
+    Link *link;        /* NULL for a plan of one rank. The back end opens and closes it */
     bool known_filled; /* histories only ever fill, until the caller writes them */
     bool probing;      /* the back end has asked the device, and the answer still counts */
 };

@@ -46,6 +46,7 @@ struct Instance {
 
 typedef struct StepFlags {
     bool accumulate;
+    bool defer_reduction;
     bool same_inputs; /* staged inputs need no new copy */
 } StepFlags;
 

@@ -19,6 +19,19 @@ int plan_architecture(const Plan *plan) {
     return strncmp(target, "sm_", 3) != 0 ? 0 : (int)strtol(target + 3, NULL, 10);
 }
 
+int plan_team_size(const Plan *plan, Team team) {
+    int tp = (int)max64(strtol(plan_option(plan, "tp"), NULL, 10), 1),
+        dp = (int)max64(strtol(plan_option(plan, "dp"), NULL, 10), 1);
+    return team == TEAM_TENSOR ? tp : team == TEAM_DATA ? dp : tp * dp;
+}
+
+int plan_given_dims(const Plan *plan) {
+    int count = 0;
+    while (count < plan->dims.count && plan->dims.items[count].kind == DIM_GIVEN)
+        count++;
+    return count;
+}
+
 const PlanVariant *plan_find_variant(const Plan *plan, bool cold, bool few_rows) {
     for (const PlanVariant *variant = plan->variants.items; variant < plan->variants.items + plan->variants.count;
          variant++)

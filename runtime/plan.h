@@ -16,6 +16,9 @@ typedef int32_t Text; /* an offset into the plan's strings */
 typedef struct PlanDim {
     int64_t bound;
     Text name;
+    int32_t kind;         /* DimKind. Those that are given come first */
+    Extent tokens;        /* for a piece, and for a share, which follows its piece: what is dealt */
+    int32_t chunks, unit; /* the same: see piece_size */
     int32_t unused;
 } PlanDim;
 
@@ -30,7 +33,11 @@ typedef struct PlanTensor {
     Extent index_limit;
     int32_t frozen;
     int32_t transient; /* a param that only the prepare stage reads, and of which no copy is to be kept */
-    int32_t unused;
+
+    /* A param that the tensor team shares, and its gradient, have the shape of one rank's share. Whole, `split_axis` is
+     * a run of segments, and a share is the rank's even part of each. Their whole sizes are among the plan's arguments.
+     */
+    int32_t split_axis, first_segment, segment_count; /* the count is 0 for a tensor that every rank has whole */
     int32_t rank;
     Extent shape[MAX_RANK];
 } PlanTensor;
@@ -112,6 +119,23 @@ typedef struct PlanSort {
     Extent count;
 } PlanSort;
 
+/* Moves rows of `width` elements, or one such row for each `step` of them. With buffers listed, it instead sums each of
+ * those in place, unless more micro-batches are to come. */
+typedef struct PlanCollective {
+    int32_t kind, team;
+    int32_t from, to;   /* buffers */
+    Extent rows, width; /* for a gather or a scatter, of one rank's part */
+    int32_t step;
+    int32_t first_gradient, gradient_count; /* among the plan's arguments */
+} PlanCollective;
+
+/* A kernel that works on one chunk takes those of its rows from `index` * `rows` on, up to `rows` of them. */
+typedef struct PlanChunk {
+    int32_t index, count; /* the count is 0 for a kernel that works on all rows */
+    Extent rows;
+    Extent tokens, round; /* a chunk is empty, on every rank, if `index` * `round` is not below `tokens` */
+} PlanChunk;
+
 /* Machine code for one kernel: a CUBIN, and after it, at the next multiple of 8, the mark and then its source. */
 #define SOURCE_MARK "F8SOURCE"
 
@@ -140,6 +164,7 @@ typedef enum KernelKind {
     KERNEL_ATTENTION_GRAD,
     KERNEL_SCATTER,
     KERNEL_SORT,
+    KERNEL_COLLECTIVE,
 } KernelKind;
 
 typedef struct PlanKernel {
@@ -151,12 +176,14 @@ typedef struct PlanKernel {
     Text ops;                   /* the names of the ops inside, separated by spaces */
     int32_t line;
     int32_t first_transient, transient_count; /* the transient tensors that it reads, among the plan's arguments */
+    PlanChunk chunk;
     PlanLaunch launch;
     union {
         PlanGemm gemm; /* the largest first, so that {0} clears all */
         PlanAttention attention;
         PlanScatter scatter;
         PlanSort sort;
+        PlanCollective collective;
     };
 } PlanKernel;
 
@@ -175,7 +202,7 @@ typedef struct PlanVariant {
     int64_t bytes[SPACE_COUNT];
     int64_t first_amax[SPACE_COUNT], cleared[SPACE_COUNT]; /* those bytes are zeroed before prepare or forward */
     Guard guard;
-    int32_t unused;
+    int32_t can_fault;                    /* whether bad data can stop a step, which the ranks must then agree on */
     int32_t stage_start[STAGE_COUNT + 1]; /* kernels */
 } PlanVariant;
 
@@ -229,6 +256,8 @@ const char *plan_option(const Plan *plan, const char *key);
 bool plan_trains(const Plan *plan);
 int plan_architecture(const Plan *plan); /* 90 for sm_90; 0 for the CPU */
 
+int plan_team_size(const Plan *plan, Team team);
+int plan_given_dims(const Plan *plan);                                            /* how many */
 const PlanVariant *plan_find_variant(const Plan *plan, bool cold, bool few_rows); /* NULL if absent */
 int plan_find_tensor(const Plan *plan, const char *name);                         /* NONE if absent */
 int64_t plan_extent_bound(const Plan *plan, Extent extent);

@@ -159,7 +159,8 @@ static Status finish_backward(Instance *instance, Diag *diag) {
 }
 
 static Status run(Instance *instance, Tape *tape, Stage first, Stage last, StepFlags flags, Diag *diag) {
-    Call call = {first == STAGE_FORWARD ? choose_variant(instance) : tape->variant, first, last, flags.accumulate};
+    Call call = {first == STAGE_FORWARD ? choose_variant(instance) : tape->variant, first, last, flags.accumulate,
+                 flags.defer_reduction};
     TRY(refresh_weights(instance, diag));
     tape->variant = NONE;
     TRY(copy_in(instance, &call, flags.same_inputs, diag));
