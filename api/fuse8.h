@@ -44,7 +44,7 @@ typedef enum f8_status {
     F8_ERROR_ORDER,       /* a call came before another that it needs */
     F8_ERROR_UNSUPPORTED, /* valid, but not something that this release can do */
     F8_ERROR_MEMORY,
-    F8_ERROR_DEVICE,  /* the GPU is absent or of another kind, or a call to it failed */
+    F8_ERROR_DEVICE,  /* the GPU is absent or of another kind, a call to it failed, or the ranks have lost contact */
     F8_ERROR_INTERNAL /* a bug in fuse8 */
 } f8_status;
 
@@ -167,6 +167,11 @@ typedef struct f8_compile_options {
     /* The checkpoint that the plan is for; by default a folder's own. Only names, types and shapes are looked at, and
      * only during the call. Inference uses its FP8 weights as they are stored and, with no `recipe`, takes theirs. */
     const f8_tensors *weights;
+
+    /* The plan runs on tp * dp ranks: `tp` share each of `dp` replicas of the model. For both, 0 means 1. */
+    int32_t tp, dp;
+    int32_t sequence_parallel; /* true if not 0. Like the next, it does nothing unless tp is above 1 */
+    int32_t overlap_chunks;    /* from 1 to 16; 0 leaves it to the sizes */
 } f8_compile_options;
 
 #define F8_COMPILE_OPTIONS_INIT F8_SIZED(f8_compile_options)
@@ -216,6 +221,7 @@ typedef struct f8_plan_info {
     int64_t workspace_bytes; /* for each instance */
     int64_t saved_bytes;     /* for each tape */
     int64_t prepared_bytes;  /* of cast and packed weights */
+    int32_t tp, dp;          /* the figures above are one rank's */
 } f8_plan_info;
 
 #define F8_PLAN_INFO_INIT F8_SIZED(f8_plan_info)
@@ -240,6 +246,8 @@ typedef struct f8_tensor_info {
     bool optional;              /* the gradient of a result that has a default */
     bool varies[F8_MAX_RANK];   /* whether an axis depends on a dim */
     int64_t shape[F8_MAX_RANK]; /* at the dims' bounds */
+    int32_t is_share;           /* if not 0, `shape` is that of one rank's share of a param or of its gradient */
+    int32_t split_axis;         /* of a share: the whole is tp times as long there */
 } f8_tensor_info;
 
 #define F8_TENSOR_INFO_INIT F8_SIZED(f8_tensor_info)
@@ -254,7 +262,7 @@ F8_API f8_status f8_plan_explain(const f8_plan *plan, f8_explanation kind, char 
 
 /* Adds the plan's tensors of one role that the set lacks: for F8_PARAM their first values, and for F8_INPUT or
  * F8_RESULT_GRAD valid random data at the dims' bounds. It never adds a scale for an FP8 weight that the set
- * already has. If memory runs out, some may have been added. */
+ * already has. Params are whole, and the same at any tp. If memory runs out, some may have been added. */
 F8_API f8_status f8_tensors_fill(f8_tensors *tensors, const f8_plan *plan, f8_role role, uint64_t seed,
                                  f8_error *error);
 
@@ -272,6 +280,44 @@ F8_API void f8_weights_destroy(f8_weights *weights);
  * until f8_wait. */
 F8_API void f8_weights_changed(f8_weights *weights);
 
+/* ---- Communicators */
+
+/* The processes that run a plan of several ranks. Rank r has share r % tp of replica r / tp. A *collective* call is one
+ * that all ranks make, in the same order: for such a plan, f8_instance_create, f8_instance_prepare and the steps too.
+ * After F8_ERROR_DEVICE from one, all that is left is to destroy the handles and end the process. */
+typedef struct f8_communicator f8_communicator;
+
+#define F8_DEFAULT_TIMEOUT 600
+
+typedef struct f8_communicator_options {
+    size_t size;
+    void *mpi_comm;         /* the caller's MPI_Comm, of Open MPI; it is duplicated */
+    void *nccl_comm;        /* or the caller's ncclComm_t, which must outlive the communicator; only for GPU plans */
+    double timeout_seconds; /* how long a rank waits for the others; 0 means F8_DEFAULT_TIMEOUT */
+} f8_communicator_options;
+
+#define F8_COMMUNICATOR_OPTIONS_INIT F8_SIZED(f8_communicator_options)
+
+/* Collective. With neither of the caller's, it takes MPI's world, and if nobody has initialized MPI it does so, and
+ * finalizes it when destroyed. From MPI, the first instance on a GPU makes what NCCL needs. `options` may be NULL. */
+F8_API f8_status f8_communicator_create(const f8_communicator_options *options, f8_communicator **communicator,
+                                        f8_error *error);
+
+/* Collective, after its instances. Once the ranks have lost contact, it waits for none and leaves MPI as it is. */
+F8_API void f8_communicator_destroy(f8_communicator *communicator);
+
+typedef struct f8_communicator_info {
+    size_t size;
+    int32_t rank, rank_count;
+    int32_t local_rank; /* within this machine; for the caller's ncclComm_t, its GPU */
+    int32_t threads; /* an instance's by default: ranks that share cores divide them, unless OMP_NUM_THREADS is set */
+} f8_communicator_info;
+
+#define F8_COMMUNICATOR_INFO_INIT F8_SIZED(f8_communicator_info)
+
+F8_API f8_status f8_communicator_describe(const f8_communicator *communicator, f8_communicator_info *info,
+                                          f8_error *error);
+
 /* ---- Instances */
 
 /* A plan with its memory and FP8 state. */
@@ -283,6 +329,7 @@ typedef struct f8_instance_options {
     int64_t threads;         /* by default, as many as OpenMP would use */
     void *cuda_stream;       /* the CUstream that steps run on; by default the default stream */
     int64_t cuda_device;
+    f8_communicator *communicator; /* of tp * dp ranks, which all have the same plan; one rank needs none */
 } f8_instance_options;
 
 #define F8_INSTANCE_OPTIONS_INIT F8_SIZED(f8_instance_options)
@@ -303,6 +350,19 @@ typedef struct f8_gpu_info {
 
 /* Fails, saying why, past the last GPU or if there is no driver. */
 F8_API f8_status f8_gpu_describe(size_t index, f8_gpu_info *info, f8_error *error);
+
+/* One of the libraries that are opened only when a plan needs them. */
+typedef struct f8_library_info {
+    size_t size;
+    const char *name;
+    char version[64];  /* empty if it cannot be loaded */
+    char problem[512]; /* and then why not */
+} f8_library_info;
+
+#define F8_LIBRARY_INFO_INIT F8_SIZED(f8_library_info)
+
+/* Tries to load it. Fails only past the last. */
+F8_API f8_status f8_library_describe(size_t index, f8_library_info *info, f8_error *error);
 
 /* Checks the weights against the plan, and on the CPU allocates all that any step will need. `options` may be NULL. */
 F8_API f8_status f8_instance_create(const f8_plan *plan, f8_weights *weights, const f8_instance_options *options,
@@ -340,8 +400,9 @@ F8_API f8_status f8_tape_create(f8_instance *instance, f8_tape **tape, f8_error 
 F8_API void f8_tape_destroy(f8_tape *tape);
 
 typedef enum f8_step_flags {
-    F8_ACCUMULATE = 1, /* add to the gradients of params, in place of overwriting them */
-    F8_SAME_INPUTS = 2 /* what is bound in host memory is as in the last such call, so a GPU needs no new copy */
+    F8_ACCUMULATE = 1,     /* add to the gradients of params, in place of overwriting them */
+    F8_SAME_INPUTS = 2,    /* what is bound in host memory is as in the last such call, so a GPU needs no new copy */
+    F8_DEFER_REDUCTION = 4 /* more micro-batches follow, so the replicas do not yet sum the gradients of params */
 } f8_step_flags;
 
 /* The buffers of the inputs must stay unchanged until the tape's backward, though others may be bound meanwhile. */
@@ -361,6 +422,23 @@ typedef enum f8_events {
  * CPU a step has finished when its call returns. Code that waits before it reads results, and expects F8_ERROR_DATA
  * from either call, does not depend on that. */
 F8_API f8_status f8_wait(f8_instance *instance, uint32_t *events, f8_error *error);
+
+/* ---- Shares. The weights may hold a param that the plan splits either whole, in host memory, or as the rank's share.
+ * An instance copies its share out of a whole one, and again after each f8_weights_changed. */
+
+/* Replaces those that are whole by copies of one rank's shares, in the same type. An FP8 weight that the plan
+ * dequantizes becomes the plan's type. Params that the set lacks are passed over. */
+F8_API f8_status f8_tensors_shard(f8_tensors *tensors, const f8_plan *plan, int32_t rank, f8_error *error);
+
+/* Collective. Puts a copy of the whole of one of the plan's tensors in `into`, which is NULL on ranks that want none. A
+ * param or its gradient is put together from its shares. If dp is above 1, an input, a result or a gradient of either
+ * gains a leading axis with those of all replicas, which must have one shape. `own` is NULL for the tensor of the
+ * weights or the instance, or else stands in for it with any type, as an optimizer's moment would. */
+F8_API f8_status f8_instance_gather(f8_instance *instance, const char *name, const f8_tensor *own, f8_tensors *into,
+                                    f8_error *error);
+
+/* Collective. Waits for all ranks, and gives each the largest of their values: to start, stop or skip together. */
+F8_API f8_status f8_instance_agree(f8_instance *instance, int32_t *value, f8_error *error);
 
 #ifdef __cplusplus
 }

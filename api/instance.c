@@ -1,6 +1,7 @@
 #include "runtime/instance.h"
 
 #include "api/boundary.h"
+#include "api/ranks.h"
 #include "runtime/cpu/cpu.h"
 
 f8_status f8_weights_create(const f8_tensors *tensors, f8_weights **weights, f8_error *error) {
@@ -34,7 +35,9 @@ static Status create(const Plan *plan, Weights *weights, const f8_instance_optio
                     (long long)options.threads);
     if (options.cuda_device < 0 || options.cuda_device > INT32_MAX)
         return FAIL(diag, ERR_OPTION, "there is no GPU %lld", (long long)options.cuda_device);
-    DeviceOptions device = {(int)options.threads, options.cpu_kernels, (int)options.cuda_device, options.cuda_stream};
+    Communicator *communicator = (Communicator *)options.communicator;
+    DeviceOptions device = {options.threads ? (int)options.threads : threads_of_rank(communicator), options.cpu_kernels,
+                            (int)options.cuda_device, options.cuda_stream, communicator};
     return instance_create(plan, weights, &device, instance, diag);
 }
 
@@ -95,12 +98,12 @@ f8_status f8_forward(f8_instance *instance, f8_tape *tape, f8_error *error) {
 }
 
 static StepFlags step_flags(uint32_t flags) {
-    return (StepFlags){flags & F8_ACCUMULATE, .same_inputs = flags & F8_SAME_INPUTS};
+    return (StepFlags){flags & F8_ACCUMULATE, flags & F8_DEFER_REDUCTION, flags & F8_SAME_INPUTS};
 }
 
-#define WITH_KNOWN_FLAGS(flags, work)                                          \
-    ((flags) & ~(uint32_t)(F8_ACCUMULATE | F8_SAME_INPUTS)                     \
-         ? FAIL(diag, ERR_ARGUMENT, "%s: unknown flags 0x%x", __func__, flags) \
+#define WITH_KNOWN_FLAGS(flags, work)                                           \
+    ((flags) & ~(uint32_t)(F8_ACCUMULATE | F8_SAME_INPUTS | F8_DEFER_REDUCTION) \
+         ? FAIL(diag, ERR_ARGUMENT, "%s: unknown flags 0x%x", __func__, flags)  \
          : (work))
 
 f8_status f8_backward(f8_instance *instance, f8_tape *tape, uint32_t flags, f8_error *error) {

@@ -8,6 +8,7 @@
 #include "api/targets.h"
 
 enum { DEFAULT_HISTORY = 1024, MAX_HISTORY = 1 << 20, MAX_MARGIN = 64, MAX_DEFINES = 10000 };
+enum { MOST_RANKS = 65536, MOST_OVERLAP_CHUNKS = 16 };
 
 static const char *const mode_names[] = {"infer", "train", NULL};
 const char *const mx_rounding_names[] = {"up", "floor", NULL};
@@ -32,6 +33,14 @@ static Status check_defines(const f8_compile_options *options, Diag *diag) {
     return OK;
 }
 
+static Status check_ranks(int tp, int dp, int chunks, Diag *diag) {
+    TRY(check_range("number of tensor-parallel ranks", tp, 1, MOST_RANKS, diag));
+    TRY(check_range("number of data-parallel replicas", dp, 1, MOST_RANKS, diag));
+    if ((int64_t)tp * dp > MOST_RANKS)
+        return FAIL(diag, ERR_OPTION, "tp %d with dp %d is more ranks than the limit of %d", tp, dp, MOST_RANKS);
+    return chunks ? check_range("number of overlap chunks", chunks, 1, MOST_OVERLAP_CHUNKS, diag) : OK;
+}
+
 Status options_check(const f8_compile_options *options, PassContext *cx, Diag *diag) {
     const Target *target;
     int train = false, format = FORMAT_UNSET, amax_rule = AMAX_MAX, mx_floor = false, dump_point;
@@ -48,6 +57,8 @@ Status options_check(const f8_compile_options *options, PassContext *cx, Diag *d
     int history = options->amax_history_len ? options->amax_history_len : DEFAULT_HISTORY;
     TRY(check_range("length of the amax history", history, 1, MAX_HISTORY, diag));
     TRY(check_range("FP8 margin", options->margin, 0, MAX_MARGIN, diag));
+    int tp = options->tp ? options->tp : 1, dp = options->dp ? options->dp : 1;
+    TRY(check_ranks(tp, dp, options->overlap_chunks, diag));
     TRY(check_defines(options, diag));
     TRY(target_choose(options->target, &target, diag));
     *cx = (PassContext){target,
@@ -61,8 +72,10 @@ Status options_check(const f8_compile_options *options, PassContext *cx, Diag *d
                         .fuse = !options->no_fuse,
                         .strict = options->strict,
                         .mx_rule = mx_floor ? SCALE_MX_FLOOR : SCALE_MX_UP,
-                        .tp = 1,
-                        .dp = 1,
+                        .tp = tp,
+                        .dp = dp,
+                        .sequence_parallel = tp > 1 && options->sequence_parallel,
+                        .overlap_chunks = tp > 1 ? options->overlap_chunks : 0,
                         .fp8_experts = !options->no_use_gmm_fp8,
                         .zero_redundancy = options->zero_redundancy_weights,
                         .dump_after = options->dump_after,
@@ -120,6 +133,10 @@ const char *options_to_text(Arena *arena, const f8_compile_options *options, con
     put(arena, &out, "mx_rounding", mx_rounding_names[cx->mx_rule == SCALE_MX_FLOOR]);
     put(arena, &out, "no_use_gmm_fp8", cx->fp8_experts ? "0" : "1");
     put(arena, &out, "zero_redundancy_weights", cx->zero_redundancy ? "1" : "0");
+    put(arena, &out, "tp", phrase("%d", cx->tp).text);
+    put(arena, &out, "dp", phrase("%d", cx->dp).text);
+    put(arena, &out, "sequence_parallel", cx->sequence_parallel ? "1" : "0");
+    put(arena, &out, "overlap_chunks", phrase("%d", cx->overlap_chunks).text);
     for (size_t i = 0; i < options->define_count; i++)
         put(arena, &out, "define", options->defines[i]);
     put_stored(arena, &out, cx);
@@ -157,6 +174,10 @@ f8_compile_options options_from_text(Arena *arena, const char *text, const char 
         take_word(option, "mx_rounding", &options.mx_rounding);
         take_integer(option, "no_use_gmm_fp8", &options.no_use_gmm_fp8);
         take_integer(option, "zero_redundancy_weights", &options.zero_redundancy_weights);
+        take_integer(option, "tp", &options.tp);
+        take_integer(option, "dp", &options.dp);
+        take_integer(option, "sequence_parallel", &options.sequence_parallel);
+        take_integer(option, "overlap_chunks", &options.overlap_chunks);
         if (setting_value(option, "define"))
             PUSH(arena, defines, setting_value(option, "define"));
     }

@@ -41,12 +41,14 @@ static Status describe(const Plan *plan, f8_plan_info *theirs, Diag *diag) {
         .target = plan_option(plan, "target"),
         .recipe = plan_option(plan, "recipe"),
         .tensor_count = (size_t)plan->tensors.count,
-        .dim_count = (size_t)plan->dims.count,
+        .dim_count = (size_t)plan_given_dims(plan),
         .kernel_count = (size_t)(starts[STAGE_COUNT] - starts[STAGE_FORWARD]),
         .flops = plan_step_flops(plan),
         .workspace_bytes = plan_space_bytes(plan, SPACE_WORKSPACE),
         .saved_bytes = plan_space_bytes(plan, SPACE_SAVED),
         .prepared_bytes = plan_space_bytes(plan, SPACE_PREPARED),
+        .tp = plan_team_size(plan, TEAM_TENSOR),
+        .dp = plan_team_size(plan, TEAM_DATA),
     };
     return write_sized(theirs, &info, sizeof info, diag);
 }
@@ -66,7 +68,9 @@ static Status describe_tensor(const Plan *plan, size_t index, f8_tensor_info *th
                            tensor->dtype,
                            tensor->rank,
                            tensor->frozen,
-                           .optional = tensor->role == ROLE_RESULT_GRAD && tensor->fill != FILL_NONE};
+                           .optional = tensor->role == ROLE_RESULT_GRAD && tensor->fill != FILL_NONE,
+                           .is_share = tensor->segment_count > 0,
+                           .split_axis = tensor->segment_count ? tensor->split_axis : 0};
     for (int axis = 0; axis < tensor->rank; axis++) {
         info.varies[axis] = !poly_is_constant(&plan->extents.items[tensor->shape[axis]]);
         info.shape[axis] = plan_extent_bound(plan, tensor->shape[axis]);
@@ -79,8 +83,9 @@ f8_status f8_plan_tensor(const f8_plan *plan, size_t index, f8_tensor_info *info
 }
 
 static Status describe_dim(const Plan *plan, size_t index, const char **name, int64_t *bound, Diag *diag) {
-    if (index >= (size_t)plan->dims.count)
-        return FAIL(diag, ERR_ARGUMENT, "the plan has %d dims, so none has the index %zu", plan->dims.count, index);
+    if (index >= (size_t)plan_given_dims(plan))
+        return FAIL(diag, ERR_ARGUMENT, "the plan has %d dims, so none has the index %zu", plan_given_dims(plan),
+                    index);
     *name = plan_text(plan, plan->dims.items[index].name);
     *bound = plan->dims.items[index].bound;
     return OK;

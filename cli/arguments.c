@@ -9,7 +9,7 @@
 
 #include "cli/cli.h"
 
-typedef enum OptionKind { FLAG, WORD, REPEATED_WORD, POSITIVE, NATURAL, SEED } OptionKind;
+typedef enum OptionKind { FLAG, WORD, REPEATED_WORD, POSITIVE, NATURAL, SEED, SECONDS } OptionKind;
 
 typedef struct Option {
     OptionGroup group;
@@ -42,7 +42,10 @@ static const Option options[] = {
      "a file, an index or a folder; can be repeated, and the last wins"},
     {OPTIONS_EXECUTE, "--init", NULL, FLAG, AT(init), "give params that the weights lack their first values"},
     {OPTIONS_EXECUTE, "--seed", "N", SEED, AT(seed), "for random values (default: 0)"},
-    {OPTIONS_EXECUTE, "--threads", "N", POSITIVE, AT(threads), "default: OMP_NUM_THREADS, or all cores"},
+    {OPTIONS_EXECUTE, "--threads", "N", POSITIVE, AT(threads),
+     "default: OMP_NUM_THREADS, or all cores, divided among the ranks"},
+    {OPTIONS_EXECUTE, "--timeout", "SECONDS", SECONDS, AT(timeout),
+     "how long a rank waits for the others (default: 600)"},
     {OPTIONS_EXECUTE, "--cpu-kernels", "NAME", WORD, AT(cpu_kernels),
      "one of those that 'fuse8 info' lists (default: the best)"},
     {OPTIONS_COMPILE, "--mode", "MODE", WORD, AT(compile.mode), "infer (default) or train"},
@@ -62,6 +65,13 @@ static const Option options[] = {
     {OPTIONS_COMPILE, "--no-use-gmm-fp8", NULL, FLAG, AT(compile.no_use_gmm_fp8), "keep grouped linears out of FP8"},
     {OPTIONS_COMPILE, "--zero-redundancy-weights", NULL, FLAG, AT(compile.zero_redundancy_weights),
      "cast weights only when they change, and keep no wider copy"},
+    {OPTIONS_COMPILE, "--tp", "N", POSITIVE, AT(compile.tp),
+     "split the linears marked 'parallel' among N ranks of mpirun"},
+    {OPTIONS_COMPILE, "--dp", "N", POSITIVE, AT(compile.dp), "run N replicas, each on a batch of its own"},
+    {OPTIONS_COMPILE, "--sequence-parallel", NULL, FLAG, AT(compile.sequence_parallel),
+     "with --tp, split the tokens between those linears"},
+    {OPTIONS_COMPILE, "--overlap-chunks", "N", NATURAL, AT(compile.overlap_chunks),
+     "with --tp, overlap GEMMs and transfers in 1 to 16 chunks (default: by size)"},
     {OPTIONS_COMPILE, "--no-fast-accum", NULL, FLAG, AT(compile.no_fast_accum), "accumulate precisely in Fprop too"},
     {OPTIONS_COMPILE, "--no-fuse", NULL, FLAG, AT(compile.no_fuse),
      "a kernel for each op; the results are the same bits"},
@@ -129,6 +139,15 @@ static int store_number(const Command *command, const Option *option, const char
     return EXIT_DONE;
 }
 
+static int store_seconds(const Command *command, const Option *option, const char *value, double *field) {
+    char *end;
+    *field = strtod(value, &end);
+    if (*end || !(*field > 0 && *field <= INT32_MAX))
+        return usage_error(command->name, "%s needs a number of seconds above 0 and up to %d, but got '%s'",
+                           option->name, INT32_MAX, value);
+    return EXIT_DONE;
+}
+
 static int store(const Command *command, const Option *option, const char *value, Arguments *arguments) {
     void *field = (char *)arguments + option->offset;
     if (option->kind == FLAG) {
@@ -141,6 +160,8 @@ static int store(const Command *command, const Option *option, const char *value
         *(const char **)field = value;
     else if (option->kind == REPEATED_WORD)
         ((Words *)field)->items[((Words *)field)->count++] = value;
+    else if (option->kind == SECONDS)
+        return store_seconds(command, option, value, field);
     else
         return store_number(command, option, value, field);
     return EXIT_DONE;

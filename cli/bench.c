@@ -28,7 +28,9 @@ static void print_times(const Model *model, const Arguments *arguments, double *
     qsort(times, (size_t)count, sizeof *times, ascending);
     double median = (times[(count - 1) / 2] + times[count / 2]) / 2,
            gflops = median > 0 ? model->info.flops / median / 1e6 : 0;
-    int threads = arguments->threads ? arguments->threads : f8_cpu_threads();
+    int threads = arguments->threads    ? arguments->threads
+                  : model->communicator ? model->place.threads
+                                        : f8_cpu_threads();
     const char *kernels = arguments->cpu_kernels ? arguments->cpu_kernels : f8_cpu_kernels(0);
     f8_gpu_info gpu = F8_GPU_INFO_INIT;
     char device[160];
@@ -36,18 +38,22 @@ static void print_times(const Model *model, const Arguments *arguments, double *
         snprintf(device, sizeof device, "%s", gpu.name);
     else
         snprintf(device, sizeof device, "%s, %d thread%s", kernels, threads, threads == 1 ? "" : "s");
+    char ranks[64] = "";
+    if (model->communicator)
+        snprintf(ranks, sizeof ranks, "; rank 0 of tp %d, dp %d", model->info.tp, model->info.dp);
     if (arguments->json)
-        printf("{\"median_ms\": %.4f, \"min_ms\": %.4f, \"max_ms\": %.4f, \"steps\": %d, \"gflops\": %.2f, "
-               "\"compile_ms\": %.3f, "
-               "\"mode\": \"%s\", \"recipe\": \"%s\", \"target\": \"%s\", \"device\": \"%s\"}\n",
-               median, times[0], times[count - 1], count, gflops, model->compile_ms, model->info.mode,
-               model->info.recipe, model->info.target, device);
+        printf(
+            "{\"median_ms\": %.4f, \"min_ms\": %.4f, \"max_ms\": %.4f, \"steps\": %d, \"gflops\": %.2f, "
+            "\"compile_ms\": %.3f, "
+            "\"mode\": \"%s\", \"recipe\": \"%s\", \"target\": \"%s\", \"device\": \"%s\", \"tp\": %d, \"dp\": %d}\n",
+            median, times[0], times[count - 1], count, gflops, model->compile_ms, model->info.mode, model->info.recipe,
+            model->info.target, device, model->info.tp, model->info.dp);
     else
-        printf("%s on %s (%s), recipe %s\n"
+        printf("%s on %s (%s), recipe %s%s\n"
                "compile  %.1f ms\n"
                "step     %.3f ms, the median of %d from %.3f to %.3f; %.1f GFLOP/s\n",
-               model->info.mode, model->info.target, device, model->info.recipe, model->compile_ms, median, count,
-               times[0], times[count - 1], gflops);
+               model->info.mode, model->info.target, device, model->info.recipe, ranks, model->compile_ms, median,
+               count, times[0], times[count - 1], gflops);
 }
 
 static f8_status time_steps(Model *model, const Arguments *arguments, double *times) {
@@ -55,18 +61,24 @@ static f8_status time_steps(Model *model, const Arguments *arguments, double *ti
         TRY(time_step(model, i ? F8_SAME_INPUTS : 0, times));
     int count = 0;
     for (double start = now_ms(); count < (arguments->steps ? arguments->steps : MOST_STEPS); count++) {
-        if (!arguments->steps && count >= FEWEST_STEPS && now_ms() - start > BUDGET_MS)
+        /* The ranks stop at the same step, and start each one together. */
+        int32_t enough = !arguments->steps && count >= FEWEST_STEPS && now_ms() - start > BUDGET_MS;
+        TRY(f8_instance_agree(model->instance, &enough, &model->error));
+        if (enough)
             break;
         TRY(time_step(model, F8_SAME_INPUTS, &times[count]));
     }
-    print_times(model, arguments, times, count);
+    if (!model->place.rank)
+        print_times(model, arguments, times, count);
     return F8_OK;
 }
 
 static f8_status bench(Model *model, const Arguments *arguments) {
+    TRY(model_join_ranks(model, arguments));
     TRY(model_instantiate(model, arguments, true));
-    TRY(f8_tensors_fill(model->inputs, model->plan, F8_INPUT, arguments->seed, &model->error));
-    TRY(f8_tensors_fill(model->inputs, model->plan, F8_RESULT_GRAD, arguments->seed, &model->error));
+    uint64_t seed = arguments->seed + (uint64_t)model_replica(model);
+    TRY(f8_tensors_fill(model->inputs, model->plan, F8_INPUT, seed, &model->error));
+    TRY(f8_tensors_fill(model->inputs, model->plan, F8_RESULT_GRAD, seed, &model->error));
     TRY(model_bind_inputs(model));
     double *times = calloc(arguments->steps ? (size_t)arguments->steps : MOST_STEPS, sizeof *times);
     if (!times)

@@ -24,12 +24,14 @@ typedef struct Words {
 } Words;
 
 typedef struct Arguments {
+    char *const *command_line; /* all of it, ended by NULL */
     const char *model;
     f8_compile_options compile;
     const char *cpu_kernels, *output, *state_in, *state_out, *emit_folder;
     Words defines, weights, inputs;
     int32_t threads, steps, init, json;
     uint64_t seed;
+    double timeout;
 } Arguments;
 
 typedef struct Command {
@@ -54,6 +56,8 @@ typedef struct Model {
     size_t own_count; /* of the params: those from the model's folder come first */
     f8_weights *weights;
     f8_instance *instance;
+    f8_communicator *communicator; /* NULL for one rank */
+    f8_communicator_info place;    /* zeros for one rank */
 } Model;
 
 #define TRY(call)                  \
@@ -68,6 +72,14 @@ typedef enum WeightsNeed { WEIGHTS_IF_GIVEN, WEIGHTS_REQUIRED, WEIGHTS_OR_INIT }
 /* weights.c */
 f8_status model_load_weights(Model *model, const Arguments *arguments, WeightsNeed need, f8_error *error);
 void model_warn_of_unused_weights(const Model *model, const Arguments *arguments);
+
+/* ranks.c. These also serve a plan of one rank. */
+int launched_rank(void); /* -1 unless mpirun or its like started the process */
+f8_status model_join_ranks(Model *model, const Arguments *arguments);
+void model_leave_ranks(Model *model, const Arguments *arguments); /* with the instance, if there are other ranks */
+int model_gpu(const Model *model);
+int model_replica(const Model *model);
+f8_status model_keep_own_batches(Model *model); /* of the inputs, which hold one for each replica */
 
 /* model.c. Compiles or loads the model, calls `work`, reports any error and frees everything. */
 int with_model(const Arguments *arguments, WeightsNeed need, f8_status (*work)(Model *, const Arguments *));

@@ -41,12 +41,19 @@ static void print_gpus(void) {
         printf("%-10s none: %s\n", "GPU", error.message);
 }
 
+static void print_optional_libraries(void) {
+    f8_library_info library = F8_LIBRARY_INFO_INIT;
+    for (size_t i = 0; f8_library_describe(i, &library, NULL) == F8_OK; i++)
+        printf("%-10s %s: %s\n", "", library.name, *library.version ? library.version : library.problem);
+}
+
 int command_info(const Arguments *arguments) {
     (void)arguments;
     printf("%-10s %s\n", "fuse8", f8_version());
     print_cpu();
     print_gpus();
     printf("%-10s OpenMP %d, Jansson %s\n", "Libraries", _OPENMP, jansson_version_str());
+    print_optional_libraries();
     printf("%-10s delayed, tensorwise, rowwise, blockwise, mxfp8, mxfp8-32x32; a CPU's GEMM decodes FP8, exactly\n",
            "Recipes");
     return EXIT_DONE;

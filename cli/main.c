@@ -33,8 +33,10 @@ static void print_overview(FILE *out) {
 static int run_command(const Command *command, int argc, char **argv) {
     Arguments arguments;
     int status;
-    if (arguments_parse(command, argc, argv, &arguments, &status))
+    if (arguments_parse(command, argc - 2, argv + 2, &arguments, &status)) {
+        arguments.command_line = argv;
         status = command->run(&arguments);
+    }
     arguments_destroy(&arguments);
     return status;
 }
@@ -46,7 +48,7 @@ static int dispatch(int argc, char **argv) {
     }
     for (const Command *command = commands; command->name; command++)
         if (!strcmp(argv[1], command->name))
-            return run_command(command, argc - 2, argv + 2);
+            return run_command(command, argc, argv);
     if (!strcmp(argv[1], "--version"))
         printf("fuse8 %s\n", f8_version());
     else if (!strcmp(argv[1], "--help") || !strcmp(argv[1], "-h") || !strcmp(argv[1], "help"))

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "cli/cli.h"
 
@@ -16,7 +17,12 @@ double now_ms(void) {
 
 int report(const f8_error *error) {
     bool has_position = error->status == F8_ERROR_SPEC && strstr(error->message, ": error: ");
-    fprintf(stderr, "%s%s\n", has_position ? "" : "fuse8: error: ", error->message);
+    if (has_position)
+        fprintf(stderr, "%s\n", error->message);
+    else if (launched_rank() >= 0)
+        fprintf(stderr, "fuse8: error: rank %d: %s\n", launched_rank(), error->message);
+    else
+        fprintf(stderr, "fuse8: error: %s\n", error->message);
     return error->status == F8_ERROR_OPTION ? EXIT_USAGE : EXIT_FAILED;
 }
 
@@ -41,7 +47,10 @@ static f8_status compile_model(Model *model, const Arguments *arguments, const f
     Emitter emitter = {arguments->emit_folder};
     f8_compile_options options = arguments->compile;
     options.weights = weights;
-    if (emitter.folder) {
+    if ((options.tp > 1 || options.dp > 1) && launched_rank() > 0) {
+        options.dump = NULL;
+        options.dump_after = NULL;
+    } else if (emitter.folder) {
         options.emit = emit_source;
         options.emit_context = &emitter;
     }
@@ -70,8 +79,13 @@ static f8_status open_model(Model *model, const Arguments *arguments, WeightsNee
 }
 
 int with_model(const Arguments *arguments, WeightsNeed need, f8_status (*work)(Model *, const Arguments *)) {
-    Model model = {.info = F8_PLAN_INFO_INIT};
+    Model model = {.info = F8_PLAN_INFO_INIT, .place = F8_COMMUNICATOR_INFO_INIT};
     bool succeeded = open_model(&model, arguments, need) == F8_OK && work(&model, arguments) == F8_OK;
+    if (!succeeded && model.communicator) {
+        report(&model.error);
+        _exit(EXIT_FAILED); /* leaving in good order would wait for the other ranks, which the launcher now ends */
+    }
+    model_leave_ranks(&model, arguments);
     f8_instance_destroy(model.instance);
     f8_weights_destroy(model.weights);
     f8_tensors_destroy(model.outputs);
@@ -98,8 +112,10 @@ f8_status model_instantiate(Model *model, const Arguments *arguments, bool init_
     f8_instance_options options = F8_INSTANCE_OPTIONS_INIT;
     options.threads = arguments->threads;
     options.cpu_kernels = arguments->cpu_kernels;
+    options.cuda_device = model_gpu(model);
+    options.communicator = model->communicator;
     f8_status status = f8_instance_create(model->plan, model->weights, &options, &model->instance, &model->error);
-    if (status == F8_OK)
+    if (status == F8_OK && !model->place.rank)
         model_warn_of_unused_weights(model, arguments);
     size_t length = strlen(model->error.message);
     if (status == F8_ERROR_TENSOR && !f8_tensors_count(model->params))

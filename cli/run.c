@@ -5,12 +5,9 @@
 /* A misspelt optional gradient would otherwise count as zeros, in silence. */
 static void warn_of_unused_inputs(const Model *model) {
     const char *name;
-    for (size_t i = 0; (name = f8_tensors_name(model->inputs, i)); i++) {
-        f8_tensor given, bound;
-        if (f8_tensors_get(model->inputs, name, &given, NULL) != F8_OK ||
-            f8_instance_get(model->instance, name, &bound, NULL) != F8_OK || bound.data != given.data)
+    for (size_t i = 0; (name = f8_tensors_name(model->inputs, i)); i++)
+        if (!model_has_tensor(model, F8_INPUT, name) && !model_has_tensor(model, F8_RESULT_GRAD, name))
             fprintf(stderr, "fuse8: warning: the model does not read '%s' of --input\n", name);
-    }
 }
 
 static f8_status collect_outputs(Model *model) {
@@ -19,6 +16,11 @@ static f8_status collect_outputs(Model *model) {
         TRY(f8_plan_tensor(model->plan, i, &info, &model->error));
         if (info.role != F8_RESULT && info.role != F8_INPUT_GRAD && info.role != F8_PARAM_GRAD)
             continue;
+        if (model->communicator) {
+            TRY(f8_instance_gather(model->instance, info.name, NULL, model->place.rank ? NULL : model->outputs,
+                                   &model->error));
+            continue;
+        }
         f8_tensor tensor;
         TRY(f8_instance_get(model->instance, info.name, &tensor, &model->error));
         TRY(f8_tensors_put(model->outputs, info.name, &tensor, &model->error));
@@ -28,8 +30,10 @@ static f8_status collect_outputs(Model *model) {
 
 static f8_status run(Model *model, const Arguments *arguments) {
     f8_error *error = &model->error;
+    TRY(model_join_ranks(model, arguments));
     for (size_t i = 0; i < arguments->inputs.count; i++)
         TRY(f8_tensors_load(model->inputs, arguments->inputs.items[i], error));
+    TRY(model_keep_own_batches(model));
     if (arguments->state_in)
         TRY(f8_tensors_load(model->state, arguments->state_in, error));
     TRY(model_instantiate(model, arguments, arguments->init));
@@ -39,10 +43,17 @@ static f8_status run(Model *model, const Arguments *arguments) {
     uint32_t events;
     TRY(f8_step(model->instance, 0, error));
     TRY(f8_wait(model->instance, &events, error));
+    int32_t met_nonfinite = (events & F8_NONFINITE_CAST) != 0;
+    TRY(f8_instance_agree(model->instance, &met_nonfinite, error));
 
     /* The new state is laid over the old, so histories that this plan does not use are carried along. */
     TRY(f8_instance_read_state(model->instance, model->state, error));
     TRY(collect_outputs(model));
+
+    /* Nothing is written until every rank has finished, and none has to wait for the disk. */
+    model_leave_ranks(model, arguments);
+    if (model->place.rank)
+        return F8_OK;
     const f8_tensors *sets[] = {model->outputs, model->state};
     const char *paths[] = {arguments->output, arguments->state_out};
     TRY(f8_tensors_save_all(sets, paths, arguments->state_out ? 2 : 1, error));
@@ -51,7 +62,7 @@ static f8_status run(Model *model, const Arguments *arguments) {
     if ((arguments->state_in || arguments->state_out) && !model_has_tensor(model, F8_STATE, NULL))
         fprintf(stderr, "fuse8: warning: only the delayed recipe has FP8 state, and this model runs with %s\n",
                 model->info.recipe);
-    if (events & F8_NONFINITE_CAST)
+    if (met_nonfinite)
         fprintf(stderr, "fuse8: warning: an infinity or a NaN met a cast to FP8\n");
     return F8_OK;
 }

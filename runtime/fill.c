@@ -5,6 +5,7 @@
 
 #include "runtime/checkpoint.h"
 #include "runtime/cpu/simd.h"
+#include "runtime/shares.h"
 
 Tensor plan_tensor_at(const Plan *plan, const PlanTensor *tensor, const int64_t *extents) {
     Tensor type = {NULL, tensor->dtype, tensor->rank};
@@ -89,7 +90,7 @@ Status tensors_fill(Tensors *tensors, const Plan *plan, TensorRole role, uint64_
         uint64_t state = seed;
         for (const char *letter = name; *letter; letter++)
             state = next_random(&state) ^ (unsigned char)*letter;
-        Tensor tensor = plan_tensor_at(plan, wanted, NULL);
+        Tensor tensor = plan_whole_type(plan, wanted);
         TRY(tensors_allocate(tensors, name, &tensor, diag));
         if (wanted->fill == FILL_CONSTANT)
             fill_constant(&tensor, wanted->fill_value);

@@ -10,7 +10,8 @@ Tensor plan_tensor_at(const Plan *plan, const PlanTensor *tensor, const int64_t 
 
 void fill_constant(const Tensor *tensor, double value); /* of a tensor that holds zeros */
 
-/* Adds each tensor of that role which the set lacks. The values depend on the seed and the tensor's name alone. */
+/* Adds, whole, each tensor of that role which the set lacks. The values depend on the seed and the tensor's name alone.
+ */
 MUST_USE Status tensors_fill(Tensors *tensors, const Plan *plan, TensorRole role, uint64_t seed, Diag *diag);
 
 #endif

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "runtime/block.h"
+#include "runtime/comm/communicator.h"
 #include "runtime/fill.h"
 
 void tape_destroy(Tape *tape) {
@@ -103,8 +104,11 @@ static Status allocate(Instance *instance, const DeviceOptions *options, Diag *d
     instance->extents = calloc((size_t)plan->extents.count, sizeof *instance->extents);
     if (!instance->bindings || !instance->addresses || !instance->extents)
         return FAIL_MEMORY(diag);
+    TRY(communicator_check_size(options->communicator, plan, diag));
     TRY((plan_architecture(plan) ? cuda_open : cpu_open)(plan, options, &instance->device, diag));
     Device *device = instance->device;
+    if (device->link)
+        TRY(instance_compare_plans(instance, diag));
     TRY(device->backend->allocate(device, plan_space_bytes(plan, SPACE_WORKSPACE), "the workspace",
                                   &instance->workspace, diag));
     TRY(tape_create(instance, &instance->tape, diag));
@@ -116,7 +120,8 @@ static Status allocate(Instance *instance, const DeviceOptions *options, Diag *d
     }
     for (int i = 0; i < plan->extents.count; i++)
         instance->extents[i] = plan_extent_bound(plan, i);
-    TRY(resident_acquire(instance->weights, device, has_state ? NONE : options->ordinal, &instance->resident, diag));
+    TRY(resident_acquire(instance->weights, device, has_state || device->link ? NONE : options->ordinal,
+                         &instance->resident, diag));
     pthread_mutex_lock(&instance->resident->lock);
     Status status = resident_refresh(instance->weights, instance->resident, device, diag);
     pthread_mutex_unlock(&instance->resident->lock);
@@ -130,9 +135,12 @@ Status instance_create(const Plan *plan, Weights *weights, const DeviceOptions *
         return FAIL_MEMORY(diag);
     *instance = (Instance){plan, weights};
     Status status = allocate(instance, options, diag);
-    if (status == OK)
+    if (status == OK) {
         *created = instance;
-    else
-        instance_destroy(instance);
+        return OK;
+    }
+    if (instance->device && instance->device->link)
+        instance->device->link->broken = true; /* the others may have gone on, so closing it must not wait for them */
+    instance_destroy(instance);
     return status;
 }

@@ -79,6 +79,11 @@ MUST_USE Status instance_backward(Instance *instance, Tape *tape, StepFlags flag
 MUST_USE Status instance_step(Instance *instance, StepFlags flags, Diag *diag);
 MUST_USE Status instance_wait(Instance *instance, bool *met_nonfinite, Diag *diag);
 
+/* ranks.c. All are collective. `own` and `into` may be NULL, as for f8_instance_gather. */
+MUST_USE Status instance_compare_plans(Instance *instance, Diag *diag);
+MUST_USE Status instance_agree(Instance *instance, int32_t *value, Diag *diag);
+MUST_USE Status instance_gather(Instance *instance, const char *name, const Tensor *own, Tensors *into, Diag *diag);
+
 /* state.c */
 MUST_USE Status instance_read_state(const Instance *instance, Tensors *into, Diag *diag);
 MUST_USE Status instance_write_state(Instance *instance, const Tensors *from, Diag *diag); /* NULL clears it */

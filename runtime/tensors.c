@@ -54,12 +54,17 @@ static void convert_by_vectors(const Tensor *from, DType dtype, char *to) {
     }
 }
 
-Status tensor_convert(const Tensor *from, DType dtype, void *to, const char *name, Diag *diag) {
+Status tensor_check_conversion(const Tensor *from, DType dtype, const char *name, Diag *diag) {
     if (from->on_device)
         return FAIL(diag, ERR_TENSOR, "'%s' is on a GPU, so it cannot be converted to %s", name, dtype_names[dtype]);
     if (dtype > DTYPE_I32 || dtype_is_float(from->dtype) != dtype_is_float(dtype))
         return FAIL(diag, ERR_TENSOR, "'%s' is %s, which does not convert to %s", name, tensor_type(from).text,
                     dtype_names[dtype]);
+    return OK;
+}
+
+Status tensor_convert(const Tensor *from, DType dtype, void *to, const char *name, Diag *diag) {
+    TRY(tensor_check_conversion(from, dtype, name, diag));
     if (from->dtype <= DTYPE_E5M2) {
         convert_by_vectors(from, dtype, to);
         return OK;

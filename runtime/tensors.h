@@ -25,6 +25,8 @@ Phrase tensor_type(const Tensor *tensor); /* "bf16[4, 256]" */
 MUST_USE Status tensor_check_weight(const Tensor *given, const Tensor *wanted, const char *name, Diag *diag);
 
 /* Floats convert to floats and integers to i32. ERR_TENSOR for any other pair, or an integer that does not fit. */
+MUST_USE Status tensor_check_conversion(const Tensor *from, DType dtype, const char *name,
+                                        Diag *diag); /* of the pair */
 MUST_USE Status tensor_convert(const Tensor *from, DType dtype, void *to, const char *name, Diag *diag);
 
 typedef struct NamedTensor {

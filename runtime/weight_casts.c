@@ -19,23 +19,35 @@ static void scale_chunk(const SimdKernels *simd, float *chunk, int64_t count, in
     simd->map(TILE_MUL, operands[0], operands, blocks, min64(depth, count));
 }
 
-void weight_dequantize(const Fp8Weight *weight, DType dtype, char *to) {
+void weight_dequantize_run(const Fp8Weight *weight, int64_t first, int64_t count, DType dtype, char *to) {
     const SimdKernels *simd = simd_supported(0);
     const Tensor *codes = &weight->codes->tensor, scales = scale_as_float(&weight->scale->tensor);
     Block block = weight->block;
     Stack stack = stack_of(codes), grid = stack_of_blocks(stack, block);
     int64_t bands = tensor_count(&scales) == 1 ? 0 : grid.rows; /* from one matrix to the next */
     float chunk[CHUNK] = {0};
-    for (int64_t row = 0; stack.columns && row < stack.count * stack.rows; row++) {
+    for (int64_t at = first, end = first + count; at < end;) {
+        int64_t row = at / stack.columns, column = at % stack.columns;
         int64_t band = row / stack.rows * bands + (block.lines ? row % stack.rows / block.lines : 0);
-        for (int64_t column = 0; column < stack.columns; column += CHUNK) {
-            int64_t at = row * stack.columns + column, count = min64(CHUNK, stack.columns - column);
-            simd->decode(chunk, (const char *)codes->data + at, codes->dtype, count);
-            scale_chunk(simd, chunk, count, block.depth ? block.depth : CHUNK, &scales,
-                        band * grid.columns + (block.depth ? column / block.depth : 0));
-            simd->encode(to + at * dtype_size(dtype), chunk, dtype, count);
-        }
+        int64_t before = block.depth ? column % block.depth : 0; /* a chunk starts with a block */
+        int64_t taken = min64(CHUNK - before, min64(stack.columns - column, end - at));
+        simd->decode(chunk, (const char *)codes->data + at - before, codes->dtype, before + taken);
+        scale_chunk(simd, chunk, before + taken, block.depth ? block.depth : CHUNK, &scales,
+                    band * grid.columns + (block.depth ? column / block.depth : 0));
+        simd->encode(to + (at - first) * dtype_size(dtype), chunk + before, dtype, taken);
+        at += taken;
     }
+}
+
+void weight_dequantize(const Fp8Weight *weight, DType dtype, char *to) {
+    weight_dequantize_run(weight, 0, tensor_count(&weight->codes->tensor), dtype, to);
+}
+
+Status weight_check_on_host(const Fp8Weight *weight, Diag *diag) {
+    if (weight->scale->tensor.on_device)
+        return FAIL(diag, ERR_TENSOR, "'%s' is on a GPU, so '%s' cannot be dequantized", weight->scale->name,
+                    weight->codes->name);
+    return OK;
 }
 
 Tensor weight_scale_type(const Tensor *wide, const WeightCast *cast) {

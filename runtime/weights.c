@@ -4,6 +4,7 @@
 
 #include "runtime/block.h"
 #include "runtime/fill.h"
+#include "runtime/shares.h"
 #include "runtime/weight_casts.h"
 
 Status weights_create(const Tensors *tensors, Weights **weights, Diag *diag) {
@@ -101,14 +102,20 @@ typedef struct Source {
     const char *name;
     Tensor given, wanted;
     Fp8Weight fp8; /* all zeros unless `given` is FP8 */
+    bool is_whole; /* where the plan wants only a share */
+    Share share;
 } Source;
 
+static bool is_as_wanted(const Source *source) {
+    return source->given.dtype == source->wanted.dtype && !source->is_whole;
+}
+
 static Status convert_param(const Source *source, char *to, Diag *diag) {
-    const NamedTensor *scale = source->fp8.scale;
-    if (!scale || source->given.on_device || !dtype_is_float(source->wanted.dtype))
+    if (source->is_whole)
+        return share_take(source->share, &source->given, &source->fp8, source->wanted.dtype, to, diag);
+    if (!source->fp8.scale || source->given.on_device || !dtype_is_float(source->wanted.dtype))
         return tensor_convert(&source->given, source->wanted.dtype, to, source->name, diag);
-    if (scale->tensor.on_device)
-        return FAIL(diag, ERR_TENSOR, "'%s' is on a GPU, so '%s' cannot be dequantized", scale->name, source->name);
+    TRY(weight_check_on_host(&source->fp8, diag));
     weight_dequantize(&source->fp8, source->wanted.dtype, to);
     return OK;
 }
@@ -117,7 +124,7 @@ static Status copy_param(Device *device, const Source *source, char *to, Diag *d
     if (device->backend->uses_host_memory)
         return convert_param(source, to, diag);
     int64_t bytes = tensor_bytes(&source->wanted);
-    if (source->given.dtype == source->wanted.dtype)
+    if (is_as_wanted(source))
         return device->backend->write(device, to, source->given.data, bytes, diag);
     char *converted;
     TRY(block_create(bytes, source->name, &converted, diag));
@@ -148,7 +155,7 @@ static Status find_source(const Checkpoint *checkpoint, const Plan *plan, int in
     if (!given)
         return report_missing(checkpoint->tensors, plan, name, diag);
     *source = (Source){name, *given, plan_tensor_at(plan, &plan->tensors.items[index], NULL)};
-    TRY(tensor_check_weight(given, &source->wanted, name, diag));
+    TRY(share_check(plan, &plan->tensors.items[index], given, &source->is_whole, diag));
     if (source->wanted.dtype == DTYPE_E8M0)
         source->given = scale_as_float(given);
     if (dtype_is_fp8(given->dtype)) {
@@ -163,8 +170,10 @@ static Status resolve_param(const Checkpoint *checkpoint, Resident *resident, De
     TRY(find_source(checkpoint, resident->plan, index, &source, diag));
     if (source.given.on_device && device->backend->uses_host_memory)
         return FAIL(diag, ERR_TENSOR, "the weight '%s' is on a GPU, and the plan is for the CPU", source.name);
+    source.share =
+        (Share){resident->plan, &resident->plan->tensors.items[index], device->link ? device->link->rank : 0};
     resident->params[index] = source.given.data;
-    if (source.given.dtype == source.wanted.dtype && source.given.on_device != device->backend->uses_host_memory)
+    if (is_as_wanted(&source) && source.given.on_device != device->backend->uses_host_memory)
         return OK;
     char **converted = &resident->converted[index];
     if (!*converted)

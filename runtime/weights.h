@@ -8,7 +8,8 @@
 #include "runtime/backend.h"
 #include "runtime/checkpoint.h"
 
-/* The weights as one plan reads them. Its instances share one, unless FP8 state makes each one's casts its own. */
+/* The weights as one plan reads them. Its instances share one, unless FP8 state makes each one's casts its own, or
+ * other ranks take part in making them. */
 typedef struct Resident {
     const Plan *plan;
     int ordinal;      /* of its device; NONE if it is not shared */

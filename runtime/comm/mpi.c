@@ -1,0 +1,197 @@
+/* Collectives on MPI, a piece at a time through a link's scratch. MPI only moves the terms of a sum: it has no 16-bit
+ * floats, and the order in which it adds depends on the size of a message. */
+#include "runtime/comm/mpi.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime/block.h"
+#include "runtime/cpu/simd.h"
+
+enum { PIECE_BYTES = 4 << 20, ADDED_AT_ONCE = 1024 };
+
+typedef struct MpiLink {
+    Link link;
+    MpiGroup *group;
+    const SimdKernels *simd;
+    MpiComm teams[TEAM_COUNT];
+    char *piece, *terms; /* the two halves of the scratch, each with a part for every rank of a team */
+} MpiLink;
+
+/* One collective under way. */
+typedef struct Exchange {
+    MpiLink *link;
+    MpiComm comm;
+    int rank, size; /* within the team */
+    DType dtype;
+    int64_t element;   /* its bytes */
+    int64_t most_part; /* in elements */
+} Exchange;
+
+#define AWAIT(e, ...) MPI_AWAIT((e)->link->group, &(e)->link->link.awaited, __VA_ARGS__)
+
+static Status gather_parts(const Exchange *e, int64_t part, Diag *diag) {
+    MpiType byte = e->link->group->mpi.byte;
+    AWAIT(e, MPI_Iallgather, IN_PLACE, 0, byte, e->link->piece, (int)(part * e->element), byte, e->comm);
+    return OK;
+}
+
+/* Gives each rank the sum of its part of the piece: in FP32, in the order of the ranks, and rounded once. */
+static Status sum_parts(const Exchange *e, int64_t part, char *to, Diag *diag) {
+    const MpiLink *link = e->link;
+    MpiType byte = link->group->mpi.byte;
+    int bytes = (int)(part * e->element);
+    AWAIT(e, MPI_Ialltoall, link->piece, bytes, byte, link->terms, bytes, byte, e->comm);
+    float sums[ADDED_AT_ONCE], term[ADDED_AT_ONCE];
+    for (int64_t at = 0; at < part; at += ADDED_AT_ONCE) {
+        int64_t count = min64(ADDED_AT_ONCE, part - at);
+        link->simd->decode(sums, link->terms + at * e->element, e->dtype, count);
+        for (int rank = 1; rank < e->size; rank++) {
+            link->simd->decode(term, link->terms + (rank * part + at) * e->element, e->dtype, count);
+            link->simd->add_into(sums, term, count);
+        }
+        link->simd->encode(to + at * e->element, sums, e->dtype, count);
+    }
+    return OK;
+}
+
+static void copy_elements(const Exchange *e, char *to, int64_t to_at, const char *from, int64_t from_at,
+                          int64_t count) {
+    memcpy(to + to_at * e->element, from + from_at * e->element, (size_t)(count * e->element));
+}
+
+static Status gather(const Exchange *e, const Transfer *transfer, Diag *diag) {
+    for (int64_t at = 0; at < transfer->count; at += e->most_part) {
+        int64_t part = min64(e->most_part, transfer->count - at);
+        copy_elements(e, e->link->piece, e->rank * part, transfer->from, at, part);
+        TRY(gather_parts(e, part, diag));
+        for (int rank = 0; rank < e->size; rank++)
+            copy_elements(e, transfer->to, rank * transfer->count + at, e->link->piece, rank * part, part);
+    }
+    return OK;
+}
+
+static Status sum_scatter(const Exchange *e, const Transfer *transfer, Diag *diag) {
+    for (int64_t at = 0; at < transfer->count; at += e->most_part) {
+        int64_t part = min64(e->most_part, transfer->count - at);
+        for (int rank = 0; rank < e->size; rank++)
+            copy_elements(e, e->link->piece, rank * part, transfer->from, rank * transfer->count + at, part);
+        TRY(sum_parts(e, part, transfer->to + at * e->element, diag));
+    }
+    return OK;
+}
+
+/* A place among the transfers of a sum, which count as one run of elements. */
+typedef struct Cursor {
+    const Transfer *transfer, *end;
+    int64_t at;
+} Cursor;
+
+/* Copies the next piece to the scratch, or back from it. Returns its elements. */
+static int64_t move_piece(const Exchange *e, Cursor *cursor, bool back) {
+    int64_t moved = 0, room = e->most_part * e->size;
+    while (cursor->transfer < cursor->end && moved < room) {
+        int64_t count = min64(cursor->transfer->count - cursor->at, room - moved);
+        if (count && back)
+            copy_elements(e, cursor->transfer->to, cursor->at, e->link->piece, moved, count);
+        else if (count)
+            copy_elements(e, e->link->piece, moved, cursor->transfer->from, cursor->at, count);
+        moved += count;
+        cursor->at += count;
+        if (cursor->at == cursor->transfer->count)
+            *cursor = (Cursor){cursor->transfer + 1, cursor->end};
+    }
+    return moved;
+}
+
+static Status sum_piece(const Exchange *e, int64_t count, Diag *diag) {
+    int64_t part = ceil_div(count, e->size);
+    memset(e->link->piece + count * e->element, 0, (size_t)((part * e->size - count) * e->element));
+    TRY(sum_parts(e, part, e->link->piece + e->rank * part * e->element, diag));
+    return gather_parts(e, part, diag);
+}
+
+static Status max_piece(const Exchange *e, int64_t count, Diag *diag) {
+    const Mpi *mpi = &e->link->group->mpi;
+    AWAIT(e, MPI_Iallreduce, IN_PLACE, e->link->piece, (int)count, mpi->int32, mpi->max, e->comm);
+    return OK;
+}
+
+static Status reduce(const Exchange *e, const Collective *collective, Diag *diag) {
+    Cursor read = {collective->transfers, collective->transfers + collective->count}, written = read;
+    for (int64_t count; (count = move_piece(e, &read, false)); move_piece(e, &written, true))
+        TRY((collective->kind == COLLECTIVE_MAX ? max_piece : sum_piece)(e, count, diag));
+    return OK;
+}
+
+static Status engine_check(Link *link, Diag *diag) {
+    return mpi_check(((MpiLink *)link)->group, diag);
+}
+
+static int rank_in_team(const Link *link, Team team) {
+    int tp = link->sizes[TEAM_TENSOR];
+    return team == TEAM_TENSOR ? link->rank % tp : team == TEAM_DATA ? link->rank / tp : link->rank;
+}
+
+static Status exchange(MpiLink *link, const Collective *collective, Diag *diag) {
+    TRY(mpi_check(link->group, diag));
+    Team team = collective->team;
+    DType dtype = collective->kind == COLLECTIVE_MAX ? DTYPE_I32 : collective->dtype;
+    Exchange e = {link,  link->teams[team], rank_in_team(&link->link, team), link->link.sizes[team],
+                  dtype, dtype_size(dtype)};
+    e.most_part = PIECE_BYTES / e.size / e.element;
+    if (collective->kind == COLLECTIVE_GATHER)
+        return gather(&e, collective->transfers, diag);
+    if (collective->kind != COLLECTIVE_MAX && dtype > DTYPE_F16)
+        return FAIL(diag, ERR_INTERNAL, "only f32, bf16 and f16 can be summed over ranks");
+    return collective->kind == COLLECTIVE_SUM_SCATTER ? sum_scatter(&e, collective->transfers, diag)
+                                                      : reduce(&e, collective, diag);
+}
+
+static Status engine_run(Link *link, const Collective *collective, void *stream, Diag *diag) {
+    (void)stream;
+    Status status = exchange((MpiLink *)link, collective, diag);
+    if (status != OK)
+        link->broken = true;
+    return status;
+}
+
+/* Open MPI frees a communicator without waiting for the other ranks. */
+static void engine_close(Link *base) {
+    MpiLink *link = (MpiLink *)base;
+    for (Team team = 0; team < TEAM_COUNT && mpi_is_usable(link->group); team++)
+        if (link->teams[team])
+            link->group->mpi.MPI_Comm_free(&link->teams[team]);
+    if (!link->group->failed)
+        block_destroy(link->piece);
+    free(link);
+}
+
+/* The same calls whatever the sizes of the teams, so that ranks with different plans get far enough to find out. */
+static Status open_teams(MpiLink *link, Diag *diag) {
+    MpiGroup *group = link->group;
+    TRY(block_create((int64_t)2 * PIECE_BYTES, "the scratch for MPI", &link->piece, diag));
+    link->terms = link->piece + PIECE_BYTES;
+    TRY(mpi_split(group, rank_in_team(&link->link, TEAM_DATA), &link->teams[TEAM_TENSOR], diag));
+    TRY(mpi_split(group, rank_in_team(&link->link, TEAM_TENSOR), &link->teams[TEAM_DATA], diag));
+    TRY(mpi_split(group, 0, &link->teams[TEAM_ALL], diag));
+    int threads = 0;
+    group->mpi.MPI_Query_thread(&threads);
+    link->link.any_thread = threads >= THREADS_IN_TURN;
+    return OK;
+}
+
+Status mpi_link(MpiGroup *group, int tp, int dp, Link **opened, Diag *diag) {
+    static const Engine engine = {engine_run, engine_check, engine_close};
+    MpiLink *link = malloc(sizeof *link);
+    if (!link)
+        return FAIL_MEMORY(diag);
+    *link =
+        (MpiLink){{&engine, group->rank, {tp, dp, tp * dp}, group->timeout, .awaited = true}, group, simd_supported(0)};
+    Status status = open_teams(link, diag);
+    if (status == OK)
+        *opened = &link->link;
+    else
+        engine_close(&link->link);
+    return status;
+}
