@@ -63,6 +63,7 @@ static void launch(const Job *job) {
     case KERNEL_ATTENTION_GRAD: launch_attention(job); break;
     case KERNEL_SCATTER: launch_scatter(job); break;
     case KERNEL_SORT: launch_sort(job); break;
+    case KERNEL_COLLECTIVE: break;
     }
     if (job->kernel->finish != NONE && !frame_has_fault(job->frame))
         launch_rows(job, &programs[job->kernel->finish]);
