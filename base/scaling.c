@@ -4,7 +4,7 @@
 #include <math.h>
 
 const char *const scale_rule_names[] = {"exact", "power_of_two", "mx_up", "mx_floor", NULL};
-const char *const scale_layout_names[] = {"by_line", "by_tile", "swizzled", NULL};
+const char *const scale_layout_names[] = {"by_line", "by_tile", "swizzled", "by_row", NULL};
 
 static float mx_scale(double decode_exponent) {
     return (float)exp2(-fmin(fmax(decode_exponent, -127), 127));

@@ -2,10 +2,13 @@
 
 #include <string.h>
 
+enum { CACHE_LINE = 64 };
+
 typedef struct Usage {
     bool in_memory;
     Stage last_stage;
     int32_t last_launch;
+ int64_t moved_bytes; /* by a collective, which takes whole pieces */
 } Usage;
 
 int32_t buffer_of(const Buffers *buffers, Ref ref) {
@@ -17,25 +20,49 @@ static int32_t add_buffer(Buffers *buffers, PlanBuffer buffer) {
     return buffers->plan->buffers.count - 1;
 }
 
-static int32_t add_workspace(Buffers *buffers, DType dtype, int64_t bytes, int32_t first, int32_t last) {
+static int32_t add_workspace(Buffers *buffers, DType dtype, int64_t bytes, const Node *node, int32_t last) {
+ Lifetime own = buffers->schedule->lifetimes[node->region];
     int32_t buffer = add_buffer(buffers, (PlanBuffer){0, bytes, SPACE_WORKSPACE, dtype});
     PUSH(buffers->plan->arena, buffers->temporaries, buffer);
     PUSH(buffers->plan->arena, buffers->ranges,
-         (LiveRange){bytes, first, (int32_t)max64(last, buffers->launches[first].concurrent_until)});
+         (LiveRange){bytes, own.first, (int32_t)max64(last, own.last)});
     return buffer;
 }
 
 int32_t buffers_add_temporary(Buffers *buffers, const Node *node, DType dtype, int64_t elements) {
-    return add_workspace(buffers, dtype, elements * dtype_size(dtype), node->region - 1, node->region - 1);
+    return add_workspace(buffers, dtype, elements * dtype_size(dtype), node, 0);
 }
 
-static Usage *find_usage(const Graph *g, const Launch *launches) {
+Cargo cargo_of(const Graph *g, const Node *node) {
+    Blocking blocking = node->attrs.blocking;
+    Cargo cargo = {extent_bound(g->sizes, node->op == OP_STACK_RANKS ? node->attrs.size : node->rows), node->columns, 1};
+    if (node->op == OP_ALL_GATHER || node->op == OP_REDUCE_SCATTER) {
+        const Deal *deal = sizes_find_deal(g->sizes, node->rows);
+        cargo.most_rows = deal->chunks * extent_bound(g->sizes, deal->round);
+    }
+    if (blocking.down)
+        cargo.step = blocking.block.depth;
+    else if (node_has_blocks(node))
+        cargo.width = extent_of(g->sizes, ceil_div(extent_bound(g->sizes, node->columns), blocking.block.depth));
+    return cargo;
+}
+
+static void make_room_for_cargo(const Graph *g, Ref ref, Usage *usage) {
+    const Node *node = node_at(g, ref);
+    Cargo cargo = cargo_of(g, node);
+    Usage *larger = &usage[node->op == OP_ALL_GATHER ? ref : graph_storage(g, node->operands[0])];
+    larger->moved_bytes = max64(larger->moved_bytes, cargo.most_rows / cargo.step * extent_bound(g->sizes, cargo.width) * dtype_size(node->dtype));
+}
+
+static Usage *find_usage(const Graph *g, const Schedule *schedule) {
     Usage *usage = NEW(g->arena, Usage, g->nodes.count);
     for (Ref ref = 1; ref < g->nodes.count; ref++) {
         const Node *node = node_at(g, ref);
         if (!node->region)
             continue;
         OpClass class = node_class(node);
+ if (class == CLASS_COLLECTIVE)
+ make_room_for_cargo(g, ref, usage);
         usage[ref].in_memory = class != CLASS_POINTWISE && class != CLASS_ROW && class != CLASS_CONTRACTION &&
                                !(node->op == OP_RESULT && node_has_blocks(node));
         for (int i = 0; i < MAX_OPERANDS; i++) {
@@ -45,7 +72,7 @@ static Usage *find_usage(const Graph *g, const Launch *launches) {
             usage[source].in_memory |= from->region != node->region || !stays_in_registers;
             usage[source].last_stage = node->stage;
             usage[source].last_launch =
-                (int32_t)max64(usage[source].last_launch, launches[node->region - 1].concurrent_until);
+                (int32_t)max64(usage[source].last_launch, schedule->lifetimes[node->region].last);
         }
     }
     return usage;
@@ -86,14 +113,10 @@ static int64_t count_elements(const Buffers *buffers, const Node *node) {
            (is_vector || padded_multiple(node) ? padded_size(columns, multiple) : columns);
 }
 
-static int64_t room_for(const Buffers *buffers, const Node *node) {
-    return count_elements(buffers, node) * dtype_size(node->dtype);
-}
-
-static int32_t add_lasting(Buffers *buffers, const Node *node) {
-    Space space = node->stage == STAGE_PREPARE ? SPACE_PREPARED : SPACE_SAVED;
-    int64_t offset = buffers->bytes[space], bytes = room_for(buffers, node);
-    buffers->bytes[space] += round_up(bytes, BUFFER_ALIGN);
+static int32_t add_lasting(Buffers *buffers, const Node *node, int64_t bytes, int alignment) {
+Space space = node->stage == STAGE_PREPARE ? SPACE_PREPARED : SPACE_SAVED;
+    int64_t offset = round_up(buffers->bytes[space], alignment);
+ buffers->bytes[space] = offset + round_up(bytes, alignment);
     int32_t buffer = add_buffer(buffers, (PlanBuffer){offset, bytes, space, node->dtype});
     if (space == SPACE_PREPARED)
         buffers->g->prepared->buffers.items[node->identity] = buffer;
@@ -102,19 +125,19 @@ static int32_t add_lasting(Buffers *buffers, const Node *node) {
 
 static int32_t add_value(Buffers *buffers, const Node *node, const Usage *usage) {
     bool outlives_call = node->stage <= STAGE_FORWARD && usage->last_stage > node->stage;
-    int32_t buffer = outlives_call ? add_lasting(buffers, node)
-                                   : add_workspace(buffers, node->dtype, room_for(buffers, node), node->region - 1,
-                                                   usage->last_launch);
+    int64_t bytes = max64(count_elements(buffers, node) * dtype_size(node->dtype), usage->moved_bytes);
+ int32_t buffer = outlives_call ? add_lasting(buffers, node, bytes, BUFFER_ALIGN) : add_workspace(buffers, node->dtype, bytes, node, usage->last_launch);
     buffers->plan->buffers.items[buffer].padded = padded_multiple(node);
     return buffer;
 }
 
-/* On a GPU, blocks raise an amax by atomics. Side by side, all the words take one memset to clear. */
+/* On a GPU, blocks raise an amax by atomics. Side by side, all the words take one memset to clear, and one
+ * collective to raise over the ranks. */
 static void gather_amaxes(Buffers *buffers) {
     memcpy(buffers->first_amax, buffers->bytes, sizeof buffers->first_amax);
     for (Ref ref = 1; ref < buffers->g->nodes.count; ref++)
         if (node_at(buffers->g, ref)->op == OP_AMAX)
-            buffers->of_node[ref] = add_lasting(buffers, node_at(buffers->g, ref));
+            buffers->of_node[ref] = add_lasting(buffers, node_at(buffers->g, ref), node_bytes(buffers->g, node_at(buffers->g, ref)), CACHE_LINE);
     for (Space space = 0; space < SPACE_COUNT; space++)
         buffers->cleared[space] = buffers->bytes[space] - buffers->first_amax[space];
 }
@@ -164,13 +187,11 @@ static void find_transients(Buffers *buffers, const Usage *usage) {
 }
 
 Status buffers_assign(Buffers *buffers, PlanBuilder *plan, const Graph *g, const Target *target,
-                      const Launch *launches) {
-    *buffers = (Buffers){plan, g, target, launches, arena_indices(g->arena, g->nodes.count)};
-    const Usage *usage = find_usage(g, launches);
+                      const Schedule *schedule) { *buffers = (Buffers){plan, g, target, schedule, arena_indices(g->arena, g->nodes.count)};
+    const Usage *usage = find_usage(g, schedule);
     if (plan->variants.count)
         buffers->bytes[SPACE_PREPARED] = plan->variants.items[plan->variants.count - 1].bytes[SPACE_PREPARED];
-    if (target->architecture)
-        gather_amaxes(buffers);
+    if (target->architecture || plan->tp * plan->dp > 1) gather_amaxes(buffers);
     for (Ref ref = 1; ref < g->nodes.count; ref++) {
         const Node *node = node_at(g, ref);
         if (node->name && node->op != OP_MATMUL) {
@@ -197,7 +218,7 @@ Status buffers_assign(Buffers *buffers, PlanBuilder *plan, const Graph *g, const
 
 void buffers_place(Buffers *buffers) {
     buffers->bytes[SPACE_WORKSPACE] = place_ranges(buffers->plan->arena, buffers->ranges.items, buffers->ranges.count,
-                                                   buffers->g->region_count, BUFFER_ALIGN);
+                                                   buffers->schedule->launches.count, BUFFER_ALIGN);
     for (int i = 0; i < buffers->ranges.count; i++)
         buffers->plan->buffers.items[buffers->temporaries.items[i]].offset = buffers->ranges.items[i].offset;
 }

@@ -10,21 +10,31 @@ typedef struct Buffers {
     PlanBuilder *plan;
     const Graph *g;
     const Target *target;
-    const Launch *launches;
-    int32_t *of_node;      /* the plan's buffer; NONE for a value that stays in registers */
+    const Schedule *schedule;
+ int32_t *of_node;      /* the plan's buffer; NONE for a value that stays in registers */
     Indices temporaries;   /* the buffers in the workspace */
     VEC(LiveRange) ranges; /* and when each is in use */
     int64_t bytes[SPACE_COUNT], first_amax[SPACE_COUNT], cleared[SPACE_COUNT];
 } Buffers;
 
 MUST_USE Status buffers_assign(Buffers *buffers, PlanBuilder *plan, const Graph *g, const Target *target,
-                               const Launch *launches);
+                               const Schedule *schedule);
 
 /* Looks through views. NONE for an operand that is left out. */
 int32_t buffer_of(const Buffers *buffers, Ref ref);
 
 /* Workspace that only the kernel of `node` uses. */
 int32_t buffers_add_temporary(Buffers *buffers, const Node *node, DType dtype, int64_t elements);
+
+/* The rows that a collective moves of its operand or its result, whichever is larger, and what a row holds. Scales of
+ * blocks that run down the columns have a row for each `step` of the matrix's. */
+typedef struct Cargo {
+    int64_t most_rows;
+    Extent width;
+    int step;
+} Cargo;
+
+Cargo cargo_of(const Graph *g, const Node *collective);
 
 /* Gives the workspace buffers their offsets, once all are known. */
 void buffers_place(Buffers *buffers);

@@ -4,13 +4,26 @@
 
 PlanBuilder *builder_create(Sizes *sizes) {
     PlanBuilder *b = NEW(sizes->arena, PlanBuilder, 1);
-    *b = (PlanBuilder){sizes->arena, sizes};
+    *b = (PlanBuilder){sizes->arena, sizes, .tp = 1, .dp = 1};
     builder_text(b, "");
     builder_extent(b, EXTENT_ZERO);
     builder_extent(b, EXTENT_ONE);
-    for (int dim = 0; dim < sizes->dim_count; dim++)
-        PUSH(b->arena, b->dims, (PlanDim){sizes->bounds[dim], builder_text(b, sizes->dim_names[dim])});
     return b;
+}
+
+void builder_add_dims(PlanBuilder *b) {
+    const Sizes *sizes = b->sizes;
+    for (int dim = b->dims.count; dim < sizes->dim_count; dim++) {
+        PlanDim added = {sizes->bounds[dim], builder_text(b, sizes->dim_names[dim]), sizes->dim_kinds[dim]};
+        Polynomial own = poly_dim(dim);
+        const Deal *deal = added.kind >= DIM_PIECE ? sizes_find_deal(sizes, extent_intern(b->sizes, &own)) : NULL;
+        if (deal) {
+            added.tokens = builder_extent(b, deal->tokens);
+            added.chunks = deal->chunks;
+            added.unit = deal->unit;
+        }
+        PUSH(b->arena, b->dims, added);
+    }
 }
 
 Text builder_text(PlanBuilder *b, const char *text) {
@@ -49,6 +62,12 @@ int32_t builder_tensor(PlanBuilder *b, const Node *node) {
                          .rank = node->shape.rank};
     for (int axis = 0; axis < node->shape.rank; axis++)
         tensor.shape[axis] = builder_extent(b, node->shape.axes[axis]);
+    Indices segments = sizes_segments(b->sizes, node->attrs.segments);
+    tensor.split_axis = node->attrs.split_axis;
+    tensor.first_segment = b->arguments.count;
+    tensor.segment_count = segments.count;
+    for (int i = 0; i < segments.count; i++)
+        PUSH(b->arena, b->arguments, segments.items[i]);
     PUSH(b->arena, b->tensors, tensor);
     return *index;
 }

@@ -17,10 +17,12 @@ typedef struct PlanBuilder {
     Map string_index, extent_index, tensor_index;
     VEC(const char *) sources; /* of the modules, until they are compiled */
     Map source_index;
-    bool keeps_no_copies; /* of the params that only prepare stages read */
+    int tp, dp;
+ bool keeps_no_copies; /* of the params that only prepare stages read */
 } PlanBuilder;
 
 PlanBuilder *builder_create(Sizes *sizes);
+void builder_add_dims(PlanBuilder *b); /* those that the passes have added since the last call too */
 Text builder_text(PlanBuilder *b, const char *text);
 
 /* The plan keeps only the sizes that it uses, under numbers of its own. A run checks each to be zero or more. */

@@ -2,8 +2,8 @@
 #include <assert.h>
 #include <string.h>
 
-#include "codegen/body.h"
 #include "codegen/cuda/cuda.h"
+#include "codegen/kernels.h"
 #include "ir/shapes.h"
 
 static_assert(sizeof(PlanGemm) >= sizeof(PlanAttention), "the first member of a kernel's union is the largest");
@@ -157,10 +157,7 @@ static Ref find_core(const Graph *g, const Launch *launch) {
 /* What is the same on every back end. */
 static PlanKernel describe_kernel(Body *body, const Launch *launch, Ref core, int32_t rows_program) {
     const Node *node = node_at(body->g, core ? core : launch->nodes.items[0]);
-    PlanKernel kernel = {KERNEL_ROWS,    launch->stage,          rows_program,         NONE,
-                         launch->stream, .line = node->loc.line, .launch.module = NONE};
-    for (int s = 0; s < MAX_STREAMS; s++)
-        kernel.waits[s] = NONE;
+    PlanKernel kernel = {KERNEL_ROWS, launch->stage, rows_program, NONE, .line = node->loc.line, .launch.module = NONE};
     list_transients(body->buffers, launch, &kernel);
     if (node_class(node) == CLASS_CONTRACTION) {
         kernel.kind = KERNEL_GEMM;
@@ -168,6 +165,9 @@ static PlanKernel describe_kernel(Body *body, const Launch *launch, Ref core, in
     } else if (node_class(node) == CLASS_ATTENTION) {
         kernel.kind = node->op == OP_ATTENTION ? KERNEL_ATTENTION : KERNEL_ATTENTION_GRAD;
         kernel.attention = emit_attention(body->buffers, launch, core);
+    } else if (node_class(node) == CLASS_COLLECTIVE) {
+        kernel.kind = KERNEL_COLLECTIVE;
+        kernel.collective = describe_collective(body->buffers, core);
     } else if (node->op == OP_SORT) {
         kernel.kind = KERNEL_SORT;
         kernel.sort = emit_sort(body->buffers, core);
@@ -178,16 +178,15 @@ static PlanKernel describe_kernel(Body *body, const Launch *launch, Ref core, in
     return kernel;
 }
 
-static void emit_for_cpu(Body *body, const Launch *launch) {
-    PlanBuilder *plan = body->buffers->plan;
+static RegionKernels emit_for_cpu(Body *body, const Launch *launch) {
     PlanKernel kernel = describe_kernel(body, launch, find_core(body->g, launch), emit_phase(body, launch, PHASE_ROWS));
     kernel.finish = emit_phase(body, launch, PHASE_FINISH);
-    kernel.ops = list_ops(plan, body->g, launch, PHASE_ROWS, PHASE_COUNT);
-    PUSH(plan->arena, plan->kernels, kernel);
+    kernel.ops = list_ops(body->buffers->plan, body->g, launch, PHASE_ROWS, PHASE_COUNT);
+    return (RegionKernels){kernel, .second.launch.module = NONE};
 }
 
 /* A GPU cannot wait within a kernel for all of its blocks, so what needs that is a second launch. */
-static void emit_for_gpu(Body *body, const Launch *launch) {
+static RegionKernels emit_for_gpu(Body *body, const Launch *launch) {
     PlanBuilder *plan = body->buffers->plan;
     PlanKernel kernel = describe_kernel(body, launch, find_core(body->g, launch), NONE);
     PlanKernel second = kernel;
@@ -205,45 +204,13 @@ static void emit_for_gpu(Body *body, const Launch *launch) {
     } else if (kernel.kind == KERNEL_GEMM) {
         if (!kernel_is_librarys(&kernel))
             kernel.launch = cuda_emit_gemm(body, &launch->nodes, find_core(body->g, launch), &kernel);
-    } else {
-        kernel.launch = cuda_emit_attention(body->buffers, &kernel, false);
+    } else if (kernel.kind != KERNEL_COLLECTIVE) { kernel.launch = cuda_emit_attention(body->buffers, &kernel, false);
         if (kernel.attention.buffers[SLOT_DK] != NONE || kernel.attention.buffers[SLOT_DV] != NONE)
             second.launch = cuda_emit_attention(body->buffers, &kernel, true);
     }
-    PUSH(plan->arena, plan->kernels, kernel);
-    if (second.launch.module != NONE)
-        PUSH(plan->arena, plan->kernels, second);
+    return (RegionKernels){kernel, second};
 }
 
-/* `last_kernel` holds, for each launch of the schedule so far, the last of the plan's kernels that it became. */
-static void emit_launch(Body *body, const Launch *launches, int index, int32_t *last_kernel) {
-    PlanBuilder *plan = body->buffers->plan;
-    int first = plan->kernels.count;
-    (body->buffers->target->architecture ? emit_for_gpu : emit_for_cpu)(body, &launches[index]);
-    for (int s = 0; s < MAX_STREAMS; s++)
-        if (launches[index].waits[s] != NONE)
-            plan->kernels.items[first].waits[s] = last_kernel[launches[index].waits[s]];
-    last_kernel[index] = plan->kernels.count - 1;
-}
-
-Status codegen_variant(PlanBuilder *b, const Graph *g, const Target *target, Guard guard) {
-    const Launch *launches = schedule_regions(g, target->streams);
-    Buffers buffers;
-    TRY(buffers_assign(&buffers, b, g, target, launches));
-
-    PlanVariant variant = {.guard = guard};
-    Body body = {&buffers, g, .values = NEW(g->arena, Unrounded, g->nodes.count)};
-    int32_t *last_kernel = arena_indices(g->arena, g->region_count);
-    int index = 0;
-    for (Stage stage = 0; stage <= STAGE_COUNT; stage++) {
-        variant.stage_start[stage] = b->kernels.count;
-        for (; index < g->region_count && launches[index].stage == stage; index++)
-            emit_launch(&body, launches, index, last_kernel);
-    }
-    buffers_place(&buffers);
-    memcpy(variant.bytes, buffers.bytes, sizeof variant.bytes);
-    memcpy(variant.first_amax, buffers.first_amax, sizeof variant.first_amax);
-    memcpy(variant.cleared, buffers.cleared, sizeof variant.cleared);
-    PUSH(b->arena, b->variants, variant);
-    return g->diag->status;
+RegionKernels emit_region(Body *body, const Launch *launch) {
+    return (body->buffers->target->architecture ? emit_for_gpu : emit_for_cpu)(body, launch);
 }

@@ -62,7 +62,8 @@ LOWERING(quantize_blocks) {
     const Node *x = node_at(b->g, node->operands[0]);
     int32_t stored = node_completes_last(node) ? stored_copy(b, node) : NONE;
     Val value = stored == NONE ? OPERAND(0) : 0;
-    BlockCast cast = {attrs->blocking, attrs->rule, buffer_of(b->buffers, graph_result(b->g, ref, 1)), x->dtype,
+    Ref scales = graph_result(b->g, ref, 1);
+ BlockCast cast = {attrs->blocking, attrs->rule, buffer_of(b->buffers, scales), x->dtype,
                       attrs->transposed};
     if (buffer_of(b->buffers, ref) != NONE)
         body_emit(b, (Primitive){attrs->value,
@@ -71,16 +72,21 @@ LOWERING(quantize_blocks) {
                                  .buffer = buffer_of(b->buffers, ref),
                                  .helper = stored,
                                  .pitch = x->columns,
-                                 .count = x->rows,
-                                 .padded = attrs->multiple,
+                                 .count = x->rows, .inner = node_at(b->g, scales)->attrs.inner, .padded = attrs->multiple,
                                  .by_group = attrs->groups != 0,
                                  .cast = cast});
     return (Unrounded){0};
 }
 
+static Val load_gathered_scales(Body *b, Ref gathered) {
+    Cargo cargo = cargo_of(b->g, node_at(b->g, gathered));
+    return body_emit(b, (Primitive){.op = TILE_LOAD_REPEATED, .width = cargo.width, .buffer = buffer_of(b->buffers, gathered),
+                                    .pitch = cargo.width, .count = extent_of(b->g->sizes, cargo.step), .inner = EXTENT_ONE});
+}
+
 LOWERING(lay_scales) {
-    body_emit(b, (Primitive){.op = TILE_STORE_SCALES,
-                             .operands = {OPERAND(0)},
+    Val scales = node_has_blocks(node_at(b->g, node->operands[0])) ? load_gathered_scales(b, node->operands[0]) : OPERAND(0);
+    body_emit(b, (Primitive){.op = TILE_STORE_SCALES, .operands = {scales}, .inner = node->attrs.inner,
                              .buffer = buffer_of(b->buffers, ref),
                              .helper = NONE,
                              .pitch = node->columns,

@@ -50,7 +50,12 @@ typedef struct Attrs {
     int32_t groups;    /* how many the rows are divided into: by the offsets operand, or without one evenly */
     Blocking blocking; /* of a cast by blocks, and of its scales */
     int32_t rule;      /* ScaleRule */
-    int32_t transposed, unused;
+    int32_t transposed;
+    int32_t partial;    /* all_gather: each rank's gradient of the result is only a term of it */
+    int32_t ranks;      /* of the tensor team */
+    int32_t segments;   /* of a split axis: one more than their place among the graph's sizes */
+    int32_t split_axis; /* param, and its gradient */
+    Extent chunk;       /* the rows that its kernel takes at a time, between collectives */
     Extent start, size, inner;
     int32_t recomputed; /* a second copy of a node, which fusion leaves for its reader to take */
 } Attrs;

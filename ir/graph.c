@@ -131,6 +131,19 @@ bool node_streams_operand(const Graph *g, const Node *node, int operand) {
     return stored->rows == node_domain(g, node) && stored->rows == seen->rows && stored->columns == seen->columns;
 }
 
+bool node_follows_chunks(const Graph *g, const Node *node, int operand) {
+    const Node *seen = node_at(g, node->operands[operand]);
+    const Node *stored = node_at(g, graph_storage(g, node->operands[operand]));
+    if (node_class(stored) == CLASS_COLUMN || stored->op == OP_TRANSPOSE || stored->attrs.transposed ||
+        stored->phase == PHASE_FINISH || node->phase == PHASE_FINISH || stored->rows != seen->rows)
+        return false;
+    if (node_class(node) == CLASS_COLLECTIVE)
+        return true;
+    bool is_aligned = node->op == OP_MATMUL ? operand == MATMUL_A || operand == MATMUL_A_SCALE
+        : node->op == OP_WIDEN || node->op == OP_UNPAD || !(op_info[node->op].whole_operands >> operand & 1);
+    return is_aligned && stored->rows == node_domain(g, node);
+}
+
 Ref graph_result(const Graph *g, Ref ref, int index) {
     for (Ref later = ref + 1; later < g->nodes.count; later++) {
         const Node *node = node_at(g, later);

@@ -118,6 +118,9 @@ Extent node_domain(const Graph *g, const Node *node);
  * rows over one at a time. */
 bool node_streams_operand(const Graph *g, const Node *node, int operand);
 
+/* The same, more loosely: whether a chunk of the node needs only that chunk of the operand, from memory. */
+bool node_follows_chunks(const Graph *g, const Node *node, int operand);
+
 /* A further result of `ref`; 0 if nothing reads it. */
 Ref graph_result(const Graph *g, Ref ref, int index);
 

@@ -23,6 +23,7 @@ typedef enum OpClass {
     CLASS_CONTRACTION, /* a GEMM */
     CLASS_ATTENTION,
     CLASS_SCATTER,
+ CLASS_COLLECTIVE,
 } OpClass;
 
 typedef struct OpInfo {

@@ -73,6 +73,55 @@ Phrase extent_format(const Sizes *sizes, Extent e) {
     return poly_format(&sizes->extents.items[e], sizes->dim_names);
 }
 
+static Extent add_dim(Sizes *sizes, DimKind kind, const char *name, int64_t bound) {
+    int dim = sizes->dim_count++;
+    sizes->dim_kinds[dim] = kind;
+    sizes->dim_names[dim] = name;
+    sizes->bounds[dim] = bound;
+    Polynomial p = poly_dim(dim);
+    return extent_intern(sizes, &p);
+}
+
+Extent sizes_rank(Sizes *sizes, int ranks) {
+    if (sizes->rank == EXTENT_ZERO && sizes->dim_count < MAX_DIMS)
+        sizes->rank = add_dim(sizes, DIM_RANK, "_rank", ranks - 1);
+    return sizes->rank;
+}
+
+const Deal *sizes_find_deal(const Sizes *sizes, Extent rows) {
+    for (int i = 0; i < sizes->deals.count; i++) {
+        const Deal *deal = &sizes->deals.items[i];
+        if (rows == deal->tokens || rows == deal->share || rows == deal->piece || rows == deal->round)
+            return deal;
+    }
+    return NULL;
+}
+
+const Deal *sizes_deal(Sizes *sizes, Extent tokens, int ranks, int chunks, int unit) {
+    if (sizes_find_deal(sizes, tokens) || sizes->dim_count + 2 > MAX_DIMS)
+        return sizes_find_deal(sizes, tokens);
+    int64_t piece = piece_size(extent_bound(sizes, tokens), ranks, chunks, unit);
+    Phrase number = sizes->deals.count ? phrase("%d", sizes->deals.count + 1) : (Phrase){""};
+    Deal deal = {tokens, add_dim(sizes, DIM_PIECE, arena_format(sizes->arena, "_piece%s", number.text), piece), .chunks = chunks, unit};
+    deal.share = add_dim(sizes, DIM_SHARE, arena_format(sizes->arena, "_share%s", number.text), chunks * piece);
+    deal.round = extent_mul(sizes, deal.piece, extent_of(sizes, ranks));
+    PUSH(sizes->arena, sizes->deals, deal);
+    return sizes_find_deal(sizes, tokens);
+}
+
+int32_t sizes_intern_segments(Sizes *sizes, Indices segments) {
+    int32_t *slot = map_slot(sizes->arena, &sizes->segmentation_index, segments.items, (size_t)segments.count * sizeof *segments.items);
+    if (*slot == NONE) {
+        PUSH(sizes->arena, sizes->segmentations, segments);
+        *slot = sizes->segmentations.count;
+    }
+    return *slot;
+}
+
+Indices sizes_segments(const Sizes *sizes, int32_t number) {
+    return number ? sizes->segmentations.items[number - 1] : (Indices){0};
+}
+
 Shape shape_2d(Extent rows, Extent columns) {
     return (Shape){2, {rows, columns}};
 }

@@ -6,6 +6,12 @@
 #include "base/polynomial.h"
 #include "base/terms.h"
 
+/* How the tensor team deals out some tokens: see DimKind. A round is a piece for each rank. */
+typedef struct Deal {
+    Extent tokens, piece, round, share;
+    int chunks, unit;
+} Deal;
+
 typedef struct Sizes {
     Arena *arena;
     int dim_count;
@@ -13,6 +19,11 @@ typedef struct Sizes {
     int64_t bounds[MAX_DIMS];
     VEC(Polynomial) extents;
     Map index;
+    DimKind dim_kinds[MAX_DIMS];
+    Extent rank; /* EXTENT_ZERO until it is needed */
+    VEC(Deal) deals;
+    VEC(Indices) segmentations;
+    Map segmentation_index;
     bool overflowed; /* some arithmetic below gave up; the next new node reports it */
 } Sizes;
 
@@ -34,6 +45,16 @@ bool extent_is_constant(const Sizes *sizes, Extent e);
 bool extent_never_negative(const Sizes *sizes, Extent e);
 int64_t extent_bound(const Sizes *sizes, Extent e); /* the largest value; INT64_MAX on overflow */
 Phrase extent_format(const Sizes *sizes, Extent e);
+
+/* These add dims the first time, and give EXTENT_ZERO or NULL if there is no room for them. */
+Extent sizes_rank(Sizes *sizes, int ranks);
+const Deal *sizes_deal(Sizes *sizes, Extent tokens, int ranks, int chunks, int unit);
+
+const Deal *sizes_find_deal(const Sizes *sizes, Extent rows); /* whose tokens, share, piece or round that is; or NULL */
+
+/* Gives equal lists of sizes equal numbers, from 1. */
+int32_t sizes_intern_segments(Sizes *sizes, Indices segments);
+Indices sizes_segments(const Sizes *sizes, int32_t number);
 
 Shape shape_2d(Extent rows, Extent columns);
 bool shape_equal(const Shape *a, const Shape *b);

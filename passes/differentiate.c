@@ -25,7 +25,7 @@ typedef struct Adjoint {
 /* A param's gradient is FP32, also on its way through a reshape or a transpose. */
 static DType gradient_type(const Graph *g, const Node *node) {
     const Node *source = node;
-    while (node_class(source) == CLASS_VIEW || node_class(source) == CLASS_LAYOUT || source->op == OP_SLICE)
+    while (node_class(source) == CLASS_VIEW || node_class(source) == CLASS_LAYOUT || source->op == OP_SLICE || source->op == OP_TAKE_COLUMNS)
         source = node_at(g, source->operands[0]);
     return source->op == OP_PARAM ? DTYPE_F32 : node->dtype;
 }
@@ -89,8 +89,9 @@ static const char *gradient_name(Graph *g, const char *name) {
     return arena_format(g->arena, "%s.grad", name);
 }
 
-/* A loss needs no gradient from the caller, and neither does a later result that only reports something. */
-static void seed_results(Graph *g, Adjoint *adjoints, int forward_count) {
+/* A loss needs no gradient from the caller, and neither does a later result that only reports something. The
+ * data team sums its gradients, so each replica's loss counts for its part of their mean. */
+static void seed_results(Graph *g, Adjoint *adjoints, int forward_count, int replicas) {
     bool first = true;
     for (Ref ref = 1; ref < forward_count; ref++) {
         Node result = *node_at(g, ref);
@@ -99,7 +100,7 @@ static void seed_results(Graph *g, Adjoint *adjoints, int forward_count) {
         bool is_scalar = node_is_single(&result);
         Attrs attrs = {.role = ROLE_RESULT_GRAD,
                        .fill = first && !is_scalar ? FILL_NONE : FILL_CONSTANT,
-                       .value = first && is_scalar};
+                       .value = first && is_scalar ? 1.0 / replicas : 0};
         first = false;
         if (!dtype_is_float(result.dtype))
             continue;
@@ -118,7 +119,7 @@ static void write_gradient(Graph *g, PassContext *cx, const Node *leaf, const Ad
     Ref gradient = adjoint->sum ? adjoint->sum : build_zeros(g, leaf->shape, adjoint->dtype);
     TensorRole role = leaf->op == OP_PARAM ? ROLE_PARAM_GRAD : ROLE_INPUT_GRAD;
     graph_add(g,
-              (Node){OP_OUTPUT, adjoint->dtype, {gradient}, .attrs.role = role, .name = gradient_name(g, leaf->name)});
+              (Node){OP_OUTPUT, adjoint->dtype, {gradient}, .attrs = {.role = role, .segments = leaf->attrs.segments, .split_axis = leaf->attrs.split_axis}, .name = gradient_name(g, leaf->name)});
 }
 
 static void remark_on_linear(PassContext *cx, const Pullback *p) {
@@ -151,7 +152,7 @@ void pass_differentiate(Graph *g, PassContext *cx) {
         return;
     int forward_count = g->nodes.count;
     Adjoint *adjoints = find_wanted(g);
-    seed_results(g, adjoints, forward_count);
+    seed_results(g, adjoints, forward_count, cx->dp);
     for (Ref ref = forward_count - 1; ref > 0; ref--) {
         Adjoint *adjoint = &adjoints[ref];
         Node node = *node_at(g, ref);

@@ -189,6 +189,38 @@ static void gradient_attention(Pullback *p) {
             give_node(p, i, (Node){OP_RESULT, .operands = {p->gradient[ATTEND_Q]}, .attrs.index = i});
 }
 
+static DType gradient_dtype(const Pullback *p) {
+    return node_at(p->g, p->dy)->dtype;
+}
+
+/* These are named for what they do, and not for the op that they undo. */
+static void give_from_ranks(Pullback *p, Op op, Attrs attrs) {
+    p->g->cursor.label = NULL;
+    Ref moved = graph_add(p->g, (Node){op, gradient_dtype(p), {p->dy}, .attrs = attrs});
+    give(p, 0, build_reshape(p->g, moved, operand_shape(p, 0)));
+}
+
+static void gradient_fan_out(Pullback *p) {
+    give_from_ranks(p, OP_ALL_REDUCE, (Attrs){0});
+}
+
+static void gradient_take_rows(Pullback *p) {
+    p->g->cursor.label = NULL;
+    give(p, 0, build_reshape(p->g, build_all_gather(p->g, p->dy, false), operand_shape(p, 0)));
+}
+
+static void gradient_all_gather(Pullback *p) {
+    give_from_ranks(p, p->node.attrs.partial ? OP_REDUCE_SCATTER : OP_TAKE_ROWS, (Attrs){.size = node_at(p->g, operand(p, 0))->rows});
+}
+
+static void gradient_take_columns(Pullback *p) {
+    give_from_ranks(p, OP_GATHER_COLUMNS, p->node.attrs);
+}
+
+static void gradient_gather_columns(Pullback *p) {
+    give_from_ranks(p, OP_TAKE_COLUMNS, p->node.attrs);
+}
+
 void (*const gradient_rules[OP_COUNT])(Pullback *) = {
 #define OP(id, spelling, class, required, most, whole, shape, reference, gradient, ...) [OP_##id] = gradient_##gradient,
 #include "ir/ops.def"

@@ -87,6 +87,9 @@ static void lay_out_scales(Rewrite *r) {
         report_fallback(r,
                         "has no GEMM with scales for blocks of 128, so each is repeated, exactly, as four MX scales");
     for (int side = r->first_side; side <= MATMUL_B; side++) {
+        Node gathered = *operand(r, MATMUL_A_SCALE + side);
+        if (gathered.op == OP_ALL_GATHER)
+            wrap_operand(r, MATMUL_A_SCALE + side, (Node){OP_LAY_SCALES, gathered.dtype, {r->gemm.operands[MATMUL_A_SCALE + side]}, .attrs.blocking = gathered.attrs.blocking}, false);
         Node *codes = node_at(r->g, r->gemm.operands[side]),
              *scales = node_at(r->g, r->gemm.operands[MATMUL_A_SCALE + side]);
         scales->dtype = as_mx ? DTYPE_E8M0 : DTYPE_F32;

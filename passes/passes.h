@@ -48,8 +48,10 @@ typedef struct PassContext {
 
 void pass_cse(Graph *g, PassContext *cx);
 void pass_dce(Graph *g, PassContext *cx);
+void pass_shard(Graph *g, PassContext *cx);
 void pass_differentiate(Graph *g, PassContext *cx);
 void pass_adopt(Graph *g, PassContext *cx);
+void pass_stage_collectives(Graph *g, PassContext *cx);
 void pass_quantize(Graph *g, PassContext *cx);
 void pass_accumulate(Graph *g, PassContext *cx);
 void pass_hoist(Graph *g, PassContext *cx);
@@ -58,6 +60,7 @@ void pass_legalize(Graph *g, PassContext *cx);
 void pass_share(Graph *g, PassContext *cx);
 void pass_recompute(Graph *g, PassContext *cx);
 void pass_fuse(Graph *g, PassContext *cx);
+void pass_chunk(Graph *g, PassContext *cx);
 
 extern const char *const dump_points[]; /* what `dump_after` can name; ends with NULL */
 

@@ -10,7 +10,9 @@
  * A block is small enough to be measured and cast in one go, so for a recipe with blocks those four are one op.
  *
  * Every operand is cast from the unquantized tensor, along its own GEMM's summed axis; the casts that come out equal
- * are left for cse. What backward needs of x and w is cast in the forward stage, so only FP8 is saved. */
+ * are left for cse. What backward needs of x and w is cast in the forward stage, so only FP8 is saved.
+ *
+ * Where the ranks gather an operand, each casts its own tokens, and they gather the codes. */
 #include <math.h>
 
 #include "ir/build.h"
@@ -24,6 +26,7 @@ typedef struct Quantizer {
     Map fprops;    /* by linear */
     Map histories; /* by name */
     Map scaled_by; /* the history that scales each tensor */
+ bool *is_read_wide; /* by node */
 } Quantizer;
 
 /* One operand of one GEMM. */
@@ -33,6 +36,8 @@ typedef struct Cast {
     const RecipeRule *rule;
     Block block;
     Element element;
+ bool is_split; /* over the tensor team */
+ bool is_dealt; /* by its rows: the codes are gathered afterwards */
 } Cast;
 
 typedef struct Quantized {
@@ -77,15 +82,26 @@ static Ref scaling_history(Quantizer *q, const Cast *cast, Ref amax) {
     return *shared;
 }
 
-/* With groups the history has a row for each, and so has the result. */
+static Ref over_ranks(const Quantizer *q, Ref amax, bool is_split) {
+    const char *label = q->g->cursor.label;
+    q->g->cursor.label = NULL;
+    amax = is_split ? build_unary(q->g, OP_ALL_MAX, DTYPE_F32, amax) : amax;
+    q->g->cursor.label = label;
+    return amax;
+}
+
+/* With groups the history has a row for each, and so has the result. The amaxes that a step records are this
+ * rank's own: one collective raises them all before the update. */
 static Ref delayed_amax(Quantizer *q, const Cast *cast, Ref current) {
     Graph *g = q->g;
     if (cast->of.groups)
         current = build_reshape(g, current, shape_2d(node_at(g, current)->columns, EXTENT_ONE));
-    Ref history = scaling_history(q, cast, current);
+    bool is_cold = !q->cx->steady || is_made_ahead(q, cast);
+    Ref shared = over_ranks(q, current, is_cold && cast->is_split);
+    Ref history = scaling_history(q, cast, is_made_ahead(q, cast) ? shared : current);
     Ref past = q->cx->amax_rule == AMAX_MAX ? build_unary(g, OP_ROW_AMAX, DTYPE_F32, history)
                                             : build_slice(g, history, EXTENT_ZERO, EXTENT_ONE);
-    return q->cx->steady && !is_made_ahead(q, cast) ? past : build_binary(g, OP_POSITIVE_OR, DTYPE_F32, past, current);
+    return is_cold ? build_binary(g, OP_POSITIVE_OR, DTYPE_F32, past, shared) : past;
 }
 
 static Quantized cast_by_scale(Quantizer *q, const Cast *cast) {
@@ -104,6 +120,8 @@ static Quantized cast_by_scale(Quantizer *q, const Cast *cast) {
     if (cast->rule->from_history) {
         amax = delayed_amax(q, cast, amax);
         target = ldexp(target, -q->cx->margin);
+    } else {
+        amax = over_ranks(q, amax, reduction.op == OP_AMAX ? cast->is_split : reduction.op == OP_COLUMN_AMAX && cast->is_dealt);
     }
     Ref scale = graph_add(g, (Node){OP_SCALE, DTYPE_F32, {amax}, .attrs.value = target});
     Ref decode_scale = build_reshape(g, build_binary(g, OP_DIV, DTYPE_F32, build_constant(g, 1), scale), shape);
@@ -116,7 +134,9 @@ static Quantized cast_by_blocks(Quantizer *q, const Cast *cast) {
                    .groups = cast->of.groups,
                    .blocking = {cast->block, cast->of.layout == LAYOUT_K_OUTER},
                    .rule = cast->rule->scale_rule == SCALE_MX_UP ? q->cx->mx_rule : cast->rule->scale_rule};
-    if (blocking_rows(attrs.blocking) == 1)
+    if (cast->is_dealt && !attrs.blocking.down)
+ attrs.blocking.layout = SCALES_BY_ROW;
+if (blocking_rows(attrs.blocking) == 1)
         attrs.groups = 0; /* a row's blocks are the same whichever group it is in */
     g->cursor.label = "quantize";
     Ref codes = graph_add(g, (Node){OP_QUANTIZE_BLOCKS,
@@ -127,6 +147,29 @@ static Quantized cast_by_blocks(Quantizer *q, const Cast *cast) {
     return (Quantized){codes, graph_add(g, (Node){OP_RESULT, cast->rule->scale_type, {codes}, .attrs = attrs})};
 }
 
+/* A gradient is cast both ways at once. Unless one cast serves both, that is as many bytes as 16 bits. */
+static bool gathers_codes(const Quantizer *q, const Cast *cast) {
+    Ref source = graph_storage(q->g, cast->of.tensor);
+    const Node *gather = node_at(q->g, source), *seen = node_at(q->g, cast->of.tensor);
+    return gather->op == OP_ALL_GATHER && !q->is_read_wide[source] && gather->columns == seen->columns &&
+           extent_is_constant(q->g->sizes, seen->columns) && !cast->of.groups && cast->of.part != PART_WEIGHT &&
+           (!cast->block.lines || cast->of.part == PART_INPUT || gather->dtype == DTYPE_F32);
+}
+
+/* In the GEMM's own stage, so that only the rank's share is saved for backward. */
+static Quantized gather_codes(Quantizer *q, const Cast *cast, Quantized share, Ref gemm) {
+    Graph *g = q->g;
+    graph_cursor_at(g, gemm);
+    g->cursor.label = NULL;
+    Quantized whole = {build_all_gather(g, share.codes, false), share.decode_scale};
+    Node scales = *node_at(g, share.decode_scale);
+    if (cast->block.depth || (cast->block.lines && cast->of.layout == LAYOUT_K_INNER))
+        whole.decode_scale = graph_add(g, (Node){OP_ALL_GATHER, scales.dtype, {share.decode_scale},
+            .attrs = {.size = node_at(g, whole.codes)->rows, .blocking = scales.attrs.blocking}});
+    remark_applied(&q->cx->remarks, g->cursor.loc, "%s gathers its operand in FP8", gemm_role_names[node_at(g, gemm)->attrs.gemm]);
+    return whole;
+}
+
 static void quantize_operand(Quantizer *q, Ref gemm, int side, Recipe recipe, Format format) {
     Graph *g = q->g;
     Node node = *node_at(g, gemm);
@@ -135,13 +178,22 @@ static void quantize_operand(Quantizer *q, Ref gemm, int side, Recipe recipe, Fo
         return;
     cast.block = cast.of.part == PART_WEIGHT ? cast.rule->weight_block : cast.rule->block;
     cast.element = format_elements[format][cast.of.part];
+    cast.is_dealt = gathers_codes(q, &cast);
+    Part whole_part = node.attrs.parallel == PARALLEL_COLUMN ? PART_INPUT : PART_GRADIENT;
+    cast.is_split = cast.is_dealt || (q->cx->tp > 1 && node.attrs.parallel && cast.of.part != whole_part);
+    if (cast.is_dealt)
+        cast.of.tensor = node_at(g, graph_storage(g, cast.of.tensor))->operands[0];
+    else if (node_at(g, graph_storage(g, cast.of.tensor))->op == OP_ALL_GATHER)
+        remark_missed(&q->cx->remarks, node.loc, "%s gathers its operand before the cast: FP8 would not be fewer bytes", gemm_role_names[node.attrs.gemm]);
     graph_cursor_at(g, gemm);
     if (node.attrs.gemm != GEMM_FPROP && cast.of.part != PART_GRADIENT) {
         g->cursor.stage = STAGE_FORWARD;
         g->cursor.before = map_find_name(&q->fprops, node.name) + 1;
     }
     Quantized result = cast.block.depth ? cast_by_blocks(q, &cast) : cast_by_scale(q, &cast);
-    node_at(g, gemm)->operands[side] = result.codes;
+    if (cast.is_dealt)
+ result = gather_codes(q, &cast, result, gemm);
+node_at(g, gemm)->operands[side] = result.codes;
     node_at(g, gemm)->operands[MATMUL_A_SCALE + side] = result.decode_scale;
 }
 
@@ -171,8 +223,19 @@ static void quantize_gemm(Quantizer *q, Ref gemm) {
     quantize_operand(q, gemm, MATMUL_B, recipe, format);
 }
 
+static bool *find_wide_reads(const Graph *g, const PassContext *cx) {
+    bool *is_read = NEW(g->arena, bool, g->nodes.count);
+    for (const Node *node = g->nodes.items; node < g->nodes.items + g->nodes.count; node++) {
+        const char *source;
+        bool casts = node->op == OP_MATMUL && linear_recipe(cx, node, &source) != RECIPE_NONE;
+        for (int i = casts ? MATMUL_BIAS : 0; i < MAX_OPERANDS && node_does_work(node); i++)
+            is_read[graph_storage(g, node->operands[i])] = true;
+    }
+    return is_read;
+}
+
 void pass_quantize(Graph *g, PassContext *cx) {
-    Quantizer q = {g, cx};
+    Quantizer q = {g, cx, .is_read_wide = find_wide_reads(g, cx)};
     for (Ref ref = 1, count = g->nodes.count; ref < count; ref++)
         if (node_at(g, ref)->op == OP_MATMUL)
             quantize_gemm(&q, ref);

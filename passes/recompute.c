@@ -13,7 +13,7 @@
 
 static bool waits_for_all_rows(const Graph *g, Ref scale) {
     const Node *node = node_at(g, scale);
-    if (node->op == OP_SPREAD || node->op == OP_RESHAPE)
+    if (node->op == OP_SPREAD || node->op == OP_RESHAPE || node->op == OP_ALL_MAX)
         return waits_for_all_rows(g, node->operands[0]);
     if (node->op == OP_SCALE || node->op == OP_POSITIVE_OR)
         return waits_for_all_rows(g, node->operands[0]) || waits_for_all_rows(g, node->operands[1]);

@@ -69,8 +69,7 @@ typedef enum FaultKind {
     FAULT_OFFSETS,
     FAULT_NEGATIVE_COUNT,
     FAULT_COUNT_SUM,
-    FAULT_EXPERT
-} FaultKind;
+    FAULT_EXPERT, FAULT_ELSEWHERE, } FaultKind;
 
 /* Data that a kernel cannot work on. */
 typedef struct Fault {

@@ -18,9 +18,27 @@ static double attention_pairs(const Plan *plan, const PlanAttention *attention) 
     return rows * (attention->causal ? earlier : 2 * earlier - 1);
 }
 
+static int64_t chunks_of(const PlanKernel *kernel) {
+    return max64(kernel->chunk.count, 1);
+}
+
+int64_t kernel_sent_bytes(const Plan *plan, const PlanKernel *kernel) {
+    const PlanCollective *c = &kernel->collective;
+    int64_t ranks = plan_team_size(plan, c->team), bytes = 0;
+    for (int i = 0; i < c->gradient_count; i++)
+        bytes += plan->buffers.items[plan->arguments.items[c->first_gradient + i]].bytes;
+    if (!c->gradient_count)
+        bytes = plan_extent_bound(plan, c->rows) / c->step * plan_extent_bound(plan, c->width) * dtype_size(plan->buffers.items[c->to].dtype);
+    return c->kind < COLLECTIVE_SUM ? bytes * (ranks - 1) : 2 * bytes * (ranks - 1) / ranks / chunks_of(kernel);
+}
+
+DType kernel_sent_type(const Plan *plan, const PlanKernel *kernel) {
+    return kernel->collective.gradient_count ? DTYPE_F32 : (DType)plan->buffers.items[kernel->collective.to].dtype;
+}
+
 double kernel_flops(const Plan *plan, const PlanKernel *kernel) {
     if (kernel->kind == KERNEL_GEMM)
-        return 2 * bound(plan, kernel->gemm.m) * bound(plan, kernel->gemm.n) * bound(plan, kernel->gemm.k);
+        return 2 * bound(plan, kernel->gemm.m) * bound(plan, kernel->gemm.n) * bound(plan, kernel->gemm.k) / (double)chunks_of(kernel);
     if (kernel->kind != KERNEL_ATTENTION && kernel->kind != KERNEL_ATTENTION_GRAD)
         return 0;
     int products = kernel->kind == KERNEL_ATTENTION ? 2 : 4;
@@ -72,6 +90,9 @@ int64_t kernel_bytes(const Plan *plan, const PlanKernel *kernel, const PlanKerne
         count_program(&tally, gemm->epilogue);
     } else if (kernel->kind == KERNEL_SCATTER) {
         count_buffers(&tally, (int32_t[]){kernel->scatter.ids, kernel->scatter.rows, kernel->scatter.table}, 3);
+    } else if (kernel->kind == KERNEL_COLLECTIVE) {
+        count_buffers(&tally, (int32_t[]){kernel->collective.from, kernel->collective.to}, 2);
+        count_buffers(&tally, plan->arguments.items + kernel->collective.first_gradient, kernel->collective.gradient_count);
     } else if (kernel->kind == KERNEL_SORT) {
         count_buffers(&tally,
                       (int32_t[]){kernel->sort.ids, kernel->sort.places, kernel->sort.sources, kernel->sort.counts}, 4);
@@ -80,5 +101,5 @@ int64_t kernel_bytes(const Plan *plan, const PlanKernel *kernel, const PlanKerne
     }
     count_program(&tally, kernel->rows);
     count_program(&tally, kernel->finish);
-    return tally.bytes;
+    return tally.bytes / chunks_of(kernel);
 }

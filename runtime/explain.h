@@ -21,4 +21,8 @@ double kernel_flops(const Plan *plan, const PlanKernel *kernel);
  * with an element for each buffer, and starts as zeros for the first kernel. */
 int64_t kernel_bytes(const Plan *plan, const PlanKernel *kernel, const PlanKernel **seen);
 
+/* For a collective: what one rank sends, at the dims' bounds, if a sum goes as a scatter and a gather. */
+int64_t kernel_sent_bytes(const Plan *plan, const PlanKernel *kernel);
+DType kernel_sent_type(const Plan *plan, const PlanKernel *kernel);
+
 #endif

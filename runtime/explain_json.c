@@ -38,6 +38,11 @@ static json_t *describe_kernel(const Plan *plan, const PlanKernel *kernel, const
     json_t *object = json_pack("{s:o, s:i, s:s, s:i, s:f}", "ops", ops, "stream", kernel->stream, "stage",
                                stage_names[kernel->stage], "line", kernel->line, "flops", kernel_flops(plan, kernel));
     object = with_member(object, "bytes", json_integer(kernel_bytes(plan, kernel, seen)));
+    if (kernel->chunk.count)
+        object = with_member(object, "chunk", json_pack("[i,i]", kernel->chunk.index, kernel->chunk.count));
+    if (kernel->kind == KERNEL_COLLECTIVE)
+        return with_member(object, "collective", json_pack("{s:s, s:s, s:s, s:I}", "kind", collective_names[kernel->collective.kind],
+            "team", team_names[kernel->collective.team], "type", dtype_names[kernel_sent_type(plan, kernel)], "sent_bytes", (json_int_t)kernel_sent_bytes(plan, kernel)));
     return kernel->kind == KERNEL_GEMM ? with_member(object, "gemms", describe_gemm(plan, &kernel->gemm)) : object;
 }
 
@@ -52,7 +57,7 @@ static json_t *describe_kernels(const Plan *plan, const PlanVariant *variant, St
 
 static json_t *describe_dims(const Plan *plan) {
     json_t *dims = json_object();
-    for (const PlanDim *dim = plan->dims.items; dim < plan->dims.items + plan->dims.count; dim++)
+    for (const PlanDim *dim = plan->dims.items; dim < plan->dims.items + plan_given_dims(plan); dim++)
         dims = with_member(dims, plan_text(plan, dim->name), json_integer(dim->bound));
     return dims;
 }

@@ -17,7 +17,9 @@ static Phrase bytes_text(int64_t bytes) {
 static void print_heading(FILE *out, const Plan *plan) {
     fprintf(out, "%s: %s on %s, recipe %s", plan_option(plan, "file"), plan_trains(plan) ? "training" : "inference",
             plan_option(plan, "target"), plan_option(plan, "recipe"));
-    for (int dim = 0; dim < plan->dims.count; dim++)
+    if (plan_team_size(plan, TEAM_ALL) > 1)
+ fprintf(out, ", tp %d, dp %d", plan_team_size(plan, TEAM_TENSOR), plan_team_size(plan, TEAM_DATA));
+ for (int dim = 0; dim < plan_given_dims(plan); dim++)
         fprintf(out, ", %s <= %" PRId64, plan_text(plan, plan->dims.items[dim].name), plan->dims.items[dim].bound);
     fputc('\n', out);
 }
@@ -30,12 +32,22 @@ static void print_gemm(FILE *out, const Plan *plan, const PlanGemm *gemm) {
             gemm->groups.count ? phrase(", in %d groups", gemm->groups.count).text : "");
 }
 
-static void print_kernel(FILE *out, const Plan *plan, const PlanKernel *kernel, int number) {
-    fprintf(out, "%4d  line %-4d ", number, kernel->line);
+static void print_kernel(FILE *out, const Plan *plan, const PlanKernel *kernel, int first) {
+ fprintf(out, "%4d  line %-4d ", (int)(kernel - plan->kernels.items) - first + 1, kernel->line);
     for (const char *letter = plan_text(plan, kernel->ops); *letter; letter++)
         fprintf(out, *letter == ' ' ? " +%c" : "%c", *letter);
-    fprintf(out, kernel->stream ? "  (on stream %d)\n" : "\n", kernel->stream);
-    if (kernel->kind == KERNEL_GEMM)
+    if (kernel->kind == KERNEL_COLLECTIVE)
+        fprintf(out, " of %s over the %s, sending %s", dtype_names[kernel_sent_type(plan, kernel)],
+                kernel->collective.team == TEAM_ALL ? "world" : phrase("%s team", team_names[kernel->collective.team]).text, bytes_text(kernel_sent_bytes(plan, kernel)).text);
+    if (kernel->chunk.count > 1)
+        fprintf(out, "  [chunk %d of %d]", kernel->chunk.index + 1, kernel->chunk.count);
+    if (kernel->stream)
+        fprintf(out, "  (on stream %d)", kernel->stream);
+    for (int s = 0; s < MAX_STREAMS; s++)
+        if (kernel->waits[s] != NONE && plan->kernels.items[kernel->waits[s]].kind == KERNEL_COLLECTIVE)
+            fprintf(out, "  (waits for %d)", kernel->waits[s] - first + 1);
+    fputc('\n', out);
+    if (kernel->kind == KERNEL_GEMM && kernel->chunk.index == 0)
         print_gemm(out, plan, &kernel->gemm);
 }
 
@@ -44,7 +56,7 @@ static void print_stage(FILE *out, const Plan *plan, const PlanVariant *variant,
     if (count)
         fprintf(out, "\n%s: %d kernel%s\n", title, count, count == 1 ? "" : "s");
     for (int i = 0; i < count; i++)
-        print_kernel(out, plan, &plan->kernels.items[first + i], i + 1);
+        print_kernel(out, plan, &plan->kernels.items[first + i], first);
 }
 
 static void print_kernels(FILE *out, const Plan *plan) {

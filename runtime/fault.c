@@ -5,7 +5,9 @@
 Status fault_status(const Plan *plan, const Fault *fault, Diag *diag) {
     if (fault->kind == FAULT_NONE)
         return OK;
-    Phrase place = phrase("%s:%d", plan_option(plan, "file"), fault->line);
+    if (fault->kind == FAULT_ELSEWHERE)
+ return FAIL(diag, ERR_DATA, "another rank has met data that is out of range; its own error says which");
+Phrase place = phrase("%s:%d", plan_option(plan, "file"), fault->line);
     if (fault->kind == FAULT_ID)
         return FAIL(diag, ERR_DATA,
                     "%s: embedding: the id %" PRId64 " is out of range for a table of %" PRId64 " entries", place.text,

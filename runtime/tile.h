@@ -50,7 +50,8 @@ typedef enum TileOp {
     TILE_COLUMNS,       /* the column's index */
     TILE_LOAD,          /* from column `start` of `buffer`, whose rows are `pitch` long */
     TILE_LOAD_REPEATED, /* the same, with each run of `inner` rows `count` times over */
-    TILE_LOAD_SCALES,   /* for each element, the scale of its block. Only on a GPU */
+    TILE_LOAD_SPACED, /* the same, taking `inner` rows out of every `count` */
+ TILE_LOAD_SCALES, /* for each element, the scale of its block. Only on a GPU */
     TILE_OFFSETS,       /* the running sums of the counts in `buffer`, which must come to `count` */
     TILE_GATHER,        /* row a / `inner` of `buffer`, which has `count` rows */
     TILE_PRODUCT,       /* the GEMM's sums, times a if that is given */
@@ -71,7 +72,7 @@ typedef enum TileOp {
     TILE_FIRST_SINK = TILE_STORE,
     TILE_STORE_GRADIENT, /* adds to the buffer when the step accumulates */
     TILE_TRANSPOSE,      /* each batch of `count` rows. Reads the stored copy in `helper`, or stages one at `staging` */
-    TILE_STORE_SCALES,   /* a has a scale for each step of its row, which is `pitch` long */
+    TILE_STORE_SCALES,   /* a has a scale for each step of its row, which is `pitch` long, or for each column */
     TILE_CAST_BLOCKS,    /* by `cast`, to the target `value`. Blocks of several rows wait as a transpose's rows do */
     TILE_COLUMN_SUM,     /* `helper` holds a row for each run */
     TILE_COLUMN_AMAX,

@@ -65,7 +65,7 @@ static void write_scales(Writer *w, const char *name, const Node *scales, int32_
                  !node_has_blocks(scales) ? "NoScales{}"
                  : buffer == NONE
                      ? phrase("ScaleTable<F32, %d, SCALES_BY_LINE>{}", blocking.block.depth).text
-                     : scale_table_text(w, buffer, blocking, scales->rows, scales->columns, scales->attrs.multiple));
+                     : scale_table_text(w, buffer, blocking, scales->rows, scales->columns, scales->attrs.multiple, scales->attrs.inner));
 }
 
 static void write_operands(Writer *w, const Node *matmul, const PlanGemm *gemm) {

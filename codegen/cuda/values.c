@@ -106,11 +106,10 @@ Phrase groups_text(Writer *w, Grouping groups, Extent rows) {
                   (int)max64(groups.count, 1), size_text(w, rows).text);
 }
 
-const char *scale_table_text(Writer *w, int32_t buffer, Blocking blocking, Extent rows, Extent columns, int multiple) {
-    return TEXT("ScaleTable<%s, %d, %s>{%s, %s, %s}", buffer_type(w, buffer).text, blocking.block.depth,
+const char *scale_table_text(Writer *w, int32_t buffer, Blocking blocking, Extent rows, Extent columns, int multiple, Extent period) { return TEXT("ScaleTable<%s, %d, %s>{%s, %s, %s, %s}", buffer_type(w, buffer).text, blocking.block.depth,
                 cuda_constant("scales_", scale_layout_names[blocking.layout]).text, buffer_text(w, buffer).text,
                 pitch_text(w, blocking.down ? columns : rows, multiple).text,
-                pitch_text(w, blocking.down ? rows : columns, multiple).text);
+                pitch_text(w, blocking.down ? rows : columns, multiple).text, size_text(w, period).text);
 }
 
 const char *fold_name(TileOp op) {
@@ -145,8 +144,7 @@ static const char *load_text(Writer *w, const Primitive *p, const char *column, 
                     size_text(w, p->pitch).text, shifted(w, column, p->start));
     }
     const char *row = p->by_group ? "group" : "row";
-    if (p->op == TILE_LOAD_REPEATED)
-        row = TEXT("repeated_row(row, %s, %s)", size_text(w, p->inner).text, size_text(w, p->count).text);
+    if (p->op != TILE_LOAD) row = TEXT("%s_row(row, %s, %s)", p->op == TILE_LOAD_SPACED ? "spaced" : "repeated", size_text(w, p->inner).text, size_text(w, p->count).text);
     const char *start =
         p->shared && !p->by_group ? "" : TEXT("%s * %s + ", row, pitch_text(w, p->pitch, p->padded).text);
     return TEXT("load<%s, %d>(%s, %s%s)", buffer_type(w, p->buffer).text, count, buffer_text(w, p->buffer).text, start,
@@ -181,7 +179,8 @@ static const char *expression_of(Writer *w, const Primitive *p, const char *colu
     switch (p->op) {
     case TILE_POSITIONS: return TEXT("number_from_bits((int)(row %% max(%s, 1LL)))", size_text(w, p->count).text);
     case TILE_LOAD:
-    case TILE_LOAD_REPEATED: return load_text(w, p, column, count);
+    case TILE_LOAD_REPEATED:
+ case TILE_LOAD_SPACED: return load_text(w, p, column, count);
     case TILE_GATHER: {
         const char *id = write_narrow(w, p->operands[0]);
         return TEXT("gather<%s, %d>(f, %s, %s, %s, %s, %s, %s, %d)", buffer_type(w, p->buffer).text, count,
@@ -191,7 +190,7 @@ static const char *expression_of(Writer *w, const Primitive *p, const char *colu
     case TILE_COLUMNS: return TEXT("column_indices<%d>(%s)", count, column);
     case TILE_LOAD_SCALES:
         return TEXT("load_scales<%d, %d>(%s, row, %s)", count, p->cast.blocking.down,
-                    scale_table_text(w, p->buffer, p->cast.blocking, w->body->rows, p->pitch, 0), column);
+                    scale_table_text(w, p->buffer, p->cast.blocking, w->body->rows, p->pitch, 0, EXTENT_ZERO), column);
     case TILE_OFFSETS:
         return TEXT("group_offset(f, %s, %d, %s, %s, %d)", buffer_text(w, p->buffer).text,
                     (int)extent_bound(w->body->g->sizes, p->width) - 1, size_text(w, p->count).text, column, p->line);

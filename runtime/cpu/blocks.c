@@ -10,8 +10,8 @@ typedef struct Caster {
     int64_t height, width; /* of a block */
     DType dtype, scale_type;
     char *scales;
-    int64_t lines;
-    float *amaxes, *encode, *decode; /* CAST_COLUMNS each */
+    int64_t lines, steps;
+ float *amaxes, *encode, *decode; /* CAST_COLUMNS each */
 } Caster;
 
 /* Every line has its own copy of its block's scale. */
@@ -22,6 +22,10 @@ static void store_scales(const Caster *c, int64_t row, int64_t rows, int64_t col
             c->decode[i] = c->decode[i / c->width];
         int64_t step = first_run(c->rows.group, c->rows.group_row, c->height) + (row - c->rows.group_row) / c->height;
         c->simd->encode(c->scales + (step * c->lines + column) * size, c->decode, c->scale_type, columns);
+        return;
+    }
+    if (c->instr->cast.blocking.layout == SCALES_BY_ROW) {
+        c->simd->encode(c->scales + (row * c->steps + column / c->width) * size, c->decode, c->scale_type, blocks);
         return;
     }
     c->simd->encode(c->amaxes, c->decode, c->scale_type, blocks);
@@ -72,8 +76,7 @@ void cast_blocks(const Job *job, const TileProgram *program, const TileInstr *in
                 frame_dtype(frame, instr->buffer),
                 frame_dtype(frame, cast->scales),
                 frame_address(frame, cast->scales),
-                cast->blocking.down ? width : all_rows,
-                vectors,
+                cast->blocking.down ? width : all_rows, ceil_div(width, blocking_columns(cast->blocking)), vectors,
                 vectors + CAST_COLUMNS,
                 vectors + CAST_COLUMNS + CAST_COLUMNS};
     int64_t long_pitch = instr->by_group ? padded_start(program->groups.count, all_rows) : all_rows;

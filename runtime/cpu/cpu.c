@@ -6,6 +6,8 @@
 #include "runtime/cpu/launch.h"
 #include "runtime/fill.h"
 
+enum { COURIER_STREAM = 1 };
+
 void run_tasks(const Cpu *cpu, int64_t count, Task *task, const void *context) {
     if (count <= 1 || cpu->threads == 1) {
         for (int64_t index = 0; index < count; index++)
@@ -63,21 +65,68 @@ static void launch(const Job *job) {
     case KERNEL_ATTENTION_GRAD: launch_attention(job); break;
     case KERNEL_SCATTER: launch_scatter(job); break;
     case KERNEL_SORT: launch_sort(job); break;
-    case KERNEL_COLLECTIVE: break;
+    case KERNEL_COLLECTIVE: break; /* the courier's */
     }
     if (job->kernel->finish != NONE && !frame_has_fault(job->frame))
-        launch_rows(job, &programs[job->kernel->finish]);
+        launch_rows(&(Job){job->cpu, job->frame, &(PlanKernel){KERNEL_ROWS}}, &programs[job->kernel->finish]);
 }
 
-/* Allocates nothing. Stops after a kernel that meets a fault. */
+static Status backend_exchange(Device *device, const Collective *collective, Diag *diag) {
+    TRY(link_require_whole(device->link, diag));
+    atomic_store(&device->link->awaited, true);
+    return device->link->engine->run(device->link, collective, NULL, diag);
+}
+
+/* After a fault no kernel runs, but the collectives do, since the other ranks are waiting in them. */
+static Status run_kernels(const Cpu *cpu, Frame *frame, int first, int end, Diag *diag) {
+    if (cpu->courier)
+        courier_begin(cpu->courier, frame->call, frame->dims, first);
+    for (int i = first; i < end; i++) {
+        const PlanKernel *kernel = &frame->plan->kernels.items[i];
+        if (kernel->kind == KERNEL_COLLECTIVE) {
+            courier_send(cpu->courier, i);
+            continue;
+        }
+        if (kernel->waits[COURIER_STREAM] != NONE)
+            TRY(courier_wait(cpu->courier, kernel->waits[COURIER_STREAM], diag));
+        if (!frame_has_fault(frame))
+            launch(&(Job){cpu, frame, kernel});
+    }
+    return cpu->courier ? courier_wait(cpu->courier, NONE, diag) : OK;
+}
+
+static Status agree_on_faults(Device *device, Frame *frame, Diag *diag) {
+    int32_t any = frame_has_fault(frame);
+    TRY(backend_exchange(device, &(Collective){COLLECTIVE_MAX, TEAM_ALL, DTYPE_I32, &(Transfer){(char *)&any, (char *)&any, 1}, 1}, diag));
+    if (any)
+        frame_raise(frame, (Fault){FAULT_ELSEWHERE});
+    return OK;
+}
+
+static void take_rank_into_sizes(Cpu *cpu, Frame *frame) {
+    const Plan *plan = frame->plan;
+    memcpy(cpu->dims, frame->dims, sizeof cpu->dims);
+    derive_dims(plan, cpu->device.link->rank, cpu->dims, cpu->dims);
+    for (int i = 0; i < plan->extents.count; i++)
+        cpu->extents[i] = poly_evaluate(&plan->extents.items[i], cpu->dims, &cpu->extents[i]) ? cpu->extents[i] : 0;
+    frame->dims = cpu->dims;
+    frame->extents = cpu->extents;
+}
+
+/* Allocates nothing. Stops after a stage that meets a fault. */
 static Status backend_run(Device *device, const Call *call, Diag *diag) {
     Cpu *cpu = (Cpu *)device;
-    const int32_t *starts = device->plan->variants.items[call->variant].stage_start;
-    int first = call->one_kernel ? call->kernel : starts[call->first],
-        end = call->one_kernel ? first + 1 : starts[call->last + 1];
-    Frame frame = {device->plan, call, call->extents};
-    for (int i = first; i < end && !call->rehearse && !frame_has_fault(&frame); i++)
-        launch(&(Job){cpu, &frame, &device->plan->kernels.items[i]});
+    const PlanVariant *variant = &device->plan->variants.items[call->variant];
+    Frame frame = {device->plan, call, call->dims, call->extents};
+    TRY(link_require_whole(device->link, diag));
+    if (device->link)
+        take_rank_into_sizes(cpu, &frame);
+    for (Stage stage = call->first; stage <= call->last && !call->rehearse && !frame_has_fault(&frame); stage++) {
+        int first = call->one_kernel ? call->kernel : variant->stage_start[stage];
+        TRY(run_kernels(cpu, &frame, first, call->one_kernel ? first + 1 : variant->stage_start[stage + 1], diag));
+        if (stage == STAGE_FORWARD && variant->can_fault && device->link)
+            TRY(agree_on_faults(device, &frame, diag));
+    }
     cpu->met_nonfinite |= atomic_load(&frame.met_nonfinite);
     return fault_status(device->plan, &frame.fault, diag);
 }
@@ -122,14 +171,27 @@ static Status backend_read(Device *device, void *to, const char *from, int64_t b
 }
 
 static void backend_close(Device *device) {
-    block_destroy(((Cpu *)device)->scratch);
-    free(device);
+    Cpu *cpu = (Cpu *)device;
+    courier_destroy(cpu->courier);
+    if (device->link)
+        device->link->engine->close(device->link);
+    block_destroy(cpu->scratch);
+    free(cpu->extents);
+    free(cpu);
+}
+
+static Status join_ranks(Cpu *cpu, Communicator *communicator, Diag *diag) {
+    const Plan *plan = cpu->device.plan;
+    if (!(cpu->extents = calloc((size_t)plan->extents.count, sizeof *cpu->extents)))
+        return FAIL_MEMORY(diag);
+    TRY(link_open(communicator, plan, &cpu->device.link, diag));
+    return courier_create(&cpu->device, &cpu->courier, diag);
 }
 
 Status cpu_open(const Plan *plan, const DeviceOptions *options, Device **device, Diag *diag) {
     static const Backend backend = {
         true,         backend_close, backend_allocate, backend_release,         backend_write,
-        backend_read, backend_run,   backend_wait,     backend_histories_filled};
+        backend_read, backend_run,   backend_wait,     backend_histories_filled, backend_exchange};
     const SimdKernels *simd;
     TRY(choose_kernels(options->cpu_kernels, &simd, diag));
     int threads = options->threads ? options->threads : cpu_default_threads();
@@ -143,6 +205,10 @@ Status cpu_open(const Plan *plan, const DeviceOptions *options, Device **device,
     }
     *cpu = (Cpu){{&backend, plan}, simd, threads, (float *)scratch, bytes / (int64_t)sizeof(float)};
     run_tasks(cpu, threads, idle_task, NULL); /* starts the team now, so that the first step does not */
-    *device = &cpu->device;
-    return OK;
+    Status status = plan_team_size(plan, TEAM_ALL) > 1 ? join_ranks(cpu, options->communicator, diag) : OK;
+    if (status == OK)
+        *device = &cpu->device;
+    else
+        backend_close(&cpu->device);
+    return status;
 }

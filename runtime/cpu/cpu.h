@@ -2,6 +2,7 @@
 #ifndef FUSE8_RUNTIME_CPU_CPU_H
 #define FUSE8_RUNTIME_CPU_CPU_H
 
+#include "runtime/cpu/courier.h"
 #include "runtime/cpu/frame.h"
 #include "runtime/cpu/simd.h"
 
@@ -14,6 +15,10 @@ typedef struct Cpu {
     float *scratch; /* a part for each thread */
     int64_t scratch_floats;
     bool met_nonfinite; /* since the last wait */
+
+ /* With several ranks. */
+ Courier *courier;
+ int64_t dims[MAX_DIMS], *extents;
 } Cpu;
 
 int cpu_default_threads(void);

@@ -9,7 +9,7 @@
 typedef struct Frame {
     const Plan *plan;
     const Call *call;
-    const int64_t *extents; /* the call's */
+    const int64_t *dims, *extents;
 
     atomic_bool met_nonfinite; /* at a cast to FP8 */
     atomic_bool faulted;       /* sticky: no later kernel runs, so no state is written */

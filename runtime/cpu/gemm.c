@@ -86,11 +86,14 @@ static GemmOperand group_operand(const GemmTasks *tasks, int64_t group, bool sec
     }
     operand.data = frame_address(frame, second ? gemm->b : gemm->a) + first * dtype_size(operand.dtype);
 
-    operand.block_depth = (second ? gemm->b_blocking : gemm->a_blocking).block.depth;
+    Blocking blocking = second ? gemm->b_blocking : gemm->a_blocking;
+ operand.block_depth = blocking.block.depth;
     if (operand.block_depth) {
         int32_t scales = second ? gemm->b_scale : gemm->a_scale;
         operand.scale_type = frame_dtype(frame, scales);
-        operand.scale_pitch = sums_rows ? lines : groups.rows;
+        bool by_row = blocking.layout == SCALES_BY_ROW;
+        operand.scale_pitch = by_row ? 1 : sums_rows ? lines : groups.rows;
+        operand.scale_stride = by_row ? ceil_div(tasks->k, operand.block_depth) : 1;
         first = sums_rows ? first_run(group, start, operand.block_depth) * lines : start;
         operand.scales = frame_address(frame, scales) + first * dtype_size(operand.scale_type);
     }
@@ -157,7 +160,7 @@ void launch_gemm(const Job *job) {
                        job->kernel->rows == NONE ? NULL : &programs[job->kernel->rows],
                        epilogue,
                        groups_of(frame, gemm->groups, frame->extents[gemm->role == GEMM_WGRAD ? gemm->k : gemm->m]),
-                       groups_of(frame, epilogue->groups, frame->extents[epilogue->rows]),
+                       launched_groups(job, epilogue),
                        frame->extents[gemm->n],
                        frame->extents[gemm->k]};
     if (tasks.prologue)

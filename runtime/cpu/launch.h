@@ -28,6 +28,7 @@ typedef struct Patch {
 typedef struct Groups {
     const int32_t *offsets; /* NULL if they are even */
     int64_t count, rows;
+ int64_t skipped; /* of a chunk, which has no groups: the rows before its own */
 } Groups;
 
 static inline Groups groups_of(const Frame *frame, Grouping grouping, int64_t rows) {
@@ -45,12 +46,14 @@ static inline int64_t count_runs(const Groups *groups, int64_t unit) {
     return groups->count == 1 ? ceil_div(groups->rows, unit) : first_run(groups->count, groups->rows, unit);
 }
 
+Groups launched_groups(const Job *job, const TileProgram *program); /* within the kernel's chunk */
 Patch find_run(const Groups *groups, int64_t index, int64_t unit);
 
 /* interpreter.c */
 void program_run(const Job *job, const TileProgram *program, Patch patch, float *scratch);
 
-/* rows.c. A program's reductions over rows are opened before any patch runs, and closed after the last. */
+/* rows.c. A program's reductions over rows are opened before any patch runs, and closed after the last, of
+ * the last chunk. */
 void program_open(const Job *job, const TileProgram *program);
 void program_close(const Job *job, const TileProgram *program);
 int64_t program_task_rows(const Job *job, const TileProgram *program); /* a power of two */

@@ -21,14 +21,22 @@ Patch find_run(const Groups *groups, int64_t index, int64_t unit) {
         *(first_run(middle, group_start(groups, middle), unit) <= index ? &group : &end) = middle;
     }
     int64_t start = group_start(groups, group), row = start + (index - first_run(group, start, unit)) * unit;
-    return (Patch){row, max64(min64(unit, group_start(groups, group + 1) - row), 0), group, start};
+    return (Patch){groups->skipped + row, max64(min64(unit, group_start(groups, group + 1) - row), 0), group, start};
 }
 
 static Groups program_groups(const Job *job, const TileProgram *program) {
     return groups_of(job->frame, program->groups, job->frame->extents[program->rows]);
 }
 
+Groups launched_groups(const Job *job, const TileProgram *program) {
+    Groups groups = program_groups(job, program);
+    Window window = chunk_window(job->frame->plan, &job->kernel->chunk, job->frame->dims, groups.rows);
+    return (Groups){groups.offsets, groups.count, window.rows, window.first};
+}
+
 void program_open(const Job *job, const TileProgram *program) {
+    if (job->kernel->chunk.index > 0)
+        return;
     FOR_INSTRS(job, program)
         for (int64_t group = 0; instr->op == TILE_AMAX && group < max64(program->groups.count, 1); group++)
             atomic_init((_Atomic int32_t *)frame_address(job->frame, instr->buffer) + group, 0);
@@ -62,6 +70,8 @@ static void close_columns(const void *context, int64_t index, float *scratch) {
 }
 
 void program_close(const Job *job, const TileProgram *program) {
+ if (job->kernel->chunk.index + 1 < job->kernel->chunk.count)
+ return;
     FOR_INSTRS(job, program)
         if (reduces_columns(instr->op)) {
             Closing closing = {job, instr, program_groups(job, program), job->frame->extents[instr->pitch]};
@@ -101,7 +111,7 @@ static void row_task(const void *context, int64_t index, float *scratch) {
 }
 
 void launch_rows(const Job *job, const TileProgram *program) {
-    RowTasks tasks = {job, program, program_groups(job, program), program_task_rows(job, program)};
+    RowTasks tasks = {job, program, launched_groups(job, program), program_task_rows(job, program)};
     program_open(job, program);
     run_tasks(job->cpu, count_runs(&tasks.groups, tasks.task_rows), row_task, &tasks);
     program_close(job, program);

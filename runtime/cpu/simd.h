@@ -22,11 +22,11 @@ typedef struct GemmOperand {
     Layout layout;
     int64_t pitch; /* between rows in memory; for panels, the whole of k */
 
-    /* Decoding multiplies each code by the scale of its block, if there are blocks. They lie as SCALES_BY_LINE. */
+    /* Decoding multiplies each code by the scale of its block, if there are blocks.  */
     int block_depth;
     DType scale_type;
     const char *scales;
-    int64_t scale_pitch;
+    int64_t scale_pitch, scale_stride; /* from step to step, and from line to line, which for b is 1 */
 } GemmOperand;
 
 enum {

@@ -12,14 +12,16 @@ typedef struct Control {
     int32_t fault, fault_line;
     int64_t fault_value, fault_limit;
     uint32_t met_nonfinite;
-    uint32_t has_empty_history; /* set by the update stage */
+    int32_t any_fault; /* on any rank */
+ uint32_t has_empty_history; /* set by the update stage */
+ uint32_t unused;
 } Control;
 
 /* A kernel takes as many of the buffers as it has. */
 typedef struct KernelArguments {
     char *control;
     int32_t buckets[MAX_DIMS];
-    int32_t accumulate, unused;
+    int32_t accumulate, chunk;
     char *buffers[MAX_KERNEL_BUFFERS];
 } KernelArguments;
 

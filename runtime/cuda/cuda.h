@@ -3,7 +3,7 @@
 #ifndef FUSE8_RUNTIME_CUDA_CUDA_H
 #define FUSE8_RUNTIME_CUDA_CUDA_H
 
-#include "runtime/backend.h"
+#include "runtime/collectives.h"
 #include "runtime/cuda/abi.h"
 #include "runtime/cuda/driver.h"
 
@@ -13,7 +13,7 @@ enum { CACHED_GRAPHS = 32, DEVICE_ALIGNMENT = 16 /* asked of the caller's buffer
 typedef struct GraphKey {
     int64_t buckets[MAX_DIMS];
     char *saved;
-    int32_t variant, first, last, accumulate;
+    int32_t variant, first, last, accumulate, defer_reduction, unused;
 } GraphKey;
 
 typedef struct CachedGraph {
@@ -43,6 +43,8 @@ typedef struct Cuda {
     Module *modules;
     Function *functions;
     KernelArguments *arguments;
+ Transfer *transfers;
+ bool has_lost_ranks; /* and has closed its link */
 
     BlasLibrary blas;
     Blas blas_handle;
@@ -67,12 +69,15 @@ typedef struct Cuda {
 /* A call, with its dims rounded up to their buckets. */
 typedef struct Issue {
     const Call *call;
-    int64_t buckets[MAX_DIMS];
+    int64_t dims[MAX_DIMS], buckets[MAX_DIMS];
 } Issue;
 
 int64_t bucket_size(const Cuda *cuda, const Issue *issue, Extent size);
 
 /* All of these need the context to be current. */
+
+/* device.c. For the caller's stream. With other ranks it gives up at the time limit, or when one of them fails. */
+MUST_USE Status cuda_synchronize(Cuda *cuda, Diag *diag);
 
 /* graph.c */
 MUST_USE Status cuda_run(Cuda *cuda, const Call *call, Diag *diag);

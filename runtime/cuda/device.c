@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "runtime/cuda/cuda.h"
 
@@ -48,18 +49,61 @@ static Status backend_allocate(Device *device, int64_t bytes, const char *purpos
     IN_CONTEXT(allocate_outside_capture(cuda, bytes, purpose, block, diag));
 }
 
+/* A collective whose peer is gone never ends, so the stream is polled, and never waited for. */
+Status cuda_synchronize(Cuda *cuda, Diag *diag) {
+    enum { SPINS = 2000, PAUSE_NS = 50000 };
+    Link *link = cuda->device.link;
+    TRY(link_require_whole(link, diag));
+    double deadline = link ? seconds_now() + link->timeout : 0;
+    for (int64_t polls = 0; link && cuda->driver.cuStreamQuery(cuda->stream) == NOT_READY; polls++) {
+        TRY(link->engine->check(link, diag));
+        link->broken = seconds_now() > deadline;
+        if (link->broken)
+            return FAIL(diag, ERR_DEVICE, "the GPU has not finished within %g s: another rank has died or stalled", link->timeout);
+        if (polls > SPINS)
+            nanosleep(&(struct timespec){0, PAUSE_NS}, NULL);
+    }
+    CUDA(cuStreamSynchronize, cuda->stream);
+    return OK;
+}
+
+/* Graphs go first: NCCL waits for those that refer to it. Closing a broken link then ends the kernels that are stuck. */
+static void leave_ranks(Cuda *cuda) {
+    for (CachedGraph *graph = cuda->graphs; graph < cuda->graphs + CACHED_GRAPHS; graph++) {
+        if (graph->executable)
+            cuda->driver.cuGraphExecDestroy(graph->executable);
+        graph->executable = NULL;
+    }
+    if (cuda->device.link)
+        cuda->device.link->engine->close(cuda->device.link);
+    cuda->device.link = NULL;
+}
+
+/* For a teardown, which must end whatever the other ranks do. */
+static void drain(Cuda *cuda) {
+    Diag ignored;
+    diag_init(&ignored);
+    if (cuda_synchronize(cuda, &ignored) != OK && cuda->device.link) {
+        cuda->device.link->broken = cuda->has_lost_ranks = true;
+        leave_ranks(cuda);
+        cuda->driver.cuStreamSynchronize(cuda->stream);
+    }
+}
+
 static void backend_release(Device *device, char *block) {
     Cuda *cuda = (Cuda *)device;
     if (!block || cuda->driver.cuCtxPushCurrent_v2(cuda->context))
         return;
-    cuda->driver.cuStreamSynchronize(cuda->stream);
-    cuda->driver.cuMemFree_v2((Address)block);
+    drain(cuda);
+ cuda->driver.cuMemFree_v2((Address)block);
     cuda->driver.cuCtxPopCurrent_v2(&(Context){0});
 }
 
 /* A copy from pinned memory is truly asynchronous, and the caller's may be pinned, so both directions wait. */
 static Status copy(Cuda *cuda, void *to, const void *from, int64_t bytes, bool to_device, Diag *diag) {
     TRY(refuse_capture(cuda, "copy between host and device", diag));
+    if (cuda->device.link) /* a copy of pageable memory waits for the stream by itself, with no limit */
+        TRY(cuda_synchronize(cuda, diag));
     if (bytes && to_device)
         CUDA(cuMemcpyHtoDAsync_v2, (Address)to, from, (size_t)bytes, cuda->stream);
     else if (bytes)
@@ -101,15 +145,33 @@ static Status take_status(Cuda *cuda, bool *met_nonfinite, Diag *diag) {
     Control control;
     TRY(refuse_capture(cuda, "wait", diag));
     TRY(copy(cuda, &control, cuda->control, sizeof control, false, diag));
-    if (control.fault || control.met_nonfinite)
+    if (control.fault || control.any_fault || control.met_nonfinite)
         TRY(clear_status(cuda, diag));
     *met_nonfinite |= control.met_nonfinite != 0;
-    return fault_status(cuda->device.plan,
-                        &(Fault){control.fault, control.fault_line, control.fault_value, control.fault_limit}, diag);
+    FaultKind kind = control.fault || !control.any_fault ? (FaultKind)control.fault : FAULT_ELSEWHERE;
+ return fault_status(cuda->device.plan, &(Fault){kind, control.fault_line, control.fault_value, control.fault_limit}, diag);
 }
 
 static Status backend_wait(Device *device, bool *met_nonfinite, Diag *diag) {
     IN_CONTEXT(take_status(cuda, met_nonfinite, diag));
+}
+
+static Status exchange(Cuda *cuda, const Collective *collective, Diag *diag) {
+    TRY(refuse_capture(cuda, "wait for the other ranks", diag));
+    TRY(link_require_whole(cuda->has_lost_ranks ? &(Link){.broken = true} : cuda->device.link, diag));
+    TRY(cuda->device.link->engine->run(cuda->device.link, collective, cuda->stream, diag));
+    return cuda_synchronize(cuda, diag);
+}
+
+static Status backend_exchange(Device *device, const Collective *collective, Diag *diag) {
+    IN_CONTEXT(exchange(cuda, collective, diag));
+}
+
+/* Ranks must change their schedule in the same step, so they wait for the answer. */
+static bool probe_has_ended(Cuda *cuda) {
+    Diag ignored;
+    diag_init(&ignored);
+    return cuda->device.link ? cuda_synchronize(cuda, &ignored) == OK : !cuda->driver.cuEventQuery(cuda->probe);
 }
 
 /* Asking about an event is forbidden while a capture is under way in the strictest mode. */
@@ -119,21 +181,19 @@ static bool backend_histories_filled(Device *device, char *const *tensors) {
     if (!device->probing || cuda->driver.cuCtxPushCurrent_v2(cuda->context))
         return false;
     int capturing;
-    bool filled = !cuda->driver.cuStreamIsCapturing(cuda->stream, &capturing) && !capturing &&
-                  !cuda->driver.cuEventQuery(cuda->probe);
+    bool filled = !cuda->driver.cuStreamIsCapturing(cuda->stream, &capturing) && !capturing && probe_has_ended(cuda);
     cuda->driver.cuCtxPopCurrent_v2(&(Context){0});
     device->probing = !filled;
     return filled && !*cuda->has_empty_history;
 }
 
-/* Graphs go first, since they refer to all the rest. */
 static void destroy_objects(Cuda *cuda) {
     const Driver *driver = &cuda->driver;
     const Plan *plan = cuda->device.plan;
-    driver->cuStreamSynchronize(cuda->stream);
+    drain(cuda);
+ leave_ranks(cuda);
 #define DESTROY(function, object) ((object) ? driver->function(object) : 0)
-    for (int i = 0; i < CACHED_GRAPHS; i++)
-        DESTROY(cuGraphExecDestroy, cuda->graphs[i].executable);
+    
     for (int i = 0; i < plan->kernels.count; i++)
         DESTROY(cuEventDestroy_v2, cuda->done[i]);
     for (int s = 0; s < MAX_STREAMS; s++) {
@@ -161,6 +221,7 @@ static void backend_close(Device *device) {
     free(cuda->graphs[0].tensors);
     free(cuda->algorithms);
     free(cuda->arguments);
+ free(cuda->transfers);
     free(cuda->functions);
     free(cuda->modules);
     free(cuda->done);
@@ -220,8 +281,31 @@ static Status create_objects(Cuda *cuda, Diag *diag) {
     return OK;
 }
 
-static Status create_in_context(Device *device, Diag *diag) {
-    IN_CONTEXT(create_objects(cuda, diag));
+/* NCCL connects peers on first use, which must not be within a capture. A word from each rank does that. */
+static Status connect_teams(Cuda *cuda, char *words, Diag *diag) {
+    for (Team team = 0; team < TEAM_COUNT; team++)
+        for (CollectiveKind kind = 0; kind <= COLLECTIVE_SUM && cuda->device.link->sizes[team] > 1; kind++) {
+            Transfer transfer = {words, words + cuda->device.link->sizes[TEAM_ALL] * sizeof(float), 1};
+            TRY(exchange(cuda, &(Collective){kind, team, DTYPE_F32, &transfer, 1}, diag));
+        }
+    return OK;
+}
+
+static Status create_and_join(Cuda *cuda, Communicator *communicator, Diag *diag) {
+    TRY(create_objects(cuda, diag));
+    int64_t ranks = plan_team_size(cuda->device.plan, TEAM_ALL);
+    if (ranks == 1)
+        return OK;
+    TRY(link_open(communicator, cuda->device.plan, &cuda->device.link, diag));
+    char *words;
+    TRY(allocate(cuda, 2 * ranks * (int64_t)sizeof(float), "meeting the other ranks", &words, diag));
+    Status status = connect_teams(cuda, words, diag);
+    backend_release(&cuda->device, words);
+    return status;
+}
+
+static Status create_in_context(Device *device, Communicator *communicator, Diag *diag) {
+    IN_CONTEXT(create_and_join(cuda, communicator, diag));
 }
 
 static void find_nvtx(Cuda *cuda) {
@@ -235,7 +319,7 @@ static void find_nvtx(Cuda *cuda) {
     }
 }
 
-static Status open_gpu(Cuda *cuda, int ordinal, Diag *diag) {
+static Status open_gpu(Cuda *cuda, const DeviceOptions *options, Diag *diag) {
     const Plan *plan = cuda->device.plan;
     size_t kernels = (size_t)plan->kernels.count + 1, modules = (size_t)plan->modules.count + 1;
     char **addresses = cuda->graphs[0].tensors = calloc(CACHED_GRAPHS * (size_t)plan->tensors.count, sizeof(char *));
@@ -244,30 +328,31 @@ static Status open_gpu(Cuda *cuda, int ordinal, Diag *diag) {
     cuda->modules = calloc(modules, sizeof(Module));
     cuda->functions = calloc(modules, sizeof(Function));
     cuda->arguments = calloc(1, sizeof(KernelArguments));
-    if (!addresses || !cuda->done || !cuda->algorithms || !cuda->modules || !cuda->functions || !cuda->arguments)
+    cuda->transfers = calloc((size_t)plan_most_transfers(plan), sizeof(Transfer));
+ if (!addresses || !cuda->transfers || !cuda->done || !cuda->algorithms || !cuda->modules || !cuda->functions || !cuda->arguments)
         return FAIL_MEMORY(diag);
     for (ptrdiff_t i = 0; i < CACHED_GRAPHS; i++)
         cuda->graphs[i].tensors = addresses + i * plan->tensors.count;
 
-    TRY(driver_open(&cuda->driver, ordinal, &cuda->gpu, diag));
+    TRY(driver_open(&cuda->driver, options->ordinal, &cuda->gpu, diag));
     if (!architecture_runs_on(plan_architecture(plan), cuda->gpu.architecture))
         return FAIL(diag, ERR_DEVICE, "the plan is for sm_%d, and %s is sm_%d; compile it with --target cuda",
                     plan_architecture(plan), cuda->gpu.name, cuda->gpu.architecture);
     CUDA(cuDevicePrimaryCtxRetain, &cuda->context, cuda->gpu.handle);
     find_nvtx(cuda);
-    return create_in_context(&cuda->device, diag);
+    return create_in_context(&cuda->device, options->communicator, diag);
 }
 
 Status cuda_open(const Plan *plan, const DeviceOptions *options, Device **device, Diag *diag) {
     static const Backend backend = {false,           backend_close, backend_allocate,
                                     backend_release, backend_write, backend_read,
-                                    backend_run,     backend_wait,  backend_histories_filled};
+                                    backend_run,     backend_wait,  backend_histories_filled, backend_exchange};
     Cuda *cuda = calloc(1, sizeof *cuda);
     if (!cuda)
         return FAIL_MEMORY(diag);
     cuda->device = (Device){&backend, plan};
     cuda->stream = options->stream;
-    Status status = open_gpu(cuda, options->ordinal, diag);
+    Status status = open_gpu(cuda, options, diag);
     if (status == OK)
         *device = &cuda->device;
     else

@@ -10,7 +10,8 @@
 typedef struct Problem {
     const PlanKernel *kernel;
     int64_t m, n, k;
-    BlasOperation operation;
+ int64_t first_row; /* of its chunk */
+ BlasOperation operation;
     BlasLayout a, b, result;
     BlasPreference preference;
 } Problem;
@@ -24,9 +25,10 @@ static Problem problem_of(const Cuda *cuda, const Issue *issue, int index) {
     const PlanGemm *gemm = &kernel->gemm;
     int64_t m = bucket_size(cuda, issue, gemm->m), n = bucket_size(cuda, issue, gemm->n),
             k = bucket_size(cuda, issue, gemm->k);
-    return (Problem){kernel, gemm->padded & PADDED_M ? padded_size(m, gemm->multiple) : m,
+    Window window = chunk_window(cuda->device.plan, &kernel->chunk, issue->buckets, gemm->padded & PADDED_M ? padded_size(m, gemm->multiple) : m);
+    return (Problem){kernel, window.rows,
                      gemm->padded & PADDED_N ? padded_size(n, gemm->multiple) : n,
-                     gemm->padded & PADDED_K ? padded_size(k, gemm->multiple) : k};
+                     gemm->padded & PADDED_K ? padded_size(k, gemm->multiple) : k, window.first};
 }
 
 static int blas_type(const Cuda *cuda, int32_t buffer) {
@@ -38,10 +40,22 @@ static int blas_type(const Cuda *cuda, int32_t buffer) {
     return types[cuda->device.plan->buffers.items[buffer].dtype];
 }
 
-static Status create_layout(const Cuda *cuda, BlasLayout *layout, int32_t buffer, int64_t rows, int64_t columns,
-                            Diag *diag) {
-    int multiple = cuda->device.plan->buffers.items[buffer].padded;
-    int64_t pitch = multiple ? padded_size(columns, multiple) : columns;
+static int64_t pitch_of(const Plan *plan, int32_t buffer, int64_t columns) {
+    int multiple = plan->buffers.items[buffer].padded;
+    return multiple ? padded_size(columns, multiple) : columns;
+}
+
+static char *chunk_address(const Plan *plan, const Call *call, const Problem *p, int32_t buffer, int64_t pitch) {
+    return call_address(plan, call, buffer) + p->first_row * pitch * dtype_size(plan->buffers.items[buffer].dtype);
+}
+
+static int64_t scales_per_row(const PlanGemm *gemm, int64_t k) {
+    Blocking blocking = gemm->a_blocking;
+    return !blocking.block.depth ? gemm->row_scales : k / (blocking.layout == SCALES_SWIZZLED ? MX_BLOCK : blocking.block.depth);
+}
+
+static Status create_layout(const Cuda *cuda, BlasLayout *layout, int32_t buffer, int64_t rows, int64_t columns, Diag *diag) {
+    int64_t pitch = pitch_of(cuda->device.plan, buffer, columns);
     BLAS(cublasLtMatrixLayoutCreate, layout, blas_type(cuda, buffer), (uint64_t)columns, (uint64_t)rows, pitch);
     return OK;
 }
@@ -74,7 +88,7 @@ static Status describe(const Cuda *cuda, const Call *call, Problem *p, Diag *dia
     }
     if (gemm->a_scale != NONE) {
         SET(BLAS_A_SCALE, void *, call_address(plan, call, gemm->b_scale));
-        SET(BLAS_B_SCALE, void *, call_address(plan, call, gemm->a_scale));
+        SET(BLAS_B_SCALE, void *, chunk_address(plan, call, p, gemm->a_scale, scales_per_row(gemm, p->k)));
     }
     if (gemm->bias != NONE) {
         SET(BLAS_EPILOGUE, int32_t, BLAS_ADD_BIAS);
@@ -122,7 +136,7 @@ static Status choose(const Cuda *cuda, const Call *call, Problem *p, BlasChoice 
 Status cuda_choose_algorithm(Cuda *cuda, const Issue *issue, int kernel, Diag *diag) {
     Problem p = problem_of(cuda, issue, kernel);
     Algorithm *algorithm = &cuda->algorithms[kernel];
-    if (algorithm->m == p.m && algorithm->n == p.n && algorithm->k == p.k)
+    if (!p.m || (algorithm->m == p.m && algorithm->n == p.n && algorithm->k == p.k))
         return OK;
     Status status = choose(cuda, issue->call, &p, &algorithm->choice, diag);
     *algorithm = (Algorithm){status == OK ? p.m : 0, p.n, p.k, algorithm->choice};
@@ -136,9 +150,9 @@ static Status multiply(const Cuda *cuda, const Call *call, Problem *p, const Bla
     const Plan *plan = cuda->device.plan;
     const PlanGemm *gemm = &p->kernel->gemm;
     const float alpha = 1, beta = gemm->is_gradient && call->accumulate ? 1 : 0;
-    char *result = call_address(plan, call, gemm->result);
+    char *result = chunk_address(plan, call, p, gemm->result, pitch_of(plan, gemm->result, p->n));
     BLAS(cublasLtMatmul, cuda->blas_handle, p->operation, &alpha, call_address(plan, call, gemm->b), p->b,
-         call_address(plan, call, gemm->a), p->a, &beta, result, p->result, result, p->result, choice->algorithm,
+         chunk_address(plan, call, p, gemm->a, pitch_of(plan, gemm->a, p->k)), p->a, &beta, result, p->result, result, p->result, choice->algorithm,
          cuda->blas_workspaces + p->kernel->stream * cuda->blas_workspace_bytes, (size_t)cuda->blas_workspace_bytes,
          stream);
     return OK;
@@ -146,7 +160,7 @@ static Status multiply(const Cuda *cuda, const Call *call, Problem *p, const Bla
 
 Status cuda_issue_gemm(Cuda *cuda, const Issue *issue, int kernel, Stream stream, Diag *diag) {
     Problem p = problem_of(cuda, issue, kernel);
-    Status status = multiply(cuda, issue->call, &p, &cuda->algorithms[kernel].choice, stream, diag);
+    Status status = !p.m ? OK : multiply(cuda, issue->call, &p, &cuda->algorithms[kernel].choice, stream, diag);
     forget(cuda, &p);
     return status;
 }

@@ -39,7 +39,7 @@ static Status capture(Cuda *cuda, const Issue *issue, Executable *executable, Di
 static Status find_graph(Cuda *cuda, const Issue *issue, Executable *executable, Diag *diag) {
     const Call *call = issue->call;
     size_t address_bytes = (size_t)cuda->device.plan->tensors.count * sizeof *call->tensors;
-    GraphKey key = {{0}, call->spaces[SPACE_SAVED], call->variant, call->first, call->last, call->accumulate};
+    GraphKey key = {{0}, call->spaces[SPACE_SAVED], call->variant, call->first, call->last, call->accumulate, call->defer_reduction};
     memcpy(key.buckets, issue->buckets, sizeof key.buckets);
     CachedGraph *entry = NULL, *oldest = cuda->graphs;
     for (CachedGraph *each = cuda->graphs; each < cuda->graphs + CACHED_GRAPHS && !entry; each++) {
@@ -95,10 +95,15 @@ Status cuda_run(Cuda *cuda, const Call *call, Diag *diag) {
     const Plan *plan = cuda->device.plan;
     Issue issue = {call};
     for (int dim = 0; dim < plan->dims.count; dim++)
-        issue.buckets[dim] = bucket_of(call->dims[dim], plan->dims.items[dim].bound);
+        issue.buckets[dim] = bucket_of(issue.dims[dim] = call->dims[dim], plan->dims.items[dim].bound);
+    TRY(link_require_whole(cuda->has_lost_ranks ? &(Link){.broken = true} : cuda->device.link, diag));
+    if (cuda->device.link)
+        derive_dims(plan, cuda->device.link->rank, issue.dims, issue.buckets);
 
-    if (call->one_kernel)
-        return cuda_issue_one(cuda, &issue, diag);
+    if (call->one_kernel) {
+ TRY(send_dims(cuda, issue.dims, diag));
+ return cuda_issue_one(cuda, &issue, diag);
+}
 
     /* A graph cannot be launched into a capture, so there the work goes in directly. */
     int capturing;
@@ -109,7 +114,7 @@ Status cuda_run(Cuda *cuda, const Call *call, Diag *diag) {
         if (call->rehearse)
             return OK;
         cuda->captured_by_caller = true;
-        TRY(send_dims(cuda, call->dims, diag));
+        TRY(send_dims(cuda, issue.dims, diag));
         return cuda_issue(cuda, &issue, cuda->stream, diag);
     }
 
@@ -117,6 +122,6 @@ Status cuda_run(Cuda *cuda, const Call *call, Diag *diag) {
     TRY(find_graph(cuda, &issue, &executable, diag));
     if (call->rehearse)
         return OK;
-    TRY(send_dims(cuda, call->dims, diag));
+    TRY(send_dims(cuda, issue.dims, diag));
     return launch_and_probe(cuda, call, executable, diag);
 }

@@ -6,11 +6,13 @@ int64_t bucket_size(const Cuda *cuda, const Issue *issue, Extent size) {
     return poly_bound(&cuda->device.plan->extents.items[size], issue->buckets, &value) ? value : 0;
 }
 
-static Status issue_generated(Cuda *cuda, const Issue *issue, const PlanLaunch *launch, Stream stream, Diag *diag) {
+static Status issue_generated(Cuda *cuda, const Issue *issue, const PlanKernel *kernel, Stream stream, Diag *diag) {
+ const PlanLaunch *launch = &kernel->launch;
     const Plan *plan = cuda->device.plan;
     KernelArguments *arguments = cuda->arguments;
     arguments->control = cuda->control;
     arguments->accumulate = issue->call->accumulate;
+ arguments->chunk = kernel->chunk.index;
     for (int dim = 0; dim < MAX_DIMS; dim++)
         arguments->buckets[dim] = (int32_t)issue->buckets[dim];
     for (int i = 0; i < launch->argument_count; i++) {
@@ -33,8 +35,10 @@ static Status issue_generated(Cuda *cuda, const Issue *issue, const PlanLaunch *
 
 static Status issue_work(Cuda *cuda, const Issue *issue, int index, Stream stream, Diag *diag) {
     const PlanKernel *kernel = &cuda->device.plan->kernels.items[index];
-    return kernel_is_librarys(kernel) ? cuda_issue_gemm(cuda, issue, index, stream, diag)
-                                      : issue_generated(cuda, issue, &kernel->launch, stream, diag);
+    if (kernel->kind == KERNEL_COLLECTIVE)
+ return run_collective(&cuda->device, issue->call, kernel, issue->buckets, cuda->transfers, stream, diag);
+ return kernel_is_librarys(kernel) ? cuda_issue_gemm(cuda, issue, index, stream, diag)
+                                      : issue_generated(cuda, issue, kernel, stream, diag);
 }
 
 static Status clear_amaxes(Cuda *cuda, const Call *call, Stage stage, Stream stream, Diag *diag) {
@@ -91,11 +95,19 @@ static Status issue_stage(Cuda *cuda, const Issue *issue, Stage stage, const Str
     return status;
 }
 
+static Status agree_on_faults(Cuda *cuda, Stream stream, Diag *diag) {
+    Transfer word = {cuda->control + offsetof(Control, fault), cuda->control + offsetof(Control, any_fault), 1};
+    return cuda->device.link->engine->run(cuda->device.link, &(Collective){COLLECTIVE_MAX, TEAM_ALL, DTYPE_I32, &word, 1}, stream, diag);
+}
+
 Status cuda_issue(Cuda *cuda, const Issue *issue, Stream origin, Diag *diag) {
     Stream streams[MAX_STREAMS] = {origin};
     for (int s = 1; s < cuda->lane_count; s++)
         streams[s] = cuda->lanes[s];
-    for (Stage stage = issue->call->first; stage <= issue->call->last; stage++)
+    for (Stage stage = issue->call->first; stage <= issue->call->last; stage++) {
         TRY(issue_stage(cuda, issue, stage, streams, diag));
+        if (stage == STAGE_FORWARD && cuda->device.link && cuda->device.plan->variants.items[issue->call->variant].can_fault)
+            TRY(agree_on_faults(cuda, origin, diag));
+    }
     return OK;
 }

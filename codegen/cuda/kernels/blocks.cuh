@@ -2,7 +2,7 @@
 // are those of base/scaling.h.
 
 enum ScaleRule { SCALE_EXACT, SCALE_POWER_OF_TWO, SCALE_MX_UP, SCALE_MX_FLOOR };
-enum ScaleLayout { SCALES_BY_LINE, SCALES_BY_TILE, SCALES_SWIZZLED };
+enum ScaleLayout { SCALES_BY_LINE, SCALES_BY_TILE, SCALES_SWIZZLED, SCALES_BY_ROW };
 
 // The E8M0 code of the scale that decodes.
 template <ScaleRule RULE> DEVICE int scale_code(float amax, float target) {
@@ -27,13 +27,18 @@ template <Type T, int BLOCK_DEPTH, ScaleLayout LAYOUT> struct ScaleTable {
     static constexpr int DEPTH = BLOCK_DEPTH;
     char *data;
     Index lines, length;
+ Index period; // if not 0, each run of so many lines has a table of its own
 
     DEVICE Index steps() const {
         return LAYOUT == SCALES_BY_TILE ? padded(length / DEPTH, 4) : length / DEPTH;
     }
     DEVICE Index index(Index line, Index step) const {
+        if (LAYOUT == SCALES_BY_LINE) {
+            const Index first = period ? line / period * period : 0;
+            return first * steps() + step * (period ? min(period, lines - first) : lines) + line - first;
+        }
         if (LAYOUT != SCALES_SWIZZLED)
-            return LAYOUT == SCALES_BY_LINE ? step * lines + line : line / 128 * steps() + step;
+            return LAYOUT == SCALES_BY_ROW ? line * ((length + DEPTH - 1) / DEPTH) + step : line / 128 * steps() + step;
         const Index run = step * (DEPTH / 32);
         return 512 * (line / 128 * (length / 128) + run / 4) + line % 32 * 16 + line % 128 / 32 * 4 + run % 4;
     }

@@ -10,13 +10,15 @@ struct Control {
     int dims[16]; // the true sizes; a graph serves all that fall in its buckets
     int fault, fault_line;
     Index fault_value, fault_limit;
-    unsigned met_nonfinite, has_empty_history;
+    unsigned met_nonfinite;
+ int any_fault; // on any rank
+ unsigned has_empty_history, unused;
 };
 
 struct Args {
     Control *control;
     int buckets[16];
-    int accumulate, unused;
+    int accumulate, chunk;
     char *buffers[BUFFERS];
 };
 

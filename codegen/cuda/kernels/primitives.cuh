@@ -70,6 +70,11 @@ DEVICE Index repeated_row(Index row, Index inner, Index times) {
     return row / max(inner * times, 1LL) * inner + row % max(inner, 1LL);
 }
 
+// Where `inner` rows are taken out of every `period`.
+DEVICE Index spaced_row(Index row, Index inner, Index period) {
+    return row / inner * period + row % inner;
+}
+
 template <int N> DEVICE Values<N> spread(Values<1> x) {
     return each<N>([&](int) { return x.at[0]; });
 }

@@ -129,7 +129,7 @@ DEVICE void rewrite_state(const Band &band, char *state, Index width, Compute co
             Place at = {band.first_row + row, first + threadIdx.x, row, band.numbers + row * band.stride};
             Values<1> x = at.column < width ? compute(at) : Values<1>{};
             __syncthreads();
-            bool writes = band.f.args.control->fault == NO_FAULT;
+            bool writes = band.f.args.control->fault == NO_FAULT && band.f.args.control->any_fault == NO_FAULT;
             if (at.column < width && writes)
                 store<T>(state, at.row * width + at.column, x);
             if (at.column == 0 && (!writes || x.at[0] == 0))
@@ -154,7 +154,9 @@ template <Type T> DEVICE void zero_padding(char *buffer, Index rows, Index colum
 
 template <class Part> DEVICE void run_part(Frame f, float *numbers, char *scratch) {
     const Groups groups = Part::groups(f);
-    for (Index task = blockIdx.x; task < groups.runs(Part::BAND_ROWS) * Part::CHUNKS; task += gridDim.x) {
+    const Index window = Part::launch_rows(f) / Part::BAND_ROWS, first = f.args.chunk * window; // in bands
+    const Index end = window ? min(first + window, groups.runs(Part::BAND_ROWS)) : groups.runs(Part::BAND_ROWS);
+    for (Index task = first * Part::CHUNKS + blockIdx.x; task < end * Part::CHUNKS; task += gridDim.x) {
         const Index index = task / Part::CHUNKS;
         const Band band = {groups.find_run(index, Part::BAND_ROWS),
                            f,
@@ -172,5 +174,6 @@ template <class Part> DEVICE void run_part(Frame f, float *numbers, char *scratc
         Part::write_band(f, band);
         __syncthreads();
     }
-    Part::finish(f);
+    if (f.args.chunk == 0) // a GEMM reads the padding with the first chunk
+ Part::finish(f);
 }

@@ -1,0 +1,40 @@
+/* The ops that pick a rank's part of a tensor, or put the ranks' parts together, as primitives. The rank is a dim. */
+#include "codegen/lowering.h"
+
+LOWERING(take_rows) {
+    Sizes *sizes = b->g->sizes;
+    const Deal *deal = sizes_find_deal(sizes, node->rows);
+    return (Unrounded){body_emit(b, (Primitive){.op = TILE_LOAD_SPACED, .width = node->columns, .buffer = buffer_of(b->buffers, node->operands[0]),
+        .pitch = node->columns, .start = extent_mul(sizes, sizes->rank, extent_mul(sizes, deal->piece, node->columns)), .count = deal->round, .inner = deal->piece})};
+}
+
+static Val concat_all(Body *b, const Val *parts, int count) {
+    if (count == 1)
+        return *parts;
+    Val left = concat_all(b, parts, count / 2);
+    return concat(b, left, concat_all(b, parts + count / 2, count - count / 2));
+}
+
+LOWERING(take_columns) {
+    Sizes *sizes = b->g->sizes;
+    Indices segments = sizes_segments(sizes, node->attrs.segments), parts = {0};
+    Val x = OPERAND(0);
+    for (int s = 0, start = 0; s < segments.count; start += segments.items[s++]) {
+        Extent share = extent_of(sizes, segments.items[s] / node->attrs.ranks);
+        PUSH(b->g->arena, parts, slice(b, x, extent_add(sizes, extent_of(sizes, start), extent_mul(sizes, sizes->rank, share)), share));
+    }
+    return (Unrounded){concat_all(b, parts.items, parts.count)};
+}
+
+LOWERING(join_columns) {
+    Sizes *sizes = b->g->sizes;
+    const Node *stack = node_at(b->g, node->operands[0]);
+    Extent stride = extent_mul(sizes, stack->attrs.size, stack->columns);
+    Indices segments = sizes_segments(sizes, node->attrs.segments), parts = {0};
+    for (int s = 0, start = 0; s < segments.count; start += segments.items[s++] / node->attrs.ranks)
+        for (int rank = 0; rank < node->attrs.ranks; rank++)
+            PUSH(b->g->arena, parts, body_emit(b, (Primitive){.op = TILE_LOAD, .width = extent_of(sizes, segments.items[s] / node->attrs.ranks),
+                .buffer = buffer_of(b->buffers, node->operands[0]), .pitch = stack->columns,
+                .start = extent_add(sizes, extent_of(sizes, start), extent_mul(sizes, extent_of(sizes, rank), stride))}));
+    return (Unrounded){concat_all(b, parts.items, parts.count)};
+}

@@ -1,0 +1,81 @@
+/* One variant of a plan: its launches as kernels, in order. A region's code is made once, however many chunks it has. */
+#include <string.h>
+
+#include "codegen/kernels.h"
+
+typedef struct Emitter {
+    Body body;
+    RegionKernels *regions;
+    int32_t *last_kernel; /* for each launch so far, the last of the plan's kernels that it became */
+} Emitter;
+
+static PlanChunk chunk_of(PlanBuilder *plan, const Graph *g, const Launch *launch) {
+    Extent rows = EXTENT_ZERO;
+    for (int n = 0; n < launch->nodes.count && launch->kind == LAUNCH_REGION && !rows; n++)
+        rows = node_at(g, launch->nodes.items[n])->attrs.chunk;
+    if (!rows)
+        return (PlanChunk){0};
+    const Deal *deal = sizes_find_deal(g->sizes, rows);
+    PlanChunk chunk = {launch->chunk, launch->chunks, builder_extent(plan, rows)};
+    chunk.tokens = builder_extent(plan, deal->tokens);
+    chunk.round = builder_extent(plan, deal->round);
+    return chunk;
+}
+
+static void append(Emitter *e, PlanKernel kernel, const Launch *launch, bool waits) {
+    PlanBuilder *plan = e->body.buffers->plan;
+    kernel.stream = launch->stream;
+    for (int s = 0; s < MAX_STREAMS; s++)
+        kernel.waits[s] = waits && launch->waits[s] != NONE ? e->last_kernel[launch->waits[s]] : NONE;
+    PUSH(plan->arena, plan->kernels, kernel);
+}
+
+static void emit_launch(Emitter *e, const Launch *launch) {
+    if (launch->kind != LAUNCH_REGION) {
+        append(e, emit_team_launch(e->body.buffers, launch), launch, true);
+        return;
+    }
+    RegionKernels *region = &e->regions[launch->region];
+    if (launch->chunk == 0)
+        *region = emit_region(&e->body, launch);
+    bool is_last = launch->chunk == launch->chunks - 1;
+    PlanKernel kernel = region->first;
+    kernel.chunk = chunk_of(e->body.buffers->plan, e->body.g, launch);
+    kernel.finish = is_last ? kernel.finish : NONE;
+    append(e, kernel, launch, true);
+    if (is_last && region->second.launch.module != NONE)
+        append(e, region->second, launch, false);
+}
+
+static bool can_fault(const Graph *g) {
+    for (const Node *node = g->nodes.items; node < g->nodes.items + g->nodes.count; node++)
+        if (node->op == OP_EMBEDDING || node->op == OP_CROSS_ENTROPY || node->op == OP_OFFSETS || node->op == OP_SORT ||
+            (node->op == OP_ATTENTION && node->operands[ATTEND_OFFSETS]))
+            return true;
+    return false;
+}
+
+Status codegen_variant(PlanBuilder *b, const Graph *g, const Target *target, Guard guard) {
+    builder_add_dims(b);
+    Schedule schedule = schedule_regions(g, target->streams, b->tp, b->dp);
+    Buffers buffers;
+    TRY(buffers_assign(&buffers, b, g, target, &schedule));
+
+    PlanVariant variant = {.guard = guard, .can_fault = can_fault(g)};
+    Emitter e = {{&buffers, g, .values = NEW(g->arena, Unrounded, g->nodes.count)}, NEW(g->arena, RegionKernels, g->region_count + 1),
+                 arena_indices(g->arena, schedule.launches.count)};
+    int index = 0;
+    for (Stage stage = 0; stage <= STAGE_COUNT; stage++) {
+        variant.stage_start[stage] = b->kernels.count;
+        for (; index < schedule.launches.count && schedule.launches.items[index].stage == stage; index++) {
+            emit_launch(&e, &schedule.launches.items[index]);
+            e.last_kernel[index] = b->kernels.count - 1;
+        }
+    }
+    buffers_place(&buffers);
+    memcpy(variant.bytes, buffers.bytes, sizeof variant.bytes);
+    memcpy(variant.first_amax, buffers.first_amax, sizeof variant.first_amax);
+    memcpy(variant.cleared, buffers.cleared, sizeof variant.cleared);
+    PUSH(b->arena, b->variants, variant);
+    return g->diag->status;
+}

@@ -1,0 +1,206 @@
+/* A column linear gives values that are split by columns, and they stay so through every op that treats columns or heads
+ * alike. Which columns a rank has follows from how they are used: where `split` or a gated activation cuts them, each
+ * segment is split by itself, which is what makes a merged weight come out right. */
+#include "passes/placement.h"
+
+#include "passes/recipes.h"
+
+typedef struct Placer {
+    Graph *g;
+    const PassContext *cx;
+    Placement *of;
+    Indices *cuts; /* by node: where its segments start, but for the first; rising */
+    bool changed;
+} Placer;
+
+static bool is_parallel(const Node *node, Parallel how) {
+    return node->op == OP_MATMUL && node->attrs.parallel == (int32_t)how;
+}
+
+static bool is_elementwise(const Graph *g, const Node *node) {
+    if (node_class(node) == CLASS_VIEW)
+        return node->columns == node_at(g, node->operands[0])->columns;
+    return node_class(node) == CLASS_POINTWISE && node->op != OP_OUTPUT && node->op != OP_BROADCAST;
+}
+
+static bool keeps_columns(const Placer *p, const Node *node) {
+    if (node->op == OP_CONCAT)
+        return p->of[node->operands[0]] == p->of[node->operands[1]];
+    return is_elementwise(p->g, node) || node->op == OP_SLICE || node->op == OP_GATED || node->op == OP_ROPE || node->op == OP_ATTENTION;
+}
+
+static bool keeps_tokens(const Graph *g, const Node *node) {
+    Op op = node->op;
+    return is_elementwise(g, node) || op == OP_RMSNORM || op == OP_LAYERNORM || op == OP_SOFTMAX || op == OP_GATED ||
+           op == OP_SLICE || op == OP_CONCAT || op == OP_ROW_SUM;
+}
+
+static bool can_deal(const Placer *p, const Node *node) {
+    return p->cx->sequence_parallel && extent_bound(p->g->sizes, node->rows) > 1;
+}
+
+static Placement follow_operands(const Placer *p, const Node *node) {
+    if (node->op == OP_MATMUL)
+        return is_parallel(node, PARALLEL_COLUMN) ? PLACED_COLUMNS : is_parallel(node, PARALLEL_ROW) && can_deal(p, node) ? PLACED_TOKENS : PLACED_WHOLE;
+    Placement placement = PLACED_WHOLE;
+    for (int i = 0; i < MAX_OPERANDS; i++) {
+        Placement theirs = p->of[node->operands[i]];
+        if (theirs == PLACED_COLUMNS && keeps_columns(p, node))
+            return PLACED_COLUMNS;
+        if (theirs == PLACED_TOKENS && keeps_tokens(p->g, node))
+            placement = PLACED_TOKENS;
+    }
+    return placement;
+}
+
+/* What only feeds dealt tokens or a column linear, as a first norm does, need not be computed whole on every rank. */
+static void deal_backwards(Placer *p) {
+    const Graph *g = p->g;
+    bool *needed_whole = NEW(g->arena, bool, g->nodes.count), *from_input = NEW(g->arena, bool, g->nodes.count);
+    for (Ref ref = 1; ref < g->nodes.count; ref++)
+        for (int i = 0; i < MAX_OPERANDS; i++)
+            from_input[ref] |= node_at(g, ref)->op == OP_INPUT || from_input[node_at(g, ref)->operands[i]];
+    for (Ref ref = g->nodes.count - 1; ref > 0; ref--) {
+        const Node *node = node_at(g, ref);
+        if (p->of[ref] == PLACED_WHOLE && !needed_whole[ref] && from_input[ref] && keeps_tokens(g, node) && can_deal(p, node))
+            p->of[ref] = PLACED_TOKENS;
+        for (int i = 0; i < MAX_OPERANDS; i++)
+            needed_whole[node->operands[i]] |= node->op == OP_MATMUL ? !is_parallel(node, PARALLEL_COLUMN) || i != MATMUL_A : p->of[ref] != PLACED_TOKENS;
+    }
+}
+
+static int64_t width_of(const Placer *p, Ref ref) {
+    return extent_bound(p->g->sizes, node_at(p->g, ref)->columns);
+}
+
+static void add_cut(Placer *p, Ref ref, int64_t cut) {
+    Indices *cuts = &p->cuts[ref];
+    int at = 0;
+    while (at < cuts->count && cuts->items[at] < cut)
+        at++;
+    if (cut <= 0 || cut >= width_of(p, ref) || (at < cuts->count && cuts->items[at] == cut))
+        return;
+    PUSH(p->g->arena, *cuts, 0);
+    for (int i = cuts->count - 1; i > at; i--)
+        cuts->items[i] = cuts->items[i - 1];
+    cuts->items[at] = (int32_t)cut;
+    p->changed = true;
+}
+
+/* The columns of `part` are those of `whole` from `start` on. */
+static void align(Placer *p, Ref whole, int64_t start, Ref part) {
+    if (p->of[whole] != PLACED_COLUMNS || p->of[part] != PLACED_COLUMNS)
+        return;
+    add_cut(p, whole, start);
+    add_cut(p, whole, start + width_of(p, part));
+    for (int i = 0; i < p->cuts[part].count; i++)
+        add_cut(p, whole, start + p->cuts[part].items[i]);
+    for (int i = 0; i < p->cuts[whole].count; i++)
+        add_cut(p, part, p->cuts[whole].items[i] - start);
+}
+
+static void align_operands(Placer *p, Ref ref) {
+    const Node *node = node_at(p->g, ref);
+    Ref first = node->operands[0];
+    if (node->op == OP_CONCAT) {
+        align(p, ref, 0, first);
+        align(p, ref, width_of(p, first), node->operands[1]);
+    } else if (node->op == OP_SLICE) {
+        align(p, first, extent_bound(p->g->sizes, node->attrs.start), ref);
+    } else if (node->op != OP_MATMUL) {
+        align(p, first, 0, ref);
+        if (node->op != OP_ATTENTION)
+            align(p, node->op == OP_GATED ? first : node->operands[1], node->op == OP_GATED ? width_of(p, ref) : 0, ref);
+    }
+}
+
+static Indices segments_of(const Placer *p, Ref ref) {
+    const Indices *cuts = &p->cuts[ref];
+    Indices segments = {0};
+    for (int i = 0; i <= cuts->count; i++)
+        PUSH(p->g->arena, segments, (i < cuts->count ? cuts->items[i] : (int32_t)width_of(p, ref)) - (i ? cuts->items[i - 1] : 0));
+    return segments;
+}
+
+static void check_heads(const Placer *p, Ref ref) {
+    const Node *node = node_at(p->g, ref);
+    bool attends = node->op == OP_ATTENTION;
+    int64_t size = attends ? width_of(p, ref) / node->attrs.heads : width_of(p, node->operands[1]);
+    for (int i = 0; i <= (attends ? ATTEND_V : 0); i++) {
+        Indices segments = segments_of(p, node->operands[i]);
+        for (int s = 0; s < segments.count; s++)
+            if (segments.items[s] % size || (attends && segments.count > 1))
+                diag_error_at(p->g->diag, node->loc, "%s: its heads cannot be split over %d ranks, because other ops cut across them", node_label(node), p->cx->tp);
+            else if (segments.items[s] / size % p->cx->tp)
+                diag_error_at(p->g->diag, node->loc, "%s: the %d heads of %c cannot be split over %d ranks", node_label(node),
+                              (int)(segments.items[s] / size), attends ? "qkv"[i] : 'x', p->cx->tp);
+    }
+}
+
+static int32_t intern_checked(Graph *g, const PassContext *cx, const Node *node, Indices segments, Loc loc) {
+    bool is_fixed = extent_is_constant(g->sizes, node->columns) && extent_bound(g->sizes, node->columns) <= INT32_MAX;
+    for (int s = 0; s < segments.count; s++)
+        if (!is_fixed || segments.items[s] % cx->tp) {
+            diag_error_at(g->diag, loc, "%sthe width %s cannot be split over %d ranks%s",
+                          segments.count > 1 ? phrase("a part of %d of ", segments.items[s]).text : "",
+                          extent_format(g->sizes, node->columns).text, cx->tp, is_fixed ? "" : ": it must be a fixed i32");
+            return 0;
+        }
+    return sizes_intern_segments(g->sizes, segments);
+}
+
+int32_t place_one_segment(Graph *g, const PassContext *cx, const Node *node, Loc loc) {
+    Indices segments = {0};
+    PUSH(g->arena, segments, (int32_t)extent_bound(g->sizes, node->columns));
+    return intern_checked(g, cx, node, segments, loc);
+}
+
+bool place_values(Graph *g, const PassContext *cx, Placements *placements) {
+    int count = g->nodes.count;
+    Placer p = {g, cx, NEW(g->arena, Placement, count), NEW(g->arena, Indices, count), true};
+    for (Ref ref = 1; ref < count; ref++)
+        p.of[ref] = follow_operands(&p, node_at(g, ref));
+    deal_backwards(&p);
+    while (p.changed) {
+        p.changed = false;
+        for (Ref ref = count - 1; ref > 0; ref--)
+            align_operands(&p, ref);
+    }
+    for (Ref ref = 1; ref < count && !g->diag->errors; ref++)
+        if (p.of[ref] == PLACED_COLUMNS && (node_at(g, ref)->op == OP_ATTENTION || node_at(g, ref)->op == OP_ROPE))
+            check_heads(&p, ref);
+    *placements = (Placements){p.of, NEW(g->arena, int32_t, count)};
+    for (Ref ref = 1; ref < count && !g->diag->errors; ref++)
+        if (p.of[ref] == PLACED_COLUMNS)
+            placements->segments[ref] = intern_checked(g, cx, node_at(g, ref), segments_of(&p, ref), node_at(g, ref)->loc);
+    return !g->diag->errors;
+}
+
+/* A piece holds whole blocks of scales, and whole bands of a GPU's kernels. */
+static int piece_unit(const Graph *g, const PassContext *cx) {
+    for (const Node *node = g->nodes.items; node < g->nodes.items + g->nodes.count; node++) {
+        const char *source;
+        int depth = node->op == OP_MATMUL ? recipe_rules[linear_recipe(cx, node, &source)].block.depth : 0;
+        if (depth == LARGE_BLOCK || (depth && (cx->target->scale_modes & TAKES_MX_BLOCKS)))
+            return LARGE_BLOCK;
+    }
+    return MX_BLOCK;
+}
+
+/* Four chunks leave a quarter of a transfer in the open, and more gain little. A chunk must still make a GEMM that runs at
+ * full speed. */
+static int default_chunks(const Graph *g, const PassContext *cx, Extent tokens) {
+    enum { MOST_CHUNKS = 4, CPU_CHUNK_ROWS = 256, GPU_CHUNK_ROWS = 2048 };
+    int64_t fit = extent_bound(g->sizes, tokens) / (cx->target->architecture ? GPU_CHUNK_ROWS : CPU_CHUNK_ROWS);
+    return (int)max64(min64(fit, MOST_CHUNKS), 1);
+}
+
+const Deal *deal_tokens(Graph *g, const PassContext *cx, Extent tokens) {
+    const Deal *deal = sizes_find_deal(g->sizes, tokens);
+    if (!deal)
+        deal = sizes_deal(g->sizes, tokens, cx->tp, cx->overlap_chunks ? cx->overlap_chunks : default_chunks(g, cx, tokens), piece_unit(g, cx));
+    if (!deal)
+        diag_error_at(g->diag, g->cursor.loc, "sharing %s rows among the ranks takes two more dims, which is past the limit of %d",
+                      extent_format(g->sizes, tokens).text, MAX_DIMS);
+    return deal;
+}

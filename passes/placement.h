@@ -1,0 +1,27 @@
+/* Where each value of a forward graph lies when the tensor team shares the model. */
+#ifndef FUSE8_PASSES_PLACEMENT_H
+#define FUSE8_PASSES_PLACEMENT_H
+
+#include "passes/passes.h"
+
+typedef enum Placement {
+    PLACED_WHOLE,   /* on every rank */
+    PLACED_COLUMNS, /* each rank has its part of each segment of the last axis */
+    PLACED_TOKENS,  /* each rank has its share of the rows */
+} Placement;
+
+typedef struct Placements {
+    Placement *of;     /* by node */
+    int32_t *segments; /* the same, for those placed by columns */
+} Placements;
+
+/* Reports what cannot be split, and then gives false. */
+bool place_values(Graph *g, const PassContext *cx, Placements *placements);
+
+/* One segment, of the node's whole width; 0, with a report at `loc`, if that cannot be split. */
+int32_t place_one_segment(Graph *g, const PassContext *cx, const Node *node, Loc loc);
+
+/* How the tokens are dealt. NULL, with a report at the cursor, if the graph has no room for the dims that takes. */
+const Deal *deal_tokens(Graph *g, const PassContext *cx, Extent tokens);
+
+#endif

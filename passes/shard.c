@@ -1,0 +1,201 @@
+/* Turns the forward graph into that of one rank of the tensor team. Inputs and results stay whole.
+ *
+ *     %h = matmul(%x, %up) parallel=column        %g = all_gather(%x) partial=1
+ *     %y = matmul(%h, %down) parallel=row    =>   %h = matmul(%g, %up)               with the rank's rows of up
+ *                                                 %t = matmul(%h, %down)             and its columns of down
+ *                                                 %y = reduce_scatter(%t)
+ *
+ * Without sequence parallelism those two are a fan_out and an all_reduce. Each such op has its conjugate as its gradient,
+ * so the backward pass needs nothing more. Wherever an op cannot take a value as it lies, the value is gathered first. */
+#include "ir/build.h"
+#include "ir/shapes.h"
+#include "passes/placement.h"
+
+/* The new nodes that stand for an old one. */
+typedef struct Forms {
+    Ref placed; /* as the placement says */
+    Ref whole, tokens, fanned_out;
+    int uses;
+} Forms;
+
+typedef struct Sharder {
+    Graph *g;
+    PassContext *cx;
+    Placements placements;
+    Forms *forms;
+} Sharder;
+
+static Node old(const Sharder *s, Ref ref) {
+    return *node_at(s->g, ref);
+}
+
+/* Is named for itself, and not for the op that needs it. */
+static Ref add_move(const Sharder *s, Op op, Ref x, Attrs attrs) {
+    const char *label = s->g->cursor.label;
+    s->g->cursor.label = NULL;
+    Ref moved = op == OP_ALL_GATHER ? build_all_gather(s->g, x, attrs.partial) : graph_add(s->g, (Node){op, node_at(s->g, x)->dtype, {x}, .attrs = attrs});
+    s->g->cursor.label = label;
+    return moved;
+}
+
+static Ref to_share(const Sharder *s, Op op, Ref x) {
+    const Deal *deal = x ? deal_tokens(s->g, s->cx, node_at(s->g, x)->rows) : NULL;
+    return deal ? add_move(s, op, x, (Attrs){.size = deal->share}) : 0;
+}
+
+static Ref as_whole(Sharder *s, Ref ref) {
+    Forms *forms = &s->forms[ref];
+    Placement placement = s->placements.of[ref];
+    if (forms->whole || placement == PLACED_WHOLE)
+        return forms->whole ? forms->whole : forms->placed;
+    remark_missed(&s->cx->remarks, s->g->cursor.loc, "the %s of line %d is gathered: %s needs all its %s", node_label(node_at(s->g, graph_storage(s->g, ref))),
+                  old(s, ref).loc.line, s->g->cursor.label ? s->g->cursor.label : "a result", placement == PLACED_COLUMNS ? "columns" : "rows");
+    Ref gathered = placement == PLACED_TOKENS ? add_move(s, OP_ALL_GATHER, forms->placed, (Attrs){0})
+        : add_move(s, OP_GATHER_COLUMNS, forms->placed, (Attrs){.ranks = s->cx->tp, .segments = s->placements.segments[ref]});
+    return forms->whole = build_reshape(s->g, gathered, old(s, ref).shape);
+}
+
+/* Whole, for ranks that each do something else with it. */
+static Ref as_fanned_out(Sharder *s, Ref ref) {
+    Node node = old(s, ref);
+    if (node.op == OP_RESHAPE && node.columns == old(s, node.operands[0]).columns)
+        return build_reshape(s->g, as_fanned_out(s, node.operands[0]), node.shape);
+    Forms *forms = &s->forms[ref];
+    if (!forms->fanned_out)
+        forms->fanned_out = build_reshape(s->g, s->placements.of[ref] == PLACED_TOKENS ? add_move(s, OP_ALL_GATHER, forms->placed, (Attrs){.partial = true})
+                                               : add_move(s, OP_FAN_OUT, as_whole(s, ref), (Attrs){0}), node.shape);
+    return forms->fanned_out;
+}
+
+static Ref as_tokens(Sharder *s, Ref ref) {
+    Forms *forms = &s->forms[ref];
+    if (s->placements.of[ref] == PLACED_TOKENS)
+        return forms->placed;
+    return forms->tokens = forms->tokens ? forms->tokens : to_share(s, OP_TAKE_ROWS, as_whole(s, ref));
+}
+
+/* Gives each rank only its share of a param that nothing else reads. `back` counts axes from the last. */
+static bool split_param(Sharder *s, Ref ref, int back, int32_t segments) {
+    Node *node = node_at(s->g, s->forms[ref].placed);
+    Op op = old(s, ref).op;
+    if (s->forms[ref].uses > 1 || (op != OP_PARAM && (op != OP_TRANSPOSE || !split_param(s, old(s, ref).operands[0], 1 - back, segments))))
+        return false;
+    if (op == OP_PARAM) {
+        node->attrs.segments = segments;
+        node->attrs.split_axis = node->shape.rank - 1 - back;
+        Extent *axis = &node->shape.axes[node->attrs.split_axis];
+        *axis = extent_div(s->g->sizes, *axis, extent_of(s->g->sizes, s->cx->tp));
+    }
+    return infer_shape(s->g, node);
+}
+
+static Ref as_split(Sharder *s, Ref ref, int back, int32_t segments) {
+    if (!segments)
+        return 0;
+    if ((!back && s->placements.segments[ref] == segments) || split_param(s, ref, back, segments))
+        return s->forms[ref].placed;
+    Ref x = as_whole(s, ref);
+    if (node_at(s->g, graph_storage(s->g, x))->op == OP_PARAM)
+        remark_missed(&s->cx->remarks, s->g->cursor.loc, "every rank keeps the whole of this param: it has other readers");
+    x = back ? add_move(s, OP_TRANSPOSE, x, (Attrs){0}) : x;
+    x = add_move(s, OP_TAKE_COLUMNS, x, (Attrs){.ranks = s->cx->tp, .segments = segments});
+    return back ? add_move(s, OP_TRANSPOSE, x, (Attrs){0}) : x;
+}
+
+static int32_t own_segments(Sharder *s, Ref ref) {
+    return s->placements.of[ref] == PLACED_COLUMNS ? s->placements.segments[ref] : place_one_segment(s->g, s->cx, node_at(s->g, ref), s->g->cursor.loc);
+}
+
+static Ref shard_column_linear(Sharder *s, Node node, int32_t segments) {
+    Ref *operands = node.operands;
+    operands[MATMUL_A] = as_fanned_out(s, operands[MATMUL_A]);
+    operands[MATMUL_B] = as_split(s, operands[MATMUL_B], 1, segments);
+    if (operands[MATMUL_BIAS])
+        operands[MATMUL_BIAS] = as_split(s, operands[MATMUL_BIAS], 0, segments);
+    int count = sizes_segments(s->g->sizes, segments).count;
+    remark_applied(&s->cx->remarks, node.loc, "linear is split by its outputs over %d ranks%s", s->cx->tp,
+                   count > 1 ? phrase(", in %d segments", count).text : "");
+    return graph_add(s->g, node);
+}
+
+/* The bias is added once, after the sum. */
+static Ref shard_row_linear(Sharder *s, Node node, bool deals) {
+    Ref *operands = node.operands, bias = operands[MATMUL_BIAS];
+    int32_t segments = own_segments(s, operands[MATMUL_A]);
+    operands[MATMUL_A] = as_split(s, operands[MATMUL_A], 0, segments);
+    operands[MATMUL_B] = as_split(s, operands[MATMUL_B], 0, segments);
+    operands[MATMUL_BIAS] = 0;
+    remark_applied(&s->cx->remarks, node.loc, "linear is split by its inputs over %d ranks, and summed by %s", s->cx->tp,
+                   deals ? "a reduce-scatter" : "an all-reduce");
+    Ref terms = graph_add(s->g, node), y = deals ? to_share(s, OP_REDUCE_SCATTER, terms) : add_move(s, OP_ALL_REDUCE, terms, (Attrs){0});
+    s->g->cursor.label = "bias";
+    return bias ? build_binary(s->g, OP_ADD, node.dtype, y, deals ? as_fanned_out(s, bias) : as_whole(s, bias)) : y;
+}
+
+static Ref shard_by_columns(Sharder *s, Node node, int32_t segments) {
+    Sizes *sizes = s->g->sizes;
+    Extent ranks = extent_of(sizes, s->cx->tp);
+    for (int i = 0; i < MAX_OPERANDS; i++) {
+        Ref from = node.operands[i];
+        bool is_table = (node.op == OP_ROPE && i == 1) || (node.op == OP_ATTENTION && i == ATTEND_OFFSETS);
+        if (!from || is_table)
+            node.operands[i] = as_whole(s, from);
+        else if (node_class(&node) != CLASS_POINTWISE)
+            node.operands[i] = as_split(s, from, 0, own_segments(s, from));
+        else
+            node.operands[i] = old(s, from).columns == EXTENT_ONE ? as_fanned_out(s, from) : as_split(s, from, 0, segments);
+    }
+    node.shape = shape_with_columns(node.shape, extent_div(sizes, node.columns, ranks));
+    node.attrs.heads /= s->cx->tp;
+    node.attrs.start = extent_div(sizes, node.attrs.start, ranks);
+    node.attrs.size = extent_div(sizes, node.attrs.size, ranks);
+    return graph_add(s->g, node);
+}
+
+static Ref shard_by_tokens(Sharder *s, Node node) {
+    for (int i = 0; i < MAX_OPERANDS && node.operands[i]; i++) {
+        Node from = old(s, node.operands[i]);
+        node.operands[i] = from.rows == node.rows ? as_tokens(s, node.operands[i])
+            : build_reshape(s->g, as_fanned_out(s, node.operands[i]), (Shape){1, {from.columns}});
+    }
+    return node.op == OP_RESHAPE ? node.operands[0] : graph_add(s->g, node);
+}
+
+static Ref shard_node(Sharder *s, Ref ref) {
+    Node node = old(s, ref);
+    Placement placement = s->placements.of[ref];
+    s->g->cursor = (Cursor){node.loc, node.label, node.stage};
+    if (node.op == OP_MATMUL && node.attrs.parallel)
+        return node.attrs.parallel == PARALLEL_COLUMN ? shard_column_linear(s, node, s->placements.segments[ref])
+                                                      : shard_row_linear(s, node, placement == PLACED_TOKENS);
+    if (placement != PLACED_WHOLE)
+        return placement == PLACED_COLUMNS ? shard_by_columns(s, node, s->placements.segments[ref]) : shard_by_tokens(s, node);
+    for (int i = 0; i < MAX_OPERANDS; i++)
+        node.operands[i] = as_whole(s, node.operands[i]);
+    return graph_add(s->g, node);
+}
+
+void pass_shard(Graph *g, PassContext *cx) {
+    if (cx->tp == 1)
+        return;
+    int count = g->nodes.count;
+    Sharder s = {g, cx, .forms = NEW(g->arena, Forms, count)};
+    if (sizes_rank(g->sizes, cx->tp) == EXTENT_ZERO)
+        diag_report(g->diag, ERR_UNSUPPORTED, "--tp takes one more dim, which is past the limit of %d", MAX_DIMS);
+    if (g->diag->errors || !place_values(g, cx, &s.placements))
+        return;
+    bool has_marks = false;
+    for (Ref ref = 1; ref < count; ref++) {
+        has_marks |= node_at(g, ref)->attrs.parallel != PARALLEL_UNSET;
+        for (int i = 0; i < MAX_OPERANDS; i++)
+            s.forms[node_at(g, ref)->operands[i]].uses++;
+    }
+    if (!has_marks)
+        remark_missed(&cx->remarks, (Loc){0}, "every rank does all the work: no linear says parallel = column or row");
+    for (Ref ref = 1; ref < count && !g->diag->errors; ref++)
+        s.forms[ref].placed = shard_node(&s, ref);
+    bool *is_new = NEW(g->arena, bool, g->nodes.count);
+    for (Ref ref = count; ref < g->nodes.count; ref++)
+        is_new[ref] = true;
+    graph_reorder(g, is_new);
+}

@@ -1,0 +1,76 @@
+#include "runtime/collectives.h"
+
+static int64_t size_at(const Plan *plan, Extent size, const int64_t *buckets) {
+    int64_t value;
+    return (plan_architecture(plan) ? poly_bound : poly_evaluate)(&plan->extents.items[size], buckets, &value) ? max64(value, 0) : 0;
+}
+
+void derive_dims(const Plan *plan, int rank, int64_t *dims, int64_t *buckets) {
+    int ranks = plan_team_size(plan, TEAM_TENSOR);
+    rank %= ranks;
+    for (int dim = plan_given_dims(plan); dim < plan->dims.count; dim++) {
+        const PlanDim *rule = &plan->dims.items[dim];
+        int64_t tokens, piece = dims[dim - (dim > 0)];
+        if (rule->kind != DIM_SHARE) {
+            buckets[dim] = dims[dim] = rule->kind == DIM_RANK ? rank : piece_size(size_at(plan, rule->tokens, buckets), ranks, rule->chunks, rule->unit);
+            continue;
+        }
+        tokens = poly_evaluate(&plan->extents.items[rule->tokens], dims, &tokens) ? max64(tokens, 0) : 0;
+        buckets[dim] = rule->chunks * piece;
+        dims[dim] = tokens / (ranks * piece) * piece + max64(min64(tokens % (ranks * piece) - rank * piece, piece), 0);
+    }
+}
+
+Window chunk_window(const Plan *plan, const PlanChunk *chunk, const int64_t *buckets, int64_t rows) {
+    if (!chunk->count)
+        return (Window){0, rows};
+    int64_t size = size_at(plan, chunk->rows, buckets), first = chunk->index * size;
+    return (Window){first, max64(min64(size, rows - first), 0)};
+}
+
+int plan_most_transfers(const Plan *plan) {
+    int64_t most = 1;
+    for (const PlanKernel *kernel = plan->kernels.items; kernel < plan->kernels.items + plan->kernels.count; kernel++)
+        if (kernel->kind == KERNEL_COLLECTIVE)
+            most = max64(most, kernel->collective.gradient_count);
+    return (int)most;
+}
+
+/* A gather or a scatter moves whole pieces, also where the tokens end within one. A sum moves only its rows. */
+static Transfer transfer_of(const Plan *plan, const Call *call, const PlanKernel *kernel, const int64_t *buckets, int ranks) {
+    const PlanCollective *c = &kernel->collective;
+    const PlanChunk *chunk = &kernel->chunk;
+    int64_t rows = size_at(plan, c->rows, buckets), width = size_at(plan, c->width, buckets);
+    int64_t row_bytes = width * dtype_size(plan->buffers.items[c->to].dtype);
+    Window own = {chunk->index * rows, rows};
+    if (c->kind >= COLLECTIVE_SUM)
+        own = chunk_window(plan, chunk, buckets, rows);
+    else if (chunk->count && chunk->index * size_at(plan, chunk->round, buckets) >= size_at(plan, chunk->tokens, buckets))
+        own.rows = 0;
+    if (!own.rows)
+        return (Transfer){0};
+    int64_t skipped = own.first / c->step * row_bytes;
+    return (Transfer){call_address(plan, call, c->from) + skipped * (c->kind == COLLECTIVE_SUM_SCATTER ? ranks : 1),
+                      call_address(plan, call, c->to) + skipped * (c->kind == COLLECTIVE_GATHER ? ranks : 1), own.rows / c->step * width};
+}
+
+Status run_collective(Device *device, const Call *call, const PlanKernel *kernel, const int64_t *buckets, Transfer *transfers, void *stream, Diag *diag) {
+    const Plan *plan = device->plan;
+    const PlanCollective *c = &kernel->collective;
+    Collective collective = {c->kind, c->team, DTYPE_F32, transfers};
+    for (int i = 0; i < c->gradient_count && !call->defer_reduction; i++) {
+        int32_t buffer = plan->arguments.items[c->first_gradient + i];
+        char *gradient = call_address(plan, call, buffer);
+        transfers[collective.count++] = (Transfer){gradient, gradient, plan->buffers.items[buffer].bytes / (int64_t)sizeof(float)};
+    }
+    if (!c->gradient_count) {
+        *transfers = transfer_of(plan, call, kernel, buckets, device->link->sizes[c->team]);
+        collective.dtype = c->kind == COLLECTIVE_MAX ? DTYPE_I32 : (DType)plan->buffers.items[c->to].dtype;
+        collective.count = transfers->count > 0;
+    }
+    return collective.count ? device->link->engine->run(device->link, &collective, stream, diag) : OK;
+}
+
+Status link_require_whole(const Link *link, Diag *diag) {
+    return link && link->broken ? FAIL(diag, ERR_DEVICE, "this instance has lost the other ranks, and can only be destroyed") : OK;
+}

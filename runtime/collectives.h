@@ -1,0 +1,26 @@
+/* What a step's collectives move, on any back end. */
+#ifndef FUSE8_RUNTIME_COLLECTIVES_H
+#define FUSE8_RUNTIME_COLLECTIVES_H
+
+#include "runtime/backend.h"
+
+/* Sets the dims that no input gives, in both arrays, which may be one. `buckets` has the sizes that the kernels are
+ * launched for. Pieces follow from those, so they stay the same over a bucket, and the same on every rank. */
+void derive_dims(const Plan *plan, int rank, int64_t *dims, int64_t *buckets);
+
+/* The rows of its chunk that a kernel works on, out of `rows`, when the dims are at `buckets`. */
+typedef struct Window {
+    int64_t first, rows;
+} Window;
+
+Window chunk_window(const Plan *plan, const PlanChunk *chunk, const int64_t *buckets, int64_t rows);
+
+/* How many Transfers the largest collective has. */
+int plan_most_transfers(const Plan *plan);
+
+/* Runs the kernel's collective, if it has anything to move. `transfers` is scratch. */
+MUST_USE Status run_collective(Device *device, const Call *call, const PlanKernel *kernel, const int64_t *buckets, Transfer *transfers, void *stream, Diag *diag);
+
+MUST_USE Status link_require_whole(const Link *link, Diag *diag);
+
+#endif
