@@ -1,0 +1,307 @@
+#include "runtime/comm/nccl.h"
+
+#include <sched.h>
+#include <stdlib.h>
+#include <time.h>
+
+#include "runtime/comm/nccl_library.h"
+
+struct Nccl {
+    NcclLibrary api;
+    NcclComm all;
+    _Atomic(NcclComm) child; /* NCCL's own thread writes it, perhaps after we have stopped waiting */
+    int rank, size, device;
+    double timeout;
+    bool borrowed, splitting;
+    atomic_bool broken; /* some rank is lost, so none is waited for again */
+};
+
+typedef struct NcclLink {
+    Link link;
+    Nccl *nccl;
+    NcclComm teams[TEAM_COUNT]; /* NULL for a team of one */
+    NcclComm owned[TEAM_COUNT]; /* the same without repeats */
+    int owned_count;
+} NcclLink;
+
+/* ---- Waiting */
+
+static void pause_since(double start) {
+    if (seconds_now() - start < 1e-3)
+        sched_yield();
+    else
+        nanosleep(&(struct timespec){.tv_nsec = 200000}, NULL);
+}
+
+static int state_of(const Nccl *nccl, NcclComm comm) {
+    int state = 0, result = nccl->api.ncclCommGetAsyncError(comm, &state);
+    return result ? result : state;
+}
+
+/* The outcome of a call that returned `result`: still NCCL_IN_PROGRESS at the time limit. Success is polled too, as
+ * some versions return it from a call that is under way. */
+static int settle(const Nccl *nccl, NcclComm comm, int result, double start) {
+    if (result && result != NCCL_IN_PROGRESS)
+        return result;
+    while ((result = state_of(nccl, comm)) == NCCL_IN_PROGRESS && seconds_now() - start < nccl->timeout)
+        pause_since(start);
+    return result;
+}
+
+static Status status_of(Nccl *nccl, int result, const char *call, Diag *diag) {
+    if (!result)
+        return OK;
+    nccl->broken = true;
+    if (result == NCCL_IN_PROGRESS)
+        return FAIL(diag, ERR_DEVICE, "%s did not finish within %g s on rank %d: another rank has died or stalled",
+                    call, nccl->timeout, nccl->rank);
+    return FAIL(diag, ERR_DEVICE, "%s failed on rank %d with NCCL error %d (%s): %s", call, nccl->rank, result,
+                nccl->api.ncclGetErrorString(result),
+                result == NCCL_BAD_USAGE ? "two ranks may share a GPU, or another rank has died or stalled"
+                                         : "most likely another rank has died or stalled");
+}
+
+/* Aborts go in one group: each waits for the GPU, which a kernel of the next communicator may be holding. */
+static void release(const Nccl *nccl, const NcclComm *comms, int count, bool broken) {
+    const NcclLibrary *api = &nccl->api;
+    double start = seconds_now();
+    for (int i = 0; i < count && !broken; i++)
+        broken = state_of(nccl, comms[i]) || settle(nccl, comms[i], api->ncclCommFinalize(comms[i]), start);
+    if (broken)
+        api->ncclGroupStart();
+    for (int i = 0; i < count; i++)
+        (broken ? api->ncclCommAbort : api->ncclCommDestroy)(comms[i]);
+    if (broken)
+        api->ncclGroupEnd();
+}
+
+/* ---- The communicator of all ranks */
+
+Status nccl_make_id(NcclId *id, Diag *diag) {
+    NcclLibrary api;
+    TRY(nccl_library_open(&api, diag));
+    int result = api.ncclGetUniqueId(id);
+    return result ? FAIL(diag, ERR_DEVICE, "ncclGetUniqueId failed with NCCL error %d (%s)", result,
+                         api.ncclGetErrorString(result))
+                  : OK;
+}
+
+static Status join(Nccl *nccl, const NcclId *id, Diag *diag) {
+    NcclConfig config = nccl_config();
+    double start = seconds_now();
+    int result = nccl->api.ncclCommInitRankConfig(&nccl->all, nccl->size, *id, nccl->rank, &config);
+    return status_of(nccl, settle(nccl, nccl->all, result, start), "ncclCommInitRankConfig", diag);
+}
+
+#define ASK(name, answer) TRY(status_of(nccl, nccl->api.name(nccl->all, answer), #name, diag))
+
+static Status set_up(Nccl *nccl, const NcclId *id, Diag *diag) {
+    TRY(nccl_library_open(&nccl->api, diag));
+    if (id)
+        TRY(join(nccl, id, diag));
+    else
+        TRY(status_of(nccl, settle(nccl, nccl->all, 0, seconds_now()), "the caller's last NCCL call", diag));
+    ASK(ncclCommUserRank, &nccl->rank);
+    ASK(ncclCommCount, &nccl->size);
+    ASK(ncclCommCuDevice, &nccl->device);
+    return OK;
+}
+
+static Status make(const Nccl *settings, const NcclId *id, Nccl **nccl, Diag *diag) {
+    *nccl = malloc(sizeof **nccl);
+    if (!*nccl)
+        return FAIL_MEMORY(diag);
+    **nccl = *settings;
+    Status status = set_up(*nccl, id, diag);
+    if (status != OK) {
+        nccl_destroy(*nccl);
+        *nccl = NULL;
+    }
+    return status;
+}
+
+Status nccl_create(const NcclId *id, int rank, int size, double timeout, Nccl **nccl, Diag *diag) {
+    return make(&(Nccl){.rank = rank, .size = size, .timeout = timeout}, id, nccl, diag);
+}
+
+Status nccl_borrow(void *callers, double timeout, Nccl **nccl, Diag *diag) {
+    return make(&(Nccl){.all = callers, .timeout = timeout, .borrowed = true}, NULL, nccl, diag);
+}
+
+void nccl_describe(const Nccl *nccl, int *rank, int *size, int *device) {
+    *rank = nccl->rank;
+    *size = nccl->size;
+    *device = nccl->device;
+}
+
+void nccl_destroy(Nccl *nccl) {
+    if (!nccl)
+        return;
+    /* Only the caller may abort its communicator. Until it does, a split that we gave up on can write `child`. */
+    if (nccl->borrowed && nccl->splitting && state_of(nccl, nccl->all) == NCCL_IN_PROGRESS)
+        return;
+    if (nccl->all && !nccl->borrowed)
+        release(nccl, &nccl->all, 1, nccl->broken);
+    NcclComm late = nccl->child;
+    if (late)
+        release(nccl, &late, 1, true);
+    free(nccl);
+}
+
+/* ---- Links */
+
+static Status link_status(NcclLink *self, int result, const char *call, Diag *diag) {
+    self->link.broken |= result != 0;
+    return status_of(self->nccl, result, call, diag);
+}
+
+static Status refuse_broken(Diag *diag) {
+    return FAIL(diag, ERR_DEVICE, "an earlier NCCL call failed: another rank has died or stalled");
+}
+
+static int type_of(DType dtype) {
+    switch (dtype) {
+    case DTYPE_F32: return NCCL_F32;
+    case DTYPE_BF16: return NCCL_BF16;
+    case DTYPE_F16: return NCCL_F16;
+    case DTYPE_I32: return NCCL_I32;
+    default: return NCCL_BYTE;
+    }
+}
+
+static int enqueue(const NcclLibrary *api, const Collective *collective, Transfer transfer, NcclComm comm,
+                   void *stream) {
+    int type = type_of(collective->dtype), op = collective->kind == COLLECTIVE_MAX ? NCCL_MAX : NCCL_SUM;
+    size_t count = transfer.count * (type == NCCL_BYTE ? dtype_size(collective->dtype) : 1);
+    switch (collective->kind) {
+    case COLLECTIVE_GATHER: return api->ncclAllGather(transfer.from, transfer.to, count, type, comm, stream);
+    case COLLECTIVE_SUM_SCATTER:
+        return api->ncclReduceScatter(transfer.from, transfer.to, count, type, op, comm, stream);
+    default: return api->ncclAllReduce(transfer.from, transfer.to, count, type, op, comm, stream);
+    }
+}
+
+static int enqueue_group(const NcclLibrary *api, const Collective *collective, NcclComm comm, void *stream) {
+    int result = api->ncclGroupStart();
+    if (result)
+        return result;
+    for (int i = 0; i < collective->count && (!result || result == NCCL_IN_PROGRESS); i++)
+        if (collective->transfers[i].count)
+            result = enqueue(api, collective, collective->transfers[i], comm, stream);
+    int ended = api->ncclGroupEnd();
+    return result && result != NCCL_IN_PROGRESS ? result : ended;
+}
+
+/* In a team of one, every collective is a copy. */
+static Status run_alone(const Collective *collective, void *stream, Diag *diag) {
+    for (int i = 0; i < collective->count; i++) {
+        Transfer transfer = collective->transfers[i];
+        if (!transfer.count || transfer.from == transfer.to)
+            continue;
+        Library driver;
+        int (*copy)(unsigned long long, unsigned long long, size_t, void *);
+        TRY(library_open(&driver, "libcuda.so.1", "the NVIDIA driver", diag));
+        TRY(library_find(&driver, "cuMemcpyDtoDAsync_v2", &copy, diag));
+        size_t bytes = transfer.count * dtype_size(collective->dtype);
+        int result = copy((uintptr_t)transfer.to, (uintptr_t)transfer.from, bytes, stream);
+        if (result)
+            return FAIL(diag, ERR_DEVICE, "cuMemcpyDtoDAsync_v2 failed with CUDA error %d", result);
+    }
+    return OK;
+}
+
+static Status run(Link *link, const Collective *collective, void *stream, Diag *diag) {
+    static const char *const calls[] = {
+        [COLLECTIVE_GATHER] = "ncclAllGather",
+        [COLLECTIVE_SUM_SCATTER] = "ncclReduceScatter",
+        [COLLECTIVE_SUM] = "ncclAllReduce",
+        [COLLECTIVE_MAX] = "ncclAllReduce",
+    };
+    NcclLink *self = (NcclLink *)link;
+    NcclComm comm = self->teams[collective->team];
+    if (link->broken)
+        return refuse_broken(diag);
+    if (collective->kind != COLLECTIVE_GATHER && type_of(collective->dtype) == NCCL_BYTE)
+        return FAIL(diag, ERR_INTERNAL, "what travels as bytes cannot be reduced");
+    if (!comm)
+        return run_alone(collective, stream, diag);
+    double start = seconds_now();
+    int result = enqueue_group(&self->nccl->api, collective, comm, stream);
+    return link_status(self, settle(self->nccl, comm, result, start), calls[collective->kind], diag);
+}
+
+static Status check(Link *link, Diag *diag) {
+    NcclLink *self = (NcclLink *)link;
+    if (link->broken)
+        return refuse_broken(diag);
+    for (int i = 0; i < self->owned_count; i++) {
+        int state = state_of(self->nccl, self->owned[i]);
+        TRY(link_status(self, state == NCCL_IN_PROGRESS ? 0 : state, "a collective (ncclCommGetAsyncError)", diag));
+    }
+    return OK;
+}
+
+static void close_link(Link *link) {
+    NcclLink *self = (NcclLink *)link;
+    if (link->broken)
+        self->nccl->broken = true;
+    release(self->nccl, self->owned, self->owned_count, self->nccl->broken);
+    free(self);
+}
+
+static const Engine engine = {run, check, close_link};
+
+/* The child is there only once the parent has settled, and must then settle too. */
+static Status split(NcclLink *self, Team team, int color, Diag *diag) {
+    Nccl *nccl = self->nccl;
+    NcclConfig config = nccl_config();
+    double start = seconds_now();
+    nccl->splitting = true;
+    int result = nccl->api.ncclCommSplit(nccl->all, color, nccl->rank, (NcclComm *)&nccl->child, &config);
+    while (!(result = settle(nccl, nccl->all, result, start)) && !nccl->child) {
+        if (seconds_now() - start >= nccl->timeout)
+            return link_status(self, NCCL_IN_PROGRESS, "ncclCommSplit", diag);
+        pause_since(start);
+    }
+    TRY(link_status(self, result, "ncclCommSplit", diag));
+    nccl->splitting = false;
+    self->teams[team] = self->owned[self->owned_count++] = atomic_exchange(&nccl->child, NULL);
+    return link_status(self, settle(nccl, self->teams[team], 0, start), "ncclCommSplit", diag);
+}
+
+static Status split_teams(NcclLink *self, int tp, int dp, Diag *diag) {
+    if (tp > 1)
+        TRY(split(self, TEAM_TENSOR, self->link.rank / tp, diag));
+    if (dp > 1)
+        TRY(split(self, TEAM_DATA, self->link.rank % tp, diag));
+    if (tp > 1 && dp > 1)
+        return split(self, TEAM_ALL, 0, diag);
+    self->teams[TEAM_ALL] = self->teams[tp > 1 ? TEAM_TENSOR : TEAM_DATA];
+    return OK;
+}
+
+Status nccl_link(Nccl *nccl, int tp, int dp, Link **link, Diag *diag) {
+    *link = NULL;
+    if (tp < 1 || (int64_t)tp * dp != nccl->size)
+        return FAIL(diag, ERR_ARGUMENT, "the plan is for %d x %d ranks, but the communicator has %d", tp, dp,
+                    nccl->size);
+    if (nccl->broken)
+        return refuse_broken(diag);
+    NcclLink *self = malloc(sizeof *self);
+    if (!self)
+        return FAIL_MEMORY(diag);
+    *self = (NcclLink){
+        .link = {.engine = &engine,
+                 .rank = nccl->rank,
+                 .sizes = {[TEAM_TENSOR] = tp, [TEAM_DATA] = dp, [TEAM_ALL] = nccl->size},
+                 .timeout = nccl->timeout,
+                 .any_thread = true},
+        .nccl = nccl,
+    };
+    Status status = split_teams(self, tp, dp, diag);
+    if (status == OK)
+        *link = &self->link;
+    else
+        close_link(&self->link);
+    return status;
+}
