@@ -24,7 +24,7 @@ static void describe_library_gemm(const Buffers *buffers, const Launch *launch, 
     gemm->b_scale = buffer_of(buffers, node->operands[MATMUL_B_SCALE]);
     gemm->padded = node->attrs.padded;
     for (int i = MATMUL_A_SCALE; i <= MATMUL_B_SCALE && node->operands[i]; i++) {
-        gemm->row_scales |= scale_is_by_line(node_at(buffers->g, node->operands[i]));
+        gemm->row_scales |= scale_is_by_line(node, node_at(buffers->g, node->operands[i]));
     }
 }
 
@@ -204,7 +204,8 @@ static RegionKernels emit_for_gpu(Body *body, const Launch *launch) {
     } else if (kernel.kind == KERNEL_GEMM) {
         if (!kernel_is_librarys(&kernel))
             kernel.launch = cuda_emit_gemm(body, &launch->nodes, find_core(body->g, launch), &kernel);
-    } else if (kernel.kind != KERNEL_COLLECTIVE) { kernel.launch = cuda_emit_attention(body->buffers, &kernel, false);
+    } else if (kernel.kind != KERNEL_COLLECTIVE) {
+        kernel.launch = cuda_emit_attention(body->buffers, &kernel, false);
         if (kernel.attention.buffers[SLOT_DK] != NONE || kernel.attention.buffers[SLOT_DV] != NONE)
             second.launch = cuda_emit_attention(body->buffers, &kernel, true);
     }

@@ -63,8 +63,7 @@ LOWERING(quantize_blocks) {
     int32_t stored = node_completes_last(node) ? stored_copy(b, node) : NONE;
     Val value = stored == NONE ? OPERAND(0) : 0;
     Ref scales = graph_result(b->g, ref, 1);
- BlockCast cast = {attrs->blocking, attrs->rule, buffer_of(b->buffers, scales), x->dtype,
-                      attrs->transposed};
+    BlockCast cast = {attrs->blocking, attrs->rule, buffer_of(b->buffers, scales), x->dtype, attrs->transposed};
     if (buffer_of(b->buffers, ref) != NONE)
         body_emit(b, (Primitive){attrs->value,
                                  TILE_CAST_BLOCKS,
@@ -72,7 +71,9 @@ LOWERING(quantize_blocks) {
                                  .buffer = buffer_of(b->buffers, ref),
                                  .helper = stored,
                                  .pitch = x->columns,
-                                 .count = x->rows, .inner = node_at(b->g, scales)->attrs.inner, .padded = attrs->multiple,
+                                 .count = x->rows,
+                                 .inner = node_at(b->g, scales)->attrs.inner,
+                                 .padded = attrs->multiple,
                                  .by_group = attrs->groups != 0,
                                  .cast = cast});
     return (Unrounded){0};
@@ -80,13 +81,20 @@ LOWERING(quantize_blocks) {
 
 static Val load_gathered_scales(Body *b, Ref gathered) {
     Cargo cargo = cargo_of(b->g, node_at(b->g, gathered));
-    return body_emit(b, (Primitive){.op = TILE_LOAD_REPEATED, .width = cargo.width, .buffer = buffer_of(b->buffers, gathered),
-                                    .pitch = cargo.width, .count = extent_of(b->g->sizes, cargo.step), .inner = EXTENT_ONE});
+    return body_emit(b, (Primitive){.op = TILE_LOAD_REPEATED,
+                                    .width = cargo.width,
+                                    .buffer = buffer_of(b->buffers, gathered),
+                                    .pitch = cargo.width,
+                                    .count = extent_of(b->g->sizes, cargo.step),
+                                    .inner = EXTENT_ONE});
 }
 
 LOWERING(lay_scales) {
-    Val scales = node_has_blocks(node_at(b->g, node->operands[0])) ? load_gathered_scales(b, node->operands[0]) : OPERAND(0);
-    body_emit(b, (Primitive){.op = TILE_STORE_SCALES, .operands = {scales}, .inner = node->attrs.inner,
+    Val scales =
+        node_has_blocks(node_at(b->g, node->operands[0])) ? load_gathered_scales(b, node->operands[0]) : OPERAND(0);
+    body_emit(b, (Primitive){.op = TILE_STORE_SCALES,
+                             .operands = {scales},
+                             .inner = node->attrs.inner,
                              .buffer = buffer_of(b->buffers, ref),
                              .helper = NONE,
                              .pitch = node->columns,
@@ -118,7 +126,7 @@ static Val gemm_scale(Body *b, const Node *node, int index) {
     const Node *scale = node_at(b->g, node->operands[index]);
     if (node->attrs.few_rows && node_at(b->g, graph_storage(b->g, node->operands[index]))->region == node->region)
         return body_emit(b, (Primitive){.op = TILE_INPUT_SCALE, .width = EXTENT_ONE});
-    if (!scale_is_by_line(scale))
+    if (!scale_is_by_line(node, scale))
         return load_for_gemm(b, node, index, EXTENT_ONE);
     return index == MATMUL_B_SCALE ? load_for_gemm(b, node, index, node->columns)
                                    : body_load(b, buffer_of(b->buffers, node->operands[index]), node->rows, EXTENT_ONE);

@@ -7,7 +7,7 @@
 /* One operand of one group's product. */
 typedef struct Factor {
     Matrix values, scales;
-    const Node *scale;
+    const Node *matmul, *scale;
     Layout layout;
     int64_t first_line, first_k;
     int64_t group, first_scale; /* of its lines, where each has one */
@@ -17,6 +17,7 @@ static Factor factor_of(const Eval *e, int side, int64_t group, int64_t first_li
                         int64_t first_scale) {
     return (Factor){e->in[side],
                     e->in[MATMUL_A_SCALE + side],
+                    e->node,
                     node_at(e->reference->graph, e->node->operands[MATMUL_A_SCALE + side]),
                     side == MATMUL_A ? e->attrs->a_layout : e->attrs->b_layout,
                     first_line,
@@ -32,7 +33,7 @@ static double decoded(const Factor *f, int64_t line, int64_t k) {
         return value;
     if (node_has_blocks(f->scale))
         return value * (f->scale->attrs.blocking.down ? *at(f->scales, j, i) : *at(f->scales, i, j));
-    return value * f->scales.data[scale_is_by_line(f->scale) ? f->first_scale + line : f->group];
+    return value * f->scales.data[scale_is_by_line(f->matmul, f->scale) ? f->first_scale + line : f->group];
 }
 
 void ref_matmul(Eval *e) {

@@ -17,8 +17,8 @@ typedef struct GemmShape {
 GemmShape gemm_shape(const Graph *g, const Node *matmul);
 
 /* Whether a matmul's scale has a number for each line of its operand, and not one for each group, or blocks. */
-static inline bool scale_is_by_line(const Node *scale) {
-    return scale->shape.rank > 1 && !node_has_blocks(scale) && !node_is_single(scale);
+static inline bool scale_is_by_line(const Node *matmul, const Node *scale) {
+    return scale->shape.rank > 1 && !node_has_blocks(scale) && (matmul->attrs.groups || !node_is_single(scale));
 }
 
 /* A sum takes one scale at a time, because their product can underflow where the result does not. The activation's

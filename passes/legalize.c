@@ -89,7 +89,12 @@ static void lay_out_scales(Rewrite *r) {
     for (int side = r->first_side; side <= MATMUL_B; side++) {
         Node gathered = *operand(r, MATMUL_A_SCALE + side);
         if (gathered.op == OP_ALL_GATHER)
-            wrap_operand(r, MATMUL_A_SCALE + side, (Node){OP_LAY_SCALES, gathered.dtype, {r->gemm.operands[MATMUL_A_SCALE + side]}, .attrs.blocking = gathered.attrs.blocking}, false);
+            wrap_operand(r, MATMUL_A_SCALE + side,
+                         (Node){OP_LAY_SCALES,
+                                gathered.dtype,
+                                {r->gemm.operands[MATMUL_A_SCALE + side]},
+                                .attrs.blocking = gathered.attrs.blocking},
+                         false);
         Node *codes = node_at(r->g, r->gemm.operands[side]),
              *scales = node_at(r->g, r->gemm.operands[MATMUL_A_SCALE + side]);
         scales->dtype = as_mx ? DTYPE_E8M0 : DTYPE_F32;
@@ -113,8 +118,8 @@ static void choose_types(Rewrite *r) {
         widen_operands(r, reason);
     } else if (has_blocks(r)) {
         lay_out_scales(r);
-    } else if (!(target->scale_modes & TAKES_LINE_SCALES) &&
-               (scale_is_by_line(operand(r, MATMUL_A_SCALE)) || scale_is_by_line(operand(r, MATMUL_B_SCALE)))) {
+    } else if (!(target->scale_modes & TAKES_LINE_SCALES) && (scale_is_by_line(&r->gemm, operand(r, MATMUL_A_SCALE)) ||
+                                                              scale_is_by_line(&r->gemm, operand(r, MATMUL_B_SCALE)))) {
         report_fallback(r, "has no FP8 GEMM with a scale for each row, so the next kernel scales its FP32 sums");
         defer_scales(r);
     }

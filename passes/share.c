@@ -34,6 +34,12 @@ static int32_t kept_in(const Graph *g, Ref ref) {
     return g->prepared->buffers.items[node_at(g, ref)->identity];
 }
 
+/* The readers of a routing rely on the op that made it, so each variant makes its own. */
+static bool is_routing(const Graph *g, const Node *node) {
+    const Node *maker = node->op == OP_RESULT ? node_at(g, node->operands[0]) : node;
+    return maker->op == OP_OFFSETS || maker->op == OP_SORT;
+}
+
 void pass_share(Graph *g, PassContext *cx) {
     (void)cx;
     Ref end = 1;
@@ -43,7 +49,7 @@ void pass_share(Graph *g, PassContext *cx) {
     bool *must_run = NEW(g->arena, bool, end);
     for (Ref ref = end - 1; ref > 0; ref--) {
         Node *node = node_at(g, ref);
-        if (kept_in(g, ref) == NONE || must_run[ref]) {
+        if (kept_in(g, ref) == NONE || must_run[ref] || is_routing(g, node)) {
             must_run[node->operands[0]] |= node->op == OP_RESULT;
             continue;
         }

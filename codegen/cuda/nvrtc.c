@@ -43,6 +43,9 @@ static Status open_nvrtc(Nvrtc *nvrtc, Diag *diag) {
 #define FIND(name, parameters) TRY(library_find(&library, #name, &nvrtc->name, diag));
     NVRTC_FUNCTIONS(FIND)
     nvrtc->nvrtcVersion(&nvrtc->major, &nvrtc->minor);
+    if (nvrtc->major < 12 || (nvrtc->major == 12 && nvrtc->minor < 4))
+        return FAIL(diag, ERR_UNSUPPORTED, "%s is NVRTC %d.%d, but FP8 tensor-core instructions need 12.4 or later",
+                    library.name.text, nvrtc->major, nvrtc->minor);
     open_builtins(nvrtc, library.name.text);
     return OK;
 }

@@ -106,7 +106,9 @@ Phrase groups_text(Writer *w, Grouping groups, Extent rows) {
                   (int)max64(groups.count, 1), size_text(w, rows).text);
 }
 
-const char *scale_table_text(Writer *w, int32_t buffer, Blocking blocking, Extent rows, Extent columns, int multiple, Extent period) { return TEXT("ScaleTable<%s, %d, %s>{%s, %s, %s, %s}", buffer_type(w, buffer).text, blocking.block.depth,
+const char *scale_table_text(Writer *w, int32_t buffer, Blocking blocking, Extent rows, Extent columns, int multiple,
+                             Extent period) {
+    return TEXT("ScaleTable<%s, %d, %s>{%s, %s, %s, %s}", buffer_type(w, buffer).text, blocking.block.depth,
                 cuda_constant("scales_", scale_layout_names[blocking.layout]).text, buffer_text(w, buffer).text,
                 pitch_text(w, blocking.down ? columns : rows, multiple).text,
                 pitch_text(w, blocking.down ? rows : columns, multiple).text, size_text(w, period).text);
@@ -144,7 +146,9 @@ static const char *load_text(Writer *w, const Primitive *p, const char *column, 
                     size_text(w, p->pitch).text, shifted(w, column, p->start));
     }
     const char *row = p->by_group ? "group" : "row";
-    if (p->op != TILE_LOAD) row = TEXT("%s_row(row, %s, %s)", p->op == TILE_LOAD_SPACED ? "spaced" : "repeated", size_text(w, p->inner).text, size_text(w, p->count).text);
+    if (p->op != TILE_LOAD)
+        row = TEXT("%s_row(row, %s, %s)", p->op == TILE_LOAD_SPACED ? "spaced" : "repeated",
+                   size_text(w, p->inner).text, size_text(w, p->count).text);
     const char *start =
         p->shared && !p->by_group ? "" : TEXT("%s * %s + ", row, pitch_text(w, p->pitch, p->padded).text);
     return TEXT("load<%s, %d>(%s, %s%s)", buffer_type(w, p->buffer).text, count, buffer_text(w, p->buffer).text, start,
@@ -180,7 +184,7 @@ static const char *expression_of(Writer *w, const Primitive *p, const char *colu
     case TILE_POSITIONS: return TEXT("number_from_bits((int)(row %% max(%s, 1LL)))", size_text(w, p->count).text);
     case TILE_LOAD:
     case TILE_LOAD_REPEATED:
- case TILE_LOAD_SPACED: return load_text(w, p, column, count);
+    case TILE_LOAD_SPACED: return load_text(w, p, column, count);
     case TILE_GATHER: {
         const char *id = write_narrow(w, p->operands[0]);
         return TEXT("gather<%s, %d>(f, %s, %s, %s, %s, %s, %s, %d)", buffer_type(w, p->buffer).text, count,
@@ -271,14 +275,26 @@ static const char *constant_text(Writer *w, float value) {
     return value > 0 ? "number_from_bits(INFINITY_BITS)" : "negate(number_from_bits(INFINITY_BITS))";
 }
 
+/* Shared memory holds few numbers for each row of a tall band. Past those, a thread computes what it can by itself. */
+static bool comes_from_shared_memory(const Writer *w, Val val) {
+    enum { PLENTY = 12 };
+    const Primitive *p = primitive_at(w, val);
+    bool needs_warp = (p->op >= TILE_ROW_SUM && p->op <= TILE_ROW_AMAX) || find_closing(w, p);
+    bool has_place = w->numbers.count < PLENTY;
+    for (int i = 0; i < w->numbers.count; i++)
+        has_place |= w->numbers.items[i] == val;
+    return w->in_sweep && (has_place || needs_warp || p->by_group);
+}
+
 const char *write_value(Writer *w, Val val, const char *column, int count) {
     const Primitive *p = primitive_at(w, val);
     if (p->width != EXTENT_ONE)
         return write_variable(w, val, column, count);
     const char *narrow = p->op == TILE_CONSTANT ? constant_text(w, (float)p->value)
                          : p->op == TILE_SIZE   ? TEXT("number((float)%s)", size_text(w, p->count).text)
-                         : w->in_sweep ? TEXT("number(at.numbers[%d])", place_in(w->source->arena, &w->numbers, val))
-                                       : write_variable(w, val, "0", 1);
+                         : comes_from_shared_memory(w, val)
+                             ? TEXT("number(at.numbers[%d])", place_in(w->source->arena, &w->numbers, val))
+                             : write_variable(w, val, "0", 1);
     return count == 1 ? narrow : TEXT("spread<%d>(%s)", count, narrow);
 }
 

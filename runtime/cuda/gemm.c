@@ -10,8 +10,8 @@
 typedef struct Problem {
     const PlanKernel *kernel;
     int64_t m, n, k;
- int64_t first_row; /* of its chunk */
- BlasOperation operation;
+    int64_t first_row; /* of its chunk */
+    BlasOperation operation;
     BlasLayout a, b, result;
     BlasPreference preference;
 } Problem;
@@ -25,9 +25,9 @@ static Problem problem_of(const Cuda *cuda, const Issue *issue, int index) {
     const PlanGemm *gemm = &kernel->gemm;
     int64_t m = bucket_size(cuda, issue, gemm->m), n = bucket_size(cuda, issue, gemm->n),
             k = bucket_size(cuda, issue, gemm->k);
-    Window window = chunk_window(cuda->device.plan, &kernel->chunk, issue->buckets, gemm->padded & PADDED_M ? padded_size(m, gemm->multiple) : m);
-    return (Problem){kernel, window.rows,
-                     gemm->padded & PADDED_N ? padded_size(n, gemm->multiple) : n,
+    Window window = chunk_window(cuda->device.plan, &kernel->chunk, issue->buckets,
+                                 gemm->padded & PADDED_M ? padded_size(m, gemm->multiple) : m);
+    return (Problem){kernel, window.rows, gemm->padded & PADDED_N ? padded_size(n, gemm->multiple) : n,
                      gemm->padded & PADDED_K ? padded_size(k, gemm->multiple) : k, window.first};
 }
 
@@ -51,10 +51,12 @@ static char *chunk_address(const Plan *plan, const Call *call, const Problem *p,
 
 static int64_t scales_per_row(const PlanGemm *gemm, int64_t k) {
     Blocking blocking = gemm->a_blocking;
-    return !blocking.block.depth ? gemm->row_scales : k / (blocking.layout == SCALES_SWIZZLED ? MX_BLOCK : blocking.block.depth);
+    return !blocking.block.depth ? gemm->row_scales
+                                 : k / (blocking.layout == SCALES_SWIZZLED ? MX_BLOCK : blocking.block.depth);
 }
 
-static Status create_layout(const Cuda *cuda, BlasLayout *layout, int32_t buffer, int64_t rows, int64_t columns, Diag *diag) {
+static Status create_layout(const Cuda *cuda, BlasLayout *layout, int32_t buffer, int64_t rows, int64_t columns,
+                            Diag *diag) {
     int64_t pitch = pitch_of(cuda->device.plan, buffer, columns);
     BLAS(cublasLtMatrixLayoutCreate, layout, blas_type(cuda, buffer), (uint64_t)columns, (uint64_t)rows, pitch);
     return OK;
@@ -113,6 +115,9 @@ static void forget(const Cuda *cuda, const Problem *p) {
  * sums must stay in FP32. */
 static Status choose(const Cuda *cuda, const Call *call, Problem *p, BlasChoice *choice, Diag *diag) {
     TRY(describe(cuda, call, p, diag));
+    if (p->kernel->gemm.bias != NONE) /* only the pointer's alignment is read */
+        SET(BLAS_BIAS, uintptr_t,
+            (uintptr_t)call_address(cuda->device.plan, call, p->kernel->gemm.bias) | DEVICE_ALIGNMENT);
     BLAS(cublasLtMatmulPreferenceCreate, &p->preference);
     BLAS(cublasLtMatmulPreferenceSetAttribute, p->preference, BLAS_WORKSPACE_LIMIT, &cuda->blas_workspace_bytes,
          sizeof(int64_t));
@@ -152,9 +157,9 @@ static Status multiply(const Cuda *cuda, const Call *call, Problem *p, const Bla
     const float alpha = 1, beta = gemm->is_gradient && call->accumulate ? 1 : 0;
     char *result = chunk_address(plan, call, p, gemm->result, pitch_of(plan, gemm->result, p->n));
     BLAS(cublasLtMatmul, cuda->blas_handle, p->operation, &alpha, call_address(plan, call, gemm->b), p->b,
-         chunk_address(plan, call, p, gemm->a, pitch_of(plan, gemm->a, p->k)), p->a, &beta, result, p->result, result, p->result, choice->algorithm,
-         cuda->blas_workspaces + p->kernel->stream * cuda->blas_workspace_bytes, (size_t)cuda->blas_workspace_bytes,
-         stream);
+         chunk_address(plan, call, p, gemm->a, pitch_of(plan, gemm->a, p->k)), p->a, &beta, result, p->result, result,
+         p->result, choice->algorithm, cuda->blas_workspaces + p->kernel->stream * cuda->blas_workspace_bytes,
+         (size_t)cuda->blas_workspace_bytes, stream);
     return OK;
 }
 

@@ -54,6 +54,44 @@ Test(conformance, bad_counts_are_named_and_leave_the_instance_usable) {
     run_close(run);
 }
 
+Test(conformance, a_single_row_takes_its_own_scale_whatever_its_expert) {
+    Run *run = open_on_back_end("layer m(x: f32[1, 32], counts: i32[2]) -> y {\n"
+                                "  param w: f32[2, 32, 32]\n"
+                                "  y = grouped_linear(x, w, counts)\n"
+                                "}\n",
+                                "train rowwise", "");
+    set_values(run, "counts", (double[]){0, 1});
+    expect_step_agrees(run, with_fp8_sums(2e-5));
+    run_close(run);
+}
+
+Test(conformance, a_routing_made_from_params_serves_every_variant) {
+    Run *run = open_on_back_end("layer m(x: f32[24, 16]) -> y {\n"
+                                "  frozen param logits: f32[24, 4]\n"
+                                "  param w: f32[4, 16, 16]\n"
+                                "  weights, experts = route(logits, k = 2)\n"
+                                "  rows, counts = dispatch(x, experts, groups = 4)\n"
+                                "  y = combine(grouped_linear(rows, w, counts), experts, weights)\n"
+                                "}\n",
+                                "train delayed", "");
+    for (int step = 0; step < 3; step++)
+        expect_step_agrees(run, with_fp8_sums(2e-5));
+    run_close(run);
+}
+
+Test(conformance, the_most_choices_combine_into_a_tall_cast) {
+    Run *run = open_on_back_end("layer m(x: f32[9, 128], logits: f32[9, 40]) -> y {\n"
+                                "  param gain: f32[128]\n"
+                                "  param w: f32[16, 128]\n"
+                                "  weights, experts = route(logits, k = 32)\n"
+                                "  rows, counts = dispatch(x, experts, groups = 40)\n"
+                                "  y = linear(rmsnorm(combine(rows, experts, weights), gain), w)\n"
+                                "}\n",
+                                "train blockwise", "");
+    expect_step_agrees(run, with_fp8_sums(2e-5));
+    run_close(run);
+}
+
 static void expect_values(const Run *run, const char *name, const double *want) {
     f8_tensor got = tensor_of(run, name);
     cr_expect_lt(relative_distance(values_of(&got), want, f8_tensor_count(&got)), 1e-6, "%s", name);
