@@ -1,4 +1,4 @@
-# A simulated CUDA device: a libcuda.so.1 and a libcublasLt.so.13 that run on the host and refuse what a GPU would.
+# A simulated CUDA device: a driver, a cuBLASLt and an NCCL that run on the host and refuse what a GPU would.
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -35,6 +35,15 @@ add_simulated_library(simulated_nvtx nvtx3interop 1 nvtx/ranges.cpp)
 add_custom_target(fuse8_simulator)
 add_dependencies(fuse8_simulator simulated_cuda simulated_cublaslt simulated_nvtx)
 
+# NCCL's header is not part of the toolkit.
+if(FUSE8_NCCL_INCLUDE_DIR)
+  include_directories(SYSTEM "${FUSE8_NCCL_INCLUDE_DIR}")
+  file(GLOB nccl_sources CONFIGURE_DEPENDS nccl/*.cpp)
+  add_simulated_library(simulated_nccl nccl 2 ${nccl_sources})
+  target_link_libraries(simulated_nccl PRIVATE simulated_cuda rt)
+  add_dependencies(fuse8_simulator simulated_nccl)
+endif()
+
 # The simulator's own tests run none of the product's code.
 if(FUSE8_SANITIZE)
   return()
@@ -43,8 +52,12 @@ endif()
 # NVRTC opens its builtins by name alone, so they must be loaded already or on the search path.
 find_library(FUSE8_NVRTC_BUILTINS nvrtc-builtins HINTS "${CUDAToolkit_LIBRARY_DIR}" REQUIRED)
 file(GLOB simulator_test_sources CONFIGURE_DEPENDS tests/*.cpp)
+if(NOT FUSE8_NCCL_INCLUDE_DIR)
+  list(FILTER simulator_test_sources EXCLUDE REGEX "/nccl_test.cpp$")
+endif()
 add_executable(fuse8_simulator_tests ${simulator_test_sources})
 target_link_options(fuse8_simulator_tests PRIVATE LINKER:--no-as-needed LINKER:--disable-new-dtags)
 target_link_libraries(fuse8_simulator_tests PRIVATE
-  simulated_cuda simulated_cublaslt "${CUDA_nvrtc_LIBRARY}" "${FUSE8_NVRTC_BUILTINS}" PkgConfig::CRITERION Threads::Threads)
+  simulated_cuda simulated_cublaslt $<TARGET_NAME_IF_EXISTS:simulated_nccl> "${CUDA_nvrtc_LIBRARY}"
+  "${FUSE8_NVRTC_BUILTINS}" PkgConfig::CRITERION Threads::Threads)
 target_compile_definitions(fuse8_simulator_tests PRIVATE PTX_SOURCE="${CMAKE_CURRENT_SOURCE_DIR}/../../codegen/cuda/kernels/ptx.cuh")

@@ -9,7 +9,7 @@ extern "C" {
 /* What went wrong while work ran on the device, or NULL. From then on, every call that needs a context fails. */
 const char *fuse8_sim_last_violation(void);
 
-/* Why the driver or cuBLASLt last refused a call, or NULL. Set FUSE8_SIM_VERBOSE to have each refusal printed. */
+/* Why the driver, cuBLASLt or NCCL last refused a call, or NULL. Set FUSE8_SIM_VERBOSE to have each refusal printed. */
 const char *fuse8_sim_last_refusal(void);
 
 /* Forgets both, which makes the device usable again. The counts stay. */

@@ -10,6 +10,7 @@
 
 struct CUctx_st {
     int retained;
+    CUdevice device;
 };
 
 namespace sim {
@@ -28,10 +29,15 @@ CUresult stuck;
 char violation[1024];
 std::atomic<const char *> refusal;
 
+int device_count() {
+    return int(setting("FUSE8_SIM_DEVICES", getenv("OMPI_COMM_WORLD_SIZE") ? 8 : 1));
+}
+
 CUresult check_device(CUdevice device) {
     if (!initialised)
         return refuse(CUDA_ERROR_NOT_INITIALIZED, "cuInit has not been called");
-    return device == 0 ? CUDA_SUCCESS : refuse(CUDA_ERROR_INVALID_DEVICE, "there is only device 0");
+    bool exists = device == 0 || (device > 0 && device < device_count());
+    return exists ? CUDA_SUCCESS : refuse(CUDA_ERROR_INVALID_DEVICE, "there is no such device");
 }
 
 template <class T> CUresult answer(T *result, T value) {
@@ -43,9 +49,17 @@ template <class T> CUresult answer(T *result, T value) {
 
 } // namespace
 
+double setting(const char *name, double fallback) {
+    const char *chosen = getenv(name);
+    return chosen && *chosen ? strtod(chosen, nullptr) : fallback;
+}
+
 int architecture() {
-    const char *chosen = getenv("FUSE8_SIM_ARCH");
-    return chosen && *chosen ? int(strtol(chosen, nullptr, 10)) : 90;
+    return int(setting("FUSE8_SIM_ARCH", 90));
+}
+
+int device_in_use() {
+    return primary_context.device;
 }
 
 void note_refusal(const char *why) {
@@ -103,7 +117,7 @@ CUresult cuDriverGetVersion(int *driverVersion) {
 
 CUresult cuDeviceGetCount(int *count) {
     CUresult error = check_device(0);
-    return error ? error : answer(count, 1);
+    return error ? error : answer(count, device_count());
 }
 
 CUresult cuDeviceGet(CUdevice *device, int ordinal) {
@@ -135,6 +149,9 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *pctx, CUdevice dev) {
     std::lock_guard lock(device_lock());
     if (CUresult error = check_device(dev))
         return error;
+    if (primary_context.retained && dev != primary_context.device)
+        return refuse(CUDA_ERROR_NOT_SUPPORTED, "several devices in one process are not simulated");
+    primary_context.device = dev;
     primary_context.retained += pctx != nullptr;
     return answer(pctx, &primary_context);
 }
@@ -144,7 +161,7 @@ CUresult cuDevicePrimaryCtxRelease_v2(CUdevice dev) {
     std::lock_guard lock(device_lock());
     if (CUresult error = check_device(dev))
         return error;
-    if (!primary_context.retained)
+    if (!primary_context.retained || dev != primary_context.device)
         return refuse(CUDA_ERROR_INVALID_CONTEXT, "the context is released more often than it was retained");
     primary_context.retained--;
     return CUDA_SUCCESS;

@@ -1,4 +1,4 @@
-// The one simulated device: its chip, its context, its errors and its counts.
+// The one simulated device that a process uses: its chip, its context, its errors and its counts.
 #pragma once
 
 #pragma GCC visibility push(default)
@@ -10,7 +10,7 @@
 #include <mutex>
 #include <unordered_map>
 
-// For what the simulated cuBLASLt needs from the simulated driver.
+// For what the simulated cuBLASLt and NCCL need from the simulated driver.
 #define SIM_EXPORT __attribute__((visibility("default")))
 
 namespace sim {
@@ -33,6 +33,12 @@ extern Counts counts;
 
 // The compute capability, as in 90.
 SIM_EXPORT int architecture();
+
+// The device whose context is retained.
+SIM_EXPORT int device_in_use();
+
+// The value of an environment variable.
+SIM_EXPORT double setting(const char *name, double fallback);
 
 // Notes why a call is refused.
 SIM_EXPORT void note_refusal(const char *why);

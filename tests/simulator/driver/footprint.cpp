@@ -55,6 +55,8 @@ void Footprint::add(const Footprint &other) {
     reads.add(other.reads);
     writes.add(other.writes);
     atomics.add(other.atomics);
+    if (other.stall)
+        stall = other.stall;
 }
 
 void Footprint::keep_within(Range bounds) {

@@ -30,8 +30,12 @@ class SIM_EXPORT ByteSet {
     std::vector<Range> ranges;
 };
 
-struct Footprint {
+// Work that waits for a rank that never came. It is true until the communicator is aborted.
+using Stall = std::shared_ptr<bool>;
+
+struct SIM_EXPORT Footprint {
     ByteSet reads, writes, atomics;
+    Stall stall; // if the work has not ended
 
     void add(const Footprint &other);
     void keep_within(Range bounds);

@@ -23,7 +23,7 @@ void check_for_races(const Graph &graph, const std::vector<Footprint> &footprint
 
 void run(const Graph &graph, Footprint &whole) {
     std::vector<Footprint> footprints(graph.size());
-    for (size_t node = 0; node < graph.size() && !sticky_error(); node++) {
+    for (size_t node = 0; node < graph.size() && !sticky_error() && !whole.stall; node++) {
         graph[node].work.run(footprints[node]);
         footprints[node].sort();
         check_for_races(graph, footprints, node);

@@ -75,6 +75,7 @@ CUresult release(std::map<Address, size_t> &live, Address address) {
     auto found = live.find(address);
     if (found == live.end())
         return address ? refuse(CUDA_ERROR_INVALID_VALUE, "freeing what is not a live allocation") : CUDA_SUCCESS;
+    check_wait(stalled_work(), "freeing memory");
     if (mmap(pointer_to(address), found->second, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1,
              0) == MAP_FAILED)
         return CUDA_ERROR_OUT_OF_MEMORY;
@@ -103,6 +104,8 @@ CUresult submit_transfer(CUstream stream, const char *name, Address device, Addr
             return refuse(CUDA_ERROR_INVALID_VALUE, "a copy or fill is not within one live allocation");
         if (find_allocation(host))
             return refuse(CUDA_ERROR_INVALID_VALUE, "the host side of a copy is device memory");
+        if (CUresult error = host && !pinned ? check_wait(stream, "a copy of pageable memory") : CUDA_SUCCESS)
+            return error;
         auto run = [=](Footprint &footprint) {
             if (is_allocated(device, size) && (!pinned || find_in(heap().pinned, host)))
                 transfer(footprint);
@@ -141,6 +144,10 @@ Range address_space() {
     return {heap().end - ADDRESS_SPACE, heap().end};
 }
 
+Range communicator_page() {
+    return {address_space().begin, address_space().begin + PAGE_BYTES};
+}
+
 std::optional<Range> find_allocation(Address address) {
     return find_in(heap().device, address);
 }
@@ -148,7 +155,9 @@ std::optional<Range> find_allocation(Address address) {
 Location locate(Address address) {
     Location location;
     auto near = heap().device.upper_bound(address + GAP / 2);
-    if (near != heap().device.begin() && (--near, address < near->first + near->second + GAP / 2))
+    if (communicator_page().holds(address, 1))
+        snprintf(location.text, sizeof location.text, "the one order that all communicators on a device need");
+    else if (near != heap().device.begin() && (--near, address < near->first + near->second + GAP / 2))
         snprintf(location.text, sizeof location.text, "%#" PRIx64 " (offset %" PRId64 " in an allocation of %zu bytes)",
                  address, int64_t(address - near->first), near->second);
     else
@@ -195,6 +204,17 @@ CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr dstDevice, const void *srcHost, size_t
 
 CUresult cuMemcpyDtoHAsync_v2(void *dstHost, CUdeviceptr srcDevice, size_t ByteCount, CUstream hStream) {
     return submit_copy(hStream, address_of(dstHost), srcDevice, ByteCount, false);
+}
+
+CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr dstDevice, CUdeviceptr srcDevice, size_t ByteCount, CUstream hStream) {
+    return submit_transfer(hStream, "copy on the device", dstDevice, 0, ByteCount, [=](Footprint &footprint) {
+        if (!is_allocated(srcDevice, ByteCount))
+            return report_violation(CUDA_ERROR_ILLEGAL_ADDRESS, "a copy from %s is not within one live allocation",
+                                    locate(srcDevice).text);
+        memmove(pointer_to(dstDevice), pointer_to(srcDevice), ByteCount);
+        footprint.reads.add(srcDevice, ByteCount);
+        footprint.writes.add(dstDevice, ByteCount);
+    });
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr dstDevice, unsigned char uc, size_t N, CUstream hStream) {

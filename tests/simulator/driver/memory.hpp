@@ -11,6 +11,9 @@ constexpr size_t PAGE_BYTES = 4096;
 // Where all device memory and pinned memory lies.
 Range address_space();
 
+// A page that is never allocated. Collectives touch it, so that those of two communicators race unless ordered.
+SIM_EXPORT Range communicator_page();
+
 // The live allocation that holds the address.
 SIM_EXPORT std::optional<Range> find_allocation(Address address);
 

@@ -71,6 +71,7 @@ CUresult cuModuleUnload(CUmodule hmod) {
         std::shared_ptr<Module> module = handles<Module>().find(hmod);
         if (CUresult error = module ? check_unsafe_call() : refuse_handle())
             return error;
+        check_wait(stalled_work(), "cuModuleUnload");
         module->kernel.reset();
         handles<Module>().remove(hmod);
         return CUDA_SUCCESS;

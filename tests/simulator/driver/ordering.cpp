@@ -37,6 +37,8 @@ void forget_oldest() {
 void Predecessors::drop_finished() {
     auto is_finished = [](uint64_t serial) { return !unfinished().count(serial); };
     serials.erase(std::remove_if(serials.begin(), serials.end(), is_finished), serials.end());
+    stalls.erase(std::remove_if(stalls.begin(), stalls.end(), [](const Stall &stall) { return !*stall; }),
+                 stalls.end());
 }
 
 void Predecessors::merge(const Predecessors &other) {
@@ -44,10 +46,17 @@ void Predecessors::merge(const Predecessors &other) {
     std::set_union(serials.begin(), serials.end(), other.serials.begin(), other.serials.end(),
                    std::back_inserter(both));
     serials = std::move(both);
+    for (const Stall &stall : other.stalls)
+        if (std::find(stalls.begin(), stalls.end(), stall) == stalls.end())
+            stalls.push_back(stall);
     drop_finished();
 }
 
 void Predecessors::append(const std::string &name, Footprint footprint) {
+    if (footprint.stall) {
+        stalls.push_back(footprint.stall);
+        immortal<Predecessors>().stalls.push_back(footprint.stall);
+    }
     footprint.sort();
     footprint.keep_within(address_space()); // the driver is done with pageable memory when a copy returns
     for (const auto &[serial, earlier] : unfinished()) {
@@ -68,6 +77,22 @@ void Predecessors::finish() {
     for (uint64_t serial : serials)
         unfinished().erase(serial);
     serials.clear();
+}
+
+bool Predecessors::stalled() const {
+    return std::any_of(stalls.begin(), stalls.end(), [](const Stall &stall) { return *stall; });
+}
+
+const Predecessors &stalled_work() {
+    return immortal<Predecessors>();
+}
+
+CUresult check_wait(const Predecessors &work, const char *call) {
+    if (!work.stalled())
+        return CUDA_SUCCESS;
+    report_violation(CUDA_ERROR_LAUNCH_FAILED, "%s would hang: it waits for a collective that a rank never joined",
+                     call);
+    return sticky_error();
 }
 
 } // namespace sim

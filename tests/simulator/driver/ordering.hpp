@@ -15,11 +15,20 @@ class Predecessors {
     void append(const std::string &name, Footprint footprint);
     // The host has waited for all of these, so they precede everything from now on.
     void finish();
+    // Whether one of these does not end. What follows it never runs.
+    bool stalled() const;
 
   private:
     void drop_finished();
 
     std::vector<uint64_t> serials; // ascending
+    std::vector<Stall> stalls;
 };
+
+// All work that has stalled, on any stream.
+const Predecessors &stalled_work();
+
+// For a call that waits for `work`. Where a GPU would hang, this reports a violation.
+CUresult check_wait(const Predecessors &work, const char *call);
 
 } // namespace sim

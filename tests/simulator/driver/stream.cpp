@@ -27,7 +27,7 @@ struct Position {
 };
 
 struct Stream : Position {
-    bool blocking = false;
+    bool blocking = false, reserved = false;
     Predecessors work; // outside captures
 };
 
@@ -67,8 +67,21 @@ Capture *capture_blocking_legacy() {
     return nullptr;
 }
 
+Stream *find_stream(CUstream handle) {
+    return is_legacy(handle) ? &immortal<Legacy>().stream : handles<Stream>().find(handle).get();
+}
+
+CUresult refuse_reserved() {
+    return refuse(CUDA_ERROR_ILLEGAL_STATE, "the stream is used before an NCCL call on it has settled");
+}
+
 template <class Body> CUresult using_stream(CUstream handle, Body body) {
     auto &legacy = immortal<Legacy>();
+    Stream *stream = find_stream(handle);
+    if (!stream)
+        return refuse_handle();
+    if (stream->reserved)
+        return refuse_reserved();
     if (is_legacy(handle)) {
         if (Capture *capture = capture_blocking_legacy())
             return spoil(*capture, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
@@ -76,9 +89,6 @@ template <class Body> CUresult using_stream(CUstream handle, Body body) {
         legacy.stream.work.merge(legacy.blocking_work);
         return body(legacy.stream);
     }
-    std::shared_ptr<Stream> stream = handles<Stream>().find(handle);
-    if (!stream)
-        return refuse_handle();
     if (stream->open_capture())
         return stream->capture->spoiled ? refuse_spoiled() : body(*stream);
     if (!stream->blocking)
@@ -90,6 +100,8 @@ template <class Body> CUresult using_stream(CUstream handle, Body body) {
 }
 
 void run_now(Stream &stream, const Work &work) {
+    if (stream.work.stalled())
+        return;
     Footprint footprint;
     work.run(footprint);
     if (!sticky_error())
@@ -143,10 +155,36 @@ CUresult end_capture(Stream &stream, CUstream handle, CUgraph &graph) {
         return refuse(CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD, "a capture must end on the thread that began it");
     if (capture.spoiled)
         return refuse_spoiled();
+    if (stream.reserved)
+        return refuse_reserved();
     if (stream.after.size() != captured.size())
         return refuse(CUDA_ERROR_STREAM_CAPTURE_UNJOINED, "a forked stream was not joined to the capture's origin");
     graph = publish(std::move(captured));
     return CUDA_SUCCESS;
+}
+
+// The host learns whether the work is done. `waiting` names a call that blocks until it is, or is null.
+CUresult observe(Predecessors &work, const char *waiting) {
+    if (CUresult error = check_unsafe_call())
+        return error;
+    if (work.stalled())
+        return waiting ? check_wait(work, waiting) : CUDA_ERROR_NOT_READY;
+    work.finish();
+    return CUDA_SUCCESS;
+}
+
+CUresult observe(CUstream handle, const char *waiting) {
+    CUresult error = check_not_capturing(handle);
+    return error ? error : using_stream(handle, [&](Stream &stream) { return observe(stream.work, waiting); });
+}
+
+CUresult observe(CUevent handle, const char *waiting) {
+    std::shared_ptr<Event> event = handles<Event>().find(handle);
+    if (!event)
+        return refuse_handle();
+    if (event->capture)
+        return spoil(*event->capture, CUDA_ERROR_CAPTURED_EVENT, "querying an event last recorded in a capture");
+    return observe(event->work, waiting);
 }
 
 } // namespace
@@ -171,6 +209,23 @@ CUresult submit_graph(CUstream stream, const Work &work, Predecessors &launches)
         launches = target.work;
         return CUDA_SUCCESS;
     });
+}
+
+CUresult find_capture(CUstream stream, const void *&capture) {
+    return using_stream(stream, [&](Stream &target) {
+        capture = target.open_capture();
+        return CUDA_SUCCESS;
+    });
+}
+
+void reserve_stream(CUstream stream, bool reserved) {
+    if (Stream *target = find_stream(stream))
+        target->reserved = reserved;
+}
+
+CUresult check_wait(CUstream stream, const char *call) {
+    return using_stream(
+        stream, [&](Stream &target) { return target.open_capture() ? CUDA_SUCCESS : check_wait(target.work, call); });
 }
 
 CUresult check_not_capturing(CUstream stream) {
@@ -218,15 +273,12 @@ CUresult cuStreamDestroy_v2(CUstream hStream) {
 CUresult cuStreamSynchronize(CUstream hStream) {
     return in_context([&] {
         counts.synchronizations++;
-        if (CUresult error = check_not_capturing(hStream))
-            return error;
-        if (CUresult error = check_unsafe_call())
-            return error;
-        return using_stream(hStream, [](Stream &stream) {
-            stream.work.finish();
-            return CUDA_SUCCESS;
-        });
+        return observe(hStream, "cuStreamSynchronize");
     });
+}
+
+CUresult cuStreamQuery(CUstream hStream) {
+    return in_context([&] { return observe(hStream, nullptr); });
 }
 
 CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned Flags) {
@@ -309,15 +361,12 @@ CUresult cuEventRecord(CUevent hEvent, CUstream hStream) {
 }
 
 CUresult cuEventQuery(CUevent hEvent) {
+    return in_context([&] { return observe(hEvent, nullptr); });
+}
+
+CUresult cuEventSynchronize(CUevent hEvent) {
     return in_context([&] {
-        std::shared_ptr<Event> event = handles<Event>().find(hEvent);
-        if (!event)
-            return refuse_handle();
-        if (event->capture)
-            return spoil(*event->capture, CUDA_ERROR_CAPTURED_EVENT, "querying an event last recorded in a capture");
-        CUresult error = check_unsafe_call();
-        if (!error)
-            event->work.finish();
-        return error;
+        counts.synchronizations++;
+        return observe(hEvent, "cuEventSynchronize");
     });
 }

@@ -1,4 +1,4 @@
-// Streams, events and capture. Work that is not captured runs at once, so there is never anything to wait for.
+// Streams, events and capture. Work that is not captured runs at once, so only a stall is ever waited for.
 #pragma once
 
 #include <functional>
@@ -19,6 +19,15 @@ SIM_EXPORT CUresult submit(CUstream stream, Work work);
 
 // Runs a graph's work on a stream that is not capturing. It follows `launches`, and is added to them.
 CUresult submit_graph(CUstream stream, const Work &work, Predecessors &launches);
+
+// The capture that the stream is in, or null.
+SIM_EXPORT CUresult find_capture(CUstream stream, const void *&capture);
+
+// While a non-blocking NCCL call has yet to put its work on the stream, every other use of it is refused.
+SIM_EXPORT void reserve_stream(CUstream stream, bool reserved);
+
+// For a call that returns only when the stream's work is done, unless it is captured.
+CUresult check_wait(CUstream stream, const char *call);
 
 // For a call that no capture can hold. If the stream is capturing, this spoils the capture.
 CUresult check_not_capturing(CUstream stream);
