@@ -48,7 +48,7 @@ bool check_memory(const Operation &operation, Address address, size_t bytes) {
     if (!is_allocated(address, bytes))
         report_violation(CUDA_ERROR_ILLEGAL_ADDRESS, "%s: %zu bytes at %s are not within one live allocation",
                          operation.name(), bytes, locate(address).text);
-    else if (address % size_of(operation.type))
+    else if (address & (size_of(operation.type) - 1))
         report_violation(CUDA_ERROR_MISALIGNED_ADDRESS, "%s: %s is misaligned", operation.name(), locate(address).text);
     return !sticky_error();
 }
