@@ -1,0 +1,125 @@
+/* The command on several ranks gives what it gives on one. */
+#include "tests/conformance/conformance.h"
+
+#define RUN "fuse8 run m.f8 --target " BACK_END " --mode train --weights w "
+#define EXACT RUN "--fp8-recipe none "
+
+static const char classifier_spec[] = "layer classify(x: f32[8, 16], labels: i32[8]) -> loss {\n"
+                                      "  param w: f32[10, 16]\n"
+                                      "  loss = cross_entropy(linear(x, w), labels)\n"
+                                      "}\n";
+
+static void need_devices(size_t count) {
+    f8_gpu_info gpu = F8_GPU_INFO_INIT;
+    if (on_real_gpu() && f8_gpu_describe(count - 1, &gpu, NULL) != F8_OK)
+        cr_skip_test("needs %zu GPUs", count);
+}
+
+/* Writes the spec and its weights "w"; a batch for each of two replicas, "in0" and "in1"; and both as "stack". */
+static void write_model(const char *spec, const char *dims) {
+    write_text("m.f8", spec);
+    Run *run = run_open((Run){spec, "train none", dims});
+    CHECK(f8_tensors_save(run->params, scratch_path("w"), error));
+    CHECK(f8_tensors_save(run->inputs, scratch_path("in0"), error));
+    f8_tensors *stacks;
+    CHECK(f8_tensors_create(&stacks, error));
+    const char *name;
+    for (size_t i = 0; (name = f8_tensors_name(run->inputs, i)); i++) {
+        f8_tensor batch = tensor_in(run->inputs, name), stack = {NULL, batch.dtype, batch.rank + 1, {2}};
+        memcpy(stack.shape + 1, batch.shape, (size_t)batch.rank * sizeof *batch.shape);
+        CHECK(f8_tensors_allocate(stacks, name, &stack, error));
+        int64_t count = f8_tensor_count(&batch);
+        const double *values = values_of(&batch);
+        for (int64_t at = 0; at < 2 * count; at++)
+            dtype_store((DType)stack.dtype, stack.data, at, values[at < count ? at : 2 * count - 1 - at]);
+        memcpy(batch.data, (char *)stack.data + count * 4, (size_t)count * 4);
+    }
+    CHECK(f8_tensors_save(run->inputs, scratch_path("in1"), error));
+    CHECK(f8_tensors_save(stacks, scratch_path("stack"), error));
+    f8_tensors_destroy(stacks);
+    run_close(run);
+}
+
+static void expect_as_on_one_rank(int ranks, const char *options) {
+    need_devices((size_t)ranks);
+    Outcome outcome = succeed_on(ranks, text_of(EXACT "--input in0 -o got %s", options));
+    cr_expect_str_empty(outcome.out);
+    EXPECT_LACKS(outcome.err, "fuse8");
+    expect_close_files("got", "want", 2e-5, options);
+}
+
+Test(conformance, tensor_parallel_ranks_agree_with_one) {
+    write_model(parallel_mlp_spec, "tokens=77");
+    succeed_on(0, EXACT "--input in0 -o want");
+    expect_as_on_one_rank(2, "--tp 2 --overlap-chunks 2");
+    expect_as_on_one_rank(3, "--tp 3 --sequence-parallel --overlap-chunks 3");
+}
+
+/* Gradients of params add up, and all else is stacked. */
+static void expect_as_two_runs(int ranks, const char *options) {
+    need_devices((size_t)ranks);
+    succeed_on(ranks, text_of(EXACT "--input stack -o got %s", options));
+    const f8_tensors *gots = load_scratch("got"), *wants[] = {load_scratch("want0"), load_scratch("want1")};
+    cr_assert_eq(f8_tensors_count(gots), f8_tensors_count(wants[0]));
+    const char *name;
+    for (size_t i = 0; (name = f8_tensors_name(gots, i)); i++) {
+        f8_tensor got = tensor_in(gots, name), first = tensor_in(wants[0], name), second = tensor_in(wants[1], name);
+        bool is_stacked = !strcmp(name, "y") || !strcmp(name, "x.grad");
+        int64_t count = f8_tensor_count(&first);
+        cr_assert(got.rank == first.rank + is_stacked && f8_tensor_count(&got) == count << is_stacked, "%s", name);
+        double *want = kept(2 * (size_t)count * sizeof *want);
+        const double *values[] = {values_of(&first), values_of(&second)};
+        for (int64_t at = 0; at < 2 * count; at++)
+            want[is_stacked ? at : at % count] += values[at / count][at % count];
+        double distance = relative_distance(values_of(&got), want, f8_tensor_count(&got));
+        cr_expect(distance <= 2e-5, "'%s' is off by %.2g with %s", name, distance, options);
+    }
+}
+
+Test(conformance, replicas_agree_with_a_run_for_each) {
+    write_model(parallel_mlp_spec, "tokens=77");
+    succeed_on(0, EXACT "--input in0 -o want0 && " EXACT "--input in1 -o want1");
+    expect_as_two_runs(2, "--dp 2");
+    expect_as_two_runs(4, "--dp 2 --tp 2 --overlap-chunks 2");
+}
+
+/* Each cast sees the same bits at any tp. */
+Test(conformance, fp8_state_from_one_tp_serves_another) {
+    need_devices(2);
+    write_model("layer m(x: f32[48, 64]) -> y {\n"
+                "  param w: f32[96, 64]\n"
+                "  y = linear(x, w, parallel = column)\n"
+                "}\n",
+                NULL);
+    succeed_on(0, RUN "--input in0 -o want --state-out state1");
+    succeed_on(2, RUN "--input in0 -o got --state-out state2 --tp 2");
+    expect_close_files("state2", "state1", 0, "a first step");
+    succeed_on(0, RUN "--input in1 -o want --state-in state2 --state-out state2");
+    succeed_on(2, RUN "--input in1 -o got --state-in state1 --state-out state1 --tp 2");
+    expect_close_files("state1", "state2", 0, "a second step");
+    expect_close_files("got", "want", with_fp8_sums(2e-5), "a second step");
+}
+
+Test(conformance, bad_data_on_one_replica_fail_the_run) {
+    need_devices(2);
+    write_model(classifier_spec, NULL);
+    f8_tensors *stack = load_scratch("stack");
+    ((int32_t *)tensor_in(stack, "labels").data)[8 + 3] = 77;
+    CHECK(f8_tensors_save(stack, scratch_path("bad"), error));
+    write_text("out", "earlier");
+    Outcome outcome = shell(mpirun("-n 2 " EXACT "--dp 2 --input bad -o out"));
+    cr_expect_eq(outcome.status, 1);
+    EXPECT_HAS(outcome.err, "fuse8: error: rank ");
+    EXPECT_HAS(outcome.err, "77");
+    cr_expect_str_eq(read_file(scratch_path("out"), NULL), "earlier");
+}
+
+Test(conformance, ranks_with_different_plans_are_refused) {
+    need_devices(2);
+    write_model(classifier_spec, NULL);
+    Outcome outcome =
+        shell(mpirun("-n 1 " EXACT "--dp 2 --input stack -o out : -n 1 " EXACT "--dp 2 --input stack -o out --fp8-margin 1"));
+    cr_expect_eq(outcome.status, 1);
+    EXPECT_HAS(outcome.err, "the ranks have different plans: that of rank 1 is not that of rank 0");
+    cr_expect_neq(shell("test -e out").status, 0);
+}

@@ -1,0 +1,50 @@
+/* Commands on several ranks, and the files that they read and write. */
+#include "tests/support/support.h"
+
+const char parallel_mlp_spec[] = "const dtype = f32\n"
+                                 "dim tokens <= 100\n"
+                                 "layer mlp(x: dtype[tokens, 72]) -> y {\n"
+                                 "  param gain: dtype[72] = 1\n"
+                                 "  param up: dtype[288, 72]\n"
+                                 "  param up_bias: dtype[288]\n"
+                                 "  param down: dtype[72, 144]\n"
+                                 "  param down_bias: dtype[72]\n"
+                                 "  h = linear(rmsnorm(x, gain), up, up_bias, parallel = column)\n"
+                                 "  y = x + linear(swiglu(h), down, down_bias, parallel = row)\n"
+                                 "}\n";
+
+/* Tests run side by side, so each job has its own folder and binds to no core. Open MPI never frees much of what it
+ * allocates as it starts, and telling that from fuse8's leaks takes whole stacks. */
+const char *mpirun(const char *job) {
+    return text_of("TMPDIR=$PWD FUSE8_SIM_DEVICES=4 "
+                   "LSAN_OPTIONS=suppressions=" SOURCE_DIR "/tests/support/open_mpi.leaks:print_suppressions=0:"
+                   "fast_unwind_on_malloc=0 "
+                   "mpirun --allow-run-as-root --oversubscribe --bind-to none --timeout 200 --stdin none "
+                   "--mca pml ob1 --mca btl self,vader --mca odls_base_sigkill_timeout 0 %s",
+                   job);
+}
+
+Outcome succeed_on(int ranks, const char *command) {
+    Outcome outcome = shell(ranks ? mpirun(text_of("-n %d %s", ranks, command)) : command);
+    cr_assert_eq(outcome.status, 0, "%s: %s", command, outcome.err);
+    return outcome;
+}
+
+f8_tensors *load_scratch(const char *name) {
+    f8_tensors **tensors = kept(sizeof(f8_tensors *));
+    CHECK(f8_tensors_create(tensors, error));
+    CHECK(f8_tensors_load(*tensors, scratch_path(name), error));
+    return *tensors;
+}
+
+void expect_close_files(const char *got_file, const char *want_file, double tolerance, const char *what) {
+    const f8_tensors *gots = load_scratch(got_file), *wants = load_scratch(want_file);
+    cr_assert(f8_tensors_count(wants) > 0 && f8_tensors_count(gots) == f8_tensors_count(wants), "%s", what);
+    const char *name;
+    for (size_t i = 0; (name = f8_tensors_name(wants, i)); i++) {
+        f8_tensor got = tensor_in(gots, name), want = tensor_in(wants, name);
+        cr_assert(got.rank == want.rank && !memcmp(got.shape, want.shape, sizeof got.shape), "'%s' with %s", name, what);
+        double distance = relative_distance(values_of(&got), values_of(&want), f8_tensor_count(&want));
+        cr_expect(distance <= tolerance, "'%s' is off by %.2g with %s", name, distance, what);
+    }
+}
