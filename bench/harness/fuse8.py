@@ -9,6 +9,7 @@ from .process import Failure, output_of
 
 ROOT = Path(__file__).resolve().parents[2]
 BLOCK_SPEC = ROOT / "examples/block.f8"
+MLP_SPEC = ROOT / "examples/mlp.f8"
 MOE_SPEC = ROOT / "examples/moe.f8"
 
 # "hif8" stands for tensorwise in that format.
@@ -24,16 +25,20 @@ def defines(values: Mapping[str, object]) -> list[str]:
     return [word for name, value in values.items() for word in ("-D", f"{name}={value}")]
 
 
+def command(*arguments: object) -> list[str]:
+    return [os.environ.get("FUSE8", "fuse8"), *map(str, arguments)]
+
+
 def call(*arguments: object, seconds: float | None = None) -> str:
-    return output_of([os.environ.get("FUSE8", "fuse8"), *map(str, arguments)], seconds)
+    return output_of(command(*arguments), seconds)
 
 
 def training_step_ms(
     spec: Path, recipe: str, steps: int, *options: object, target: str = "cpu", seconds: float | None = None
 ) -> float:
     """The median of `steps` steps, forward and backward."""
-    command = ["bench", spec, "--json", "--mode", "train", "--target", target, "--steps", steps]
-    report = json.loads(call(*command, *recipe_options(recipe), *options, seconds=seconds))
+    bench = ["bench", spec, "--json", "--mode", "train", "--target", target, "--steps", steps]
+    report = json.loads(call(*bench, *recipe_options(recipe), *options, seconds=seconds))
     if report["device"].startswith("simulated"):
         raise Failure("times on the simulated device mean nothing")
     return float(report["median_ms"])

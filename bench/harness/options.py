@@ -28,7 +28,17 @@ class MoeSizes:
     tokens: int
 
 
-Sizes = TypeVar("Sizes", BlockSizes, MoeSizes)
+@dataclass(frozen=True)
+class MlpSizes:
+    """The consts and dims of examples/mlp.f8."""
+
+    hidden: int
+    ffn: int
+    layers: int
+    tokens: int
+
+
+Sizes = TypeVar("Sizes", BlockSizes, MoeSizes, MlpSizes)
 
 
 def positive(text: str) -> int:
@@ -56,6 +66,6 @@ def describe(sizes: Sizes) -> str:
     return ", ".join(f"{name} {value}" for name, value in asdict(sizes).items())
 
 
-def add_turns(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--rounds", type=positive, default=7, metavar="N", help="turns that each program gets")
-    parser.add_argument("--steps", type=positive, default=3, metavar="N", help="timed steps in a turn")
+def add_turns(parser: argparse.ArgumentParser, rounds: int = 7, steps: int = 3) -> None:
+    parser.add_argument("--rounds", type=positive, default=rounds, metavar="N", help="turns that each program gets")
+    parser.add_argument("--steps", type=positive, default=steps, metavar="N", help="timed steps in a turn")

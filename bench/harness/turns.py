@@ -8,9 +8,19 @@ from .process import Failure
 from .table import print_table
 
 
-def take_turns(programs: Mapping[str, Callable[[], float]], rounds: int, baselines: Sequence[str]) -> bool:
-    """Prints a table of the programs, each of which returns a time in ms. Returns whether all of them ran."""
-    times: dict[str, list[float]] = {name: [] for name in programs}
+Programs = Mapping[str, Callable[[], float]]  # each returns a time in ms
+Times = dict[str, list[float]]
+
+
+def take_turns(programs: Programs, rounds: int, baselines: Sequence[str]) -> bool:
+    """Prints a table of the programs. Returns whether all of them ran."""
+    times, failures = run_turns(programs, rounds)
+    print_turns(times, failures, baselines)
+    return not failures
+
+
+def run_turns(programs: Programs, rounds: int) -> tuple[Times, dict[str, Failure]]:
+    times: Times = {name: [] for name in programs}
     failures: dict[str, Failure] = {}
     for number in range(rounds):
         print(f"Round {number + 1} of {rounds}", file=sys.stderr)
@@ -21,14 +31,17 @@ def take_turns(programs: Mapping[str, Callable[[], float]], rounds: int, baselin
                     times[name].append(programs[name]())
                 except Failure as failure:
                     failures[name] = failure
+    return {name: own for name, own in times.items() if name not in failures}, failures
 
-    ran = {name: own for name, own in times.items() if name not in failures}
+
+def print_turns(ran: Times, failures: Mapping[str, Failure], baselines: Sequence[str]) -> None:
+    rounds = max(map(len, ran.values()), default=0)
+
     rows = [[name, _summary(own, 1), *(_ratios(own, ran.get(b)) for b in baselines)] for name, own in ran.items()]
     print(f"Medians of {rounds} rounds, with their ranges. Ratios are taken round by round.")
     print_table(["Program", "Step, ms", *(f"Ratio to {baseline}" for baseline in baselines)], rows)
     for name, reason in failures.items():
         print(f"Failed: {name}: {reason}")
-    return not failures
 
 
 def _ratios(own: Sequence[float], baseline: Sequence[float] | None) -> str:
