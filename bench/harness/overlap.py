@@ -17,6 +17,7 @@ from .turns import print_turns, run_turns
 
 INSIDE = "FUSE8_BENCH_HAS_OWN_NETWORK"
 MPIRUN = "mpirun -n 2 --allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 --mca btl_tcp_if_include lo"
+DEFAULT_RECIPES = {"infer": "rowwise", "train": "delayed"}
 WHOLE = ("--overlap-chunks", "1")
 
 
@@ -76,7 +77,7 @@ def measure_overlap(job: Job, chunks: Sequence[str], rounds: int) -> bool:
 def count_gathered_bytes(job: Job) -> None:
     """A forward step gathers the input of the first linear. Its other two collectives move BF16 under any recipe."""
     rows = []
-    for recipe in ("none", "tensorwise", "delayed"):
+    for recipe in ("none", "tensorwise", "rowwise", "mxfp8"):
         total = replace(job, mode="infer", recipe=recipe).step_bytes()
         others = 2 * job.sizes.layers * job.sizes.tokens * job.sizes.hidden * 2
         rows.append([recipe, f"{total / 1e6:.2f}", f"{(total - others) / 1e6:.2f}"])
@@ -86,7 +87,7 @@ def count_gathered_bytes(job: Job) -> None:
 def main() -> int:
     parser = options.new_parser("overlap", __doc__)
     parser.add_argument("--modes", nargs="+", choices=("infer", "train"), default=("infer", "train"))
-    parser.add_argument("--recipe", choices=fuse8.RECIPES, default="delayed")
+    parser.add_argument("--recipe", choices=fuse8.RECIPES, help="None is each mode's own default")
     parser.add_argument("--chunks", type=options.positive, metavar="N", help="None leaves it to the compiler")
     options.add_turns(parser, rounds=3, steps=2)
     options.add_sizes(parser, options.MlpSizes(hidden=4096, ffn=14336, layers=1, tokens=1024))
@@ -95,11 +96,13 @@ def main() -> int:
         os.execvpe("unshare", ["unshare", "--map-root-user", "--net", *sys.orig_argv], {**os.environ, INSIDE: "1"})
     output_of(["ip", "link", "set", "lo", "up"])
 
-    job = Job(options.sizes_from(arguments, options.MlpSizes), "infer", arguments.recipe, arguments.steps)
+    job = Job(options.sizes_from(arguments, options.MlpSizes), "infer", "none", arguments.steps)
     chunks = ("--overlap-chunks", str(arguments.chunks)) if arguments.chunks else ()
     print(f"Two ranks on {fuse8.device_name('cpu')}: {options.describe(job.sizes)}")
     count_gathered_bytes(job)
-    ran = [measure_overlap(replace(job, mode=mode), chunks, arguments.rounds) for mode in arguments.modes]
+    jobs = [replace(job, mode=mode, recipe=arguments.recipe or DEFAULT_RECIPES[mode]) for mode in arguments.modes]
+    ran = [measure_overlap(each, chunks, arguments.rounds) for each in jobs]
+
     return 0 if all(ran) else 1
 
 

@@ -4,6 +4,16 @@
 #include "frontend/frontend.h"
 #include "tests/support/support.h"
 
+static int32_t *number_named(f8_compile_options *options, const char *word) {
+    switch (*word) {
+    case 'm': return &options->margin;
+    case 't': return &options->tp;
+    case 'd': return &options->dp;
+    case 'c': return &options->overlap_chunks;
+    default: return &options->amax_history_len;
+    }
+}
+
 f8_compile_options options_of(const char *words) {
     f8_compile_options options = F8_COMPILE_OPTIONS_INIT;
     const char **defines = kept(32 * sizeof *defines);
@@ -29,9 +39,10 @@ f8_compile_options options_of(const char *words) {
             options.mx_rounding = word;
         else if (!strcmp(word, "most_recent"))
             options.amax_compute_algo = word;
+        else if (!strcmp(word, "sequence"))
+            options.sequence_parallel = true;
         else if (strchr(word, ':'))
-            *(*word == 'm' ? &options.margin : &options.amax_history_len) =
-                (int32_t)strtol(strchr(word, ':') + 1, NULL, 10);
+            *number_named(&options, word) = (int32_t)strtol(strchr(word, ':') + 1, NULL, 10);
         else if (names_find(format_names, word) != NONE)
             options.format = word;
         else
