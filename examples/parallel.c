@@ -2,8 +2,8 @@
  *
  *     mpirun -n RANKS parallel SPEC TP CHECKPOINT [RECIPE]
  *
- * Each TP ranks share a replica, and the replicas, up to four, divide a step's micro-batches. The spec has an input x, a
- * result y, a const dtype and no frozen params. */
+ * Each TP ranks share a replica, and the replicas, up to four, divide a step's micro-batches. The spec has an input x,
+ * a result y, a const dtype and no frozen params. */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -48,7 +48,7 @@ static void expect_as_on_one_rank(int ranks, const char *options) {
     expect_close_files("got", "want", 2e-5, options);
 }
 
-Test(conformance, tensor_parallel_ranks_agree_with_one) {
+Test(conformance, tensor_parallel_ranks_agree_with_one, .fini = remove_scratch) {
     write_model(parallel_mlp_spec, "tokens=77");
     succeed_on(0, EXACT "--input in0 -o want");
     expect_as_on_one_rank(2, "--tp 2 --overlap-chunks 2");
@@ -76,7 +76,7 @@ static void expect_as_two_runs(int ranks, const char *options) {
     }
 }
 
-Test(conformance, replicas_agree_with_a_run_for_each) {
+Test(conformance, replicas_agree_with_a_run_for_each, .fini = remove_scratch) {
     write_model(parallel_mlp_spec, "tokens=77");
     succeed_on(0, EXACT "--input in0 -o want0 && " EXACT "--input in1 -o want1");
     expect_as_two_runs(2, "--dp 2");
@@ -84,7 +84,7 @@ Test(conformance, replicas_agree_with_a_run_for_each) {
 }
 
 /* Each cast sees the same bits at any tp. */
-Test(conformance, fp8_state_from_one_tp_serves_another) {
+Test(conformance, fp8_state_from_one_tp_serves_another, .fini = remove_scratch) {
     need_devices(2);
     write_model("layer m(x: f32[48, 64]) -> y {\n"
                 "  param w: f32[96, 64]\n"
@@ -100,25 +100,25 @@ Test(conformance, fp8_state_from_one_tp_serves_another) {
     expect_close_files("got", "want", with_fp8_sums(2e-5), "a second step");
 }
 
-Test(conformance, bad_data_on_one_replica_fail_the_run) {
+Test(conformance, bad_data_on_one_replica_fail_the_run, .fini = remove_scratch) {
     need_devices(2);
     write_model(classifier_spec, NULL);
     f8_tensors *stack = load_scratch("stack");
     ((int32_t *)tensor_in(stack, "labels").data)[8 + 3] = 77;
     CHECK(f8_tensors_save(stack, scratch_path("bad"), error));
     write_text("out", "earlier");
-    Outcome outcome = shell(mpirun("-n 2 " EXACT "--dp 2 --input bad -o out"));
+    Outcome outcome = shell(mpirun("--mca odls_base_sigkill_timeout 1 -n 2 " EXACT "--dp 2 --input bad -o out"));
     cr_expect_eq(outcome.status, 1);
     EXPECT_HAS(outcome.err, "fuse8: error: rank ");
     EXPECT_HAS(outcome.err, "77");
     cr_expect_str_eq(read_file(scratch_path("out"), NULL), "earlier");
 }
 
-Test(conformance, ranks_with_different_plans_are_refused) {
+Test(conformance, ranks_with_different_plans_are_refused, .fini = remove_scratch) {
     need_devices(2);
     write_model(classifier_spec, NULL);
-    Outcome outcome =
-        shell(mpirun("-n 1 " EXACT "--dp 2 --input stack -o out : -n 1 " EXACT "--dp 2 --input stack -o out --fp8-margin 1"));
+    Outcome outcome = shell(
+        mpirun("-n 1 " EXACT "--dp 2 --input stack -o out : -n 1 " EXACT "--dp 2 --input stack -o out --fp8-margin 1"));
     cr_expect_eq(outcome.status, 1);
     EXPECT_HAS(outcome.err, "the ranks have different plans: that of rank 1 is not that of rank 0");
     cr_expect_neq(shell("test -e out").status, 0);

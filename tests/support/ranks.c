@@ -16,11 +16,11 @@ const char parallel_mlp_spec[] = "const dtype = f32\n"
 /* Tests run side by side, so each job has its own folder and binds to no core. Open MPI never frees much of what it
  * allocates as it starts, and telling that from fuse8's leaks takes whole stacks. */
 const char *mpirun(const char *job) {
-    return text_of("TMPDIR=$PWD FUSE8_SIM_DEVICES=4 "
+    return text_of("TMPDIR=$PWD FUSE8_SIM_DEVICES=4 OMPI_MCA_odls_base_sigkill_timeout=0 "
                    "LSAN_OPTIONS=suppressions=" SOURCE_DIR "/tests/support/open_mpi.leaks:print_suppressions=0:"
                    "fast_unwind_on_malloc=0 "
                    "mpirun --allow-run-as-root --oversubscribe --bind-to none --timeout 200 --stdin none "
-                   "--mca pml ob1 --mca btl self,vader --mca odls_base_sigkill_timeout 0 %s",
+                   "--mca pml ob1 --mca btl self,vader %s",
                    job);
 }
 
@@ -43,7 +43,8 @@ void expect_close_files(const char *got_file, const char *want_file, double tole
     const char *name;
     for (size_t i = 0; (name = f8_tensors_name(wants, i)); i++) {
         f8_tensor got = tensor_in(gots, name), want = tensor_in(wants, name);
-        cr_assert(got.rank == want.rank && !memcmp(got.shape, want.shape, sizeof got.shape), "'%s' with %s", name, what);
+        cr_assert(got.rank == want.rank && !memcmp(got.shape, want.shape, sizeof got.shape), "'%s' with %s", name,
+                  what);
         double distance = relative_distance(values_of(&got), values_of(&want), f8_tensor_count(&want));
         cr_expect(distance <= tolerance, "'%s' is off by %.2g with %s", name, distance, what);
     }
