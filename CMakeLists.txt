@@ -107,6 +107,13 @@ target_link_libraries(serve PRIVATE fuse8_runtime)
 add_executable(train examples/train.c)
 target_link_libraries(train PRIVATE fuse8_shared m)
 
+# Only this example is linked with MPI. The library opens it at run time.
+pkg_check_modules(OPEN_MPI QUIET IMPORTED_TARGET ompi-c)
+if(OPEN_MPI_FOUND)
+  add_executable(parallel examples/parallel.c)
+  target_link_libraries(parallel PRIVATE fuse8_static PkgConfig::OPEN_MPI)
+endif()
+
 if(FUSE8_TESTS)
   add_subdirectory(tests)
 endif()

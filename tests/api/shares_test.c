@@ -27,7 +27,8 @@ Test(shares, a_plan_describes_them_and_fills_whole_params) {
     f8_tensor_info tensor = F8_TENSOR_INFO_INIT;
     for (size_t i = 0; f8_plan_tensor(plan, i, &tensor, NULL) == F8_OK; i++)
         if (tensor.is_share)
-            shares = text_of("%s %s:%d:%d", shares, tensor.name, tensor.split_axis, (int)tensor.shape[tensor.split_axis]);
+            shares =
+                text_of("%s %s:%d:%d", shares, tensor.name, tensor.split_axis, (int)tensor.shape[tensor.split_axis]);
     EXPECT_HAS(shares, " up:0:96");
     EXPECT_HAS(shares, " down.grad:1:48");
     EXPECT_LACKS(shares, "gain");

@@ -28,7 +28,8 @@ static void expect_failure(const char *command, int status, const char *words) {
 Test(ranks, compiling_needs_no_mpi_and_running_says_how_to_start) {
     succeed_on(0, "fuse8 compile m.f8 --target cpu --tp 2 --dp 3 -o m.f8plan && fuse8 explain m.f8plan");
     expect_failure("fuse8 run m.f8plan --init -o out", 1, "mpirun -n 6 fuse8 run m.f8plan --init -o out");
-    succeed_on(0, "fuse8 compile m.f8 -o a && fuse8 compile m.f8 --sequence-parallel --overlap-chunks 4 -o b && cmp a b");
+    succeed_on(0,
+               "fuse8 compile m.f8 -o a && fuse8 compile m.f8 --sequence-parallel --overlap-chunks 4 -o b && cmp a b");
     EXPECT_HAS(succeed_on(0, "fuse8 info").out, "MPI: Open MPI v");
 }
 
@@ -67,7 +68,7 @@ static const char *signal_rank_1(const char *first, const char *second, const ch
 
 /* It opens its input once the ranks have met. */
 Test(ranks, one_that_is_killed_ends_the_others) {
-    expect_failure(signal_rank_1(RUN "--tp 2 --input in --timeout 5", RUN "--tp 2 --input pipe", 
+    expect_failure(signal_rank_1(RUN "--tp 2 --input in --timeout 5", RUN "--tp 2 --input pipe",
                                  "timeout 50 sh -c 'exec 3>pipe; kill -STOP $(cat pid)'", "KILL"),
                    NONE, "fuse8: error: rank 0: ");
 }

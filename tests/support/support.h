@@ -105,6 +105,15 @@ f8_tensors *reference_step(const Run *run, const char *options);
 /* Takes a step, and holds every output against the reference. */
 void expect_step_agrees(Run *run, double tolerance);
 
+/* ---- ranks.c */
+
+extern const char parallel_mlp_spec[];
+
+const char *mpirun(const char *job);                /* the shell command for a job such as "-n 2 fuse8 ..." */
+Outcome succeed_on(int ranks, const char *command); /* 0 runs it without mpirun */
+f8_tensors *load_scratch(const char *name);
+void expect_close_files(const char *got_file, const char *want_file, double tolerance, const char *what);
+
 /* ---- specs.c */
 
 extern const char linear_spec[], norm_linear_spec[], mlp_spec[], block_spec[], language_model_spec[], small_ops_spec[],
