@@ -40,7 +40,7 @@ typedef enum f8_status {
     F8_ERROR_IO,          /* a file cannot be read or written */
     F8_ERROR_FORMAT,      /* a file is damaged, or of another kind */
     F8_ERROR_TENSOR,      /* a tensor is missing, or has the wrong type or shape */
-    F8_ERROR_DATA,        /* a step met an id, a label or offsets out of range */
+    F8_ERROR_DATA,        /* a step met an id, a label, offsets or a page out of range, or a full cache */
     F8_ERROR_ORDER,       /* a call came before another that it needs */
     F8_ERROR_UNSUPPORTED, /* valid, but not something that this release can do */
     F8_ERROR_MEMORY,
@@ -233,7 +233,9 @@ typedef enum f8_role {
     F8_RESULT_GRAD, /* read by backward */
     F8_INPUT_GRAD,  /* written by backward */
     F8_PARAM_GRAD,  /* written by backward, always as f32 */
-    F8_STATE
+        F8_STATE,       /* of FP8 scaling */
+    F8_LAYER_STATE  /* a `state` of the spec, such as a KV cache */
+
 } f8_role;
 
 typedef struct f8_tensor_info {
@@ -373,7 +375,8 @@ F8_API void f8_instance_destroy(f8_instance *instance);
  * The shapes of the inputs give the dims of a step. A buffer that is written needs only room for that step's elements,
  * which it receives densely; it must not overlap another of the same call, so copy a result before you bind it as an
  * input. If none is bound, the instance uses one of its own. On a GPU, a buffer in host memory is copied in each call,
- * which then waits for the copy. */
+ * which then waits for the copy. A layer's state can be bound too, to memory of the plan's own device: steps then use
+ * and update what it holds. */
 F8_API f8_status f8_instance_bind(f8_instance *instance, const char *name, const f8_tensor *tensor, f8_error *error);
 
 /* Where a tensor other than a param is, with the shape that the last call gave it. On a GPU, one that is not bound is

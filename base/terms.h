@@ -32,9 +32,13 @@ typedef enum TensorRole {
     ROLE_RESULT_GRAD,
     ROLE_INPUT_GRAD,
     ROLE_PARAM_GRAD,
-    ROLE_STATE,
+        ROLE_STATE,       /* of FP8 scaling */
+    ROLE_LAYER_STATE, /* declared by the spec */
+
     ROLE_COUNT
 } TensorRole;
+
+enum { MAX_CACHED_TOKENS = 1 << 30 }; /* so that kernels can count positions in 32 bits */
 
 /* What a tensor holds when the caller supplies nothing. */
 typedef enum Fill { FILL_NONE, FILL_CONSTANT, FILL_NORMAL, FILL_COUNT } Fill;

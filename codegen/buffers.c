@@ -170,6 +170,8 @@ static void note_index_uses(Buffers *buffers, const Node *node) {
         note_index_use(buffers, node->operands[1], INDEX_BELOW_LIMIT, node_at(g, node->operands[0])->columns);
     else if (node->op == OP_ATTENTION)
         note_index_use(buffers, node->operands[ATTEND_OFFSETS], INDEX_OFFSETS_TO_LIMIT, node->rows);
+        else if (node->op == OP_CACHE_SLOTS)
+        note_index_use(buffers, node->operands[SLOTTED_OFFSETS], INDEX_OFFSETS_TO_LIMIT, node->columns);
     else if (node->op == OP_OFFSETS)
         note_index_use(buffers, node->operands[0], INDEX_COUNTS_TO_LIMIT, node->attrs.size);
     else if (node->op == OP_SORT)
@@ -205,7 +207,7 @@ Status buffers_assign(Buffers *buffers, PlanBuilder *plan, const Graph *g, const
                 add_buffer(buffers, (PlanBuffer){tensor, node_bytes(g, node), SPACE_TENSOR, node->dtype});
         } else if (node->op == OP_PREPARED) {
             buffers->of_node[ref] = node->attrs.index;
-        } else if (node->op == OP_ASSIGN) {
+        } else if (node->op == OP_ASSIGN || node->op == OP_STORE_ROWS) {
             buffers->of_node[ref] = buffer_of(buffers, node->operands[0]);
         } else if (node->region && usage[ref].in_memory && buffers->of_node[ref] == NONE) {
             buffers->of_node[ref] = add_value(buffers, node, &usage[ref]);

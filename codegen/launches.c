@@ -67,6 +67,13 @@ static void fill_bucket(Lister *l, const Launch *writer) {
         close_bucket(l);
 }
 
+static bool records_amaxes(const Graph *g) {
+    for (Ref ref = g->nodes.count - 1; node_at(g, ref)->stage == STAGE_UPDATE; ref--)
+        if (node_at(g, ref)->op == OP_PUSH_AMAX)
+            return true;
+    return false;
+}
+
 void list_launches(const Graph *g, int tp, int dp, Schedule *schedule) {
     Launch *regions = NEW(g->arena, Launch, g->region_count + 1);
     for (Ref ref = 1; ref < g->nodes.count; ref++) {
@@ -81,7 +88,7 @@ void list_launches(const Graph *g, int tp, int dp, Schedule *schedule) {
     Lister l = {g, schedule, NEW(g->arena, int32_t, g->region_count + 1), .amaxes = NONE};
     close_bucket(&l);
     for (Launch *region = regions + 1; region <= regions + g->region_count; region++) {
-        if (region->stage == STAGE_UPDATE && l.amaxes == NONE && tp * dp > 1) {
+        if (region->stage == STAGE_UPDATE && l.amaxes == NONE && tp * dp > 1 && records_amaxes(g)) {
             close_bucket(&l);
             l.amaxes = add(&l, (Launch){LAUNCH_AMAXES, STAGE_UPDATE, region->region, .chunks = 1, .communicates = true});
         }

@@ -49,7 +49,7 @@ static void emit_launch(Emitter *e, const Launch *launch) {
 
 static bool can_fault(const Graph *g) {
     for (const Node *node = g->nodes.items; node < g->nodes.items + g->nodes.count; node++)
-        if (node->op == OP_EMBEDDING || node->op == OP_CROSS_ENTROPY || node->op == OP_OFFSETS || node->op == OP_SORT ||
+        if (node->op == OP_EMBEDDING || node->op == OP_CROSS_ENTROPY || node->op == OP_OFFSETS || node->op == OP_SORT || node->op == OP_CACHE_SLOTS ||
             (node->op == OP_ATTENTION && node->operands[ATTEND_OFFSETS]))
             return true;
     return false;

@@ -160,22 +160,26 @@ static Value call_rope(Call *c) {
     return add(c, (Node){OP_ROPE, input.dtype, {x, table}});
 }
 
+Attrs attention_options(Call *c, Ref q) {
+    Attrs attrs = {.heads = count(c, "heads"), .causal = true};
+    attrs.window = count(c, "window");
+    attrs.softcap = number(c, "softcap", 0);
+    require(c, attrs.softcap > 0, "softcap", "positive");
+    double size = (double)max64(extent_bound(c->g->sizes, node_of(c, q).columns) / max64(attrs.heads, 1), 1);
+    attrs.scale = number(c, "scale", 1 / sqrt(size));
+    return attrs;
+}
+
 static Value call_attention(Call *c) {
     Node node = {OP_ATTENTION};
     node.operands[ATTEND_Q] = tensor(c, "q");
     node.operands[ATTEND_K] = tensor(c, "k");
     node.operands[ATTEND_V] = tensor(c, "v");
     node.operands[ATTEND_OFFSETS] = tensor(c, "offsets");
-    node.attrs.heads = count(c, "heads");
-    node.attrs.window = count(c, "window");
+        node.attrs = attention_options(c, node.operands[ATTEND_Q]);
     node.attrs.causal = flag(c, "causal", true);
-    node.attrs.softcap = number(c, "softcap", 0);
-    require(c, node.attrs.softcap > 0, "softcap", "positive");
-    Node q = node_of(c, node.operands[ATTEND_Q]);
-    node.dtype = q.dtype;
-    double size = (double)max64(extent_bound(c->g->sizes, q.columns) / max64(node.attrs.heads, 1), 1);
-    node.attrs.scale = number(c, "scale", 1 / sqrt(size));
-    return add(c, node);
+    node.dtype = node_of(c, node.operands[ATTEND_Q]).dtype;
+return add(c, node);
 }
 
 static Value call_embedding(Call *c) {
@@ -254,6 +258,7 @@ static const Builtin builtins[] = {
      4,
      4,
      {"q", "k", "v", "heads", "causal", "scale", "window", "softcap", "offsets"}},
+        {"paged_attention", call_paged_attention, OP_PAGED_ATTENTION, 8, 8, {"q", "k", "v", "cache", "positions", "pages", "offsets", "heads", "scale", "window", "softcap", "cache_scale"}},
     {"embedding", call_embedding, OP_EMBEDDING, 2, 2, {"ids", "table"}},
     {"cross_entropy", call_cross_entropy, OP_CROSS_ENTROPY, 2, 2, {"logits", "labels", "reduction"}},
 };
@@ -271,7 +276,7 @@ bool is_builtin(const char *name) {
 
 /* Specs are older than these ops, and a layer of theirs that calls its own name must go on calling itself. */
 bool builtin_can_be_wrapped(const char *name) {
-    static const char *const later_ops[] = {"grouped_linear", "route", "dispatch", "combine", NULL};
+    static const char *const later_ops[] = {"grouped_linear", "route", "dispatch", "combine", "paged_attention", NULL};
     return is_builtin(name) && names_find(later_ops, name) == NONE;
 }
 

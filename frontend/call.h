@@ -5,7 +5,7 @@
 #include "frontend/elaborator.h"
 #include "ir/build.h"
 
-enum { MAX_PARAMETERS = 10 };
+enum { MAX_PARAMETERS = 12 };
 
 typedef struct Call {
     Elaborator *e;
@@ -70,6 +70,12 @@ static inline Node node_of(const Call *c, Ref ref) {
 static inline Value add(const Call *c, Node node) {
     return tensor_value(c->failed ? 0 : graph_add(c->g, node));
 }
+
+/* builtins.c. `heads`, `window`, `softcap` and `scale`. */
+Attrs attention_options(Call *c, Ref q);
+
+/* states.c */
+Value call_paged_attention(Call *c);
 
 /* linears.c */
 Value call_linear(Call *c);

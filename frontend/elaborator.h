@@ -57,11 +57,18 @@ typedef struct Precision {
 } Precision;
 
 /* One call of a layer. */
+typedef struct DeclaredState {
+ const char *variable;
+ Ref tensor;
+} DeclaredState;
+
 typedef struct Frame {
     const Stmt *layer;
     const char *prefix; /* of its parameters' names */
     Precision precision;
-    Scope locals;
+        Scope locals;
+    VEC(DeclaredState) states;
+
 } Frame;
 
 typedef struct Elaborator {
@@ -118,5 +125,11 @@ bool is_builtin(const char *name);
 bool builtin_can_be_wrapped(const char *name);
 Value call_builtin(Elaborator *e, const Expr *call);
 void guess_builtins(Guess *guess);
+
+
+/* states.c */
+Value declare_state(Elaborator *e, const Stmt *stmt);
+void keep_assigned_states(Elaborator *e); /* at the end of the current layer */
+void finish_states(Elaborator *e);        /* at the end of the spec; every Ref changes */
 
 #endif

@@ -51,7 +51,7 @@ static void spec_error(const Loc *loc, void *scanner, Syntax *syntax, const char
 
 %token <expr> NAME "a name" NUMBER "a number" TEXT "text"
 %token NEWLINE "the end of the line" OPEN_QUOTE "a string" CLOSE_QUOTE "the end of the string"
-%token CONST "'const'" DIM "'dim'" LAYER "'layer'" PARAM "'param'" FROZEN "'frozen'"
+%token CONST "'const'" DIM "'dim'" LAYER "'layer'" PARAM "'param'" FROZEN "'frozen'" STATE "'state'"
 %token FOR "'for'" IN "'in'" IF "'if'" ELSE "'else'"
 %token ARROW "'->'" RANGE "'..'" EQ "'=='" NE "'!='" LE "'<='" GE "'>='" AND "'&&'" OR "'||'"
 
@@ -130,7 +130,8 @@ lines
 statement
     : param
     | FROZEN param                           { $$ = $2; $$->frozen = true; }
-    | names '=' expr                         { $$ = STMT(STMT_ASSIGN, .targets = $1, .value = $3); }
+        | STATE NAME ':' type initial            { $$ = STMT(STMT_STATE, $2, .type = $4, .value = $5); }
+    | names '=' expr                            { $$ = STMT(STMT_ASSIGN, .targets = $1, .value = $3); }
     | FOR NAME IN expr RANGE expr block      { $$ = STMT(STMT_FOR, $2, .value = $4, .limit = $6, .body = $7); }
     | conditional
     ;

@@ -79,7 +79,8 @@ for                  return TOKEN_FOR;
 in                   return TOKEN_IN;
 if                   return TOKEN_IF;
 else                 return TOKEN_ELSE;
-import|state         REFUSE("'%s' is a reserved word", yytext);
+state                return TOKEN_STATE;
+import               REFUSE("'%s' is a reserved word", yytext);
 {NAME}               { LEAF(EXPR_NAME); return TOKEN_NAME; }
 
 {DIGITS}             {

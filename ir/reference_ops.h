@@ -40,6 +40,8 @@ typedef struct Rows {
 
 Rows reference_group(const Eval *e, int64_t rows, int64_t group);
 
+const char *reference_check_offsets(Matrix offsets, int64_t rows); /* of packed sequences; the fault, or NULL */
+
 /* A NaN is the largest magnitude. */
 static inline double raised_amax(double amax, double x) {
     return isnan(x) || fabs(x) > amax ? fabs(x) : amax;

@@ -65,11 +65,11 @@ typedef struct Query {
     int64_t first_key, end_key;
 } Query;
 
-static bool offsets_fit(Matrix offsets, int64_t rows) {
+const char *reference_check_offsets(Matrix offsets, int64_t rows) {
+    bool fit = offsets.columns && offsets.data[0] == 0 && offsets.data[offsets.columns - 1] == (double)rows;
     for (int64_t i = 1; i < offsets.columns; i++)
-        if (offsets.data[i] < offsets.data[i - 1])
-            return false;
-    return offsets.columns && offsets.data[0] == 0 && offsets.data[offsets.columns - 1] == (double)rows;
+        fit &= offsets.data[i] >= offsets.data[i - 1];
+    return fit ? NULL : "offsets must rise from 0 to the number of tokens";
 }
 
 static Query query_at(const Eval *e, int64_t row, int64_t head) {
@@ -111,10 +111,9 @@ static double score(const Eval *e, const Query *query, int64_t key) {
 }
 
 void ref_attention(Eval *e) {
-    if (e->in[ATTEND_OFFSETS].data && !offsets_fit(e->in[ATTEND_OFFSETS], e->out.rows)) {
-        e->fault = "offsets must rise from 0 to the number of tokens";
+        e->fault = e->in[ATTEND_OFFSETS].data ? reference_check_offsets(e->in[ATTEND_OFFSETS], e->out.rows) : NULL;
+    if (e->fault)
         return;
-    }
     Matrix lse = reference_matrix(e, e->out.rows, e->attrs->heads);
     e->further[0] = lse.data;
     FOR_ELEMENTS(lse, row, head) {

@@ -56,6 +56,8 @@ static inline bool need_index_per_row(const Check *c, const Node *indices) {
     return true;
 }
 
+bool need_heads(const Check *c, const Node *q, const Node *k);
+
 static inline bool take_shape(const Check *c, Shape shape) {
     c->node->shape = shape;
     return true;

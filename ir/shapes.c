@@ -56,7 +56,7 @@ bool shape_result(const Check *c) {
 }
 
 bool shape_assign(const Check *c) {
-    REQUIRE(c->in[0]->op == OP_STATE, "writes only to a state tensor");
+    REQUIRE(c->in[0]->op == OP_STATE || c->in[0]->op == OP_LAYER_STATE, "writes only to a state tensor");
     return need_same_shape(c, c->in[0], c->in[1]) && shape_alike(c);
 }
 

@@ -60,7 +60,7 @@ bool shape_matmul(const Check *c) {
            take_shape(c, shape_2d(rows, gemm.n));
 }
 
-static bool need_heads(const Check *c, const Node *q, const Node *k) {
+bool need_heads(const Check *c, const Node *q, const Node *k) {
     int heads = c->node->attrs.heads;
     int64_t width = extent_bound(c->sizes, q->columns), kv_width = extent_bound(c->sizes, k->columns);
     REQUIRE(extent_is_constant(c->sizes, q->columns) && extent_is_constant(c->sizes, k->columns),

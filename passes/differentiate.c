@@ -147,8 +147,17 @@ static void pull_back(Graph *g, PassContext *cx, Adjoint *adjoints, Ref ref) {
         remark_on_linear(cx, &p);
 }
 
+static bool is_stateless(Graph *g) {
+    for (Ref ref = 1; ref < g->nodes.count; ref++)
+        if (node_at(g, ref)->op == OP_LAYER_STATE) {
+            diag_error_at(g->diag, node_at(g, ref)->loc, "a spec with a state, such as '%s', runs only in inference", node_at(g, ref)->name);
+            return false;
+        }
+    return true;
+}
+
 void pass_differentiate(Graph *g, PassContext *cx) {
-    if (!cx->train)
+        if (!cx->train || !is_stateless(g))
         return;
     int forward_count = g->nodes.count;
     Adjoint *adjoints = find_wanted(g);

@@ -20,13 +20,13 @@ static bool is_parallel(const Node *node, Parallel how) {
 static bool is_elementwise(const Graph *g, const Node *node) {
     if (node_class(node) == CLASS_VIEW)
         return node->columns == node_at(g, node->operands[0])->columns;
-    return node_class(node) == CLASS_POINTWISE && node->op != OP_OUTPUT && node->op != OP_BROADCAST;
+    return node_class(node) == CLASS_POINTWISE && node->op != OP_OUTPUT && node->op != OP_ASSIGN && node->op != OP_BROADCAST;
 }
 
 static bool keeps_columns(const Placer *p, const Node *node) {
     if (node->op == OP_CONCAT)
         return p->of[node->operands[0]] == p->of[node->operands[1]];
-    return is_elementwise(p->g, node) || node->op == OP_SLICE || node->op == OP_GATED || node->op == OP_ROPE || node->op == OP_ATTENTION;
+    return is_elementwise(p->g, node) || node->op == OP_SLICE || node->op == OP_GATED || node->op == OP_ROPE || node_class(node) == CLASS_ATTENTION || node->op == OP_STORE_ROWS;
 }
 
 static bool keeps_tokens(const Graph *g, const Node *node) {
@@ -107,9 +107,11 @@ static void align_operands(Placer *p, Ref ref) {
         align(p, ref, width_of(p, first), node->operands[1]);
     } else if (node->op == OP_SLICE) {
         align(p, first, extent_bound(p->g->sizes, node->attrs.start), ref);
+        } else if (node->op == OP_STORE_ROWS) {
+        align(p, node->operands[2], 0, ref);
     } else if (node->op != OP_MATMUL) {
         align(p, first, 0, ref);
-        if (node->op != OP_ATTENTION)
+        if (node_class(node) != CLASS_ATTENTION)
             align(p, node->op == OP_GATED ? first : node->operands[1], node->op == OP_GATED ? width_of(p, ref) : 0, ref);
     }
 }
@@ -122,14 +124,20 @@ static Indices segments_of(const Placer *p, Ref ref) {
     return segments;
 }
 
+/* A cache has two segments, the keys and the values. */
 static void check_heads(const Placer *p, Ref ref) {
     const Node *node = node_at(p->g, ref);
-    bool attends = node->op == OP_ATTENTION;
+    bool attends = node->op != OP_ROPE, is_paged = node->op == OP_PAGED_ATTENTION;
     int64_t size = attends ? width_of(p, ref) / node->attrs.heads : width_of(p, node->operands[1]);
-    for (int i = 0; i <= (attends ? ATTEND_V : 0); i++) {
+    if (is_paged && p->of[node->operands[PAGED_Q]] != p->of[node->operands[PAGED_CACHE]]) {
+        diag_error_at(p->g->diag, node->loc, "paged_attention: q, k and v must all come from column linears, or none");
+        return;
+    }
+    for (int i = 0; i <= (is_paged ? PAGED_CACHE : attends ? ATTEND_V : 0); i++) {
         Indices segments = segments_of(p, node->operands[i]);
-        for (int s = 0; s < segments.count; s++)
-            if (segments.items[s] % size || (attends && segments.count > 1))
+        bool is_cut = attends && segments.count > 1 + (is_paged && i == PAGED_CACHE);
+        for (int s = 0; s < segments.count && !p->g->diag->errors; s++)
+            if (segments.items[s] % size || is_cut)
                 diag_error_at(p->g->diag, node->loc, "%s: its heads cannot be split over %d ranks, because other ops cut across them", node_label(node), p->cx->tp);
             else if (segments.items[s] / size % p->cx->tp)
                 diag_error_at(p->g->diag, node->loc, "%s: the %d heads of %c cannot be split over %d ranks", node_label(node),
@@ -167,7 +175,7 @@ bool place_values(Graph *g, const PassContext *cx, Placements *placements) {
             align_operands(&p, ref);
     }
     for (Ref ref = 1; ref < count && !g->diag->errors; ref++)
-        if (p.of[ref] == PLACED_COLUMNS && (node_at(g, ref)->op == OP_ATTENTION || node_at(g, ref)->op == OP_ROPE))
+        if (p.of[ref] == PLACED_COLUMNS && (node_class(node_at(g, ref)) == CLASS_ATTENTION || node_at(g, ref)->op == OP_ROPE))
             check_heads(&p, ref);
     *placements = (Placements){p.of, NEW(g->arena, int32_t, count)};
     for (Ref ref = 1; ref < count && !g->diag->errors; ref++)

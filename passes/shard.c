@@ -78,9 +78,10 @@ static Ref as_tokens(Sharder *s, Ref ref) {
 static bool split_param(Sharder *s, Ref ref, int back, int32_t segments) {
     Node *node = node_at(s->g, s->forms[ref].placed);
     Op op = old(s, ref).op;
-    if (s->forms[ref].uses > 1 || (op != OP_PARAM && (op != OP_TRANSPOSE || !split_param(s, old(s, ref).operands[0], 1 - back, segments))))
+        bool is_stored = op == OP_PARAM || op == OP_LAYER_STATE;
+    if (s->forms[ref].uses > 1 || (!is_stored && (op != OP_TRANSPOSE || !split_param(s, old(s, ref).operands[0], 1 - back, segments))))
         return false;
-    if (op == OP_PARAM) {
+        if (is_stored) {
         node->attrs.segments = segments;
         node->attrs.split_axis = node->shape.rank - 1 - back;
         Extent *axis = &node->shape.axes[node->attrs.split_axis];
@@ -137,10 +138,10 @@ static Ref shard_by_columns(Sharder *s, Node node, int32_t segments) {
     Extent ranks = extent_of(sizes, s->cx->tp);
     for (int i = 0; i < MAX_OPERANDS; i++) {
         Ref from = node.operands[i];
-        bool is_table = (node.op == OP_ROPE && i == 1) || (node.op == OP_ATTENTION && i == ATTEND_OFFSETS);
+                bool is_table = (node.op == OP_ROPE && i == 1) || (node_class(&node) >= CLASS_ATTENTION && old(s, from).dtype == DTYPE_I32);
         if (!from || is_table)
             node.operands[i] = as_whole(s, from);
-        else if (node_class(&node) != CLASS_POINTWISE)
+        else if (node_class(&node) != CLASS_POINTWISE && node.op != OP_STORE_ROWS)
             node.operands[i] = as_split(s, from, 0, own_segments(s, from));
         else
             node.operands[i] = old(s, from).columns == EXTENT_ONE ? as_fanned_out(s, from) : as_split(s, from, 0, segments);

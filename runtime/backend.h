@@ -69,7 +69,10 @@ typedef enum FaultKind {
     FAULT_OFFSETS,
     FAULT_NEGATIVE_COUNT,
     FAULT_COUNT_SUM,
-    FAULT_EXPERT, FAULT_ELSEWHERE, } FaultKind;
+    FAULT_EXPERT,
+    FAULT_POSITION,
+    FAULT_CACHE_FULL,
+    FAULT_PAGE, FAULT_ELSEWHERE, } FaultKind;
 
 /* Data that a kernel cannot work on. */
 typedef struct Fault {

@@ -88,7 +88,9 @@ int64_t kernel_bytes(const Plan *plan, const PlanKernel *kernel, const PlanKerne
     } else if (kernel->kind == KERNEL_GEMM) {
         count_buffers(&tally, (int32_t[]){gemm->a, gemm->b, gemm->result, gemm->bias, gemm->a_scale, gemm->b_scale}, 6);
         count_program(&tally, gemm->epilogue);
-    } else if (kernel->kind == KERNEL_SCATTER) {
+    } else if (kernel->kind == KERNEL_CACHE_SLOTS) {
+        count_buffers(&tally, (int32_t[]){kernel->slots.positions, kernel->slots.pages, kernel->slots.offsets, kernel->slots.slots}, 4);
+    } else if (kernel->kind == KERNEL_SCATTER || kernel->kind == KERNEL_STORE_ROWS) {
         count_buffers(&tally, (int32_t[]){kernel->scatter.ids, kernel->scatter.rows, kernel->scatter.table}, 3);
     } else if (kernel->kind == KERNEL_COLLECTIVE) {
         count_buffers(&tally, (int32_t[]){kernel->collective.from, kernel->collective.to}, 2);

@@ -94,6 +94,12 @@ typedef enum AttentionSlot {
     SLOT_DK,
     SLOT_DV,
     SLOT_DELTA, /* backward's own: the sum of dy * y for each row and head */
+
+    /* Only with a paged cache, which is then both K and V. */
+    SLOT_CACHE_SLOTS,
+    SLOT_POSITIONS,
+    SLOT_PAGES,
+    SLOT_PARTIALS, /* a GPU's own: the results of the splits of a long cache */
     SLOT_COUNT
 } AttentionSlot;
 
@@ -103,10 +109,19 @@ typedef struct PlanAttention {
     int32_t heads, kv_heads, head_size;
     int32_t causal, window;
     Extent rows, length; /* all tokens, and those of one sequence where there are no offsets */
-    Extent offset_count;
+        Extent offset_count;
+    int32_t page_size;  /* 0 without a cache */
+    Extent table_width; /* the pages of a sequence */
+    float cache_scale;
 } PlanAttention;
 
-/* table[ids[r]] += rows[r] */
+typedef struct PlanSlots {
+    int32_t positions, pages, offsets, slots; /* buffers */
+    Extent rows, offset_count, table_width;
+    int32_t page_size, page_count, window;
+} PlanSlots;
+
+/* table[ids[r]] += rows[r], into zeros; or for KERNEL_STORE_ROWS, table[ids[r]] = rows[r]. */
 typedef struct PlanScatter {
     int32_t ids, rows, table;
     Extent count, entries, width;
@@ -164,7 +179,10 @@ typedef enum KernelKind {
     KERNEL_ATTENTION_GRAD,
     KERNEL_SCATTER,
     KERNEL_SORT,
-    KERNEL_COLLECTIVE,
+        KERNEL_COLLECTIVE,
+    KERNEL_CACHE_SLOTS,
+    KERNEL_STORE_ROWS,
+
 } KernelKind;
 
 typedef struct PlanKernel {
@@ -182,7 +200,9 @@ typedef struct PlanKernel {
         PlanGemm gemm; /* the largest first, so that {0} clears all */
         PlanAttention attention;
         PlanScatter scatter;
-        PlanSort sort;
+                PlanSort sort;
+        PlanSlots slots;
+
         PlanCollective collective;
     };
 } PlanKernel;

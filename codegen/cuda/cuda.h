@@ -18,7 +18,13 @@ typedef VEC(Closing) Closings;
 /* PHASE_ROWS adds to the closings, and PHASE_FINISH completes them. The module is NONE if there is nothing to do. */
 PlanLaunch cuda_emit_rows(Body *body, const Indices *nodes, Phase phase, Closings *closings, Text ops);
 PlanLaunch cuda_emit_attention(const Buffers *buffers, const PlanKernel *kernel, bool keys_resident);
+
+/* `merge` follows it, unless its module is NONE. */
+PlanLaunch cuda_emit_paged_attention(Buffers *buffers, const Node *node, PlanKernel *kernel, PlanLaunch *merge);
+PlanLaunch cuda_emit_cache_slots(const Buffers *buffers, const PlanKernel *kernel);
+PlanLaunch cuda_emit_store_rows(const Buffers *buffers, const PlanKernel *kernel);
 PlanLaunch cuda_emit_scatter(const Buffers *buffers, const PlanKernel *kernel);
+
 
 PlanLaunch cuda_emit_sort(const Buffers *buffers, const PlanKernel *kernel);
 PlanLaunch cuda_emit_gemm(Body *body, const Indices *nodes, Ref core, const PlanKernel *kernel);

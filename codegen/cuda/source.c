@@ -112,3 +112,15 @@ PlanLaunch cuda_finish_kernel(const Buffers *buffers, const KernelDraft *draft) 
         PUSH(plan->arena, plan->grids, draft->grids.items[i]);
     return launch;
 }
+
+void source_define_size(Source *source, const PlanBuilder *plan, const char *name, Extent size) {
+    source_line(source, "#define %s %s", name, cuda_size(&plan->extents.items[size]).text);
+}
+
+DType cuda_buffer_dtype(const PlanBuilder *plan, int32_t buffer) {
+    return buffer == NONE ? DTYPE_F32 : (DType)plan->buffers.items[buffer].dtype;
+}
+
+int64_t cuda_size_bound(const PlanBuilder *plan, Extent size) {
+    return extent_bound(plan->sizes, extent_intern(plan->sizes, &plan->extents.items[size]));
+}

@@ -7,7 +7,8 @@ typedef struct AttentionTasks {
     const int32_t *offsets; /* NULL if all sequences are `length` long */
     int64_t sequences, length;
     int64_t places; /* for blocks: enough for every sequence, and a few that stay empty */
-    int64_t heads;
+        int64_t heads, fold; /* see AttentionBlock */
+
     bool last_block_first; /* under a causal mask the longest tasks then start first */
     void (*run)(const AttentionBlock *);
 } AttentionTasks;
@@ -17,7 +18,7 @@ static int64_t sequence_start(const AttentionTasks *tasks, int64_t sequence) {
 }
 
 static int64_t first_place(const AttentionTasks *tasks, int64_t sequence) {
-    return sequence_start(tasks, sequence) / ATTENTION_BLOCK + sequence;
+    return sequence_start(tasks, sequence) * tasks->fold / ATTENTION_BLOCK + sequence;
 }
 
 static int64_t sequence_at(const AttentionTasks *tasks, int64_t place) {
@@ -37,6 +38,19 @@ static HeadRows rows_from(const Job *job, AttentionSlot slot, int64_t token, int
     return (HeadRows){frame_address(job->frame, buffer) + token * pitch * dtype_size(dtype), dtype, pitch};
 }
 
+static void read_from_cache(AttentionBlock *block, const Job *job, int64_t sequence, int64_t start) {
+    const PlanAttention *plan = &job->kernel->attention;
+    const Frame *frame = job->frame;
+    block->v = block->k = rows_from(job, SLOT_K, 0, 2 * block->k.pitch);
+    block->v.data += block->v.pitch / 2 * dtype_size(block->v.dtype);
+    block->pages = (const int32_t *)frame_address(frame, plan->buffers[SLOT_PAGES]) + sequence * frame->extents[plan->table_width];
+    block->page_size = plan->page_size;
+    block->position = ((const int32_t *)frame_address(frame, plan->buffers[SLOT_POSITIONS]))[start];
+    block->length += block->position;
+    block->window = plan->window ? plan->window : block->length;
+    block->heads_per_key = 1;
+}
+
 static void attention_task(const void *context, int64_t index, float *scratch) {
     const AttentionTasks *tasks = context;
     const Job *job = tasks->job;
@@ -45,10 +59,10 @@ static void attention_task(const void *context, int64_t index, float *scratch) {
     int64_t sequence = sequence_at(tasks, place), start = sequence_start(tasks, sequence);
     int64_t length = sequence_start(tasks, sequence + 1) - start;
     int64_t first = (place - first_place(tasks, sequence)) * ATTENTION_BLOCK;
-    if (first >= length)
+        if (first >= length * tasks->fold)
         return;
     int64_t width = (int64_t)plan->heads * plan->head_size, kv_width = (int64_t)plan->kv_heads * plan->head_size;
-    tasks->run(&(AttentionBlock){
+    AttentionBlock block = {
         .q = rows_from(job, SLOT_Q, start, width),
         .k = rows_from(job, SLOT_K, start, kv_width),
         .v = rows_from(job, SLOT_V, start, kv_width),
@@ -61,7 +75,8 @@ static void attention_task(const void *context, int64_t index, float *scratch) {
         .delta = (float *)rows_from(job, SLOT_DELTA, start, plan->heads).data,
         .length = length,
         .first = first,
-        .count = min64(ATTENTION_BLOCK, length - first),
+        .count = min64(ATTENTION_BLOCK, length * tasks->fold - first),
+ .fold = tasks->fold,
         .head = index % tasks->heads,
         .heads = plan->heads,
         .heads_per_key = plan->heads / plan->kv_heads,
@@ -70,11 +85,15 @@ static void attention_task(const void *context, int64_t index, float *scratch) {
         .causal = plan->causal,
         .scale = plan->scale,
         .softcap = plan->softcap,
+                .gain = plan->cache_scale,
         .scratch = scratch,
-    });
+    };
+    if (plan->page_size)
+        read_from_cache(&block, job, sequence, start);
+    tasks->run(&block);
 }
 
-static bool offsets_fit(const Job *job, const int32_t *offsets, int64_t count, int64_t rows) {
+bool offsets_fit(const Job *job, const int32_t *offsets, int64_t count, int64_t rows) {
     int64_t at = 0;
     while (at < count && (at ? offsets[at] >= offsets[at - 1] : offsets[0] == 0) &&
            (at + 1 < count || offsets[at] == rows))
@@ -95,6 +114,7 @@ void launch_attention(const Job *job) {
     const PlanAttention *plan = &job->kernel->attention;
     const int64_t *extents = job->frame->extents, rows = extents[plan->rows];
     AttentionTasks tasks = {job, .length = extents[plan->length]};
+        tasks.fold = plan->page_size ? plan->heads / plan->kv_heads : 1;
     tasks.sequences = rows / max64(tasks.length, 1);
     if (plan->buffers[SLOT_OFFSETS] != NONE) {
         tasks.offsets = (const int32_t *)frame_address(job->frame, plan->buffers[SLOT_OFFSETS]);
@@ -105,7 +125,7 @@ void launch_attention(const Job *job) {
     tasks.places = rows ? first_place(&tasks, tasks.sequences) : 0;
 
     const SimdKernels *simd = job->cpu->simd;
-    run_pass(&tasks, job->kernel->kind == KERNEL_ATTENTION ? simd->attend : simd->attend_grad_queries, plan->heads,
+    run_pass(&tasks, job->kernel->kind == KERNEL_ATTENTION ? simd->attend : simd->attend_grad_queries, plan->heads / tasks.fold,
              true);
     if (plan->buffers[SLOT_DK] != NONE || plan->buffers[SLOT_DV] != NONE)
         run_pass(&tasks, simd->attend_grad_keys, plan->kv_heads, false);

@@ -77,7 +77,7 @@ static Status send_dims(Cuda *cuda, const int64_t *dims, Diag *diag) {
 /* Until every history is known to have an entry, the update stage is asked. A later step looks at the answer, if it has
  * come by then. */
 static Status launch_and_probe(Cuda *cuda, const Call *call, Executable executable, Diag *diag) {
-    bool probes = call->last == STAGE_UPDATE && cuda->device.plan->variants.items[call->variant].guard.cold &&
+    bool probes = call->last == STAGE_UPDATE && plan_trains(cuda->device.plan) && cuda->device.plan->variants.items[call->variant].guard.cold &&
                   !cuda->device.probing;
     Address answer = (Address)(cuda->control + offsetof(Control, has_empty_history));
     if (probes)

@@ -166,7 +166,7 @@ static void evaluate_step(Graph *g, PassContext *cx, void *context) {
     cr_assert_eq(status, OK, "%s", g->diag->message);
     for (Ref ref = 1; ref < g->nodes.count; ref++) {
         const Node *node = node_at(g, ref);
-        if (node->op != OP_OUTPUT && node->op != OP_ASSIGN)
+        if (node->op != OP_OUTPUT && node->op != OP_ASSIGN && node->op != OP_STORE_ROWS)
             continue;
         f8_tensor tensor = {NULL, F8_F64, 1, {reference_count(&reference, node)}};
         CHECK(f8_tensors_allocate(evaluation->outputs, node->name ? node->name : node_at(g, node->operands[0])->name,

@@ -3,7 +3,7 @@
 // A block keeps BLOCK tokens of one head *resident*, and the tokens that they meet are *streamed* past. Forward and the
 // gradient of q keep queries resident; the gradients of k and v keep keys resident. So each result has one writer.
 
-enum Slot { Q, K, V, OFFSETS, Y, LSE, DY, DQ, DK, DV, DELTA };
+enum Slot { Q, K, V, OFFSETS, Y, LSE, DY, DQ, DK, DV, DELTA, CACHE_SLOTS, POSITIONS, PAGES, PARTIALS };
 
 constexpr int THREADS = 128, WARPS = THREADS / WARP;
 constexpr int WIDTH = HEADS * HEAD_SIZE, KV_WIDTH = KV_HEADS * HEAD_SIZE, SHARING = HEADS / KV_HEADS;
@@ -18,31 +18,39 @@ struct Tokens {
     DEVICE bool meet(int resident, int streamed) const {
         return streamed < end && streamed - resident <= ahead && resident - streamed <= behind;
     }
+
+    // What the forward kernels ask, of a paged cache too. Here `resident` counts from the block's first row.
+    DEVICE int begin_of(int resident) const {
+        return max(first + resident - behind, 0);
+    }
+    DEVICE int end_of(int resident) const {
+        return (int)min((Index)first + resident + ahead + 1, (Index)end);
+    }
+    DEVICE bool sees(int resident, int key) const {
+        return meet(first + resident, key);
+    }
+    DEVICE Index query_at(int resident) const {
+        return (start + first + resident) * WIDTH + head * HEAD_SIZE;
+    }
+    DEVICE Index key_at(int key) const {
+        return (start + key) * KV_WIDTH + head / SHARING * HEAD_SIZE;
+    }
+    DEVICE Index value_at(int key) const {
+        return key_at(key);
+    }
+    template <int N> DEVICE void put(Frame f, int resident, int element, Values<N> y) const {
+        store<Y_TYPE>(f[Y], query_at(resident) + element, y);
+    }
+    DEVICE void put_lse(Frame f, int resident, float lse) const {
+        if (f[LSE])
+            store<F32>(f[LSE], (start + first + resident) * HEADS + head, number(lse));
+    }
+
 };
 
-// Each warp checks them all for itself, so that no block touches memory on the word of bad offsets.
-DEVICE bool offsets_fit(Frame f, const int *offsets, Index count, Index rows) {
-    bool fit = count > 0 || rows == 0;
-    if (!fit)
-        raise_fault(f.args.control, FAULT_OFFSETS, LINE, 0, rows);
-    for (Index i = lane_index(); i < count; i += WARP)
-        if (!(i ? offsets[i] >= offsets[i - 1] : offsets[0] == 0) || (i == count - 1 && offsets[i] != rows)) {
-            raise_fault(f.args.control, FAULT_OFFSETS, LINE, i, rows);
-            fit = false;
-        }
-    return fold_lanes<Sum>(fit ? 0 : 1) == 0;
-}
-
-// Finds this block's tokens; false if it has none. Sequence s owns the places from start / BLOCK + s on.
-template <bool KEYS_RESIDENT> DEVICE bool locate(Frame f, Tokens &t) {
-    const int *offsets = (const int *)f[OFFSETS];
-    const Index rows = ROWS, length = LENGTH, sequences = PACKED ? OFFSET_COUNT - 1 : rows / max(length, 1LL);
-    if ((PACKED && !offsets_fit(f, offsets, sequences + 1, rows)) || rows == 0)
-        return false;
-    auto start = [&](Index sequence) { return PACKED ? (Index)offsets[sequence] : sequence * length; };
-    constexpr int heads = KEYS_RESIDENT ? KV_HEADS : HEADS;
-    // Under a causal mask, this order starts the longest blocks first.
-    Index place = (KEYS_RESIDENT ? blockIdx.x : gridDim.x - 1 - blockIdx.x) / heads, low = 0;
+// Sequence s owns the places for blocks from start(s) / BLOCK + s on.
+template <class Start> DEVICE Index sequence_at(Index place, Index sequences, Start start) {
+    Index low = 0;
     for (Index high = sequences; high - low > 1;) {
         Index middle = (low + high) / 2;
         if (start(middle) / BLOCK + middle <= place)
@@ -50,7 +58,21 @@ template <bool KEYS_RESIDENT> DEVICE bool locate(Frame f, Tokens &t) {
         else
             high = middle;
     }
-    Index own = start(low + 1) - start(low), first = (place - start(low) / BLOCK - low) * BLOCK;
+    return low;
+}
+
+// Finds this block's tokens; false if it has none.
+template <bool KEYS_RESIDENT> DEVICE bool locate(Frame f, Tokens &t) {
+    const int *offsets = (const int *)f[OFFSETS];
+    const Index rows = ROWS, length = LENGTH, sequences = PACKED ? OFFSET_COUNT - 1 : rows / max(length, 1LL);
+    if ((PACKED && !offsets_fit(f.args.control, LINE, offsets, sequences + 1, rows)) || rows == 0)
+        return false;
+    auto start = [&](Index sequence) { return PACKED ? (Index)offsets[sequence] : sequence * length; };
+    constexpr int heads = KEYS_RESIDENT ? KV_HEADS : HEADS;
+    // Under a causal mask, this order starts the longest blocks first.
+    Index place = (KEYS_RESIDENT ? blockIdx.x : gridDim.x - 1 - blockIdx.x) / heads;
+    Index low = sequence_at(place, sequences, start);
+Index own = start(low + 1) - start(low), first = (place - start(low) / BLOCK - low) * BLOCK;
     if (first >= own)
         return false;
     int past = (int)(WINDOW ? min(own, (Index)WINDOW) : own) - 1, future = CAUSAL ? 0 : past;

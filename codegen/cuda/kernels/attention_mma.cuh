@@ -10,18 +10,27 @@ constexpr float LOG2_E = 1.44269504f;
 template <int TOKENS> struct alignas(16) Tile {
     char bytes[TOKENS * PITCH];
 
-    // Rows from `count` on are zeros.
-    DEVICE void fill(const char *buffer, Index first_row, int count, int width, int head) {
+        // Row r starts at the element start_of(r). Rows from `count` on are zeros. FP8 widens exactly.
+    template <Type T, class Start> DEVICE void gather(const char *buffer, int count, Start start_of) {
         constexpr int PACKETS = HEAD_SIZE / 8;
         for (int i = threadIdx.x; i < TOKENS * PACKETS; i += THREADS) {
             Packet<16> packet = {};
-            if (i / PACKETS < count)
-                packet.read(buffer + 2 * ((first_row + i / PACKETS) * width + head * HEAD_SIZE + i % PACKETS * 8));
+            if (i / PACKETS < count) {
+                const Index element = start_of(i / PACKETS) + i % PACKETS * 8;
+                if constexpr (T == Q_TYPE)
+                    packet.read(buffer + 2 * element);
+                else
+                    packet = pack<Q_TYPE>(load<T, 8>(buffer, element));
+            }
             packet.write(bytes + i / PACKETS * PITCH + i % PACKETS * 16);
         }
     }
 
-    DEVICE const char *at(int token, int element) const {
+    DEVICE void fill(const char *buffer, Index first_row, int count, int width, int head) {
+        gather<Q_TYPE>(buffer, count, [&](int row) { return (first_row + row) * width + head * HEAD_SIZE; });
+    }
+
+DEVICE const char *at(int token, int element) const {
         return bytes + token * PITCH + 2 * element;
     }
 };
@@ -105,21 +114,21 @@ DEVICE float exponential_of(float x) {
     return exp2f(x * LOG2_E);
 }
 
-DEVICE void attend(Frame f, const Tokens &t) {
+template <class Located> DEVICE void attend(Frame f, const Located &t) {
     constexpr int STREAM = HEAD_SIZE <= 96 ? 64 : 48; // all three tiles fit 48 KiB
     __shared__ Tile<BLOCK> q;
     __shared__ Tile<STREAM> k, v;
-    q.fill(f[Q], t.start + t.first, t.count, WIDTH, t.head);
+        q.gather<Q_TYPE>(f[Q], t.count, [&](int row) { return t.query_at(row); });
     Sums<HEAD_SIZE> sums = {};
     float top[2] = {LOWEST_SCORE, LOWEST_SCORE}, total[2] = {};
     for (int first = t.begin; first < t.end; first += STREAM) {
-        k.fill(f[K], t.start + first, t.end - first, KV_WIDTH, t.head / SHARING);
-        v.fill(f[V], t.start + first, t.end - first, KV_WIDTH, t.head / SHARING);
+                k.gather<K_TYPE>(f[K], t.end - first, [&](int row) { return t.key_at(first + row); });
+        v.gather<V_TYPE>(f[V], t.end - first, [&](int row) { return t.value_at(first + row); });
         __syncthreads();
         Sums<STREAM> scores = pair_up(q, k);
         float new_top[2] = {top[0], top[1]}, correction[2];
         scores.for_each([&](float &score, int half, int column, int, int) {
-            score = t.meet(t.first + resident_row(half), first + column) ? score_of(score) : Max::start();
+            score = t.sees(resident_row(half), first + column) ? score_of(score) : Max::start();
             new_top[half] = fmaxf(new_top[half], score);
         });
 #pragma unroll
@@ -138,12 +147,14 @@ DEVICE void attend(Frame f, const Tokens &t) {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         total[half] = fold_lanes<Sum, 4>(total[half]);
-        if (f[LSE] && lane_index() % 4 == 0 && resident_row(half) < t.count)
-            store<F32>(f[LSE], statistic_index(t, half), number(top[half] + logf(total[half])));
+                if (lane_index() % 4 == 0 && resident_row(half) < t.count)
+            t.put_lse(f, resident_row(half), top[half] + logf(total[half]));
         total[half] = 1 / total[half];
     }
-    sums.for_each([&](float &sum, int half, int, int, int) { sum *= total[half]; });
-    store_sums<Y_TYPE>(f[Y], t, WIDTH, sums);
+        sums.for_each([&](float sum, int half, int column, int tile, int i) {
+        if (i % 2 == 0 && resident_row(half) < t.count)
+            t.put(f, resident_row(half), column, Values<2>{{sum * total[half], sums.tiles[tile][i | 1] * total[half]}});
+    });
 }
 
 constexpr int GRAD_STREAM = HEAD_SIZE <= 96 ? 32 : 16; // all four tiles fit 48 KiB

@@ -4,11 +4,15 @@
 constexpr int SHARE = (HEAD_SIZE + WARP - 1) / WARP;
 typedef Values<SHARE> Head;
 
-template <Type T> DEVICE Head load_head(const char *buffer, Index row, int width, int head) {
+template <Type T> DEVICE Head load_head(const char *buffer, Index start) {
     return each<SHARE>([&](int i) {
         int element = i * WARP + lane_index();
-        return element < HEAD_SIZE ? load<T, 1>(buffer, row * width + head * HEAD_SIZE + element).at[0] : 0.f;
+        return element < HEAD_SIZE ? load<T, 1>(buffer, start + element).at[0] : 0.f;
     });
+}
+
+template <Type T> DEVICE Head load_head(const char *buffer, Index row, int width, int head) {
+    return load_head<T>(buffer, row * width + head * HEAD_SIZE);
 }
 
 template <Type T> DEVICE void store_head(char *buffer, Index row, int width, int head, Head x) {
@@ -28,28 +32,29 @@ DEVICE Head add_scaled(Head sum, float factor, Head x) {
     return each<SHARE>([&](int i) { return fmaf(factor, x.at[i], sum.at[i]); });
 }
 
-template <class Visit> DEVICE void for_resident(const Tokens &t, Visit visit) {
-    for (int token = t.first + warp_index(); token < t.first + t.count; token += WARPS)
-        visit(t.start + token, t.start + max(token - t.behind, 0),
-              t.start + min((Index)token + t.ahead + 1, (Index)t.end));
-}
-
-DEVICE void attend(Frame f, const Tokens &t) {
-    for_resident(t, [&](Index row, Index begin, Index end) {
-        Head q = load_head<Q_TYPE>(f[Q], row, WIDTH, t.head), sum = {};
+template <class Located> DEVICE void attend(Frame f, const Located &t) {
+    for (int resident = warp_index(); resident < t.count; resident += WARPS) {
+        Head q = load_head<Q_TYPE>(f[Q], t.query_at(resident)), sum = {};
         float top = LOWEST_SCORE, total = 0;
-        for (Index key = begin; key < end; key++) {
-            float score = score_of(dot(q, load_head<K_TYPE>(f[K], key, KV_WIDTH, t.head / SHARING)));
+        for (int key = t.begin_of(resident); key < t.end_of(resident); key++) {
+            float score = score_of(dot(q, load_head<K_TYPE>(f[K], t.key_at(key))));
             float new_top = fmaxf(top, score), correction = expf(top - new_top), weight = expf(score - new_top);
-            sum = add_scaled(mul(sum, spread<SHARE>(number(correction))), weight,
-                             load_head<V_TYPE>(f[V], key, KV_WIDTH, t.head / SHARING));
+            sum = add_scaled(mul(sum, spread<SHARE>(number(correction))), weight, load_head<V_TYPE>(f[V], t.value_at(key)));
             total = total * correction + weight;
             top = new_top;
         }
-        store_head<Y_TYPE>(f[Y], row, WIDTH, t.head, divide(sum, spread<SHARE>(number(total))));
-        if (f[LSE] && lane_index() == 0)
-            store<F32>(f[LSE], row * HEADS + t.head, number(top + logf(total)));
-    });
+#pragma unroll
+        for (int i = 0; i < SHARE; i++)
+            if (i * WARP + lane_index() < HEAD_SIZE)
+                t.put(f, resident, i * WARP + lane_index(), number(sum.at[i] / total));
+        if (lane_index() == 0)
+            t.put_lse(f, resident, top + logf(total));
+    }
+}
+
+template <class Visit> DEVICE void for_resident(const Tokens &t, Visit visit) {
+    for (int resident = warp_index(); resident < t.count; resident += WARPS)
+        visit(t.start + t.first + resident, t.start + t.begin_of(resident), t.start + t.end_of(resident));
 }
 
 DEVICE void attend_grad_queries(Frame f, const Tokens &t) {

@@ -23,7 +23,7 @@ struct Args {
 };
 
 enum Type { F32, BF16, F16, I32, E4M3, E5M2, E8M0, HIF8 };
-enum Fault { NO_FAULT, FAULT_ID, FAULT_LABEL, FAULT_OFFSETS, FAULT_NEGATIVE_COUNT, FAULT_COUNT_SUM, FAULT_EXPERT };
+enum Fault { NO_FAULT, FAULT_ID, FAULT_LABEL, FAULT_OFFSETS, FAULT_NEGATIVE_COUNT, FAULT_COUNT_SUM, FAULT_EXPERT, FAULT_POSITION, FAULT_CACHE_FULL, FAULT_PAGE };
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xFFFFFFFFu;
@@ -233,4 +233,17 @@ template <class Fold, int LANES = WARP> DEVICE float fold_lanes(float x) {
     for (int distance = LANES / 2; distance; distance /= 2)
         x = Fold::fold(x, __shfl_xor_sync(ALL_LANES, x, distance));
     return x;
+}
+
+// Of packed sequences. Each warp checks them all for itself, so that no block touches memory on the word of bad offsets.
+DEVICE bool offsets_fit(Control *control, int line, const int *offsets, Index count, Index rows) {
+    bool fit = count > 0 || rows == 0;
+    if (!fit)
+        raise_fault(control, FAULT_OFFSETS, line, 0, rows);
+    for (Index i = lane_index(); i < count; i += WARP)
+        if (!(i ? offsets[i] >= offsets[i - 1] : offsets[0] == 0) || (i == count - 1 && offsets[i] != rows)) {
+            raise_fault(control, FAULT_OFFSETS, line, i, rows);
+            fit = false;
+        }
+    return fold_lanes<Sum>(fit ? 0 : 1) == 0;
 }

@@ -26,13 +26,17 @@ typedef struct Workbench {
     float *statistics[2];   /* [lanes] */
 } Workbench;
 
+INLINE int64_t position_of(const AttentionBlock *b, int64_t lane) {
+    return b->position + (b->first + lane) / b->fold;
+}
+
 static Workbench set_up(const AttentionBlock *b, bool keys_resident) {
     Workbench w = {b, round_up(b->head_size, REGISTER_ALIGN), round_up(b->count, PAIR)};
     int64_t past = b->window - 1, future = b->causal ? 0 : past;
     w.behind = keys_resident ? future : past;
     w.ahead = keys_resident ? past : future;
-    w.begin = max64(b->first - w.behind, 0);
-    w.end = min64(b->first + b->count + w.ahead, b->length);
+    w.begin = max64(position_of(b, 0) - w.behind, 0);
+    w.end = min64(position_of(b, b->count - 1) + 1 + w.ahead, b->length);
 
     int64_t square = w.pitch * ATTENTION_BLOCK, strip = w.pitch * ATTENTION_STREAM;
     w.staging = b->scratch;
@@ -52,15 +56,24 @@ INLINE char *head_at(const Workbench *w, HeadRows tensor, int64_t token, int64_t
     return tensor.data + (token * tensor.pitch + head * w->block->head_size) * element_size(tensor.dtype);
 }
 
+INLINE char *resident_at(const Workbench *w, HeadRows tensor, int64_t lane, int64_t head) {
+    const AttentionBlock *b = w->block;
+    return head_at(w, tensor, (b->first + lane) / b->fold, head * b->fold + (b->first + lane) % b->fold);
+}
+
 static void load_tokens(const Workbench *w, float *out, HeadRows tensor, int64_t head, int64_t first, int64_t count) {
-    for (int64_t i = 0; i < count; i++)
-        decode(out + i * w->pitch, head_at(w, tensor, first + i, head), tensor.dtype, w->block->head_size);
+    const AttentionBlock *b = w->block;
+    for (int64_t token = first; token < first + count; token++, out += w->pitch) {
+        int64_t row = b->pages ? b->pages[token / b->page_size] * b->page_size + token % b->page_size : token;
+        decode(out, head_at(w, tensor, row, head), tensor.dtype, b->head_size);
+    }
 }
 
 static void load_resident(const Workbench *w, float *out, HeadRows tensor, int64_t head) {
     const AttentionBlock *b = w->block;
-    load_tokens(w, w->staging, tensor, head, b->first, b->count);
-    memset(w->staging + b->count * w->pitch, 0, (size_t)((w->lanes - b->count) * w->pitch) * sizeof(float));
+    for (int64_t i = 0; i < b->count; i++)
+        decode(w->staging + i * w->pitch, resident_at(w, tensor, i, head), tensor.dtype, b->head_size);
+memset(w->staging + b->count * w->pitch, 0, (size_t)((w->lanes - b->count) * w->pitch) * sizeof(float));
     transpose(out, ATTENTION_BLOCK, w->staging, w->pitch, w->lanes, b->head_size, sizeof(float));
 }
 
@@ -70,7 +83,7 @@ static void store_resident(const Workbench *w, HeadRows tensor, int64_t head, co
         return;
     transpose(w->staging, w->pitch, sums, ATTENTION_BLOCK, b->head_size, w->lanes, sizeof(float));
     for (int64_t i = 0; i < b->count; i++)
-        encode(head_at(w, tensor, b->first + i, head), w->staging + i * w->pitch, tensor.dtype, b->head_size);
+        encode(resident_at(w, tensor, i, head), w->staging + i * w->pitch, tensor.dtype, b->head_size);
 }
 
 /* out[token][lane] = streamed[token] . resident[lane] */
@@ -88,15 +101,15 @@ static void add_weighted(const Workbench *w, float *sums, const float *streamed,
 
 /* Which of the lanes from `lane` on meet a streamed token. */
 INLINE I32 meets(const Workbench *w, int64_t token, int64_t lane) {
-    int64_t offset = token - w->block->first - lane;
-    int32_t lowest = (int32_t)min64(max64(offset - w->ahead, 0), LANES),
-            highest = (int32_t)min64(max64(offset + w->behind, -1), LANES);
-    return (lane_indices() >= lowest) & (lane_indices() <= highest);
+        const AttentionBlock *b = w->block;
+    int64_t own = (token - b->position) * b->fold - b->first - lane; /* the first lane of that same token */
+    int32_t lowest = (int32_t)min64(max64(own - w->ahead * b->fold, 0), LANES),
+            highest = (int32_t)min64(max64(own + (w->behind + 1) * b->fold - 1, -1), LANES);
+return (lane_indices() >= lowest) & (lane_indices() <= highest);
 }
 
 INLINE bool all_meet(const Workbench *w, int64_t first, int64_t count, int64_t lane) {
-    int64_t resident = w->block->first + lane;
-    return first + count - 1 <= resident + w->ahead && first >= resident + LANES - 1 - w->behind;
+        return first + count - 1 <= position_of(w->block, lane) + w->ahead && first >= position_of(w->block, lane + LANES - 1) - w->behind;
 }
 
 INLINE F32 capped_score(F32 product, float scale, float softcap) {
@@ -147,7 +160,7 @@ static void attend(const AttentionBlock *b) {
         add_weighted(&w, w.sums[0], w.streamed[0], w.scores, count);
     }
     for (int64_t lane = 0; lane < w.lanes; lane += LANES) {
-        F32 total = load(totals + lane), inverse = 1 / total;
+        F32 total = load(totals + lane), inverse = b->gain / total;
         for (int64_t i = 0; i < b->head_size; i++)
             store(w.sums[0] + i * ATTENTION_BLOCK + lane, load(w.sums[0] + i * ATTENTION_BLOCK + lane) * inverse);
         store(tops + lane, load(tops + lane) + vector_log(total));

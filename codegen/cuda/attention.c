@@ -1,0 +1,106 @@
+/* Attention's kernels are written whole by hand, and need only their constants. */
+#include "codegen/cuda/source.h"
+
+enum { ATTENTION_THREADS = 128, MMA_BLOCK = 64, PLAIN_BLOCK = 16, LARGEST_MMA_HEAD = 128 };
+
+/* With 8 heads of keys, 32 splits of one sequence are enough blocks for any chip. A shorter split would not pay for its
+ * merging. */
+enum { MOST_SPLITS = 32, SHORTEST_SPLIT = 256 };
+
+static bool fits_tensor_cores(const PlanBuilder *plan, const PlanAttention *attention) {
+    DType dtype = cuda_buffer_dtype(plan, attention->buffers[SLOT_Q]);
+    int32_t dy = attention->buffers[SLOT_DY];
+    DType keys = cuda_buffer_dtype(plan, attention->buffers[SLOT_K]);
+    return dtype != DTYPE_F32 && (keys == dtype || keys == DTYPE_E4M3) &&
+           cuda_buffer_dtype(plan, attention->buffers[SLOT_V]) == keys && (dy == NONE || cuda_buffer_dtype(plan, dy) == dtype) &&
+           attention->head_size % 16 == 0 && attention->head_size <= LARGEST_MMA_HEAD;
+}
+
+/* Bounds the number of sequences: the offsets' count, or the rows over the length of one. */
+static Extent sequence_count(PlanBuilder *plan, const PlanAttention *attention) {
+    if (attention->buffers[SLOT_OFFSETS] != NONE)
+        return attention->offset_count;
+    Extent rows = extent_intern(plan->sizes, &plan->extents.items[attention->rows]);
+    Extent count = extent_div(plan->sizes, rows, extent_intern(plan->sizes, &plan->extents.items[attention->length]));
+    return builder_extent(plan, count == NONE ? EXTENT_ZERO : count);
+}
+
+static int block_of(const PlanBuilder *plan, const PlanAttention *attention) {
+    return fits_tensor_cores(plan, attention) ? MMA_BLOCK : PLAIN_BLOCK;
+}
+
+/* All but its statements and grids. */
+static KernelDraft draft_attention(PlanBuilder *plan, const PlanAttention *attention, const char *function, int line) {
+    static const char *const type_names[SLOT_COUNT] = {"Q", "K", "V", NULL, "Y", NULL, "DY", "DQ", "DK", "DV"};
+    bool packed = attention->buffers[SLOT_OFFSETS] != NONE, uses_mma = fits_tensor_cores(plan, attention);
+    KernelDraft draft = {arena_format(plan->arena, "%s_%s", function, uses_mma ? "mma" : "plain"), ATTENTION_THREADS};
+    Source source = {plan->arena};
+    source_line(&source, "constexpr int HEADS = %d, KV_HEADS = %d, HEAD_SIZE = %d, WINDOW = %d, BLOCK = %d, LINE = %d;",
+                attention->heads, attention->kv_heads, attention->head_size, attention->window, block_of(plan, attention),
+                packed ? line : 0);
+    source_line(&source, "constexpr bool CAUSAL = %d, PACKED = %d;", attention->causal, packed);
+    source_line(&source, "constexpr float SCALE = %.8ef, SOFTCAP = %.8ef;", attention->scale, attention->softcap);
+    for (int slot = 0; slot < SLOT_COUNT; slot++) {
+        PUSH(plan->arena, draft.arguments, attention->buffers[slot]);
+        if (type_names[slot])
+            source_line(&source, "constexpr Type %s_TYPE = %s;", type_names[slot],
+                        cuda_type(cuda_buffer_dtype(plan, attention->buffers[slot])).text);
+    }
+    source_define_size(&source, plan, "ROWS", attention->rows);
+    source_define_size(&source, plan, "LENGTH", attention->length);
+    source_define_size(&source, plan, "OFFSET_COUNT", attention->offset_count);
+    draft.declarations = arena_format(plan->arena, "%s\n%s\n%s", source.text.items, embedded_attention_cuh,
+                                      uses_mma ? embedded_attention_mma_cuh : embedded_attention_plain_cuh);
+    return draft;
+}
+
+PlanLaunch cuda_emit_attention(const Buffers *buffers, const PlanKernel *kernel, bool keys_resident) {
+    PlanBuilder *plan = buffers->plan;
+    const PlanAttention *attention = &kernel->attention;
+    const char *function = kernel->kind == KERNEL_ATTENTION ? "attend"
+                           : keys_resident                  ? "attend_grad_keys"
+                                                            : "attend_grad_queries";
+    KernelDraft draft = draft_attention(plan, attention, function, kernel->line);
+    draft.statements = arena_format(
+        plan->arena, "    Tokens tokens;\n    if (locate<%s>(Frame{args}, tokens))\n        %s(Frame{args}, tokens);\n",
+        keys_resident ? "true" : "false", function);
+    PlanGrid grid = {attention->rows, sequence_count(plan, attention), block_of(plan, attention),
+                     keys_resident ? attention->kv_heads : attention->heads};
+    PUSH(plan->arena, draft.grids, grid);
+    return cuda_finish_kernel(buffers, &draft);
+}
+
+static KernelDraft draft_paged(PlanBuilder *plan, const PlanAttention *attention, const char *function, int splits) {
+    KernelDraft draft = draft_attention(plan, attention, function, 0);
+    Source source = {plan->arena};
+    source_line(&source, "constexpr int PAGE_SIZE = %d, SPLITS = %d, SHORTEST_SPLIT = %d;", attention->page_size, splits, SHORTEST_SPLIT);
+    source_line(&source, "constexpr float CACHE_SCALE = %.8ef;", attention->cache_scale);
+    source_define_size(&source, plan, "TABLE_WIDTH", attention->table_width);
+    draft.declarations = arena_format(plan->arena, "%s\n%s\n%s", draft.declarations, source.text.items, embedded_attention_paged_cuh);
+    draft.statements = arena_format(plan->arena, "    %s(Frame{args});\n", function);
+    return draft;
+}
+
+PlanLaunch cuda_emit_paged_attention(Buffers *buffers, const Node *node, PlanKernel *kernel, PlanLaunch *merge) {
+    PlanBuilder *plan = buffers->plan;
+    PlanAttention *attention = &kernel->attention;
+    int64_t keys = cuda_size_bound(plan, attention->table_width) * attention->page_size;
+    keys = attention->window ? min64(keys, attention->window) : keys;
+    int splits = (int)max64(min64(ceil_div(keys, SHORTEST_SPLIT), MOST_SPLITS), 1);
+    int block = block_of(plan, attention), sharing = attention->heads / attention->kv_heads;
+    if (splits > 1)
+        attention->buffers[SLOT_PARTIALS] = buffers_add_temporary(buffers, node, DTYPE_F32,
+            cuda_size_bound(plan, attention->offset_count) * splits * attention->heads * (attention->head_size + 2));
+
+    KernelDraft draft = draft_paged(plan, attention, "attend_paged", splits);
+    Extent pairs = builder_extent(plan, extent_mul(plan->sizes, node->rows, extent_of(plan->sizes, sharing)));
+    PUSH(plan->arena, draft.grids, (PlanGrid){pairs, attention->offset_count, block, attention->kv_heads});
+    PUSH(plan->arena, draft.grids, (PlanGrid){EXTENT_ZERO, attention->offset_count, 1, splits * (int)ceil_div(sharing, block) * attention->kv_heads});
+    PlanLaunch launch = cuda_finish_kernel(buffers, &draft);
+    if (splits > 1) {
+        draft = draft_paged(plan, attention, "merge_splits", splits);
+        PUSH(plan->arena, draft.grids, (PlanGrid){EXTENT_ZERO, attention->offset_count, 1, attention->heads});
+        *merge = cuda_finish_kernel(buffers, &draft);
+    }
+    return launch;
+}

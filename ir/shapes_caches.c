@@ -1,0 +1,39 @@
+/* The shape rules of the ops of a paged cache. */
+#include "ir/shape_rules.h"
+
+static bool is_i32(const Node *node, int rank) {
+    return node->dtype == DTYPE_I32 && node->shape.rank == rank;
+}
+
+bool shape_cache_slots(const Check *c) {
+    const Node *positions = c->in[SLOTTED_POSITIONS], *pages = c->in[SLOTTED_PAGES], *offsets = c->in[SLOTTED_OFFSETS];
+    REQUIRE(is_i32(positions, 1), "positions must be i32[tokens], but it is %s", TYPE(positions));
+    REQUIRE(is_i32(pages, 2), "pages must be i32[sequences, pages of each], but it is %s", TYPE(pages));
+    REQUIRE(is_i32(offsets, 1) && offsets->columns == extent_add(c->sizes, pages->rows, EXTENT_ONE),
+            "pages is %s, so offsets must be i32[%s + 1], but it is %s", TYPE(pages),
+            extent_format(c->sizes, pages->rows).text, TYPE(offsets));
+    int64_t most_pages = max64(extent_bound(c->sizes, pages->columns), extent_bound(c->sizes, c->node->attrs.size));
+    REQUIRE(most_pages <= MAX_CACHED_TOKENS / max64(extent_bound(c->sizes, c->node->attrs.inner), 1),
+            "the cache, or a sequence's pages, is past the limit of %d tokens", MAX_CACHED_TOKENS);
+    return shape_alike(c);
+}
+
+bool shape_store_rows(const Check *c) {
+    const Node *table = c->in[0], *slots = c->in[1], *rows = c->in[2];
+    REQUIRE(table->op == OP_LAYER_STATE, "writes only to a state");
+    REQUIRE(is_i32(slots, 1) && slots->columns == rows->rows, "positions is %s, but there are %s tokens", TYPE(slots),
+            extent_format(c->sizes, rows->rows).text);
+    REQUIRE(rows->dtype == table->dtype && rows->columns == table->columns,
+            "the cache is %s, but a token's key and value together have %s elements", TYPE(table),
+            extent_format(c->sizes, rows->columns).text);
+    return shape_alike(c);
+}
+
+bool shape_paged_attention(const Check *c) {
+    const Node *q = c->in[PAGED_Q];
+    Node k = *q;
+    k.columns = k.shape.axes[1] = extent_div(c->sizes, c->in[PAGED_CACHE]->columns, extent_of(c->sizes, 2));
+    REQUIRE(q->shape.rank == 2 && q->rows == c->in[PAGED_SLOTS]->columns && k.columns != NONE,
+            "q must be [tokens, heads * size], with the tokens of k, but it is %s", TYPE(q));
+    return need_float(c, q) && need_heads(c, q, &k) && take_shape(c, q->shape);
+}

@@ -1,0 +1,105 @@
+#include "tests/conformance/conformance.h"
+
+enum { SEQUENCES = 3, TABLE = 40, PAGE = 16 };
+
+static const char paged_spec[] =
+    "const dtype = f32\n"
+    "const fp8 = false\n"
+    "const size = 12\n"
+    "const heads = 6\n"
+    "const kv = 2\n"
+    "const window = 100000\n"
+    "dim tokens <= 100\n"
+    "dim seqs <= 3\n"
+    "layer m(q: dtype[tokens, heads * size], k: dtype[tokens, kv * size], v: dtype[tokens, kv * size],\n"
+    "        positions: i32[tokens], pages: i32[seqs, 40], offsets: i32[seqs + 1]) -> y {\n"
+    "  element = if fp8 { \"e4m3\" } else { dtype }\n"
+    "  state cache: element[120, 16, 2 * kv * size] = 0.25\n"
+    "  if fp8 {\n"
+    "    y = paged_attention(q, k, v, cache, positions, pages, offsets, heads, window = window, cache_scale = 0.5)\n"
+    "  } else {\n"
+    "    y = paged_attention(q, k, v, cache, positions, pages, offsets, heads, window = window, softcap = 5)\n"
+    "  }\n"
+    "}\n";
+
+/* The sequences' pages are interleaved, and run backwards. */
+static void place(Run *run, const int *starts, const int *counts) {
+    double positions[100], offsets[SEQUENCES + 1] = {0}, pages[SEQUENCES * TABLE];
+    for (int s = 0, row = 0; s < SEQUENCES; s++) {
+        for (int i = 0; i < counts[s]; i++)
+            positions[row++] = starts[s] + i;
+        offsets[s + 1] = row;
+        for (int page = 0; page < TABLE; page++)
+            pages[s * TABLE + page] = page * PAGE < starts[s] + counts[s] ? (TABLE - 1 - page) * SEQUENCES + s : -1;
+    }
+    set_values(run, "positions", positions);
+    set_values(run, "offsets", offsets);
+    set_values(run, "pages", pages);
+}
+
+static void expect_steps_agree(const char *options, double tolerance) {
+    const int steps[][2][SEQUENCES] = {
+        {{0, 0, 0}, {70, 0, 2}}, {{70, 0, 2}, {1, 70, 1}}, {{560, 300, 60}, {70, 1, 1}}, {{630, 70, 1}, {1, 1, 70}}};
+    Run *run = open_on_back_end(paged_spec, options, "tokens=72");
+    for (int step = 0; step < COUNT_OF(steps); step++) {
+        place(run, steps[step][0], steps[step][1]);
+        scale_values(run, "k", -1.1);
+        expect_step_agrees(run, tolerance);
+    }
+    run_close(run);
+}
+
+Test(conformance, prefill_and_decoding_share_a_step_over_a_paged_cache) {
+    expect_steps_agree("", 2e-5);
+    expect_steps_agree("window=300 heads=40 size=3", 2e-5);
+}
+
+Test(conformance, a_paged_cache_has_16_bits_or_8) {
+    expect_steps_agree("dtype=bf16 size=32", 4e-3);
+    expect_steps_agree("dtype=f16 size=16 fp8=true window=21", 6e-4);
+}
+
+Test(conformance, bad_positions_and_pages_are_named_and_leave_the_cache_alone) {
+    Run *run = open_on_back_end(paged_spec, "", "tokens=4");
+    const int counts[] = {2, 1, 1};
+    place(run, (int[]){0, TABLE * PAGE, 0}, counts);
+    expect_fault(run, "paged_attention: the cache is full: a sequence reaches position 640, and its pages hold 640");
+    place(run, (int[]){0, 0, 0}, counts);
+    set_values(run, "positions", (double[]){0, 2, 0, 0});
+    expect_fault(run, "must count up by one from 0 or more, but positions[1] is 2");
+    set_values(run, "positions", (double[]){0, 1, -1, 0});
+    expect_fault(run, "positions[2] is -1");
+    set_values(run, "positions", (double[]){0, 1, 0, PAGE});
+    expect_fault(run, "the page -1 is out of range for a cache of 120 pages");
+    set_values(run, "offsets", (double[]){0, 9, 3, 4});
+    expect_fault(run, "offsets must start at 0");
+    const double *cache = values_named(run, "cache");
+    for (int i = 0; i < 120 * PAGE * 48; i++)
+        cr_assert_eq(cache[i], 0.25, "element %d", i);
+    place(run, (int[]){0, 0, 0}, counts);
+    expect_step_agrees(run, 2e-5);
+    run_close(run);
+}
+
+Test(conformance, assigned_states_last_from_step_to_step_unless_it_fails) {
+    Run *run = open_on_back_end("layer m(ids: i32[2]) -> y {\n"
+                                "  param table: f32[3, 24] = 1\n"
+                                "  state older: f32[2, 24]\n"
+                                "  state newer: bf16[2, 24]\n"
+                                "  y = older + newer + embedding(ids, table)\n"
+                                "  older = newer\n"
+                                "  newer = y\n"
+                                "}\n",
+                                "", NULL);
+    set_values(run, "table", (double[72]){1});
+    set_values(run, "ids", (double[]){0, 1});
+    for (int step = 0; step < 4; step++)
+        expect_step_agrees(run, 0);
+    set_values(run, "ids", (double[]){0, 3});
+    expect_fault(run, "the id 3 is out of range");
+    set_values(run, "ids", (double[]){0, 1});
+    CHECK(f8_forward(run->instance, NULL, error));
+    cr_expect_eq(values_named(run, "y")[0], 12); /* after 1, 2, 4 and 7 */
+    cr_expect_eq(values_named(run, "newer")[0], 12);
+    run_close(run);
+}
