@@ -58,12 +58,14 @@ Test(ranks, bench_prints_once_and_divides_the_cores) {
     EXPECT_HAS(out, text_of(", %d thread", cores > 1 ? cores / 2 : 1));
 }
 
-/* Rank 1 runs under a shell that outlives it, so that mpirun does not step in. It gets the signal after `ready`. */
+/* Rank 1 runs under a shell that outlives it, so that mpirun does not step in. It gets the signal after `ready`.
+ * Neither rank lives to be checked for leaks, whose whole stacks would slow their start. */
 static const char *signal_rank_1(const char *first, const char *second, const char *ready, const char *signal) {
     write_text("rank1", text_of("%s &\necho $! >pid\nexec sleep 100\n", second));
     return text_of("mkfifo pipe; %s 2>log & job=$!; %s; until test -s pid; do sleep 0.1; done; kill -%s $(cat pid); "
                    "wait $job; status=$?; kill -KILL $(cat pid) 2>/dev/null; cat log >&2; exit $status",
-                   mpirun(text_of("-n 1 %s : -n 1 sh rank1", first)), ready, signal);
+                   mpirun(text_of("-n 1 env -u LSAN_OPTIONS %s : -n 1 env -u LSAN_OPTIONS sh rank1", first)), ready,
+                   signal);
 }
 
 /* It opens its input once the ranks have met. */
