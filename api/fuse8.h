@@ -233,7 +233,7 @@ typedef enum f8_role {
     F8_RESULT_GRAD, /* read by backward */
     F8_INPUT_GRAD,  /* written by backward */
     F8_PARAM_GRAD,  /* written by backward, always as f32 */
-        F8_STATE,       /* of FP8 scaling */
+    F8_STATE,       /* of FP8 scaling */
     F8_LAYER_STATE  /* a `state` of the spec, such as a KV cache */
 
 } f8_role;

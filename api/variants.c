@@ -40,8 +40,8 @@ static Status add_variant(PlanBuilder *plan, const Graph *forward, PassContext c
  * a cold one, which is right for any state. On a GPU, inference has a twin of each for few rows. */
 Status build_variants(PlanBuilder *plan, const Graph *forward, PassContext cx) {
     plan->tp = cx.tp;
- plan->dp = cx.dp;
-plan->keeps_no_copies = cx.zero_redundancy;
+    plan->dp = cx.dp;
+    plan->keeps_no_copies = cx.zero_redundancy;
     Graph *steady = graph_clone(forward);
     cx.steady = true;
     TRY(run_passes(steady, &cx));

@@ -32,7 +32,7 @@ typedef enum TensorRole {
     ROLE_RESULT_GRAD,
     ROLE_INPUT_GRAD,
     ROLE_PARAM_GRAD,
-        ROLE_STATE,       /* of FP8 scaling */
+    ROLE_STATE,       /* of FP8 scaling */
     ROLE_LAYER_STATE, /* declared by the spec */
 
     ROLE_COUNT

@@ -61,7 +61,8 @@ Val body_operand(Body *body, const Node *node, int index) {
     if (!is_in_registers(from, node) || (from->dtype != DTYPE_BF16 && from->dtype != DTYPE_F16))
         return value;
     const Primitive *made = &body->primitives.items[value];
-    bool is_as_stored = (made->op == TILE_LOAD || made->op == TILE_LOAD_REPEATED || made->op == TILE_LOAD_SPACED || made->op == TILE_GATHER) &&
+    bool is_as_stored = (made->op == TILE_LOAD || made->op == TILE_LOAD_REPEATED || made->op == TILE_LOAD_SPACED ||
+                         made->op == TILE_GATHER) &&
                         body->buffers->plan->buffers.items[made->buffer].dtype == (int32_t)from->dtype;
     return is_as_stored ? value
                         : body_map(body, from->dtype == DTYPE_BF16 ? TILE_ROUND_BF16 : TILE_ROUND_F16, value, 0, 0);
@@ -84,7 +85,7 @@ void body_reset(Body *body, Extent rows) {
     body->rows = rows;
     body->window = NONE;
     body->groups = (Grouping){0, NONE};
- body->chunk = EXTENT_ZERO;
+    body->chunk = EXTENT_ZERO;
     body->primitives.count = 0;
     PUSH(body->g->arena, body->primitives, (Primitive){0});
 }
@@ -99,7 +100,7 @@ bool body_build(Body *body, const Indices *nodes, Phase phase) {
             body_reset(body, node_domain(body->g, node));
             body->window = phase == PHASE_CORE ? node->columns : NONE;
             body->chunk = node->attrs.chunk;
- started = true;
+            started = true;
         }
         if (node->attrs.groups)
             body->groups = grouping_of(body->buffers, node);

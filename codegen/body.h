@@ -34,8 +34,8 @@ typedef struct Body {
     Extent rows;
     Extent window; /* in an epilogue, the GEMM's columns; otherwise NONE */
     Grouping groups;
- Extent chunk; /* the rows of one launch, or EXTENT_ZERO for all */
- VEC(Primitive) primitives;
+    Extent chunk; /* the rows of one launch, or EXTENT_ZERO for all */
+    VEC(Primitive) primitives;
     Map known;         /* so that what two ops both need is computed once */
     Unrounded *values; /* by node */
 } Body;

@@ -8,7 +8,7 @@ typedef struct Usage {
     bool in_memory;
     Stage last_stage;
     int32_t last_launch;
- int64_t moved_bytes; /* by a collective, which takes whole pieces */
+    int64_t moved_bytes; /* by a collective, which takes whole pieces */
 } Usage;
 
 int32_t buffer_of(const Buffers *buffers, Ref ref) {
@@ -21,11 +21,10 @@ static int32_t add_buffer(Buffers *buffers, PlanBuffer buffer) {
 }
 
 static int32_t add_workspace(Buffers *buffers, DType dtype, int64_t bytes, const Node *node, int32_t last) {
- Lifetime own = buffers->schedule->lifetimes[node->region];
+    Lifetime own = buffers->schedule->lifetimes[node->region];
     int32_t buffer = add_buffer(buffers, (PlanBuffer){0, bytes, SPACE_WORKSPACE, dtype});
     PUSH(buffers->plan->arena, buffers->temporaries, buffer);
-    PUSH(buffers->plan->arena, buffers->ranges,
-         (LiveRange){bytes, own.first, (int32_t)max64(last, own.last)});
+    PUSH(buffers->plan->arena, buffers->ranges, (LiveRange){bytes, own.first, (int32_t)max64(last, own.last)});
     return buffer;
 }
 
@@ -35,7 +34,8 @@ int32_t buffers_add_temporary(Buffers *buffers, const Node *node, DType dtype, i
 
 Cargo cargo_of(const Graph *g, const Node *node) {
     Blocking blocking = node->attrs.blocking;
-    Cargo cargo = {extent_bound(g->sizes, node->op == OP_STACK_RANKS ? node->attrs.size : node->rows), node->columns, 1};
+    Cargo cargo = {extent_bound(g->sizes, node->op == OP_STACK_RANKS ? node->attrs.size : node->rows), node->columns,
+                   1};
     if (node->op == OP_ALL_GATHER || node->op == OP_REDUCE_SCATTER) {
         const Deal *deal = sizes_find_deal(g->sizes, node->rows);
         cargo.most_rows = deal->chunks * extent_bound(g->sizes, deal->round);
@@ -51,7 +51,8 @@ static void make_room_for_cargo(const Graph *g, Ref ref, Usage *usage) {
     const Node *node = node_at(g, ref);
     Cargo cargo = cargo_of(g, node);
     Usage *larger = &usage[node->op == OP_ALL_GATHER ? ref : graph_storage(g, node->operands[0])];
-    larger->moved_bytes = max64(larger->moved_bytes, cargo.most_rows / cargo.step * extent_bound(g->sizes, cargo.width) * dtype_size(node->dtype));
+    larger->moved_bytes = max64(larger->moved_bytes, cargo.most_rows / cargo.step *
+                                                         extent_bound(g->sizes, cargo.width) * dtype_size(node->dtype));
 }
 
 static Usage *find_usage(const Graph *g, const Schedule *schedule) {
@@ -61,8 +62,8 @@ static Usage *find_usage(const Graph *g, const Schedule *schedule) {
         if (!node->region)
             continue;
         OpClass class = node_class(node);
- if (class == CLASS_COLLECTIVE)
- make_room_for_cargo(g, ref, usage);
+        if (class == CLASS_COLLECTIVE)
+            make_room_for_cargo(g, ref, usage);
         usage[ref].in_memory = class != CLASS_POINTWISE && class != CLASS_ROW && class != CLASS_CONTRACTION &&
                                !(node->op == OP_RESULT && node_has_blocks(node));
         for (int i = 0; i < MAX_OPERANDS; i++) {
@@ -114,9 +115,9 @@ static int64_t count_elements(const Buffers *buffers, const Node *node) {
 }
 
 static int32_t add_lasting(Buffers *buffers, const Node *node, int64_t bytes, int alignment) {
-Space space = node->stage == STAGE_PREPARE ? SPACE_PREPARED : SPACE_SAVED;
+    Space space = node->stage == STAGE_PREPARE ? SPACE_PREPARED : SPACE_SAVED;
     int64_t offset = round_up(buffers->bytes[space], alignment);
- buffers->bytes[space] = offset + round_up(bytes, alignment);
+    buffers->bytes[space] = offset + round_up(bytes, alignment);
     int32_t buffer = add_buffer(buffers, (PlanBuffer){offset, bytes, space, node->dtype});
     if (space == SPACE_PREPARED)
         buffers->g->prepared->buffers.items[node->identity] = buffer;
@@ -126,7 +127,8 @@ Space space = node->stage == STAGE_PREPARE ? SPACE_PREPARED : SPACE_SAVED;
 static int32_t add_value(Buffers *buffers, const Node *node, const Usage *usage) {
     bool outlives_call = node->stage <= STAGE_FORWARD && usage->last_stage > node->stage;
     int64_t bytes = max64(count_elements(buffers, node) * dtype_size(node->dtype), usage->moved_bytes);
- int32_t buffer = outlives_call ? add_lasting(buffers, node, bytes, BUFFER_ALIGN) : add_workspace(buffers, node->dtype, bytes, node, usage->last_launch);
+    int32_t buffer = outlives_call ? add_lasting(buffers, node, bytes, BUFFER_ALIGN)
+                                   : add_workspace(buffers, node->dtype, bytes, node, usage->last_launch);
     buffers->plan->buffers.items[buffer].padded = padded_multiple(node);
     return buffer;
 }
@@ -137,7 +139,8 @@ static void gather_amaxes(Buffers *buffers) {
     memcpy(buffers->first_amax, buffers->bytes, sizeof buffers->first_amax);
     for (Ref ref = 1; ref < buffers->g->nodes.count; ref++)
         if (node_at(buffers->g, ref)->op == OP_AMAX)
-            buffers->of_node[ref] = add_lasting(buffers, node_at(buffers->g, ref), node_bytes(buffers->g, node_at(buffers->g, ref)), CACHE_LINE);
+            buffers->of_node[ref] = add_lasting(buffers, node_at(buffers->g, ref),
+                                                node_bytes(buffers->g, node_at(buffers->g, ref)), CACHE_LINE);
     for (Space space = 0; space < SPACE_COUNT; space++)
         buffers->cleared[space] = buffers->bytes[space] - buffers->first_amax[space];
 }
@@ -170,7 +173,7 @@ static void note_index_uses(Buffers *buffers, const Node *node) {
         note_index_use(buffers, node->operands[1], INDEX_BELOW_LIMIT, node_at(g, node->operands[0])->columns);
     else if (node->op == OP_ATTENTION)
         note_index_use(buffers, node->operands[ATTEND_OFFSETS], INDEX_OFFSETS_TO_LIMIT, node->rows);
-        else if (node->op == OP_CACHE_SLOTS)
+    else if (node->op == OP_CACHE_SLOTS)
         note_index_use(buffers, node->operands[SLOTTED_OFFSETS], INDEX_OFFSETS_TO_LIMIT, node->columns);
     else if (node->op == OP_OFFSETS)
         note_index_use(buffers, node->operands[0], INDEX_COUNTS_TO_LIMIT, node->attrs.size);
@@ -189,11 +192,13 @@ static void find_transients(Buffers *buffers, const Usage *usage) {
 }
 
 Status buffers_assign(Buffers *buffers, PlanBuilder *plan, const Graph *g, const Target *target,
-                      const Schedule *schedule) { *buffers = (Buffers){plan, g, target, schedule, arena_indices(g->arena, g->nodes.count)};
+                      const Schedule *schedule) {
+    *buffers = (Buffers){plan, g, target, schedule, arena_indices(g->arena, g->nodes.count)};
     const Usage *usage = find_usage(g, schedule);
     if (plan->variants.count)
         buffers->bytes[SPACE_PREPARED] = plan->variants.items[plan->variants.count - 1].bytes[SPACE_PREPARED];
-    if (target->architecture || plan->tp * plan->dp > 1) gather_amaxes(buffers);
+    if (target->architecture || plan->tp * plan->dp > 1)
+        gather_amaxes(buffers);
     for (Ref ref = 1; ref < g->nodes.count; ref++) {
         const Node *node = node_at(g, ref);
         if (node->name && node->op != OP_MATMUL) {

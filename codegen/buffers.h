@@ -11,7 +11,7 @@ typedef struct Buffers {
     const Graph *g;
     const Target *target;
     const Schedule *schedule;
- int32_t *of_node;      /* the plan's buffer; NONE for a value that stays in registers */
+    int32_t *of_node;      /* the plan's buffer; NONE for a value that stays in registers */
     Indices temporaries;   /* the buffers in the workspace */
     VEC(LiveRange) ranges; /* and when each is in use */
     int64_t bytes[SPACE_COUNT], first_amax[SPACE_COUNT], cleared[SPACE_COUNT];

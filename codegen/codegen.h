@@ -18,7 +18,7 @@ typedef struct PlanBuilder {
     VEC(const char *) sources; /* of the modules, until they are compiled */
     Map source_index;
     int tp, dp;
- bool keeps_no_copies; /* of the params that only prepare stages read */
+    bool keeps_no_copies; /* of the params that only prepare stages read */
 } PlanBuilder;
 
 PlanBuilder *builder_create(Sizes *sizes);

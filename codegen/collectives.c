@@ -1,7 +1,10 @@
 #include "codegen/kernels.h"
 
 static CollectiveKind kind_of(Op op) {
-    return op == OP_ALL_REDUCE ? COLLECTIVE_SUM : op == OP_ALL_MAX ? COLLECTIVE_MAX : op == OP_REDUCE_SCATTER ? COLLECTIVE_SUM_SCATTER : COLLECTIVE_GATHER;
+    return op == OP_ALL_REDUCE       ? COLLECTIVE_SUM
+           : op == OP_ALL_MAX        ? COLLECTIVE_MAX
+           : op == OP_REDUCE_SCATTER ? COLLECTIVE_SUM_SCATTER
+                                     : COLLECTIVE_GATHER;
 }
 
 PlanCollective describe_collective(const Buffers *buffers, Ref ref) {
@@ -10,7 +13,8 @@ PlanCollective describe_collective(const Buffers *buffers, Ref ref) {
     Extent rows = node->op == OP_STACK_RANKS ? node->attrs.size : node->rows;
     if (node->op == OP_ALL_GATHER || node->op == OP_REDUCE_SCATTER)
         rows = sizes_find_deal(buffers->g->sizes, rows)->piece;
-    PlanCollective collective = {kind_of(node->op), TEAM_TENSOR, buffer_of(buffers, node->operands[0]), buffer_of(buffers, ref), .step = cargo.step};
+    PlanCollective collective = {kind_of(node->op), TEAM_TENSOR, buffer_of(buffers, node->operands[0]),
+                                 buffer_of(buffers, ref), .step = cargo.step};
     collective.rows = builder_extent(buffers->plan, rows);
     collective.width = builder_extent(buffers->plan, cargo.width);
     return collective;
@@ -18,7 +22,8 @@ PlanCollective describe_collective(const Buffers *buffers, Ref ref) {
 
 static PlanCollective sum_gradients(const Buffers *buffers, const Indices *outputs) {
     PlanBuilder *plan = buffers->plan;
-    PlanCollective collective = {COLLECTIVE_SUM, TEAM_DATA, NONE, NONE, .step = 1, plan->arguments.count, outputs->count};
+    PlanCollective collective = {COLLECTIVE_SUM,        TEAM_DATA,     NONE, NONE, .step = 1,
+                                 plan->arguments.count, outputs->count};
     for (int n = 0; n < outputs->count; n++)
         PUSH(plan->arena, plan->arguments, buffer_of(buffers, outputs->items[n]));
     return collective;
@@ -30,12 +35,19 @@ static PlanCollective raise_amaxes(const Buffers *buffers) {
     int64_t bytes = buffers->cleared[SPACE_SAVED];
     int32_t all = plan->buffers.count;
     PUSH(plan->arena, plan->buffers, (PlanBuffer){buffers->first_amax[SPACE_SAVED], bytes, SPACE_SAVED, DTYPE_F32});
-    return (PlanCollective){COLLECTIVE_MAX, TEAM_ALL, all, all, EXTENT_ONE, builder_extent(plan, extent_of(plan->sizes, bytes / (int64_t)sizeof(float))), 1};
+    return (PlanCollective){COLLECTIVE_MAX,
+                            TEAM_ALL,
+                            all,
+                            all,
+                            EXTENT_ONE,
+                            builder_extent(plan, extent_of(plan->sizes, bytes / (int64_t)sizeof(float))),
+                            1};
 }
 
 PlanKernel emit_team_launch(const Buffers *buffers, const Launch *launch) {
     PlanKernel kernel = {KERNEL_COLLECTIVE, launch->stage, NONE, NONE, .launch.module = NONE};
-    kernel.collective = launch->kind == LAUNCH_GRADIENTS ? sum_gradients(buffers, &launch->nodes) : raise_amaxes(buffers);
+    kernel.collective =
+        launch->kind == LAUNCH_GRADIENTS ? sum_gradients(buffers, &launch->nodes) : raise_amaxes(buffers);
     kernel.ops = builder_text(buffers->plan, collective_names[kernel.collective.kind]);
     kernel.line = launch->nodes.count ? node_at(buffers->g, launch->nodes.items[0])->loc.line : 0;
     return kernel;

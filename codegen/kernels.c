@@ -68,7 +68,7 @@ static PlanGemm emit_gemm(Body *body, const Launch *launch, const Node *node, bo
 static PlanAttention attention_of(const Buffers *buffers, const Node *node, int64_t kv_width, int offsets_operand) {
     const Graph *g = buffers->g;
     const Attrs *attrs = &node->attrs;
-    PlanAttention attention = {(float)attrs->scale, (float)attrs->softcap, .heads = attrs->heads,
+    PlanAttention attention = {(float)attrs->scale,     (float)attrs->softcap,   .heads = attrs->heads,
                                .causal = attrs->causal, .window = attrs->window, .cache_scale = 1};
     attention.head_size = (int32_t)(extent_bound(g->sizes, node->columns) / attrs->heads);
     attention.kv_heads = (int32_t)(kv_width / attention.head_size);
@@ -83,10 +83,11 @@ static PlanAttention attention_of(const Buffers *buffers, const Node *node, int6
 static PlanAttention emit_attention(Buffers *buffers, const Launch *launch, Ref core) {
     const Graph *g = buffers->g;
     const Node *node = node_at(g, core);
-    PlanAttention attention = attention_of(buffers, node, extent_bound(g->sizes, node_at(g, node->operands[ATTEND_K])->columns), ATTEND_OFFSETS);
+    PlanAttention attention = attention_of(
+        buffers, node, extent_bound(g->sizes, node_at(g, node->operands[ATTEND_K])->columns), ATTEND_OFFSETS);
     for (int slot = 0; slot <= SLOT_DY; slot++)
         attention.buffers[slot] = buffer_of(buffers, node->operands[slot]);
-int first_result = node->op == OP_ATTENTION ? SLOT_Y : SLOT_DQ;
+    int first_result = node->op == OP_ATTENTION ? SLOT_Y : SLOT_DQ;
     for (int n = 0; n < launch->nodes.count; n++) {
         Ref ref = launch->nodes.items[n];
         if (node_at(g, ref)->phase == PHASE_CORE)
@@ -101,13 +102,18 @@ int first_result = node->op == OP_ATTENTION ? SLOT_Y : SLOT_DQ;
 static PlanAttention emit_paged_attention(const Buffers *buffers, Ref core) {
     const Graph *g = buffers->g;
     const Node *node = node_at(g, core), *pages = node_at(g, node->operands[PAGED_PAGES]);
-    PlanAttention attention = attention_of(buffers, node, extent_bound(g->sizes, node_at(g, node->operands[PAGED_CACHE])->columns) / 2, PAGED_OFFSETS);
+    PlanAttention attention = attention_of(
+        buffers, node, extent_bound(g->sizes, node_at(g, node->operands[PAGED_CACHE])->columns) / 2, PAGED_OFFSETS);
     attention.page_size = (int32_t)extent_bound(g->sizes, node->attrs.inner);
     attention.table_width = builder_extent(buffers->plan, pages->columns);
     attention.cache_scale = (float)node->attrs.value;
     attention.scale = (float)(node->attrs.scale * node->attrs.value);
-    static const int slots[] = {[PAGED_Q] = SLOT_Q, [PAGED_CACHE] = SLOT_K, [PAGED_SLOTS] = SLOT_CACHE_SLOTS,
-                                [PAGED_POSITIONS] = SLOT_POSITIONS, [PAGED_PAGES] = SLOT_PAGES, [PAGED_OFFSETS] = SLOT_OFFSETS};
+    static const int slots[] = {[PAGED_Q] = SLOT_Q,
+                                [PAGED_CACHE] = SLOT_K,
+                                [PAGED_SLOTS] = SLOT_CACHE_SLOTS,
+                                [PAGED_POSITIONS] = SLOT_POSITIONS,
+                                [PAGED_PAGES] = SLOT_PAGES,
+                                [PAGED_OFFSETS] = SLOT_OFFSETS};
     for (int i = 0; i < COUNT_OF(slots); i++)
         attention.buffers[slots[i]] = buffer_of(buffers, node->operands[i]);
     attention.buffers[SLOT_V] = attention.buffers[SLOT_K];
@@ -118,10 +124,13 @@ static PlanAttention emit_paged_attention(const Buffers *buffers, Ref core) {
 static PlanSlots emit_slots(const Buffers *buffers, Ref core) {
     const Graph *g = buffers->g;
     const Node *node = node_at(g, core);
-    PlanSlots slots = {buffer_of(buffers, node->operands[SLOTTED_POSITIONS]), buffer_of(buffers, node->operands[SLOTTED_PAGES]),
-                       buffer_of(buffers, node->operands[SLOTTED_OFFSETS]), buffer_of(buffers, core),
+    PlanSlots slots = {buffer_of(buffers, node->operands[SLOTTED_POSITIONS]),
+                       buffer_of(buffers, node->operands[SLOTTED_PAGES]),
+                       buffer_of(buffers, node->operands[SLOTTED_OFFSETS]),
+                       buffer_of(buffers, core),
                        .page_size = (int32_t)extent_bound(g->sizes, node->attrs.inner),
-                       .page_count = (int32_t)extent_bound(g->sizes, node->attrs.size), .window = node->attrs.window};
+                       .page_count = (int32_t)extent_bound(g->sizes, node->attrs.size),
+                       .window = node->attrs.window};
     slots.rows = builder_extent(buffers->plan, node->columns);
     slots.offset_count = builder_extent(buffers->plan, node_at(g, node->operands[SLOTTED_OFFSETS])->columns);
     slots.table_width = builder_extent(buffers->plan, node_at(g, node->operands[SLOTTED_PAGES])->columns);
@@ -130,7 +139,7 @@ static PlanSlots emit_slots(const Buffers *buffers, Ref core) {
 
 static PlanScatter emit_scatter(Buffers *buffers, Ref core) {
     const Node *node = node_at(buffers->g, core);
-        const Ref *ids_and_rows = node->operands + (node->op == OP_STORE_ROWS);
+    const Ref *ids_and_rows = node->operands + (node->op == OP_STORE_ROWS);
     PlanScatter scatter = {buffer_of(buffers, ids_and_rows[0]), buffer_of(buffers, ids_and_rows[1]),
                            buffer_of(buffers, core)};
     scatter.count = builder_extent(buffers->plan, node_at(buffers->g, ids_and_rows[1])->rows);
@@ -200,7 +209,7 @@ static PlanKernel describe_kernel(Body *body, const Launch *launch, Ref core, in
     if (node_class(node) == CLASS_CONTRACTION) {
         kernel.kind = KERNEL_GEMM;
         kernel.gemm = emit_gemm(body, launch, node, rows_program != NONE);
-        } else if (node->op == OP_PAGED_ATTENTION) {
+    } else if (node->op == OP_PAGED_ATTENTION) {
         kernel.kind = KERNEL_ATTENTION;
         kernel.attention = emit_paged_attention(body->buffers, core);
     } else if (node->op == OP_CACHE_SLOTS) {
@@ -248,12 +257,13 @@ static RegionKernels emit_for_gpu(Body *body, const Launch *launch) {
     } else if (kernel.kind == KERNEL_GEMM) {
         if (!kernel_is_librarys(&kernel))
             kernel.launch = cuda_emit_gemm(body, &launch->nodes, find_core(body->g, launch), &kernel);
-        } else if (kernel.kind == KERNEL_CACHE_SLOTS) {
+    } else if (kernel.kind == KERNEL_CACHE_SLOTS) {
         kernel.launch = cuda_emit_cache_slots(body->buffers, &kernel);
     } else if (kernel.kind == KERNEL_STORE_ROWS) {
         kernel.launch = cuda_emit_store_rows(body->buffers, &kernel);
     } else if (kernel.kind == KERNEL_ATTENTION && kernel.attention.page_size) {
-        kernel.launch = cuda_emit_paged_attention(body->buffers, node_at(body->g, find_core(body->g, launch)), &kernel, &second.launch);
+        kernel.launch = cuda_emit_paged_attention(body->buffers, node_at(body->g, find_core(body->g, launch)), &kernel,
+                                                  &second.launch);
     } else if (kernel.kind != KERNEL_COLLECTIVE) {
         kernel.launch = cuda_emit_attention(body->buffers, &kernel, false);
         if (kernel.attention.buffers[SLOT_DK] != NONE || kernel.attention.buffers[SLOT_DV] != NONE)

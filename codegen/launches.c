@@ -1,7 +1,8 @@
 /* What there is to launch, and what each launch needs. */
 #include "codegen/schedule.h"
 
-/* Large enough that a sum runs at the link's speed, and small enough that the last one, which nothing hides, is short. */
+/* Large enough that a sum runs at the link's speed, and small enough that the last one, which nothing hides, is short.
+ */
 enum { BUCKET_BYTES = 16 << 20 };
 
 typedef struct Lister {
@@ -82,7 +83,8 @@ void list_launches(const Graph *g, int tp, int dp, Schedule *schedule) {
         region->stage = node->stage;
         region->region = node->region;
         region->communicates |= node_class(node) == CLASS_COLLECTIVE;
-        region->chunks = node->attrs.chunk ? sizes_find_deal(g->sizes, node->attrs.chunk)->chunks : (int32_t)max64(region->chunks, 1);
+        region->chunks = node->attrs.chunk ? sizes_find_deal(g->sizes, node->attrs.chunk)->chunks
+                                           : (int32_t)max64(region->chunks, 1);
         PUSH(g->arena, region->nodes, ref);
     }
     Lister l = {g, schedule, NEW(g->arena, int32_t, g->region_count + 1), .amaxes = NONE};
@@ -90,7 +92,8 @@ void list_launches(const Graph *g, int tp, int dp, Schedule *schedule) {
     for (Launch *region = regions + 1; region <= regions + g->region_count; region++) {
         if (region->stage == STAGE_UPDATE && l.amaxes == NONE && tp * dp > 1 && records_amaxes(g)) {
             close_bucket(&l);
-            l.amaxes = add(&l, (Launch){LAUNCH_AMAXES, STAGE_UPDATE, region->region, .chunks = 1, .communicates = true});
+            l.amaxes =
+                add(&l, (Launch){LAUNCH_AMAXES, STAGE_UPDATE, region->region, .chunks = 1, .communicates = true});
         }
         l.first[region->region] = schedule->launches.count;
         for (; region->chunk < region->chunks; region->chunk++)

@@ -4,8 +4,14 @@
 LOWERING(take_rows) {
     Sizes *sizes = b->g->sizes;
     const Deal *deal = sizes_find_deal(sizes, node->rows);
-    return (Unrounded){body_emit(b, (Primitive){.op = TILE_LOAD_SPACED, .width = node->columns, .buffer = buffer_of(b->buffers, node->operands[0]),
-        .pitch = node->columns, .start = extent_mul(sizes, sizes->rank, extent_mul(sizes, deal->piece, node->columns)), .count = deal->round, .inner = deal->piece})};
+    return (Unrounded){
+        body_emit(b, (Primitive){.op = TILE_LOAD_SPACED,
+                                 .width = node->columns,
+                                 .buffer = buffer_of(b->buffers, node->operands[0]),
+                                 .pitch = node->columns,
+                                 .start = extent_mul(sizes, sizes->rank, extent_mul(sizes, deal->piece, node->columns)),
+                                 .count = deal->round,
+                                 .inner = deal->piece})};
 }
 
 static Val concat_all(Body *b, const Val *parts, int count) {
@@ -21,7 +27,8 @@ LOWERING(take_columns) {
     Val x = OPERAND(0);
     for (int s = 0, start = 0; s < segments.count; start += segments.items[s++]) {
         Extent share = extent_of(sizes, segments.items[s] / node->attrs.ranks);
-        PUSH(b->g->arena, parts, slice(b, x, extent_add(sizes, extent_of(sizes, start), extent_mul(sizes, sizes->rank, share)), share));
+        PUSH(b->g->arena, parts,
+             slice(b, x, extent_add(sizes, extent_of(sizes, start), extent_mul(sizes, sizes->rank, share)), share));
     }
     return (Unrounded){concat_all(b, parts.items, parts.count)};
 }
@@ -33,8 +40,12 @@ LOWERING(join_columns) {
     Indices segments = sizes_segments(sizes, node->attrs.segments), parts = {0};
     for (int s = 0, start = 0; s < segments.count; start += segments.items[s++] / node->attrs.ranks)
         for (int rank = 0; rank < node->attrs.ranks; rank++)
-            PUSH(b->g->arena, parts, body_emit(b, (Primitive){.op = TILE_LOAD, .width = extent_of(sizes, segments.items[s] / node->attrs.ranks),
-                .buffer = buffer_of(b->buffers, node->operands[0]), .pitch = stack->columns,
-                .start = extent_add(sizes, extent_of(sizes, start), extent_mul(sizes, extent_of(sizes, rank), stride))}));
+            PUSH(b->g->arena, parts,
+                 body_emit(b, (Primitive){.op = TILE_LOAD,
+                                          .width = extent_of(sizes, segments.items[s] / node->attrs.ranks),
+                                          .buffer = buffer_of(b->buffers, node->operands[0]),
+                                          .pitch = stack->columns,
+                                          .start = extent_add(sizes, extent_of(sizes, start),
+                                                              extent_mul(sizes, extent_of(sizes, rank), stride))}));
     return (Unrounded){concat_all(b, parts.items, parts.count)};
 }

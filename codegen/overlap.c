@@ -1,14 +1,14 @@
 /* Orders the launches of each stage by playing it through, with one stream that computes and one that communicates.
  *
- * A collective starts as soon as it can. Work that leads to one goes first, chunk by chunk, and the rest, such as a Wgrad,
- * fills the waits. The link's speed is not known here, so it is taken to be the one at which order matters most: all of a
- * stage's transfers take as long as all of its work. */
+ * A collective starts as soon as it can. Work that leads to one goes first, chunk by chunk, and the rest, such as a
+ * Wgrad, fills the waits. The link's speed is not known here, so it is taken to be the one at which order matters most:
+ * all of a stage's transfers take as long as all of its work. */
 #include "codegen/schedule.h"
 #include "ir/shapes.h"
 
 enum {
-    REACH = 24,             /* in regions: how far a launch may move. What it makes or reads stays in memory that long */
-    ELEMENT_COST = 10,      /* of an op outside a GEMM, in the GEMM's multiply-adds */
+    REACH = 24,        /* in regions: how far a launch may move. What it makes or reads stays in memory that long */
+    ELEMENT_COST = 10, /* of an op outside a GEMM, in the GEMM's multiply-adds */
     LATENCY_BYTES = 1 << 14 /* what a collective costs when it moves nothing */
 };
 
@@ -29,7 +29,9 @@ static double cost_of(const Graph *g, const Launch *launch) {
         double bytes = (double)node_bytes(g, node->op == OP_REDUCE_SCATTER ? node_at(g, node->operands[0]) : node);
         double elements = bytes / dtype_size(node->dtype);
         if (launch->communicates)
-            cost += node_has_blocks(node) ? bytes / node->attrs.blocking.block.depth : node->op == OP_ALL_REDUCE ? 2 * bytes : bytes;
+            cost += node_has_blocks(node)       ? bytes / node->attrs.blocking.block.depth
+                    : node->op == OP_ALL_REDUCE ? 2 * bytes
+                                                : bytes;
         else if (node->op == OP_MATMUL)
             cost += elements * (double)extent_bound(g->sizes, gemm_shape(g, node).k);
         else if (node_class(node) == CLASS_ATTENTION)
@@ -72,7 +74,8 @@ static void play(Player *p, int index) {
 }
 
 static bool goes_before(const Player *p, int a, int b) {
-    double a_start = ready_at(p, a) > p->now ? ready_at(p, a) : p->now, b_start = ready_at(p, b) > p->now ? ready_at(p, b) : p->now;
+    double a_start = ready_at(p, a) > p->now ? ready_at(p, a) : p->now,
+           b_start = ready_at(p, b) > p->now ? ready_at(p, b) : p->now;
     if (a_start != b_start)
         return a_start < b_start;
     if (p->leads_to_collective[a] != p->leads_to_collective[b])

@@ -47,11 +47,12 @@ static void assign_streams(const Graph *g, Launch *launches, int count, int stre
         known.ended[stream] = last.ended[stream] = launch->concurrent_until = index;
         after[index] = known;
 
-        for (int s = 0; s <= streams; s++) for (int other = known.ended[s] + 1; other <= last.ended[s]; other++)
+        for (int s = 0; s <= streams; s++)
+            for (int other = known.ended[s] + 1; other <= last.ended[s]; other++)
                 if (launches[other].stream == s)
                     launches[other].concurrent_until = index;
     }
-    }
+}
 
 Schedule schedule_regions(const Graph *g, int streams, int tp, int dp) {
     Schedule schedule = {.lifetimes = NEW(g->arena, Lifetime, g->region_count + 1)};

@@ -1,4 +1,5 @@
-/* One variant of a plan: its launches as kernels, in order. A region's code is made once, however many chunks it has. */
+/* One variant of a plan: its launches as kernels, in order. A region's code is made once, however many chunks it has.
+ */
 #include <string.h>
 
 #include "codegen/kernels.h"
@@ -49,8 +50,8 @@ static void emit_launch(Emitter *e, const Launch *launch) {
 
 static bool can_fault(const Graph *g) {
     for (const Node *node = g->nodes.items; node < g->nodes.items + g->nodes.count; node++)
-        if (node->op == OP_EMBEDDING || node->op == OP_CROSS_ENTROPY || node->op == OP_OFFSETS || node->op == OP_SORT || node->op == OP_CACHE_SLOTS ||
-            (node->op == OP_ATTENTION && node->operands[ATTEND_OFFSETS]))
+        if (node->op == OP_EMBEDDING || node->op == OP_CROSS_ENTROPY || node->op == OP_OFFSETS || node->op == OP_SORT ||
+            node->op == OP_CACHE_SLOTS || (node->op == OP_ATTENTION && node->operands[ATTEND_OFFSETS]))
             return true;
     return false;
 }
@@ -62,7 +63,8 @@ Status codegen_variant(PlanBuilder *b, const Graph *g, const Target *target, Gua
     TRY(buffers_assign(&buffers, b, g, target, &schedule));
 
     PlanVariant variant = {.guard = guard, .can_fault = can_fault(g)};
-    Emitter e = {{&buffers, g, .values = NEW(g->arena, Unrounded, g->nodes.count)}, NEW(g->arena, RegionKernels, g->region_count + 1),
+    Emitter e = {{&buffers, g, .values = NEW(g->arena, Unrounded, g->nodes.count)},
+                 NEW(g->arena, RegionKernels, g->region_count + 1),
                  arena_indices(g->arena, schedule.launches.count)};
     int index = 0;
     for (Stage stage = 0; stage <= STAGE_COUNT; stage++) {

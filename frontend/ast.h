@@ -56,7 +56,7 @@ typedef enum StmtKind {
     STMT_DIM,    /* name <= value */
     STMT_LAYER,  /* name(inputs) -> targets { body } */
     STMT_PARAM,  /* name: type = value */
-        STMT_STATE,  /* name: type = value */
+    STMT_STATE,  /* name: type = value */
     STMT_ASSIGN, /* targets = value */
     STMT_FOR,    /* name in value..limit { body } */
     STMT_IF,     /* value { body } else { otherwise } */

@@ -176,10 +176,10 @@ static Value call_attention(Call *c) {
     node.operands[ATTEND_K] = tensor(c, "k");
     node.operands[ATTEND_V] = tensor(c, "v");
     node.operands[ATTEND_OFFSETS] = tensor(c, "offsets");
-        node.attrs = attention_options(c, node.operands[ATTEND_Q]);
+    node.attrs = attention_options(c, node.operands[ATTEND_Q]);
     node.attrs.causal = flag(c, "causal", true);
     node.dtype = node_of(c, node.operands[ATTEND_Q]).dtype;
-return add(c, node);
+    return add(c, node);
 }
 
 static Value call_embedding(Call *c) {
@@ -258,7 +258,12 @@ static const Builtin builtins[] = {
      4,
      4,
      {"q", "k", "v", "heads", "causal", "scale", "window", "softcap", "offsets"}},
-        {"paged_attention", call_paged_attention, OP_PAGED_ATTENTION, 8, 8, {"q", "k", "v", "cache", "positions", "pages", "offsets", "heads", "scale", "window", "softcap", "cache_scale"}},
+    {"paged_attention",
+     call_paged_attention,
+     OP_PAGED_ATTENTION,
+     8,
+     8,
+     {"q", "k", "v", "cache", "positions", "pages", "offsets", "heads", "scale", "window", "softcap", "cache_scale"}},
     {"embedding", call_embedding, OP_EMBEDDING, 2, 2, {"ids", "table"}},
     {"cross_entropy", call_cross_entropy, OP_CROSS_ENTROPY, 2, 2, {"logits", "labels", "reduction"}},
 };

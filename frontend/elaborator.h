@@ -58,15 +58,15 @@ typedef struct Precision {
 
 /* One call of a layer. */
 typedef struct DeclaredState {
- const char *variable;
- Ref tensor;
+    const char *variable;
+    Ref tensor;
 } DeclaredState;
 
 typedef struct Frame {
     const Stmt *layer;
     const char *prefix; /* of its parameters' names */
     Precision precision;
-        Scope locals;
+    Scope locals;
     VEC(DeclaredState) states;
 
 } Frame;
@@ -125,7 +125,6 @@ bool is_builtin(const char *name);
 bool builtin_can_be_wrapped(const char *name);
 Value call_builtin(Elaborator *e, const Expr *call);
 void guess_builtins(Guess *guess);
-
 
 /* states.c */
 Value declare_state(Elaborator *e, const Stmt *stmt);

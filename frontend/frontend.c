@@ -196,9 +196,8 @@ static void run_entry(Elaborator *e, const Stmt *entry) {
                                    .attrs.role = ROLE_RESULT,
                                    .name = target->text});
     }
-        e->frame = NULL;
+    e->frame = NULL;
     finish_states(e);
-
 }
 
 Status frontend_build(Graph *g, const Spec *spec) {

@@ -107,7 +107,7 @@ static void run_block(Elaborator *e, const Stmts *block) {
         const Stmt *stmt = block->items[i];
         switch (stmt->kind) {
         case STMT_PARAM: scope_bind(e, &e->frame->locals, stmt->name->text, declare_param(e, stmt)); break;
-                case STMT_STATE: scope_bind(e, &e->frame->locals, stmt->name->text, declare_state(e, stmt)); break;
+        case STMT_STATE: scope_bind(e, &e->frame->locals, stmt->name->text, declare_state(e, stmt)); break;
         case STMT_FOR: run_loop(e, stmt); break;
         case STMT_IF: run_conditional(e, stmt); break;
         default: run_assignment(e, stmt); break;
@@ -118,7 +118,7 @@ static void run_block(Elaborator *e, const Stmts *block) {
 
 Value run_layer(Elaborator *e, Frame *frame) {
     const Stmt *layer = frame->layer;
-        run_block(e, &layer->body);
+    run_block(e, &layer->body);
     keep_assigned_states(e);
 
     Value *results = NEW(e->arena, Value, layer->targets.count);

@@ -106,6 +106,7 @@ Value call_paged_attention(Call *c) {
     Ref slots = graph_add(c->g, (Node){OP_CACHE_SLOTS, DTYPE_I32, {positions, pages, offsets}, .attrs = placing});
     Ref rows = as_cached(c, build_concat(c->g, (Ref[]){k, v}, 2, node_of(c, k).dtype), table.dtype, attrs.value);
     Ref stored = graph_add(c->g, (Node){OP_STORE_ROWS, table.dtype, {cache, slots, rows}});
-    Node node = {OP_PAGED_ATTENTION, node_of(c, q).dtype, {q, stored, slots, positions, pages, offsets}, .attrs = attrs};
+    Node node = {
+        OP_PAGED_ATTENTION, node_of(c, q).dtype, {q, stored, slots, positions, pages, offsets}, .attrs = attrs};
     return add(c, node);
 }

@@ -140,7 +140,8 @@ bool node_follows_chunks(const Graph *g, const Node *node, int operand) {
     if (node_class(node) == CLASS_COLLECTIVE)
         return true;
     bool is_aligned = node->op == OP_MATMUL ? operand == MATMUL_A || operand == MATMUL_A_SCALE
-        : node->op == OP_WIDEN || node->op == OP_UNPAD || !(op_info[node->op].whole_operands >> operand & 1);
+                                            : node->op == OP_WIDEN || node->op == OP_UNPAD ||
+                                                  !(op_info[node->op].whole_operands >> operand & 1);
     return is_aligned && stored->rows == node_domain(g, node);
 }
 

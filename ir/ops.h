@@ -23,7 +23,7 @@ typedef enum OpClass {
     CLASS_CONTRACTION, /* a GEMM */
     CLASS_ATTENTION,
     CLASS_SCATTER,
- CLASS_COLLECTIVE,
+    CLASS_COLLECTIVE,
 } OpClass;
 
 typedef struct OpInfo {
@@ -39,7 +39,7 @@ extern const char *const op_names[]; /* ends with NULL */
 enum { MATMUL_A, MATMUL_B, MATMUL_BIAS, MATMUL_A_SCALE, MATMUL_B_SCALE, MATMUL_OFFSETS };
 enum { ROUTED_X, ROUTED_PLACES, ROUTED_SOURCES, ROUTED_WEIGHTS }; /* dispatch and combine */
 enum { SORT_SOURCES = 1, SORT_COUNTS };                           /* results */
-enum { SLOTTED_POSITIONS, SLOTTED_PAGES, SLOTTED_OFFSETS }; /* cache_slots */
+enum { SLOTTED_POSITIONS, SLOTTED_PAGES, SLOTTED_OFFSETS };       /* cache_slots */
 enum { PAGED_Q, PAGED_CACHE, PAGED_SLOTS, PAGED_POSITIONS, PAGED_PAGES, PAGED_OFFSETS };
 enum { ATTEND_Q, ATTEND_K, ATTEND_V, ATTEND_OFFSETS, ATTEND_Y, ATTEND_LSE, ATTEND_DY };
 

@@ -90,5 +90,5 @@ void ref_embedding_grad(Eval *e) {
 }
 
 void ref_ranks(Eval *e) {
- e->fault = "it needs other ranks";
+    e->fault = "it needs other ranks";
 }

@@ -111,7 +111,7 @@ static double score(const Eval *e, const Query *query, int64_t key) {
 }
 
 void ref_attention(Eval *e) {
-        e->fault = e->in[ATTEND_OFFSETS].data ? reference_check_offsets(e->in[ATTEND_OFFSETS], e->out.rows) : NULL;
+    e->fault = e->in[ATTEND_OFFSETS].data ? reference_check_offsets(e->in[ATTEND_OFFSETS], e->out.rows) : NULL;
     if (e->fault)
         return;
     Matrix lse = reference_matrix(e, e->out.rows, e->attrs->heads);

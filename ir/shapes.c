@@ -130,8 +130,8 @@ bool shape_quantize_blocks(const Check *c) {
 
 bool shape_lay_scales(const Check *c) {
     const Node *node = c->node, *scales = c->in[0];
- if (node_has_blocks(scales))
- return take_shape(c, scales->shape);
+    if (node_has_blocks(scales))
+        return take_shape(c, scales->shape);
     REQUIRE(node_has_blocks(node) && node->shape.rank == 2 && node->shape.axes[0] == scales->rows &&
                 extent_bound(c->sizes, scales->columns) ==
                     ceil_div(extent_bound(c->sizes, node->shape.axes[1]), node->attrs.blocking.block.depth),

@@ -16,14 +16,17 @@ bool shape_take_columns(const Check *c) {
 }
 
 bool shape_gather_columns(const Check *c) {
-    return keep_dtype(c) && take_shape(c, shape_with_columns(c->in[0]->shape, extent_mul(c->sizes, c->in[0]->columns, ranks_of(c))));
+    return keep_dtype(c) &&
+           take_shape(c, shape_with_columns(c->in[0]->shape, extent_mul(c->sizes, c->in[0]->columns, ranks_of(c))));
 }
 
 bool shape_stack_ranks(const Check *c) {
-    return keep_dtype(c) && take_shape(c, shape_2d(extent_mul(c->sizes, c->node->attrs.size, ranks_of(c)), c->in[0]->columns));
+    return keep_dtype(c) &&
+           take_shape(c, shape_2d(extent_mul(c->sizes, c->node->attrs.size, ranks_of(c)), c->in[0]->columns));
 }
 
 bool shape_join_columns(const Check *c) {
     REQUIRE(c->in[0]->op == OP_STACK_RANKS, "needs a stack of the ranks' matrices");
-    return keep_dtype(c) && take_shape(c, shape_2d(c->node->attrs.size, extent_mul(c->sizes, c->in[0]->columns, ranks_of(c))));
+    return keep_dtype(c) &&
+           take_shape(c, shape_2d(c->node->attrs.size, extent_mul(c->sizes, c->in[0]->columns, ranks_of(c))));
 }

@@ -102,7 +102,8 @@ const Deal *sizes_deal(Sizes *sizes, Extent tokens, int ranks, int chunks, int u
         return sizes_find_deal(sizes, tokens);
     int64_t piece = piece_size(extent_bound(sizes, tokens), ranks, chunks, unit);
     Phrase number = sizes->deals.count ? phrase("%d", sizes->deals.count + 1) : (Phrase){""};
-    Deal deal = {tokens, add_dim(sizes, DIM_PIECE, arena_format(sizes->arena, "_piece%s", number.text), piece), .chunks = chunks, unit};
+    Deal deal = {tokens, add_dim(sizes, DIM_PIECE, arena_format(sizes->arena, "_piece%s", number.text), piece),
+                 .chunks = chunks, unit};
     deal.share = add_dim(sizes, DIM_SHARE, arena_format(sizes->arena, "_share%s", number.text), chunks * piece);
     deal.round = extent_mul(sizes, deal.piece, extent_of(sizes, ranks));
     PUSH(sizes->arena, sizes->deals, deal);
@@ -110,7 +111,8 @@ const Deal *sizes_deal(Sizes *sizes, Extent tokens, int ranks, int chunks, int u
 }
 
 int32_t sizes_intern_segments(Sizes *sizes, Indices segments) {
-    int32_t *slot = map_slot(sizes->arena, &sizes->segmentation_index, segments.items, (size_t)segments.count * sizeof *segments.items);
+    int32_t *slot = map_slot(sizes->arena, &sizes->segmentation_index, segments.items,
+                             (size_t)segments.count * sizeof *segments.items);
     if (*slot == NONE) {
         PUSH(sizes->arena, sizes->segmentations, segments);
         *slot = sizes->segmentations.count;

@@ -22,7 +22,8 @@ static bool is_collective(const Region *region) {
 
 static bool can_cut(const Node *node) {
     if (node->op == OP_MATMUL)
-        return !node->attrs.groups && !node->attrs.few_rows && node->attrs.gemm != GEMM_WGRAD && node->attrs.a_layout == LAYOUT_K_INNER;
+        return !node->attrs.groups && !node->attrs.few_rows && node->attrs.gemm != GEMM_WGRAD &&
+               node->attrs.a_layout == LAYOUT_K_INNER;
     if (node_class(node) == CLASS_COLLECTIVE)
         return node->op == OP_ALL_GATHER || node->op == OP_REDUCE_SCATTER || node->op == OP_ALL_REDUCE;
     return node_class(node) < CLASS_CONTRACTION && !node->attrs.groups;
@@ -46,7 +47,8 @@ static void find_producers(const Graph *g, Region *regions, Region *region) {
         const Node *node = node_at(g, region->nodes.items[n]);
         for (int i = 0; i < MAX_OPERANDS; i++) {
             const Node *from = node_at(g, graph_storage(g, node->operands[i]));
-            if (from->region != node->region && from->stage == node->stage && regions[from->region].deal == region->deal && node_follows_chunks(g, node, i))
+            if (from->region != node->region && from->stage == node->stage &&
+                regions[from->region].deal == region->deal && node_follows_chunks(g, node, i))
                 PUSH(g->arena, region->producers, from->region);
         }
     }
@@ -80,14 +82,17 @@ static void choose(const Graph *g, Region *regions) {
         for (int p = 0; p < region->producers.count; p++)
             regions[region->producers.items[p]].leads_to_anchor |= region->leads_to_anchor;
         bool is_dealt = is_collective(region) && region->core->op != OP_ALL_REDUCE;
-        region->is_cut = region->deal && (is_dealt || (region->follows_anchor && region->leads_to_anchor && region->deal->chunks > 1));
+        region->is_cut = region->deal &&
+                         (is_dealt || (region->follows_anchor && region->leads_to_anchor && region->deal->chunks > 1));
     }
 }
 
 /* cuBLASLt takes the pitch of a table of block scales from the GEMM's rows, so each chunk needs a table of its own, and
  * every GEMM that reads it must be cut. */
 static Node *table_of(const Graph *g, const Target *target, const Region *region) {
-    Node *scales = region->core && runs_in_library(target, region->core) ? node_at(g, region->core->operands[MATMUL_A_SCALE]) : NULL;
+    Node *scales = region->core && runs_in_library(target, region->core)
+                       ? node_at(g, region->core->operands[MATMUL_A_SCALE])
+                       : NULL;
     return scales && node_has_blocks(scales) && scales->attrs.blocking.layout == SCALES_BY_LINE ? scales : NULL;
 }
 
@@ -121,9 +126,12 @@ void pass_chunk(Graph *g, PassContext *cx) {
         if (!is_collective(region) || !region->deal)
             continue;
         if (region->is_cut && region->deal->chunks > 1)
-            remark_applied(&cx->remarks, region->core->loc, "%s goes in %d chunks", node_label(region->core), region->deal->chunks);
+            remark_applied(&cx->remarks, region->core->loc, "%s goes in %d chunks", node_label(region->core),
+                           region->deal->chunks);
         else
             remark_missed(&cx->remarks, region->core->loc, "%s is not cut into chunks: %s", node_label(region->core),
-                          region->deal->chunks > 1 ? "no GEMM is next to it" : cx->overlap_chunks ? "one is asked for" : "there are too few tokens");
+                          region->deal->chunks > 1 ? "no GEMM is next to it"
+                          : cx->overlap_chunks     ? "one is asked for"
+                                                   : "there are too few tokens");
     }
 }

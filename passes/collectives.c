@@ -1,5 +1,5 @@
-/* Makes each collective one that MPI and NCCL can run as it stands. They move whole pieces, which may reach past the last
- * row, so they read only buffers of the plan's own; and a gather lays the ranks' parts one after another.
+/* Makes each collective one that MPI and NCCL can run as it stands. They move whole pieces, which may reach past the
+ * last row, so they read only buffers of the plan's own; and a gather lays the ranks' parts one after another.
  *
  *     %y = gather_columns(%x)    =>    %s = stack_ranks(%x)
  *                                      %y = join_columns(%s)
@@ -21,7 +21,8 @@ static void stack_and_join(Graph *g, const PassContext *cx, Ref ref) {
     g->cursor.label = NULL;
     node.attrs.size = node.rows;
     Ref joined = graph_add(g, (Node){OP_JOIN_COLUMNS, node.dtype, {stack}, .attrs = node.attrs});
-    *node_at(g, ref) = (Node){OP_RESHAPE, node.dtype, {joined}, node.shape, .loc = node.loc, node.rows, node.columns, node.stage};
+    *node_at(g, ref) =
+        (Node){OP_RESHAPE, node.dtype, {joined}, node.shape, .loc = node.loc, node.rows, node.columns, node.stage};
 }
 
 void pass_stage_collectives(Graph *g, PassContext *cx) {

@@ -25,7 +25,8 @@ typedef struct Adjoint {
 /* A param's gradient is FP32, also on its way through a reshape or a transpose. */
 static DType gradient_type(const Graph *g, const Node *node) {
     const Node *source = node;
-    while (node_class(source) == CLASS_VIEW || node_class(source) == CLASS_LAYOUT || source->op == OP_SLICE || source->op == OP_TAKE_COLUMNS)
+    while (node_class(source) == CLASS_VIEW || node_class(source) == CLASS_LAYOUT || source->op == OP_SLICE ||
+           source->op == OP_TAKE_COLUMNS)
         source = node_at(g, source->operands[0]);
     return source->op == OP_PARAM ? DTYPE_F32 : node->dtype;
 }
@@ -118,8 +119,11 @@ static void write_gradient(Graph *g, PassContext *cx, const Node *leaf, const Ad
         remark_missed(&cx->remarks, leaf->loc, "no gradient reaches this %s, so zeros are written", op_names[leaf->op]);
     Ref gradient = adjoint->sum ? adjoint->sum : build_zeros(g, leaf->shape, adjoint->dtype);
     TensorRole role = leaf->op == OP_PARAM ? ROLE_PARAM_GRAD : ROLE_INPUT_GRAD;
-    graph_add(g,
-              (Node){OP_OUTPUT, adjoint->dtype, {gradient}, .attrs = {.role = role, .segments = leaf->attrs.segments, .split_axis = leaf->attrs.split_axis}, .name = gradient_name(g, leaf->name)});
+    graph_add(g, (Node){OP_OUTPUT,
+                        adjoint->dtype,
+                        {gradient},
+                        .attrs = {.role = role, .segments = leaf->attrs.segments, .split_axis = leaf->attrs.split_axis},
+                        .name = gradient_name(g, leaf->name)});
 }
 
 static void remark_on_linear(PassContext *cx, const Pullback *p) {
@@ -150,14 +154,15 @@ static void pull_back(Graph *g, PassContext *cx, Adjoint *adjoints, Ref ref) {
 static bool is_stateless(Graph *g) {
     for (Ref ref = 1; ref < g->nodes.count; ref++)
         if (node_at(g, ref)->op == OP_LAYER_STATE) {
-            diag_error_at(g->diag, node_at(g, ref)->loc, "a spec with a state, such as '%s', runs only in inference", node_at(g, ref)->name);
+            diag_error_at(g->diag, node_at(g, ref)->loc, "a spec with a state, such as '%s', runs only in inference",
+                          node_at(g, ref)->name);
             return false;
         }
     return true;
 }
 
 void pass_differentiate(Graph *g, PassContext *cx) {
-        if (!cx->train || !is_stateless(g))
+    if (!cx->train || !is_stateless(g))
         return;
     int forward_count = g->nodes.count;
     Adjoint *adjoints = find_wanted(g);

@@ -208,7 +208,9 @@ static void fuse_finishes(Partition *p) {
             continue;
         bool has_finish = node_at(p->g, group->members.items[group->members.count - 1])->phase == PHASE_FINISH;
         Group *last = has_finish ? NULL : last_producer(p, group);
-        if (last && last->stage == group->stage && !(last->core && (p->target->has_library_gemm || node_class(node_at(p->g, last->core)) == CLASS_COLLECTIVE)) &&
+        if (last && last->stage == group->stage &&
+            !(last->core &&
+              (p->target->has_library_gemm || node_class(node_at(p->g, last->core)) == CLASS_COLLECTIVE)) &&
             partition_streams(p, last, PHASE_FINISH, group))
             partition_merge(p, last, group, PHASE_FINISH);
     }

@@ -210,7 +210,8 @@ static void gradient_take_rows(Pullback *p) {
 }
 
 static void gradient_all_gather(Pullback *p) {
-    give_from_ranks(p, p->node.attrs.partial ? OP_REDUCE_SCATTER : OP_TAKE_ROWS, (Attrs){.size = node_at(p->g, operand(p, 0))->rows});
+    give_from_ranks(p, p->node.attrs.partial ? OP_REDUCE_SCATTER : OP_TAKE_ROWS,
+                    (Attrs){.size = node_at(p->g, operand(p, 0))->rows});
 }
 
 static void gradient_take_columns(Pullback *p) {

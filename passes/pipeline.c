@@ -13,11 +13,11 @@ static const Pass pipeline[] = {
     {"cse", pass_cse},
     {"dce", pass_dce}, /* so that a linear that nothing reads gets no FP8 state */
     {"shard", pass_shard},
-{"differentiate", pass_differentiate},
+    {"differentiate", pass_differentiate},
     {"adopt", pass_adopt},
     {"quantize", pass_quantize},
     {"collectives", pass_stage_collectives},
-{"accumulate", pass_accumulate},
+    {"accumulate", pass_accumulate},
     {"hoist", pass_hoist},
     {"layout", pass_layout},
     {"legalize", pass_legalize},
@@ -26,11 +26,12 @@ static const Pass pipeline[] = {
     {"dce", pass_dce},
     {"recompute", pass_recompute},
     {"fuse", pass_fuse},
-{"chunk", pass_chunk},
+    {"chunk", pass_chunk},
 };
 
-const char *const dump_points[] = {"frontend", "cse",        "dce",   "shard", "differentiate", "adopt", "quantize", "collectives", "accumulate", "hoist", "layout",        "legalize",
-                                   "share",    "recompute",  "fuse", "chunk", "all",           NULL};
+const char *const dump_points[] = {"frontend", "cse",         "dce",        "shard", "differentiate", "adopt",
+                                   "quantize", "collectives", "accumulate", "hoist", "layout",        "legalize",
+                                   "share",    "recompute",   "fuse",       "chunk", "all",           NULL};
 
 static Status inspect(const Graph *g, const PassContext *cx, const char *after) {
     TRY(g->diag->status);

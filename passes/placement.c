@@ -1,6 +1,6 @@
-/* A column linear gives values that are split by columns, and they stay so through every op that treats columns or heads
- * alike. Which columns a rank has follows from how they are used: where `split` or a gated activation cuts them, each
- * segment is split by itself, which is what makes a merged weight come out right. */
+/* A column linear gives values that are split by columns, and they stay so through every op that treats columns or
+ * heads alike. Which columns a rank has follows from how they are used: where `split` or a gated activation cuts them,
+ * each segment is split by itself, which is what makes a merged weight come out right. */
 #include "passes/placement.h"
 
 #include "passes/recipes.h"
@@ -20,13 +20,15 @@ static bool is_parallel(const Node *node, Parallel how) {
 static bool is_elementwise(const Graph *g, const Node *node) {
     if (node_class(node) == CLASS_VIEW)
         return node->columns == node_at(g, node->operands[0])->columns;
-    return node_class(node) == CLASS_POINTWISE && node->op != OP_OUTPUT && node->op != OP_ASSIGN && node->op != OP_BROADCAST;
+    return node_class(node) == CLASS_POINTWISE && node->op != OP_OUTPUT && node->op != OP_ASSIGN &&
+           node->op != OP_BROADCAST;
 }
 
 static bool keeps_columns(const Placer *p, const Node *node) {
     if (node->op == OP_CONCAT)
         return p->of[node->operands[0]] == p->of[node->operands[1]];
-    return is_elementwise(p->g, node) || node->op == OP_SLICE || node->op == OP_GATED || node->op == OP_ROPE || node_class(node) == CLASS_ATTENTION || node->op == OP_STORE_ROWS;
+    return is_elementwise(p->g, node) || node->op == OP_SLICE || node->op == OP_GATED || node->op == OP_ROPE ||
+           node_class(node) == CLASS_ATTENTION || node->op == OP_STORE_ROWS;
 }
 
 static bool keeps_tokens(const Graph *g, const Node *node) {
@@ -41,7 +43,9 @@ static bool can_deal(const Placer *p, const Node *node) {
 
 static Placement follow_operands(const Placer *p, const Node *node) {
     if (node->op == OP_MATMUL)
-        return is_parallel(node, PARALLEL_COLUMN) ? PLACED_COLUMNS : is_parallel(node, PARALLEL_ROW) && can_deal(p, node) ? PLACED_TOKENS : PLACED_WHOLE;
+        return is_parallel(node, PARALLEL_COLUMN)                     ? PLACED_COLUMNS
+               : is_parallel(node, PARALLEL_ROW) && can_deal(p, node) ? PLACED_TOKENS
+                                                                      : PLACED_WHOLE;
     Placement placement = PLACED_WHOLE;
     for (int i = 0; i < MAX_OPERANDS; i++) {
         Placement theirs = p->of[node->operands[i]];
@@ -62,10 +66,13 @@ static void deal_backwards(Placer *p) {
             from_input[ref] |= node_at(g, ref)->op == OP_INPUT || from_input[node_at(g, ref)->operands[i]];
     for (Ref ref = g->nodes.count - 1; ref > 0; ref--) {
         const Node *node = node_at(g, ref);
-        if (p->of[ref] == PLACED_WHOLE && !needed_whole[ref] && from_input[ref] && keeps_tokens(g, node) && can_deal(p, node))
+        if (p->of[ref] == PLACED_WHOLE && !needed_whole[ref] && from_input[ref] && keeps_tokens(g, node) &&
+            can_deal(p, node))
             p->of[ref] = PLACED_TOKENS;
         for (int i = 0; i < MAX_OPERANDS; i++)
-            needed_whole[node->operands[i]] |= node->op == OP_MATMUL ? !is_parallel(node, PARALLEL_COLUMN) || i != MATMUL_A : p->of[ref] != PLACED_TOKENS;
+            needed_whole[node->operands[i]] |= node->op == OP_MATMUL
+                                                   ? !is_parallel(node, PARALLEL_COLUMN) || i != MATMUL_A
+                                                   : p->of[ref] != PLACED_TOKENS;
     }
 }
 
@@ -107,12 +114,13 @@ static void align_operands(Placer *p, Ref ref) {
         align(p, ref, width_of(p, first), node->operands[1]);
     } else if (node->op == OP_SLICE) {
         align(p, first, extent_bound(p->g->sizes, node->attrs.start), ref);
-        } else if (node->op == OP_STORE_ROWS) {
+    } else if (node->op == OP_STORE_ROWS) {
         align(p, node->operands[2], 0, ref);
     } else if (node->op != OP_MATMUL) {
         align(p, first, 0, ref);
         if (node_class(node) != CLASS_ATTENTION)
-            align(p, node->op == OP_GATED ? first : node->operands[1], node->op == OP_GATED ? width_of(p, ref) : 0, ref);
+            align(p, node->op == OP_GATED ? first : node->operands[1], node->op == OP_GATED ? width_of(p, ref) : 0,
+                  ref);
     }
 }
 
@@ -120,7 +128,8 @@ static Indices segments_of(const Placer *p, Ref ref) {
     const Indices *cuts = &p->cuts[ref];
     Indices segments = {0};
     for (int i = 0; i <= cuts->count; i++)
-        PUSH(p->g->arena, segments, (i < cuts->count ? cuts->items[i] : (int32_t)width_of(p, ref)) - (i ? cuts->items[i - 1] : 0));
+        PUSH(p->g->arena, segments,
+             (i < cuts->count ? cuts->items[i] : (int32_t)width_of(p, ref)) - (i ? cuts->items[i - 1] : 0));
     return segments;
 }
 
@@ -138,10 +147,12 @@ static void check_heads(const Placer *p, Ref ref) {
         bool is_cut = attends && segments.count > 1 + (is_paged && i == PAGED_CACHE);
         for (int s = 0; s < segments.count && !p->g->diag->errors; s++)
             if (segments.items[s] % size || is_cut)
-                diag_error_at(p->g->diag, node->loc, "%s: its heads cannot be split over %d ranks, because other ops cut across them", node_label(node), p->cx->tp);
+                diag_error_at(p->g->diag, node->loc,
+                              "%s: its heads cannot be split over %d ranks, because other ops cut across them",
+                              node_label(node), p->cx->tp);
             else if (segments.items[s] / size % p->cx->tp)
-                diag_error_at(p->g->diag, node->loc, "%s: the %d heads of %c cannot be split over %d ranks", node_label(node),
-                              (int)(segments.items[s] / size), attends ? "qkv"[i] : 'x', p->cx->tp);
+                diag_error_at(p->g->diag, node->loc, "%s: the %d heads of %c cannot be split over %d ranks",
+                              node_label(node), (int)(segments.items[s] / size), attends ? "qkv"[i] : 'x', p->cx->tp);
     }
 }
 
@@ -151,7 +162,8 @@ static int32_t intern_checked(Graph *g, const PassContext *cx, const Node *node,
         if (!is_fixed || segments.items[s] % cx->tp) {
             diag_error_at(g->diag, loc, "%sthe width %s cannot be split over %d ranks%s",
                           segments.count > 1 ? phrase("a part of %d of ", segments.items[s]).text : "",
-                          extent_format(g->sizes, node->columns).text, cx->tp, is_fixed ? "" : ": it must be a fixed i32");
+                          extent_format(g->sizes, node->columns).text, cx->tp,
+                          is_fixed ? "" : ": it must be a fixed i32");
             return 0;
         }
     return sizes_intern_segments(g->sizes, segments);
@@ -175,12 +187,14 @@ bool place_values(Graph *g, const PassContext *cx, Placements *placements) {
             align_operands(&p, ref);
     }
     for (Ref ref = 1; ref < count && !g->diag->errors; ref++)
-        if (p.of[ref] == PLACED_COLUMNS && (node_class(node_at(g, ref)) == CLASS_ATTENTION || node_at(g, ref)->op == OP_ROPE))
+        if (p.of[ref] == PLACED_COLUMNS &&
+            (node_class(node_at(g, ref)) == CLASS_ATTENTION || node_at(g, ref)->op == OP_ROPE))
             check_heads(&p, ref);
     *placements = (Placements){p.of, NEW(g->arena, int32_t, count)};
     for (Ref ref = 1; ref < count && !g->diag->errors; ref++)
         if (p.of[ref] == PLACED_COLUMNS)
-            placements->segments[ref] = intern_checked(g, cx, node_at(g, ref), segments_of(&p, ref), node_at(g, ref)->loc);
+            placements->segments[ref] =
+                intern_checked(g, cx, node_at(g, ref), segments_of(&p, ref), node_at(g, ref)->loc);
     return !g->diag->errors;
 }
 
@@ -195,8 +209,8 @@ static int piece_unit(const Graph *g, const PassContext *cx) {
     return MX_BLOCK;
 }
 
-/* Four chunks leave a quarter of a transfer in the open, and more gain little. A chunk must still make a GEMM that runs at
- * full speed. */
+/* Four chunks leave a quarter of a transfer in the open, and more gain little. A chunk must still make a GEMM that runs
+ * at full speed. */
 static int default_chunks(const Graph *g, const PassContext *cx, Extent tokens) {
     enum { MOST_CHUNKS = 4, CPU_CHUNK_ROWS = 256, GPU_CHUNK_ROWS = 2048 };
     int64_t fit = extent_bound(g->sizes, tokens) / (cx->target->architecture ? GPU_CHUNK_ROWS : CPU_CHUNK_ROWS);
@@ -206,9 +220,11 @@ static int default_chunks(const Graph *g, const PassContext *cx, Extent tokens) 
 const Deal *deal_tokens(Graph *g, const PassContext *cx, Extent tokens) {
     const Deal *deal = sizes_find_deal(g->sizes, tokens);
     if (!deal)
-        deal = sizes_deal(g->sizes, tokens, cx->tp, cx->overlap_chunks ? cx->overlap_chunks : default_chunks(g, cx, tokens), piece_unit(g, cx));
+        deal = sizes_deal(g->sizes, tokens, cx->tp,
+                          cx->overlap_chunks ? cx->overlap_chunks : default_chunks(g, cx, tokens), piece_unit(g, cx));
     if (!deal)
-        diag_error_at(g->diag, g->cursor.loc, "sharing %s rows among the ranks takes two more dims, which is past the limit of %d",
+        diag_error_at(g->diag, g->cursor.loc,
+                      "sharing %s rows among the ranks takes two more dims, which is past the limit of %d",
                       extent_format(g->sizes, tokens).text, MAX_DIMS);
     return deal;
 }

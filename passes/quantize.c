@@ -23,10 +23,10 @@ static const char *const part_names[PART_COUNT] = {"input", "weight", "grad_outp
 typedef struct Quantizer {
     Graph *g;
     PassContext *cx;
-    Map fprops;    /* by linear */
-    Map histories; /* by name */
-    Map scaled_by; /* the history that scales each tensor */
- bool *is_read_wide; /* by node */
+    Map fprops;         /* by linear */
+    Map histories;      /* by name */
+    Map scaled_by;      /* the history that scales each tensor */
+    bool *is_read_wide; /* by node */
 } Quantizer;
 
 /* One operand of one GEMM. */
@@ -36,8 +36,8 @@ typedef struct Cast {
     const RecipeRule *rule;
     Block block;
     Element element;
- bool is_split; /* over the tensor team */
- bool is_dealt; /* by its rows: the codes are gathered afterwards */
+    bool is_split; /* over the tensor team */
+    bool is_dealt; /* by its rows: the codes are gathered afterwards */
 } Cast;
 
 typedef struct Quantized {
@@ -121,7 +121,8 @@ static Quantized cast_by_scale(Quantizer *q, const Cast *cast) {
         amax = delayed_amax(q, cast, amax);
         target = ldexp(target, -q->cx->margin);
     } else {
-        amax = over_ranks(q, amax, reduction.op == OP_AMAX ? cast->is_split : reduction.op == OP_COLUMN_AMAX && cast->is_dealt);
+        amax = over_ranks(q, amax,
+                          reduction.op == OP_AMAX ? cast->is_split : reduction.op == OP_COLUMN_AMAX && cast->is_dealt);
     }
     Ref scale = graph_add(g, (Node){OP_SCALE, DTYPE_F32, {amax}, .attrs.value = target});
     Ref decode_scale = build_reshape(g, build_binary(g, OP_DIV, DTYPE_F32, build_constant(g, 1), scale), shape);
@@ -135,8 +136,8 @@ static Quantized cast_by_blocks(Quantizer *q, const Cast *cast) {
                    .blocking = {cast->block, cast->of.layout == LAYOUT_K_OUTER},
                    .rule = cast->rule->scale_rule == SCALE_MX_UP ? q->cx->mx_rule : cast->rule->scale_rule};
     if (cast->is_dealt && !attrs.blocking.down)
- attrs.blocking.layout = SCALES_BY_ROW;
-if (blocking_rows(attrs.blocking) == 1)
+        attrs.blocking.layout = SCALES_BY_ROW;
+    if (blocking_rows(attrs.blocking) == 1)
         attrs.groups = 0; /* a row's blocks are the same whichever group it is in */
     g->cursor.label = "quantize";
     Ref codes = graph_add(g, (Node){OP_QUANTIZE_BLOCKS,
@@ -164,9 +165,13 @@ static Quantized gather_codes(Quantizer *q, const Cast *cast, Quantized share, R
     Quantized whole = {build_all_gather(g, share.codes, false), share.decode_scale};
     Node scales = *node_at(g, share.decode_scale);
     if (cast->block.depth || (cast->block.lines && cast->of.layout == LAYOUT_K_INNER))
-        whole.decode_scale = graph_add(g, (Node){OP_ALL_GATHER, scales.dtype, {share.decode_scale},
-            .attrs = {.size = node_at(g, whole.codes)->rows, .blocking = scales.attrs.blocking}});
-    remark_applied(&q->cx->remarks, g->cursor.loc, "%s gathers its operand in FP8", gemm_role_names[node_at(g, gemm)->attrs.gemm]);
+        whole.decode_scale =
+            graph_add(g, (Node){OP_ALL_GATHER,
+                                scales.dtype,
+                                {share.decode_scale},
+                                .attrs = {.size = node_at(g, whole.codes)->rows, .blocking = scales.attrs.blocking}});
+    remark_applied(&q->cx->remarks, g->cursor.loc, "%s gathers its operand in FP8",
+                   gemm_role_names[node_at(g, gemm)->attrs.gemm]);
     return whole;
 }
 
@@ -184,7 +189,8 @@ static void quantize_operand(Quantizer *q, Ref gemm, int side, Recipe recipe, Fo
     if (cast.is_dealt)
         cast.of.tensor = node_at(g, graph_storage(g, cast.of.tensor))->operands[0];
     else if (node_at(g, graph_storage(g, cast.of.tensor))->op == OP_ALL_GATHER)
-        remark_missed(&q->cx->remarks, node.loc, "%s gathers its operand before the cast: FP8 would not be fewer bytes", gemm_role_names[node.attrs.gemm]);
+        remark_missed(&q->cx->remarks, node.loc, "%s gathers its operand before the cast: FP8 would not be fewer bytes",
+                      gemm_role_names[node.attrs.gemm]);
     graph_cursor_at(g, gemm);
     if (node.attrs.gemm != GEMM_FPROP && cast.of.part != PART_GRADIENT) {
         g->cursor.stage = STAGE_FORWARD;
@@ -192,8 +198,8 @@ static void quantize_operand(Quantizer *q, Ref gemm, int side, Recipe recipe, Fo
     }
     Quantized result = cast.block.depth ? cast_by_blocks(q, &cast) : cast_by_scale(q, &cast);
     if (cast.is_dealt)
- result = gather_codes(q, &cast, result, gemm);
-node_at(g, gemm)->operands[side] = result.codes;
+        result = gather_codes(q, &cast, result, gemm);
+    node_at(g, gemm)->operands[side] = result.codes;
     node_at(g, gemm)->operands[MATMUL_A_SCALE + side] = result.decode_scale;
 }
 

@@ -5,8 +5,9 @@
  *                                                 %t = matmul(%h, %down)             and its columns of down
  *                                                 %y = reduce_scatter(%t)
  *
- * Without sequence parallelism those two are a fan_out and an all_reduce. Each such op has its conjugate as its gradient,
- * so the backward pass needs nothing more. Wherever an op cannot take a value as it lies, the value is gathered first. */
+ * Without sequence parallelism those two are a fan_out and an all_reduce. Each such op has its conjugate as its
+ * gradient, so the backward pass needs nothing more. Wherever an op cannot take a value as it lies, the value is
+ * gathered first. */
 #include "ir/build.h"
 #include "ir/shapes.h"
 #include "passes/placement.h"
@@ -33,7 +34,8 @@ static Node old(const Sharder *s, Ref ref) {
 static Ref add_move(const Sharder *s, Op op, Ref x, Attrs attrs) {
     const char *label = s->g->cursor.label;
     s->g->cursor.label = NULL;
-    Ref moved = op == OP_ALL_GATHER ? build_all_gather(s->g, x, attrs.partial) : graph_add(s->g, (Node){op, node_at(s->g, x)->dtype, {x}, .attrs = attrs});
+    Ref moved = op == OP_ALL_GATHER ? build_all_gather(s->g, x, attrs.partial)
+                                    : graph_add(s->g, (Node){op, node_at(s->g, x)->dtype, {x}, .attrs = attrs});
     s->g->cursor.label = label;
     return moved;
 }
@@ -48,10 +50,14 @@ static Ref as_whole(Sharder *s, Ref ref) {
     Placement placement = s->placements.of[ref];
     if (forms->whole || placement == PLACED_WHOLE)
         return forms->whole ? forms->whole : forms->placed;
-    remark_missed(&s->cx->remarks, s->g->cursor.loc, "the %s of line %d is gathered: %s needs all its %s", node_label(node_at(s->g, graph_storage(s->g, ref))),
-                  old(s, ref).loc.line, s->g->cursor.label ? s->g->cursor.label : "a result", placement == PLACED_COLUMNS ? "columns" : "rows");
-    Ref gathered = placement == PLACED_TOKENS ? add_move(s, OP_ALL_GATHER, forms->placed, (Attrs){0})
-        : add_move(s, OP_GATHER_COLUMNS, forms->placed, (Attrs){.ranks = s->cx->tp, .segments = s->placements.segments[ref]});
+    remark_missed(&s->cx->remarks, s->g->cursor.loc, "the %s of line %d is gathered: %s needs all its %s",
+                  node_label(node_at(s->g, graph_storage(s->g, ref))), old(s, ref).loc.line,
+                  s->g->cursor.label ? s->g->cursor.label : "a result",
+                  placement == PLACED_COLUMNS ? "columns" : "rows");
+    Ref gathered = placement == PLACED_TOKENS
+                       ? add_move(s, OP_ALL_GATHER, forms->placed, (Attrs){0})
+                       : add_move(s, OP_GATHER_COLUMNS, forms->placed,
+                                  (Attrs){.ranks = s->cx->tp, .segments = s->placements.segments[ref]});
     return forms->whole = build_reshape(s->g, gathered, old(s, ref).shape);
 }
 
@@ -62,8 +68,11 @@ static Ref as_fanned_out(Sharder *s, Ref ref) {
         return build_reshape(s->g, as_fanned_out(s, node.operands[0]), node.shape);
     Forms *forms = &s->forms[ref];
     if (!forms->fanned_out)
-        forms->fanned_out = build_reshape(s->g, s->placements.of[ref] == PLACED_TOKENS ? add_move(s, OP_ALL_GATHER, forms->placed, (Attrs){.partial = true})
-                                               : add_move(s, OP_FAN_OUT, as_whole(s, ref), (Attrs){0}), node.shape);
+        forms->fanned_out = build_reshape(s->g,
+                                          s->placements.of[ref] == PLACED_TOKENS
+                                              ? add_move(s, OP_ALL_GATHER, forms->placed, (Attrs){.partial = true})
+                                              : add_move(s, OP_FAN_OUT, as_whole(s, ref), (Attrs){0}),
+                                          node.shape);
     return forms->fanned_out;
 }
 
@@ -78,10 +87,11 @@ static Ref as_tokens(Sharder *s, Ref ref) {
 static bool split_param(Sharder *s, Ref ref, int back, int32_t segments) {
     Node *node = node_at(s->g, s->forms[ref].placed);
     Op op = old(s, ref).op;
-        bool is_stored = op == OP_PARAM || op == OP_LAYER_STATE;
-    if (s->forms[ref].uses > 1 || (!is_stored && (op != OP_TRANSPOSE || !split_param(s, old(s, ref).operands[0], 1 - back, segments))))
+    bool is_stored = op == OP_PARAM || op == OP_LAYER_STATE;
+    if (s->forms[ref].uses > 1 ||
+        (!is_stored && (op != OP_TRANSPOSE || !split_param(s, old(s, ref).operands[0], 1 - back, segments))))
         return false;
-        if (is_stored) {
+    if (is_stored) {
         node->attrs.segments = segments;
         node->attrs.split_axis = node->shape.rank - 1 - back;
         Extent *axis = &node->shape.axes[node->attrs.split_axis];
@@ -97,14 +107,17 @@ static Ref as_split(Sharder *s, Ref ref, int back, int32_t segments) {
         return s->forms[ref].placed;
     Ref x = as_whole(s, ref);
     if (node_at(s->g, graph_storage(s->g, x))->op == OP_PARAM)
-        remark_missed(&s->cx->remarks, s->g->cursor.loc, "every rank keeps the whole of this param: it has other readers");
+        remark_missed(&s->cx->remarks, s->g->cursor.loc,
+                      "every rank keeps the whole of this param: it has other readers");
     x = back ? add_move(s, OP_TRANSPOSE, x, (Attrs){0}) : x;
     x = add_move(s, OP_TAKE_COLUMNS, x, (Attrs){.ranks = s->cx->tp, .segments = segments});
     return back ? add_move(s, OP_TRANSPOSE, x, (Attrs){0}) : x;
 }
 
 static int32_t own_segments(Sharder *s, Ref ref) {
-    return s->placements.of[ref] == PLACED_COLUMNS ? s->placements.segments[ref] : place_one_segment(s->g, s->cx, node_at(s->g, ref), s->g->cursor.loc);
+    return s->placements.of[ref] == PLACED_COLUMNS
+               ? s->placements.segments[ref]
+               : place_one_segment(s->g, s->cx, node_at(s->g, ref), s->g->cursor.loc);
 }
 
 static Ref shard_column_linear(Sharder *s, Node node, int32_t segments) {
@@ -126,9 +139,10 @@ static Ref shard_row_linear(Sharder *s, Node node, bool deals) {
     operands[MATMUL_A] = as_split(s, operands[MATMUL_A], 0, segments);
     operands[MATMUL_B] = as_split(s, operands[MATMUL_B], 0, segments);
     operands[MATMUL_BIAS] = 0;
-    remark_applied(&s->cx->remarks, node.loc, "linear is split by its inputs over %d ranks, and summed by %s", s->cx->tp,
-                   deals ? "a reduce-scatter" : "an all-reduce");
-    Ref terms = graph_add(s->g, node), y = deals ? to_share(s, OP_REDUCE_SCATTER, terms) : add_move(s, OP_ALL_REDUCE, terms, (Attrs){0});
+    remark_applied(&s->cx->remarks, node.loc, "linear is split by its inputs over %d ranks, and summed by %s",
+                   s->cx->tp, deals ? "a reduce-scatter" : "an all-reduce");
+    Ref terms = graph_add(s->g, node),
+        y = deals ? to_share(s, OP_REDUCE_SCATTER, terms) : add_move(s, OP_ALL_REDUCE, terms, (Attrs){0});
     s->g->cursor.label = "bias";
     return bias ? build_binary(s->g, OP_ADD, node.dtype, y, deals ? as_fanned_out(s, bias) : as_whole(s, bias)) : y;
 }
@@ -138,13 +152,15 @@ static Ref shard_by_columns(Sharder *s, Node node, int32_t segments) {
     Extent ranks = extent_of(sizes, s->cx->tp);
     for (int i = 0; i < MAX_OPERANDS; i++) {
         Ref from = node.operands[i];
-                bool is_table = (node.op == OP_ROPE && i == 1) || (node_class(&node) >= CLASS_ATTENTION && old(s, from).dtype == DTYPE_I32);
+        bool is_table =
+            (node.op == OP_ROPE && i == 1) || (node_class(&node) >= CLASS_ATTENTION && old(s, from).dtype == DTYPE_I32);
         if (!from || is_table)
             node.operands[i] = as_whole(s, from);
         else if (node_class(&node) != CLASS_POINTWISE && node.op != OP_STORE_ROWS)
             node.operands[i] = as_split(s, from, 0, own_segments(s, from));
         else
-            node.operands[i] = old(s, from).columns == EXTENT_ONE ? as_fanned_out(s, from) : as_split(s, from, 0, segments);
+            node.operands[i] =
+                old(s, from).columns == EXTENT_ONE ? as_fanned_out(s, from) : as_split(s, from, 0, segments);
     }
     node.shape = shape_with_columns(node.shape, extent_div(sizes, node.columns, ranks));
     node.attrs.heads /= s->cx->tp;
@@ -156,8 +172,9 @@ static Ref shard_by_columns(Sharder *s, Node node, int32_t segments) {
 static Ref shard_by_tokens(Sharder *s, Node node) {
     for (int i = 0; i < MAX_OPERANDS && node.operands[i]; i++) {
         Node from = old(s, node.operands[i]);
-        node.operands[i] = from.rows == node.rows ? as_tokens(s, node.operands[i])
-            : build_reshape(s->g, as_fanned_out(s, node.operands[i]), (Shape){1, {from.columns}});
+        node.operands[i] = from.rows == node.rows
+                               ? as_tokens(s, node.operands[i])
+                               : build_reshape(s->g, as_fanned_out(s, node.operands[i]), (Shape){1, {from.columns}});
     }
     return node.op == OP_RESHAPE ? node.operands[0] : graph_add(s->g, node);
 }
@@ -170,7 +187,8 @@ static Ref shard_node(Sharder *s, Ref ref) {
         return node.attrs.parallel == PARALLEL_COLUMN ? shard_column_linear(s, node, s->placements.segments[ref])
                                                       : shard_row_linear(s, node, placement == PLACED_TOKENS);
     if (placement != PLACED_WHOLE)
-        return placement == PLACED_COLUMNS ? shard_by_columns(s, node, s->placements.segments[ref]) : shard_by_tokens(s, node);
+        return placement == PLACED_COLUMNS ? shard_by_columns(s, node, s->placements.segments[ref])
+                                           : shard_by_tokens(s, node);
     for (int i = 0; i < MAX_OPERANDS; i++)
         node.operands[i] = as_whole(s, node.operands[i]);
     return graph_add(s->g, node);

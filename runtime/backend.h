@@ -72,7 +72,9 @@ typedef enum FaultKind {
     FAULT_EXPERT,
     FAULT_POSITION,
     FAULT_CACHE_FULL,
-    FAULT_PAGE, FAULT_ELSEWHERE, } FaultKind;
+    FAULT_PAGE,
+    FAULT_ELSEWHERE,
+} FaultKind;
 
 /* Data that a kernel cannot work on. */
 typedef struct Fault {

@@ -33,8 +33,10 @@ Status instance_bind(Instance *instance, const char *name, const Tensor *tensor,
                                                : "FP8 state belongs to the instance");
     if (tensor && tensor->on_device && instance->device->backend->uses_host_memory)
         return FAIL(diag, ERR_TENSOR, "'%s' is on a GPU, and the plan is for the CPU", name);
-        if (tensor && wanted->role == ROLE_LAYER_STATE && !tensor->on_device && !instance->device->backend->uses_host_memory)
-        return FAIL(diag, ERR_TENSOR, "'%s' is in host memory, but a state must be on the GPU that runs the plan", name);
+    if (tensor && wanted->role == ROLE_LAYER_STATE && !tensor->on_device &&
+        !instance->device->backend->uses_host_memory)
+        return FAIL(diag, ERR_TENSOR, "'%s' is in host memory, but a state must be on the GPU that runs the plan",
+                    name);
     bool fits = !tensor || (tensor->dtype == (DType)wanted->dtype && tensor->rank == wanted->rank);
     for (int axis = 0; tensor && fits && axis < wanted->rank; axis++)
         fits = !poly_is_constant(&plan->extents.items[wanted->shape[axis]]) ||
@@ -203,7 +205,8 @@ Status instance_check_overlap(const Instance *instance, TensorRole read, TensorR
     const Plan *plan = instance->plan;
     for (int r = 0; r < plan->tensors.count; r++)
         for (int w = 0; plan->tensors.items[r].role == (int32_t)read && w < plan->tensors.count; w++) {
-                        if (plan->tensors.items[w].role != (int32_t)written || w == r || !(instance->bindings[r].is_bound || instance->bindings[w].is_bound))
+            if (plan->tensors.items[w].role != (int32_t)written || w == r ||
+                !(instance->bindings[r].is_bound || instance->bindings[w].is_bound))
                 continue;
             intptr_t gap = (intptr_t)instance->addresses[w] - (intptr_t)instance->addresses[r];
             int64_t read_bytes = bytes_now(instance, r), written_bytes = bytes_now(instance, w);

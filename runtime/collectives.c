@@ -2,7 +2,9 @@
 
 static int64_t size_at(const Plan *plan, Extent size, const int64_t *buckets) {
     int64_t value;
-    return (plan_architecture(plan) ? poly_bound : poly_evaluate)(&plan->extents.items[size], buckets, &value) ? max64(value, 0) : 0;
+    return (plan_architecture(plan) ? poly_bound : poly_evaluate)(&plan->extents.items[size], buckets, &value)
+               ? max64(value, 0)
+               : 0;
 }
 
 void derive_dims(const Plan *plan, int rank, int64_t *dims, int64_t *buckets) {
@@ -12,7 +14,9 @@ void derive_dims(const Plan *plan, int rank, int64_t *dims, int64_t *buckets) {
         const PlanDim *rule = &plan->dims.items[dim];
         int64_t tokens, piece = dims[dim - (dim > 0)];
         if (rule->kind != DIM_SHARE) {
-            buckets[dim] = dims[dim] = rule->kind == DIM_RANK ? rank : piece_size(size_at(plan, rule->tokens, buckets), ranks, rule->chunks, rule->unit);
+            buckets[dim] = dims[dim] = rule->kind == DIM_RANK ? rank
+                                                              : piece_size(size_at(plan, rule->tokens, buckets), ranks,
+                                                                           rule->chunks, rule->unit);
             continue;
         }
         tokens = poly_evaluate(&plan->extents.items[rule->tokens], dims, &tokens) ? max64(tokens, 0) : 0;
@@ -37,7 +41,8 @@ int plan_most_transfers(const Plan *plan) {
 }
 
 /* A gather or a scatter moves whole pieces, also where the tokens end within one. A sum moves only its rows. */
-static Transfer transfer_of(const Plan *plan, const Call *call, const PlanKernel *kernel, const int64_t *buckets, int ranks) {
+static Transfer transfer_of(const Plan *plan, const Call *call, const PlanKernel *kernel, const int64_t *buckets,
+                            int ranks) {
     const PlanCollective *c = &kernel->collective;
     const PlanChunk *chunk = &kernel->chunk;
     int64_t rows = size_at(plan, c->rows, buckets), width = size_at(plan, c->width, buckets);
@@ -45,23 +50,27 @@ static Transfer transfer_of(const Plan *plan, const Call *call, const PlanKernel
     Window own = {chunk->index * rows, rows};
     if (c->kind >= COLLECTIVE_SUM)
         own = chunk_window(plan, chunk, buckets, rows);
-    else if (chunk->count && chunk->index * size_at(plan, chunk->round, buckets) >= size_at(plan, chunk->tokens, buckets))
+    else if (chunk->count &&
+             chunk->index * size_at(plan, chunk->round, buckets) >= size_at(plan, chunk->tokens, buckets))
         own.rows = 0;
     if (!own.rows)
         return (Transfer){0};
     int64_t skipped = own.first / c->step * row_bytes;
     return (Transfer){call_address(plan, call, c->from) + skipped * (c->kind == COLLECTIVE_SUM_SCATTER ? ranks : 1),
-                      call_address(plan, call, c->to) + skipped * (c->kind == COLLECTIVE_GATHER ? ranks : 1), own.rows / c->step * width};
+                      call_address(plan, call, c->to) + skipped * (c->kind == COLLECTIVE_GATHER ? ranks : 1),
+                      own.rows / c->step * width};
 }
 
-Status run_collective(Device *device, const Call *call, const PlanKernel *kernel, const int64_t *buckets, Transfer *transfers, void *stream, Diag *diag) {
+Status run_collective(Device *device, const Call *call, const PlanKernel *kernel, const int64_t *buckets,
+                      Transfer *transfers, void *stream, Diag *diag) {
     const Plan *plan = device->plan;
     const PlanCollective *c = &kernel->collective;
     Collective collective = {c->kind, c->team, DTYPE_F32, transfers};
     for (int i = 0; i < c->gradient_count && !call->defer_reduction; i++) {
         int32_t buffer = plan->arguments.items[c->first_gradient + i];
         char *gradient = call_address(plan, call, buffer);
-        transfers[collective.count++] = (Transfer){gradient, gradient, plan->buffers.items[buffer].bytes / (int64_t)sizeof(float)};
+        transfers[collective.count++] =
+            (Transfer){gradient, gradient, plan->buffers.items[buffer].bytes / (int64_t)sizeof(float)};
     }
     if (!c->gradient_count) {
         *transfers = transfer_of(plan, call, kernel, buckets, device->link->sizes[c->team]);
@@ -72,5 +81,7 @@ Status run_collective(Device *device, const Call *call, const PlanKernel *kernel
 }
 
 Status link_require_whole(const Link *link, Diag *diag) {
-    return link && link->broken ? FAIL(diag, ERR_DEVICE, "this instance has lost the other ranks, and can only be destroyed") : OK;
+    return link && link->broken
+               ? FAIL(diag, ERR_DEVICE, "this instance has lost the other ranks, and can only be destroyed")
+               : OK;
 }

@@ -19,7 +19,8 @@ Window chunk_window(const Plan *plan, const PlanChunk *chunk, const int64_t *buc
 int plan_most_transfers(const Plan *plan);
 
 /* Runs the kernel's collective, if it has anything to move. `transfers` is scratch. */
-MUST_USE Status run_collective(Device *device, const Call *call, const PlanKernel *kernel, const int64_t *buckets, Transfer *transfers, void *stream, Diag *diag);
+MUST_USE Status run_collective(Device *device, const Call *call, const PlanKernel *kernel, const int64_t *buckets,
+                               Transfer *transfers, void *stream, Diag *diag);
 
 MUST_USE Status link_require_whole(const Link *link, Diag *diag);
 

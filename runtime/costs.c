@@ -28,7 +28,8 @@ int64_t kernel_sent_bytes(const Plan *plan, const PlanKernel *kernel) {
     for (int i = 0; i < c->gradient_count; i++)
         bytes += plan->buffers.items[plan->arguments.items[c->first_gradient + i]].bytes;
     if (!c->gradient_count)
-        bytes = plan_extent_bound(plan, c->rows) / c->step * plan_extent_bound(plan, c->width) * dtype_size(plan->buffers.items[c->to].dtype);
+        bytes = plan_extent_bound(plan, c->rows) / c->step * plan_extent_bound(plan, c->width) *
+                dtype_size(plan->buffers.items[c->to].dtype);
     return c->kind < COLLECTIVE_SUM ? bytes * (ranks - 1) : 2 * bytes * (ranks - 1) / ranks / chunks_of(kernel);
 }
 
@@ -38,7 +39,8 @@ DType kernel_sent_type(const Plan *plan, const PlanKernel *kernel) {
 
 double kernel_flops(const Plan *plan, const PlanKernel *kernel) {
     if (kernel->kind == KERNEL_GEMM)
-        return 2 * bound(plan, kernel->gemm.m) * bound(plan, kernel->gemm.n) * bound(plan, kernel->gemm.k) / (double)chunks_of(kernel);
+        return 2 * bound(plan, kernel->gemm.m) * bound(plan, kernel->gemm.n) * bound(plan, kernel->gemm.k) /
+               (double)chunks_of(kernel);
     if (kernel->kind != KERNEL_ATTENTION && kernel->kind != KERNEL_ATTENTION_GRAD)
         return 0;
     int products = kernel->kind == KERNEL_ATTENTION ? 2 : 4;
@@ -89,12 +91,15 @@ int64_t kernel_bytes(const Plan *plan, const PlanKernel *kernel, const PlanKerne
         count_buffers(&tally, (int32_t[]){gemm->a, gemm->b, gemm->result, gemm->bias, gemm->a_scale, gemm->b_scale}, 6);
         count_program(&tally, gemm->epilogue);
     } else if (kernel->kind == KERNEL_CACHE_SLOTS) {
-        count_buffers(&tally, (int32_t[]){kernel->slots.positions, kernel->slots.pages, kernel->slots.offsets, kernel->slots.slots}, 4);
+        count_buffers(
+            &tally,
+            (int32_t[]){kernel->slots.positions, kernel->slots.pages, kernel->slots.offsets, kernel->slots.slots}, 4);
     } else if (kernel->kind == KERNEL_SCATTER || kernel->kind == KERNEL_STORE_ROWS) {
         count_buffers(&tally, (int32_t[]){kernel->scatter.ids, kernel->scatter.rows, kernel->scatter.table}, 3);
     } else if (kernel->kind == KERNEL_COLLECTIVE) {
         count_buffers(&tally, (int32_t[]){kernel->collective.from, kernel->collective.to}, 2);
-        count_buffers(&tally, plan->arguments.items + kernel->collective.first_gradient, kernel->collective.gradient_count);
+        count_buffers(&tally, plan->arguments.items + kernel->collective.first_gradient,
+                      kernel->collective.gradient_count);
     } else if (kernel->kind == KERNEL_SORT) {
         count_buffers(&tally,
                       (int32_t[]){kernel->sort.ids, kernel->sort.places, kernel->sort.sources, kernel->sort.counts}, 4);

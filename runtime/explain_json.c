@@ -41,8 +41,11 @@ static json_t *describe_kernel(const Plan *plan, const PlanKernel *kernel, const
     if (kernel->chunk.count)
         object = with_member(object, "chunk", json_pack("[i,i]", kernel->chunk.index, kernel->chunk.count));
     if (kernel->kind == KERNEL_COLLECTIVE)
-        return with_member(object, "collective", json_pack("{s:s, s:s, s:s, s:I}", "kind", collective_names[kernel->collective.kind],
-            "team", team_names[kernel->collective.team], "type", dtype_names[kernel_sent_type(plan, kernel)], "sent_bytes", (json_int_t)kernel_sent_bytes(plan, kernel)));
+        return with_member(object, "collective",
+                           json_pack("{s:s, s:s, s:s, s:I}", "kind", collective_names[kernel->collective.kind], "team",
+                                     team_names[kernel->collective.team], "type",
+                                     dtype_names[kernel_sent_type(plan, kernel)], "sent_bytes",
+                                     (json_int_t)kernel_sent_bytes(plan, kernel)));
     return kernel->kind == KERNEL_GEMM ? with_member(object, "gemms", describe_gemm(plan, &kernel->gemm)) : object;
 }
 

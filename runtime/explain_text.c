@@ -18,8 +18,8 @@ static void print_heading(FILE *out, const Plan *plan) {
     fprintf(out, "%s: %s on %s, recipe %s", plan_option(plan, "file"), plan_trains(plan) ? "training" : "inference",
             plan_option(plan, "target"), plan_option(plan, "recipe"));
     if (plan_team_size(plan, TEAM_ALL) > 1)
- fprintf(out, ", tp %d, dp %d", plan_team_size(plan, TEAM_TENSOR), plan_team_size(plan, TEAM_DATA));
- for (int dim = 0; dim < plan_given_dims(plan); dim++)
+        fprintf(out, ", tp %d, dp %d", plan_team_size(plan, TEAM_TENSOR), plan_team_size(plan, TEAM_DATA));
+    for (int dim = 0; dim < plan_given_dims(plan); dim++)
         fprintf(out, ", %s <= %" PRId64, plan_text(plan, plan->dims.items[dim].name), plan->dims.items[dim].bound);
     fputc('\n', out);
 }
@@ -33,12 +33,14 @@ static void print_gemm(FILE *out, const Plan *plan, const PlanGemm *gemm) {
 }
 
 static void print_kernel(FILE *out, const Plan *plan, const PlanKernel *kernel, int first) {
- fprintf(out, "%4d  line %-4d ", (int)(kernel - plan->kernels.items) - first + 1, kernel->line);
+    fprintf(out, "%4d  line %-4d ", (int)(kernel - plan->kernels.items) - first + 1, kernel->line);
     for (const char *letter = plan_text(plan, kernel->ops); *letter; letter++)
         fprintf(out, *letter == ' ' ? " +%c" : "%c", *letter);
     if (kernel->kind == KERNEL_COLLECTIVE)
         fprintf(out, " of %s over the %s, sending %s", dtype_names[kernel_sent_type(plan, kernel)],
-                kernel->collective.team == TEAM_ALL ? "world" : phrase("%s team", team_names[kernel->collective.team]).text, bytes_text(kernel_sent_bytes(plan, kernel)).text);
+                kernel->collective.team == TEAM_ALL ? "world"
+                                                    : phrase("%s team", team_names[kernel->collective.team]).text,
+                bytes_text(kernel_sent_bytes(plan, kernel)).text);
     if (kernel->chunk.count > 1)
         fprintf(out, "  [chunk %d of %d]", kernel->chunk.index + 1, kernel->chunk.count);
     if (kernel->stream)

@@ -90,7 +90,8 @@ static Status allocate_own(Instance *instance, int index, Diag *diag) {
     Binding *binding = &instance->bindings[index];
     binding->last = plan_tensor_at(instance->plan, tensor, NULL);
     bool is_optional = tensor->role == ROLE_RESULT_GRAD && tensor->fill != FILL_NONE;
-    bool is_written = tensor->role == ROLE_RESULT || tensor->role == ROLE_INPUT_GRAD || tensor->role == ROLE_PARAM_GRAD || tensor->role == ROLE_LAYER_STATE;
+    bool is_written = tensor->role == ROLE_RESULT || tensor->role == ROLE_INPUT_GRAD ||
+                      tensor->role == ROLE_PARAM_GRAD || tensor->role == ROLE_LAYER_STATE;
     if (tensor->role == ROLE_STATE || (instance->device->backend->uses_host_memory && (is_optional || is_written)))
         TRY(instance_allocate(instance, index, &binding->own, diag));
     instance->addresses[index] = binding->own;

@@ -109,7 +109,7 @@ typedef struct PlanAttention {
     int32_t heads, kv_heads, head_size;
     int32_t causal, window;
     Extent rows, length; /* all tokens, and those of one sequence where there are no offsets */
-        Extent offset_count;
+    Extent offset_count;
     int32_t page_size;  /* 0 without a cache */
     Extent table_width; /* the pages of a sequence */
     float cache_scale;
@@ -179,7 +179,7 @@ typedef enum KernelKind {
     KERNEL_ATTENTION_GRAD,
     KERNEL_SCATTER,
     KERNEL_SORT,
-        KERNEL_COLLECTIVE,
+    KERNEL_COLLECTIVE,
     KERNEL_CACHE_SLOTS,
     KERNEL_STORE_ROWS,
 
@@ -200,7 +200,7 @@ typedef struct PlanKernel {
         PlanGemm gemm; /* the largest first, so that {0} clears all */
         PlanAttention attention;
         PlanScatter scatter;
-                PlanSort sort;
+        PlanSort sort;
         PlanSlots slots;
 
         PlanCollective collective;

@@ -100,7 +100,7 @@ static Status resolve_forward(Instance *instance, Tape *tape, Diag *diag) {
     TRY(instance_infer_dims(instance, diag));
     TRY(instance_resolve(instance, tape, ROLE_INPUT, diag));
     TRY(instance_resolve(instance, tape, ROLE_RESULT, diag));
-        TRY(instance_resolve(instance, tape, ROLE_LAYER_STATE, diag));
+    TRY(instance_resolve(instance, tape, ROLE_LAYER_STATE, diag));
     TRY(instance_check_overlap(instance, ROLE_INPUT, ROLE_LAYER_STATE, diag));
     TRY(instance_check_overlap(instance, ROLE_LAYER_STATE, ROLE_RESULT, diag));
     TRY(instance_check_overlap(instance, ROLE_LAYER_STATE, ROLE_LAYER_STATE, diag));
@@ -118,7 +118,7 @@ static Status resolve_backward(Instance *instance, Tape *tape, Diag *diag) {
 }
 
 static Stage last_stage(const Instance *instance) {
-        const int32_t *starts = instance->plan->variants.items[0].stage_start;
+    const int32_t *starts = instance->plan->variants.items[0].stage_start;
     return plan_trains(instance->plan) || starts[STAGE_UPDATE] < starts[STAGE_COUNT] ? STAGE_UPDATE : STAGE_FORWARD;
 }
 
@@ -178,7 +178,8 @@ static Status run(Instance *instance, Tape *tape, Stage first, Stage last, StepF
 Status instance_forward(Instance *instance, Tape *tape, Diag *diag) {
     TRY(choose_tape(instance, &tape, diag));
     TRY(resolve_forward(instance, tape, diag));
-    return run(instance, tape, STAGE_FORWARD, plan_trains(instance->plan) ? STAGE_FORWARD : last_stage(instance), (StepFlags){0}, diag);
+    return run(instance, tape, STAGE_FORWARD, plan_trains(instance->plan) ? STAGE_FORWARD : last_stage(instance),
+               (StepFlags){0}, diag);
 }
 
 Status instance_backward(Instance *instance, Tape *tape, StepFlags flags, Diag *diag) {

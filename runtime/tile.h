@@ -50,8 +50,8 @@ typedef enum TileOp {
     TILE_COLUMNS,       /* the column's index */
     TILE_LOAD,          /* from column `start` of `buffer`, whose rows are `pitch` long */
     TILE_LOAD_REPEATED, /* the same, with each run of `inner` rows `count` times over */
-    TILE_LOAD_SPACED, /* the same, taking `inner` rows out of every `count` */
- TILE_LOAD_SCALES, /* for each element, the scale of its block. Only on a GPU */
+    TILE_LOAD_SPACED,   /* the same, taking `inner` rows out of every `count` */
+    TILE_LOAD_SCALES,   /* for each element, the scale of its block. Only on a GPU */
     TILE_OFFSETS,       /* the running sums of the counts in `buffer`, which must come to `count` */
     TILE_GATHER,        /* row a / `inner` of `buffer`, which has `count` rows */
     TILE_PRODUCT,       /* the GEMM's sums, times a if that is given */

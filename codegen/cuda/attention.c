@@ -12,8 +12,9 @@ static bool fits_tensor_cores(const PlanBuilder *plan, const PlanAttention *atte
     int32_t dy = attention->buffers[SLOT_DY];
     DType keys = cuda_buffer_dtype(plan, attention->buffers[SLOT_K]);
     return dtype != DTYPE_F32 && (keys == dtype || keys == DTYPE_E4M3) &&
-           cuda_buffer_dtype(plan, attention->buffers[SLOT_V]) == keys && (dy == NONE || cuda_buffer_dtype(plan, dy) == dtype) &&
-           attention->head_size % 16 == 0 && attention->head_size <= LARGEST_MMA_HEAD;
+           cuda_buffer_dtype(plan, attention->buffers[SLOT_V]) == keys &&
+           (dy == NONE || cuda_buffer_dtype(plan, dy) == dtype) && attention->head_size % 16 == 0 &&
+           attention->head_size <= LARGEST_MMA_HEAD;
 }
 
 /* Bounds the number of sequences: the offsets' count, or the rows over the length of one. */
@@ -36,8 +37,8 @@ static KernelDraft draft_attention(PlanBuilder *plan, const PlanAttention *atten
     KernelDraft draft = {arena_format(plan->arena, "%s_%s", function, uses_mma ? "mma" : "plain"), ATTENTION_THREADS};
     Source source = {plan->arena};
     source_line(&source, "constexpr int HEADS = %d, KV_HEADS = %d, HEAD_SIZE = %d, WINDOW = %d, BLOCK = %d, LINE = %d;",
-                attention->heads, attention->kv_heads, attention->head_size, attention->window, block_of(plan, attention),
-                packed ? line : 0);
+                attention->heads, attention->kv_heads, attention->head_size, attention->window,
+                block_of(plan, attention), packed ? line : 0);
     source_line(&source, "constexpr bool CAUSAL = %d, PACKED = %d;", attention->causal, packed);
     source_line(&source, "constexpr float SCALE = %.8ef, SOFTCAP = %.8ef;", attention->scale, attention->softcap);
     for (int slot = 0; slot < SLOT_COUNT; slot++) {
@@ -73,10 +74,12 @@ PlanLaunch cuda_emit_attention(const Buffers *buffers, const PlanKernel *kernel,
 static KernelDraft draft_paged(PlanBuilder *plan, const PlanAttention *attention, const char *function, int splits) {
     KernelDraft draft = draft_attention(plan, attention, function, 0);
     Source source = {plan->arena};
-    source_line(&source, "constexpr int PAGE_SIZE = %d, SPLITS = %d, SHORTEST_SPLIT = %d;", attention->page_size, splits, SHORTEST_SPLIT);
+    source_line(&source, "constexpr int PAGE_SIZE = %d, SPLITS = %d, SHORTEST_SPLIT = %d;", attention->page_size,
+                splits, SHORTEST_SPLIT);
     source_line(&source, "constexpr float CACHE_SCALE = %.8ef;", attention->cache_scale);
     source_define_size(&source, plan, "TABLE_WIDTH", attention->table_width);
-    draft.declarations = arena_format(plan->arena, "%s\n%s\n%s", draft.declarations, source.text.items, embedded_attention_paged_cuh);
+    draft.declarations =
+        arena_format(plan->arena, "%s\n%s\n%s", draft.declarations, source.text.items, embedded_attention_paged_cuh);
     draft.statements = arena_format(plan->arena, "    %s(Frame{args});\n", function);
     return draft;
 }
@@ -89,13 +92,16 @@ PlanLaunch cuda_emit_paged_attention(Buffers *buffers, const Node *node, PlanKer
     int splits = (int)max64(min64(ceil_div(keys, SHORTEST_SPLIT), MOST_SPLITS), 1);
     int block = block_of(plan, attention), sharing = attention->heads / attention->kv_heads;
     if (splits > 1)
-        attention->buffers[SLOT_PARTIALS] = buffers_add_temporary(buffers, node, DTYPE_F32,
+        attention->buffers[SLOT_PARTIALS] = buffers_add_temporary(
+            buffers, node, DTYPE_F32,
             cuda_size_bound(plan, attention->offset_count) * splits * attention->heads * (attention->head_size + 2));
 
     KernelDraft draft = draft_paged(plan, attention, "attend_paged", splits);
     Extent pairs = builder_extent(plan, extent_mul(plan->sizes, node->rows, extent_of(plan->sizes, sharing)));
     PUSH(plan->arena, draft.grids, (PlanGrid){pairs, attention->offset_count, block, attention->kv_heads});
-    PUSH(plan->arena, draft.grids, (PlanGrid){EXTENT_ZERO, attention->offset_count, 1, splits * (int)ceil_div(sharing, block) * attention->kv_heads});
+    PUSH(plan->arena, draft.grids,
+         (PlanGrid){EXTENT_ZERO, attention->offset_count, 1,
+                    splits * (int)ceil_div(sharing, block) * attention->kv_heads});
     PlanLaunch launch = cuda_finish_kernel(buffers, &draft);
     if (splits > 1) {
         draft = draft_paged(plan, attention, "merge_splits", splits);

@@ -25,7 +25,6 @@ PlanLaunch cuda_emit_cache_slots(const Buffers *buffers, const PlanKernel *kerne
 PlanLaunch cuda_emit_store_rows(const Buffers *buffers, const PlanKernel *kernel);
 PlanLaunch cuda_emit_scatter(const Buffers *buffers, const PlanKernel *kernel);
 
-
 PlanLaunch cuda_emit_sort(const Buffers *buffers, const PlanKernel *kernel);
 PlanLaunch cuda_emit_gemm(Body *body, const Indices *nodes, Ref core, const PlanKernel *kernel);
 

@@ -52,7 +52,12 @@ PlanLaunch cuda_emit_cache_slots(const Buffers *buffers, const PlanKernel *kerne
     source_append(&source, embedded_cache_slots_cuh);
     int32_t arguments[] = {slots->positions, slots->pages, slots->offsets, slots->slots};
     PlanGrid grid = {EXTENT_ONE, EXTENT_ZERO, 1, 1};
-    return cuda_finish_kernel(buffers, &(KernelDraft){"cache_slots", CACHE_THREADS, source.text.items, "    cache_slots(Frame{args});\n", {arguments, COUNT_OF(arguments)}, {&grid, 1}});
+    return cuda_finish_kernel(buffers, &(KernelDraft){"cache_slots",
+                                                      CACHE_THREADS,
+                                                      source.text.items,
+                                                      "    cache_slots(Frame{args});\n",
+                                                      {arguments, COUNT_OF(arguments)},
+                                                      {&grid, 1}});
 }
 
 PlanLaunch cuda_emit_store_rows(const Buffers *buffers, const PlanKernel *kernel) {
@@ -66,5 +71,10 @@ PlanLaunch cuda_emit_store_rows(const Buffers *buffers, const PlanKernel *kernel
     source_append(&source, embedded_store_rows_cuh);
     int32_t arguments[] = {scatter->ids, scatter->rows, scatter->table};
     PlanGrid grid = {scatter->count, EXTENT_ZERO, CACHE_WARPS, 1};
-    return cuda_finish_kernel(buffers, &(KernelDraft){"store_rows", CACHE_THREADS, source.text.items, "    store_rows(Frame{args});\n", {arguments, COUNT_OF(arguments)}, {&grid, 1}});
+    return cuda_finish_kernel(buffers, &(KernelDraft){"store_rows",
+                                                      CACHE_THREADS,
+                                                      source.text.items,
+                                                      "    store_rows(Frame{args});\n",
+                                                      {arguments, COUNT_OF(arguments)},
+                                                      {&grid, 1}});
 }

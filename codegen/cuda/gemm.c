@@ -63,9 +63,9 @@ static void write_scales(Writer *w, const char *name, const Node *scales, int32_
     Blocking blocking = scales->attrs.blocking;
     write_getter(w, name,
                  !node_has_blocks(scales) ? "NoScales{}"
-                 : buffer == NONE
-                     ? phrase("ScaleTable<F32, %d, SCALES_BY_LINE>{}", blocking.block.depth).text
-                     : scale_table_text(w, buffer, blocking, scales->rows, scales->columns, scales->attrs.multiple, scales->attrs.inner));
+                 : buffer == NONE         ? phrase("ScaleTable<F32, %d, SCALES_BY_LINE>{}", blocking.block.depth).text
+                                          : scale_table_text(w, buffer, blocking, scales->rows, scales->columns,
+                                                             scales->attrs.multiple, scales->attrs.inner));
 }
 
 static void write_operands(Writer *w, const Node *matmul, const PlanGemm *gemm) {

@@ -61,7 +61,8 @@ static void plan_casts(const Writer *w, Sweeps *sweeps) {
 }
 
 static const char *table_of(Writer *w, const Primitive *sink) {
-    return scale_table_text(w, sink->cast.scales, sink->cast.blocking, w->body->rows, sink->pitch, sink->padded, sink->inner);
+    return scale_table_text(w, sink->cast.scales, sink->cast.blocking, w->body->rows, sink->pitch, sink->padded,
+                            sink->inner);
 }
 
 /* These two describe a transposed copy. */
@@ -108,7 +109,8 @@ static void write_sink(Writer *w, Val val, const char *x) {
     } else if (p->op == TILE_STORE_SCALES) {
         int depth = p->cast.blocking.block.depth;
         if (p->cast.blocking.down)
-            source_line(w->source, "if (row %% %d == 0) %s.set(at.column, row / %d, %s.at[0]);", depth, table_of(w, p), depth, x);
+            source_line(w->source, "if (row %% %d == 0) %s.set(at.column, row / %d, %s.at[0]);", depth, table_of(w, p),
+                        depth, x);
         else
             source_line(w->source, "%s.set(row, at.column, %s.at[0]);", table_of(w, p), x);
     } else {
@@ -287,7 +289,8 @@ Part cuda_emit_part(const Body *body, const Closings *closing, Closings *opened,
     w.source = &members;
     Sweeps sweeps = plan_sweeps(&w);
     plan_casts(&w, &sweeps);
-    Part part = {.grid = {builder_extent(plan, body->chunk ? body->chunk : body->rows), builder_extent(plan, extent_of(plan->sizes, body->groups.count)), choose_band_rows(body)}};
+    Part part = {.grid = {builder_extent(plan, body->chunk ? body->chunk : body->rows),
+                          builder_extent(plan, extent_of(plan->sizes, body->groups.count)), choose_band_rows(body)}};
     measure(&w, &sweeps, &part, opened);
 
     write_band(&w, &sweeps);
@@ -300,7 +303,7 @@ Part cuda_emit_part(const Body *body, const Closings *closing, Closings *opened,
     source_line(&members, "static DEVICE Groups groups(Frame f) { return %s; }",
                 groups_text(&w, body->groups, body->rows).text);
     source_line(&members, "static DEVICE Index launch_rows(Frame f) { return %s; }", size_text(&w, body->chunk).text);
-source_line(&members, "static constexpr int BAND_ROWS = %d, CHUNKS = %d, NUMBERS = %d;", part.grid.band_rows,
+    source_line(&members, "static constexpr int BAND_ROWS = %d, CHUNKS = %d, NUMBERS = %d;", part.grid.band_rows,
                 part.grid.band_blocks, w.numbers.count);
     part.members = members.text.items;
     part.arguments = w.arguments;

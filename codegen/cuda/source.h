@@ -7,7 +7,8 @@
 /* The files of kernels/, embedded by the build. */
 extern const char embedded_ptx_cuh[], embedded_common_cuh[], embedded_primitives_cuh[], embedded_rows_cuh[],
     embedded_attention_cuh[], embedded_attention_plain_cuh[], embedded_attention_mma_cuh[], embedded_scatter_cuh[],
-    embedded_sort_cuh[], embedded_blocks_cuh[], embedded_gemm_cuh[], embedded_few_rows_cuh[], embedded_grouped_cuh[], embedded_attention_paged_cuh[], embedded_cache_slots_cuh[], embedded_store_rows_cuh[];
+    embedded_sort_cuh[], embedded_blocks_cuh[], embedded_gemm_cuh[], embedded_few_rows_cuh[], embedded_grouped_cuh[],
+    embedded_attention_paged_cuh[], embedded_cache_slots_cuh[], embedded_store_rows_cuh[];
 
 typedef struct Source {
     Arena *arena;
@@ -52,7 +53,6 @@ typedef struct GemmInput {
 
 /* part.c. Loads of a buffer that `closing` lists fold its partial results instead. `input` may be NULL. */
 Part cuda_emit_part(const Body *body, const Closings *closing, Closings *opened, const GemmInput *input);
-
 
 /* These take the plan's own sizes and buffers. NONE counts as f32. */
 void source_define_size(Source *source, const PlanBuilder *plan, const char *name, Extent size);

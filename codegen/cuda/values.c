@@ -306,7 +306,7 @@ const char *write_scaled(Writer *w, Unrounded x, const char *column, int count) 
 void write_store(Writer *w, const Primitive *sink, const char *column, const char *x) {
     Phrase call = sink->op == TILE_STORE_GRADIENT ? phrase("store_gradient(f, ")
                                                   : phrase("store<%s>(", buffer_type(w, sink->buffer).text);
-        const PlanBuilder *plan = w->body->buffers->plan;
+    const PlanBuilder *plan = w->body->buffers->plan;
     const PlanBuffer *buffer = &plan->buffers.items[sink->buffer];
     if (buffer->space == SPACE_TENSOR && plan->tensors.items[buffer->offset].role == ROLE_LAYER_STATE)
         source_line(w->source, "if (f.args.control->fault == NO_FAULT && f.args.control->any_fault == NO_FAULT)");

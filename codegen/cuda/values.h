@@ -38,7 +38,8 @@ Phrase pitch_text(const Writer *w, Extent size, int multiple); /* padded, unless
 Phrase groups_text(Writer *w, Grouping groups, Extent rows);
 
 /* The ScaleTable for a matrix of this shape. */
-const char *scale_table_text(Writer *w, int32_t buffer, Blocking blocking, Extent rows, Extent columns, int multiple, Extent period);
+const char *scale_table_text(Writer *w, int32_t buffer, Blocking blocking, Extent rows, Extent columns, int multiple,
+                             Extent period);
 
 const char *fold_name(TileOp op);
 

@@ -6,8 +6,8 @@ typedef struct AttentionTasks {
     const Job *job;
     const int32_t *offsets; /* NULL if all sequences are `length` long */
     int64_t sequences, length;
-    int64_t places; /* for blocks: enough for every sequence, and a few that stay empty */
-        int64_t heads, fold; /* see AttentionBlock */
+    int64_t places;      /* for blocks: enough for every sequence, and a few that stay empty */
+    int64_t heads, fold; /* see AttentionBlock */
 
     bool last_block_first; /* under a causal mask the longest tasks then start first */
     void (*run)(const AttentionBlock *);
@@ -43,7 +43,8 @@ static void read_from_cache(AttentionBlock *block, const Job *job, int64_t seque
     const Frame *frame = job->frame;
     block->v = block->k = rows_from(job, SLOT_K, 0, 2 * block->k.pitch);
     block->v.data += block->v.pitch / 2 * dtype_size(block->v.dtype);
-    block->pages = (const int32_t *)frame_address(frame, plan->buffers[SLOT_PAGES]) + sequence * frame->extents[plan->table_width];
+    block->pages =
+        (const int32_t *)frame_address(frame, plan->buffers[SLOT_PAGES]) + sequence * frame->extents[plan->table_width];
     block->page_size = plan->page_size;
     block->position = ((const int32_t *)frame_address(frame, plan->buffers[SLOT_POSITIONS]))[start];
     block->length += block->position;
@@ -59,7 +60,7 @@ static void attention_task(const void *context, int64_t index, float *scratch) {
     int64_t sequence = sequence_at(tasks, place), start = sequence_start(tasks, sequence);
     int64_t length = sequence_start(tasks, sequence + 1) - start;
     int64_t first = (place - first_place(tasks, sequence)) * ATTENTION_BLOCK;
-        if (first >= length * tasks->fold)
+    if (first >= length * tasks->fold)
         return;
     int64_t width = (int64_t)plan->heads * plan->head_size, kv_width = (int64_t)plan->kv_heads * plan->head_size;
     AttentionBlock block = {
@@ -76,7 +77,7 @@ static void attention_task(const void *context, int64_t index, float *scratch) {
         .length = length,
         .first = first,
         .count = min64(ATTENTION_BLOCK, length * tasks->fold - first),
- .fold = tasks->fold,
+        .fold = tasks->fold,
         .head = index % tasks->heads,
         .heads = plan->heads,
         .heads_per_key = plan->heads / plan->kv_heads,
@@ -85,7 +86,7 @@ static void attention_task(const void *context, int64_t index, float *scratch) {
         .causal = plan->causal,
         .scale = plan->scale,
         .softcap = plan->softcap,
-                .gain = plan->cache_scale,
+        .gain = plan->cache_scale,
         .scratch = scratch,
     };
     if (plan->page_size)
@@ -114,7 +115,7 @@ void launch_attention(const Job *job) {
     const PlanAttention *plan = &job->kernel->attention;
     const int64_t *extents = job->frame->extents, rows = extents[plan->rows];
     AttentionTasks tasks = {job, .length = extents[plan->length]};
-        tasks.fold = plan->page_size ? plan->heads / plan->kv_heads : 1;
+    tasks.fold = plan->page_size ? plan->heads / plan->kv_heads : 1;
     tasks.sequences = rows / max64(tasks.length, 1);
     if (plan->buffers[SLOT_OFFSETS] != NONE) {
         tasks.offsets = (const int32_t *)frame_address(job->frame, plan->buffers[SLOT_OFFSETS]);
@@ -125,8 +126,8 @@ void launch_attention(const Job *job) {
     tasks.places = rows ? first_place(&tasks, tasks.sequences) : 0;
 
     const SimdKernels *simd = job->cpu->simd;
-    run_pass(&tasks, job->kernel->kind == KERNEL_ATTENTION ? simd->attend : simd->attend_grad_queries, plan->heads / tasks.fold,
-             true);
+    run_pass(&tasks, job->kernel->kind == KERNEL_ATTENTION ? simd->attend : simd->attend_grad_queries,
+             plan->heads / tasks.fold, true);
     if (plan->buffers[SLOT_DK] != NONE || plan->buffers[SLOT_DV] != NONE)
         run_pass(&tasks, simd->attend_grad_keys, plan->kv_heads, false);
 }

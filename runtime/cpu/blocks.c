@@ -11,7 +11,7 @@ typedef struct Caster {
     DType dtype, scale_type;
     char *scales;
     int64_t lines, steps;
- float *amaxes, *encode, *decode; /* CAST_COLUMNS each */
+    float *amaxes, *encode, *decode; /* CAST_COLUMNS each */
 } Caster;
 
 /* Every line has its own copy of its block's scale. */
@@ -76,7 +76,9 @@ void cast_blocks(const Job *job, const TileProgram *program, const TileInstr *in
                 frame_dtype(frame, instr->buffer),
                 frame_dtype(frame, cast->scales),
                 frame_address(frame, cast->scales),
-                cast->blocking.down ? width : all_rows, ceil_div(width, blocking_columns(cast->blocking)), vectors,
+                cast->blocking.down ? width : all_rows,
+                ceil_div(width, blocking_columns(cast->blocking)),
+                vectors,
                 vectors + CAST_COLUMNS,
                 vectors + CAST_COLUMNS + CAST_COLUMNS};
     int64_t long_pitch = instr->by_group ? padded_start(program->groups.count, all_rows) : all_rows;

@@ -32,8 +32,8 @@ void launch_cache_slots(const Job *job) {
     for (int64_t sequence = 0; sequence + 1 < extents[plan->offset_count]; sequence++) {
         if (offsets[sequence] == offsets[sequence + 1])
             continue;
-        Fault fault =
-            place_sequence(job, pages + sequence * extents[plan->table_width], offsets[sequence], offsets[sequence + 1]);
+        Fault fault = place_sequence(job, pages + sequence * extents[plan->table_width], offsets[sequence],
+                                     offsets[sequence + 1]);
         if (fault.kind != FAULT_NONE) {
             frame_raise(job->frame, fault);
             return;

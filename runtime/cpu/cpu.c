@@ -65,7 +65,7 @@ static void launch(const Job *job) {
     case KERNEL_ATTENTION_GRAD: launch_attention(job); break;
     case KERNEL_SCATTER: launch_scatter(job); break;
     case KERNEL_SORT: launch_sort(job); break;
-        case KERNEL_CACHE_SLOTS: launch_cache_slots(job); break;
+    case KERNEL_CACHE_SLOTS: launch_cache_slots(job); break;
     case KERNEL_STORE_ROWS: launch_store_rows(job); break;
     case KERNEL_COLLECTIVE: break; /* the courier's */
     }
@@ -99,7 +99,9 @@ static Status run_kernels(const Cpu *cpu, Frame *frame, int first, int end, Diag
 
 static Status agree_on_faults(Device *device, Frame *frame, Diag *diag) {
     int32_t any = frame_has_fault(frame);
-    TRY(backend_exchange(device, &(Collective){COLLECTIVE_MAX, TEAM_ALL, DTYPE_I32, &(Transfer){(char *)&any, (char *)&any, 1}, 1}, diag));
+    TRY(backend_exchange(
+        device, &(Collective){COLLECTIVE_MAX, TEAM_ALL, DTYPE_I32, &(Transfer){(char *)&any, (char *)&any, 1}, 1},
+        diag));
     if (any)
         frame_raise(frame, (Fault){FAULT_ELSEWHERE});
     return OK;
@@ -192,7 +194,7 @@ static Status join_ranks(Cpu *cpu, Communicator *communicator, Diag *diag) {
 
 Status cpu_open(const Plan *plan, const DeviceOptions *options, Device **device, Diag *diag) {
     static const Backend backend = {
-        true,         backend_close, backend_allocate, backend_release,         backend_write,
+        true,         backend_close, backend_allocate, backend_release,          backend_write,
         backend_read, backend_run,   backend_wait,     backend_histories_filled, backend_exchange};
     const SimdKernels *simd;
     TRY(choose_kernels(options->cpu_kernels, &simd, diag));

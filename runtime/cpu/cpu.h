@@ -16,9 +16,9 @@ typedef struct Cpu {
     int64_t scratch_floats;
     bool met_nonfinite; /* since the last wait */
 
- /* With several ranks. */
- Courier *courier;
- int64_t dims[MAX_DIMS], *extents;
+    /* With several ranks. */
+    Courier *courier;
+    int64_t dims[MAX_DIMS], *extents;
 } Cpu;
 
 int cpu_default_threads(void);

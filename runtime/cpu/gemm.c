@@ -87,7 +87,7 @@ static GemmOperand group_operand(const GemmTasks *tasks, int64_t group, bool sec
     operand.data = frame_address(frame, second ? gemm->b : gemm->a) + first * dtype_size(operand.dtype);
 
     Blocking blocking = second ? gemm->b_blocking : gemm->a_blocking;
- operand.block_depth = blocking.block.depth;
+    operand.block_depth = blocking.block.depth;
     if (operand.block_depth) {
         int32_t scales = second ? gemm->b_scale : gemm->a_scale;
         operand.scale_type = frame_dtype(frame, scales);

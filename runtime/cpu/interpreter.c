@@ -96,8 +96,8 @@ static void run_load(const Tile *t, const TileInstr *instr, const View *out) {
         int64_t row = instr->by_group ? t->patch->group : out->first_row + r, inner = extent(t, instr->inner);
         if (instr->op == TILE_LOAD_REPEATED)
             row = row / (inner * extent(t, instr->count)) * inner + row % inner;
- else if (instr->op == TILE_LOAD_SPACED)
- row = row / inner * extent(t, instr->count) + row % inner;
+        else if (instr->op == TILE_LOAD_SPACED)
+            row = row / inner * extent(t, instr->count) + row % inner;
         t->simd->decode(row_of(out, r), element_address(t, instr->buffer, row * pitch + start), dtype,
                         together * out->columns);
     }
@@ -298,7 +298,7 @@ static void run_instr(const Tile *t, const TileInstr *instr) {
     switch (instr->op) {
     case TILE_LOAD:
     case TILE_LOAD_REPEATED:
- case TILE_LOAD_SPACED: run_load(t, instr, &out); break;
+    case TILE_LOAD_SPACED: run_load(t, instr, &out); break;
     case TILE_PRODUCT: take_product(t, &out, in); break;
     case TILE_ROPE_TABLE: run_rope_table(instr, &out, in); break;
     case TILE_STORE:

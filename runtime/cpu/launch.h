@@ -28,7 +28,7 @@ typedef struct Patch {
 typedef struct Groups {
     const int32_t *offsets; /* NULL if they are even */
     int64_t count, rows;
- int64_t skipped; /* of a chunk, which has no groups: the rows before its own */
+    int64_t skipped; /* of a chunk, which has no groups: the rows before its own */
 } Groups;
 
 static inline Groups groups_of(const Frame *frame, Grouping grouping, int64_t rows) {

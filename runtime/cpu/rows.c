@@ -70,8 +70,8 @@ static void close_columns(const void *context, int64_t index, float *scratch) {
 }
 
 void program_close(const Job *job, const TileProgram *program) {
- if (job->kernel->chunk.index + 1 < job->kernel->chunk.count)
- return;
+    if (job->kernel->chunk.index + 1 < job->kernel->chunk.count)
+        return;
     FOR_INSTRS(job, program)
         if (reduces_columns(instr->op)) {
             Closing closing = {job, instr, program_groups(job, program), job->frame->extents[instr->pitch]};

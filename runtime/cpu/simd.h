@@ -65,10 +65,10 @@ typedef struct AttentionBlock {
     int64_t heads, heads_per_key, head_size;
     int64_t window; /* at least 1 */
     bool causal;
-        float scale, softcap, gain; /* the last multiplies y */
+    float scale, softcap, gain; /* the last multiplies y */
 
-    /* With a paged cache, `first` and `count` are of pairs of a token and one of the `fold` heads that share the keys of
-     * `head`, and `length` is of all keys. Without one, `fold` is 1 and the rest are zeros. */
+    /* With a paged cache, `first` and `count` are of pairs of a token and one of the `fold` heads that share the keys
+     * of `head`, and `length` is of all keys. Without one, `fold` is 1 and the rest are zeros. */
     int64_t fold, position; /* of the first token of q */
     const int32_t *pages;
     int64_t page_size;

@@ -12,9 +12,9 @@ typedef struct Control {
     int32_t fault, fault_line;
     int64_t fault_value, fault_limit;
     uint32_t met_nonfinite;
-    int32_t any_fault; /* on any rank */
- uint32_t has_empty_history; /* set by the update stage */
- uint32_t unused;
+    int32_t any_fault;          /* on any rank */
+    uint32_t has_empty_history; /* set by the update stage */
+    uint32_t unused;
 } Control;
 
 /* A kernel takes as many of the buffers as it has. */

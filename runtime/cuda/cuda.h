@@ -43,8 +43,8 @@ typedef struct Cuda {
     Module *modules;
     Function *functions;
     KernelArguments *arguments;
- Transfer *transfers;
- bool has_lost_ranks; /* and has closed its link */
+    Transfer *transfers;
+    bool has_lost_ranks; /* and has closed its link */
 
     BlasLibrary blas;
     Blas blas_handle;

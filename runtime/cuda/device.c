@@ -59,7 +59,8 @@ Status cuda_synchronize(Cuda *cuda, Diag *diag) {
         TRY(link->engine->check(link, diag));
         link->broken = seconds_now() > deadline;
         if (link->broken)
-            return FAIL(diag, ERR_DEVICE, "the GPU has not finished within %g s: another rank has died or stalled", link->timeout);
+            return FAIL(diag, ERR_DEVICE, "the GPU has not finished within %g s: another rank has died or stalled",
+                        link->timeout);
         if (polls > SPINS)
             nanosleep(&(struct timespec){0, PAUSE_NS}, NULL);
     }
@@ -67,7 +68,8 @@ Status cuda_synchronize(Cuda *cuda, Diag *diag) {
     return OK;
 }
 
-/* Graphs go first: NCCL waits for those that refer to it. Closing a broken link then ends the kernels that are stuck. */
+/* Graphs go first: NCCL waits for those that refer to it. Closing a broken link then ends the kernels that are stuck.
+ */
 static void leave_ranks(Cuda *cuda) {
     for (CachedGraph *graph = cuda->graphs; graph < cuda->graphs + CACHED_GRAPHS; graph++) {
         if (graph->executable)
@@ -95,7 +97,7 @@ static void backend_release(Device *device, char *block) {
     if (!block || cuda->driver.cuCtxPushCurrent_v2(cuda->context))
         return;
     drain(cuda);
- cuda->driver.cuMemFree_v2((Address)block);
+    cuda->driver.cuMemFree_v2((Address)block);
     cuda->driver.cuCtxPopCurrent_v2(&(Context){0});
 }
 
@@ -149,7 +151,8 @@ static Status take_status(Cuda *cuda, bool *met_nonfinite, Diag *diag) {
         TRY(clear_status(cuda, diag));
     *met_nonfinite |= control.met_nonfinite != 0;
     FaultKind kind = control.fault || !control.any_fault ? (FaultKind)control.fault : FAULT_ELSEWHERE;
- return fault_status(cuda->device.plan, &(Fault){kind, control.fault_line, control.fault_value, control.fault_limit}, diag);
+    return fault_status(cuda->device.plan, &(Fault){kind, control.fault_line, control.fault_value, control.fault_limit},
+                        diag);
 }
 
 static Status backend_wait(Device *device, bool *met_nonfinite, Diag *diag) {
@@ -191,9 +194,9 @@ static void destroy_objects(Cuda *cuda) {
     const Driver *driver = &cuda->driver;
     const Plan *plan = cuda->device.plan;
     drain(cuda);
- leave_ranks(cuda);
+    leave_ranks(cuda);
 #define DESTROY(function, object) ((object) ? driver->function(object) : 0)
-    
+
     for (int i = 0; i < plan->kernels.count; i++)
         DESTROY(cuEventDestroy_v2, cuda->done[i]);
     for (int s = 0; s < MAX_STREAMS; s++) {
@@ -221,7 +224,7 @@ static void backend_close(Device *device) {
     free(cuda->graphs[0].tensors);
     free(cuda->algorithms);
     free(cuda->arguments);
- free(cuda->transfers);
+    free(cuda->transfers);
     free(cuda->functions);
     free(cuda->modules);
     free(cuda->done);
@@ -329,7 +332,8 @@ static Status open_gpu(Cuda *cuda, const DeviceOptions *options, Diag *diag) {
     cuda->functions = calloc(modules, sizeof(Function));
     cuda->arguments = calloc(1, sizeof(KernelArguments));
     cuda->transfers = calloc((size_t)plan_most_transfers(plan), sizeof(Transfer));
- if (!addresses || !cuda->transfers || !cuda->done || !cuda->algorithms || !cuda->modules || !cuda->functions || !cuda->arguments)
+    if (!addresses || !cuda->transfers || !cuda->done || !cuda->algorithms || !cuda->modules || !cuda->functions ||
+        !cuda->arguments)
         return FAIL_MEMORY(diag);
     for (ptrdiff_t i = 0; i < CACHED_GRAPHS; i++)
         cuda->graphs[i].tensors = addresses + i * plan->tensors.count;
@@ -344,9 +348,9 @@ static Status open_gpu(Cuda *cuda, const DeviceOptions *options, Diag *diag) {
 }
 
 Status cuda_open(const Plan *plan, const DeviceOptions *options, Device **device, Diag *diag) {
-    static const Backend backend = {false,           backend_close, backend_allocate,
-                                    backend_release, backend_write, backend_read,
-                                    backend_run,     backend_wait,  backend_histories_filled, backend_exchange};
+    static const Backend backend = {
+        false,        backend_close, backend_allocate, backend_release,          backend_write,
+        backend_read, backend_run,   backend_wait,     backend_histories_filled, backend_exchange};
     Cuda *cuda = calloc(1, sizeof *cuda);
     if (!cuda)
         return FAIL_MEMORY(diag);

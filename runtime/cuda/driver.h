@@ -41,7 +41,7 @@ typedef struct CUgraphExec_st *Executable;
     X(cuStreamCreate, (Stream *, unsigned))                                                                       \
     X(cuStreamDestroy_v2, (Stream))                                                                               \
     X(cuStreamSynchronize, (Stream))                                                                              \
-    X(cuStreamQuery, (Stream)) \
+    X(cuStreamQuery, (Stream))                                                                                    \
     X(cuStreamWaitEvent, (Stream, Event, unsigned))                                                               \
     X(cuStreamIsCapturing, (Stream, int *))                                                                       \
     X(cuStreamBeginCapture_v2, (Stream, int))                                                                     \
@@ -88,7 +88,7 @@ typedef struct BlasChoice {
 /* X(ours, value, the toolkit's name) */
 #define CUDA_CONSTANTS(X)                                                 \
     X(NO_DEVICE_MEMORY, 2, CUDA_ERROR_OUT_OF_MEMORY)                      \
-    X(NOT_READY, 600, CUDA_ERROR_NOT_READY) \
+    X(NOT_READY, 600, CUDA_ERROR_NOT_READY)                               \
     X(ATTRIBUTE_MAJOR, 75, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)  \
     X(ATTRIBUTE_MINOR, 76, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)  \
     X(STREAM_NON_BLOCKING, 1, CU_STREAM_NON_BLOCKING)                     \

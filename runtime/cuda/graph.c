@@ -39,7 +39,8 @@ static Status capture(Cuda *cuda, const Issue *issue, Executable *executable, Di
 static Status find_graph(Cuda *cuda, const Issue *issue, Executable *executable, Diag *diag) {
     const Call *call = issue->call;
     size_t address_bytes = (size_t)cuda->device.plan->tensors.count * sizeof *call->tensors;
-    GraphKey key = {{0}, call->spaces[SPACE_SAVED], call->variant, call->first, call->last, call->accumulate, call->defer_reduction};
+    GraphKey key = {{0},        call->spaces[SPACE_SAVED], call->variant,        call->first,
+                    call->last, call->accumulate,          call->defer_reduction};
     memcpy(key.buckets, issue->buckets, sizeof key.buckets);
     CachedGraph *entry = NULL, *oldest = cuda->graphs;
     for (CachedGraph *each = cuda->graphs; each < cuda->graphs + CACHED_GRAPHS && !entry; each++) {
@@ -77,8 +78,8 @@ static Status send_dims(Cuda *cuda, const int64_t *dims, Diag *diag) {
 /* Until every history is known to have an entry, the update stage is asked. A later step looks at the answer, if it has
  * come by then. */
 static Status launch_and_probe(Cuda *cuda, const Call *call, Executable executable, Diag *diag) {
-    bool probes = call->last == STAGE_UPDATE && plan_trains(cuda->device.plan) && cuda->device.plan->variants.items[call->variant].guard.cold &&
-                  !cuda->device.probing;
+    bool probes = call->last == STAGE_UPDATE && plan_trains(cuda->device.plan) &&
+                  cuda->device.plan->variants.items[call->variant].guard.cold && !cuda->device.probing;
     Address answer = (Address)(cuda->control + offsetof(Control, has_empty_history));
     if (probes)
         CUDA(cuMemsetD32Async, answer, 0, 1, cuda->stream);
@@ -101,9 +102,9 @@ Status cuda_run(Cuda *cuda, const Call *call, Diag *diag) {
         derive_dims(plan, cuda->device.link->rank, issue.dims, issue.buckets);
 
     if (call->one_kernel) {
- TRY(send_dims(cuda, issue.dims, diag));
- return cuda_issue_one(cuda, &issue, diag);
-}
+        TRY(send_dims(cuda, issue.dims, diag));
+        return cuda_issue_one(cuda, &issue, diag);
+    }
 
     /* A graph cannot be launched into a capture, so there the work goes in directly. */
     int capturing;

@@ -7,12 +7,12 @@ int64_t bucket_size(const Cuda *cuda, const Issue *issue, Extent size) {
 }
 
 static Status issue_generated(Cuda *cuda, const Issue *issue, const PlanKernel *kernel, Stream stream, Diag *diag) {
- const PlanLaunch *launch = &kernel->launch;
+    const PlanLaunch *launch = &kernel->launch;
     const Plan *plan = cuda->device.plan;
     KernelArguments *arguments = cuda->arguments;
     arguments->control = cuda->control;
     arguments->accumulate = issue->call->accumulate;
- arguments->chunk = kernel->chunk.index;
+    arguments->chunk = kernel->chunk.index;
     for (int dim = 0; dim < MAX_DIMS; dim++)
         arguments->buckets[dim] = (int32_t)issue->buckets[dim];
     for (int i = 0; i < launch->argument_count; i++) {
@@ -36,8 +36,8 @@ static Status issue_generated(Cuda *cuda, const Issue *issue, const PlanKernel *
 static Status issue_work(Cuda *cuda, const Issue *issue, int index, Stream stream, Diag *diag) {
     const PlanKernel *kernel = &cuda->device.plan->kernels.items[index];
     if (kernel->kind == KERNEL_COLLECTIVE)
- return run_collective(&cuda->device, issue->call, kernel, issue->buckets, cuda->transfers, stream, diag);
- return kernel_is_librarys(kernel) ? cuda_issue_gemm(cuda, issue, index, stream, diag)
+        return run_collective(&cuda->device, issue->call, kernel, issue->buckets, cuda->transfers, stream, diag);
+    return kernel_is_librarys(kernel) ? cuda_issue_gemm(cuda, issue, index, stream, diag)
                                       : issue_generated(cuda, issue, kernel, stream, diag);
 }
 
@@ -97,7 +97,8 @@ static Status issue_stage(Cuda *cuda, const Issue *issue, Stage stage, const Str
 
 static Status agree_on_faults(Cuda *cuda, Stream stream, Diag *diag) {
     Transfer word = {cuda->control + offsetof(Control, fault), cuda->control + offsetof(Control, any_fault), 1};
-    return cuda->device.link->engine->run(cuda->device.link, &(Collective){COLLECTIVE_MAX, TEAM_ALL, DTYPE_I32, &word, 1}, stream, diag);
+    return cuda->device.link->engine->run(cuda->device.link,
+                                          &(Collective){COLLECTIVE_MAX, TEAM_ALL, DTYPE_I32, &word, 1}, stream, diag);
 }
 
 Status cuda_issue(Cuda *cuda, const Issue *issue, Stream origin, Diag *diag) {
@@ -106,7 +107,8 @@ Status cuda_issue(Cuda *cuda, const Issue *issue, Stream origin, Diag *diag) {
         streams[s] = cuda->lanes[s];
     for (Stage stage = issue->call->first; stage <= issue->call->last; stage++) {
         TRY(issue_stage(cuda, issue, stage, streams, diag));
-        if (stage == STAGE_FORWARD && cuda->device.link && cuda->device.plan->variants.items[issue->call->variant].can_fault)
+        if (stage == STAGE_FORWARD && cuda->device.link &&
+            cuda->device.plan->variants.items[issue->call->variant].can_fault)
             TRY(agree_on_faults(cuda, origin, diag));
     }
     return OK;

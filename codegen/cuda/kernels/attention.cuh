@@ -45,7 +45,6 @@ struct Tokens {
         if (f[LSE])
             store<F32>(f[LSE], (start + first + resident) * HEADS + head, number(lse));
     }
-
 };
 
 // Sequence s owns the places for blocks from start(s) / BLOCK + s on.
@@ -72,7 +71,7 @@ template <bool KEYS_RESIDENT> DEVICE bool locate(Frame f, Tokens &t) {
     // Under a causal mask, this order starts the longest blocks first.
     Index place = (KEYS_RESIDENT ? blockIdx.x : gridDim.x - 1 - blockIdx.x) / heads;
     Index low = sequence_at(place, sequences, start);
-Index own = start(low + 1) - start(low), first = (place - start(low) / BLOCK - low) * BLOCK;
+    Index own = start(low + 1) - start(low), first = (place - start(low) / BLOCK - low) * BLOCK;
     if (first >= own)
         return false;
     int past = (int)(WINDOW ? min(own, (Index)WINDOW) : own) - 1, future = CAUSAL ? 0 : past;

@@ -10,7 +10,7 @@ constexpr float LOG2_E = 1.44269504f;
 template <int TOKENS> struct alignas(16) Tile {
     char bytes[TOKENS * PITCH];
 
-        // Row r starts at the element start_of(r). Rows from `count` on are zeros. FP8 widens exactly.
+    // Row r starts at the element start_of(r). Rows from `count` on are zeros. FP8 widens exactly.
     template <Type T, class Start> DEVICE void gather(const char *buffer, int count, Start start_of) {
         constexpr int PACKETS = HEAD_SIZE / 8;
         for (int i = threadIdx.x; i < TOKENS * PACKETS; i += THREADS) {
@@ -30,7 +30,7 @@ template <int TOKENS> struct alignas(16) Tile {
         gather<Q_TYPE>(buffer, count, [&](int row) { return (first_row + row) * width + head * HEAD_SIZE; });
     }
 
-DEVICE const char *at(int token, int element) const {
+    DEVICE const char *at(int token, int element) const {
         return bytes + token * PITCH + 2 * element;
     }
 };
@@ -118,11 +118,11 @@ template <class Located> DEVICE void attend(Frame f, const Located &t) {
     constexpr int STREAM = HEAD_SIZE <= 96 ? 64 : 48; // all three tiles fit 48 KiB
     __shared__ Tile<BLOCK> q;
     __shared__ Tile<STREAM> k, v;
-        q.gather<Q_TYPE>(f[Q], t.count, [&](int row) { return t.query_at(row); });
+    q.gather<Q_TYPE>(f[Q], t.count, [&](int row) { return t.query_at(row); });
     Sums<HEAD_SIZE> sums = {};
     float top[2] = {LOWEST_SCORE, LOWEST_SCORE}, total[2] = {};
     for (int first = t.begin; first < t.end; first += STREAM) {
-                k.gather<K_TYPE>(f[K], t.end - first, [&](int row) { return t.key_at(first + row); });
+        k.gather<K_TYPE>(f[K], t.end - first, [&](int row) { return t.key_at(first + row); });
         v.gather<V_TYPE>(f[V], t.end - first, [&](int row) { return t.value_at(first + row); });
         __syncthreads();
         Sums<STREAM> scores = pair_up(q, k);
@@ -147,11 +147,11 @@ template <class Located> DEVICE void attend(Frame f, const Located &t) {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         total[half] = fold_lanes<Sum, 4>(total[half]);
-                if (lane_index() % 4 == 0 && resident_row(half) < t.count)
+        if (lane_index() % 4 == 0 && resident_row(half) < t.count)
             t.put_lse(f, resident_row(half), top[half] + logf(total[half]));
         total[half] = 1 / total[half];
     }
-        sums.for_each([&](float sum, int half, int column, int tile, int i) {
+    sums.for_each([&](float sum, int half, int column, int tile, int i) {
         if (i % 2 == 0 && resident_row(half) < t.count)
             t.put(f, resident_row(half), column, Values<2>{{sum * total[half], sums.tiles[tile][i | 1] * total[half]}});
     });

@@ -77,7 +77,7 @@ DEVICE bool locate_paged(Frame f, PagedTokens &t) {
         return false;
     const int *offsets = (const int *)f[OFFSETS];
     const bool decodes = blockIdx.y == 1;
-    const Index sequences = (OFFSET_COUNT) - 1, task = (decodes ? blockIdx.x : gridDim.x - 1 - blockIdx.x) / KV_HEADS;
+    const Index sequences = (OFFSET_COUNT)-1, task = (decodes ? blockIdx.x : gridDim.x - 1 - blockIdx.x) / KV_HEADS;
     auto start = [&](Index sequence) { return (Index)offsets[sequence] * SHARING; };
     const Index sequence = decodes ? task / (SPLITS * BLOCKS_OF_TOKEN) : sequence_at(task, sequences, start);
     if (sequence >= sequences)
@@ -112,7 +112,7 @@ DEVICE void attend_paged(Frame f) {
 DEVICE void merge_splits(Frame f) {
     const int *offsets = (const int *)f[OFFSETS];
     const Index sequence = blockIdx.x / HEADS, head = blockIdx.x % HEADS;
-    if (!step_is_sound(f) || sequence >= (OFFSET_COUNT) - 1 || offsets[sequence + 1] - offsets[sequence] != 1)
+    if (!step_is_sound(f) || sequence >= (OFFSET_COUNT)-1 || offsets[sequence + 1] - offsets[sequence] != 1)
         return;
     const int count = Splits(((const int *)f[POSITIONS])[offsets[sequence]]).count;
     auto partial = [&](int split, int element) {

@@ -39,7 +39,8 @@ template <class Located> DEVICE void attend(Frame f, const Located &t) {
         for (int key = t.begin_of(resident); key < t.end_of(resident); key++) {
             float score = score_of(dot(q, load_head<K_TYPE>(f[K], t.key_at(key))));
             float new_top = fmaxf(top, score), correction = expf(top - new_top), weight = expf(score - new_top);
-            sum = add_scaled(mul(sum, spread<SHARE>(number(correction))), weight, load_head<V_TYPE>(f[V], t.value_at(key)));
+            sum = add_scaled(mul(sum, spread<SHARE>(number(correction))), weight,
+                             load_head<V_TYPE>(f[V], t.value_at(key)));
             total = total * correction + weight;
             top = new_top;
         }

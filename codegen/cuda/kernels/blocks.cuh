@@ -27,7 +27,7 @@ template <Type T, int BLOCK_DEPTH, ScaleLayout LAYOUT> struct ScaleTable {
     static constexpr int DEPTH = BLOCK_DEPTH;
     char *data;
     Index lines, length;
- Index period; // if not 0, each run of so many lines has a table of its own
+    Index period; // if not 0, each run of so many lines has a table of its own
 
     DEVICE Index steps() const {
         return LAYOUT == SCALES_BY_TILE ? padded(length / DEPTH, 4) : length / DEPTH;

@@ -1,5 +1,5 @@
-// Checks a step's offsets, positions and pages, and finds each token's row in a paged cache. One block does it all, a warp
-// for each sequence. If anything is wrong, the first slot is -1. The lines above give the constants and sizes.
+// Checks a step's offsets, positions and pages, and finds each token's row in a paged cache. One block does it all, a
+// warp for each sequence. If anything is wrong, the first slot is -1. The lines above give the constants and sizes.
 
 enum Slot { POSITIONS, PAGES, OFFSETS, SLOTS };
 
@@ -17,7 +17,7 @@ DEVICE bool in_all_lanes(bool condition) {
 
 DEVICE bool place_sequence(Frame f, const int *pages, Index first, Index end) {
     const int *positions = (const int *)f[POSITIONS];
-    const Index start = positions[first], last = start + end - first - 1, capacity = (TABLE_WIDTH) * PAGE_SIZE;
+    const Index start = positions[first], last = start + end - first - 1, capacity = (TABLE_WIDTH)*PAGE_SIZE;
     bool fit = true;
     for (Index row = first + lane_index(); row < end && fit; row += WARP)
         fit = holds(f, start >= 0 && positions[row] == start + row - first, FAULT_POSITION, positions[row], row);

@@ -11,8 +11,8 @@ struct Control {
     int fault, fault_line;
     Index fault_value, fault_limit;
     unsigned met_nonfinite;
- int any_fault; // on any rank
- unsigned has_empty_history, unused;
+    int any_fault; // on any rank
+    unsigned has_empty_history, unused;
 };
 
 struct Args {
@@ -23,7 +23,18 @@ struct Args {
 };
 
 enum Type { F32, BF16, F16, I32, E4M3, E5M2, E8M0, HIF8 };
-enum Fault { NO_FAULT, FAULT_ID, FAULT_LABEL, FAULT_OFFSETS, FAULT_NEGATIVE_COUNT, FAULT_COUNT_SUM, FAULT_EXPERT, FAULT_POSITION, FAULT_CACHE_FULL, FAULT_PAGE };
+enum Fault {
+    NO_FAULT,
+    FAULT_ID,
+    FAULT_LABEL,
+    FAULT_OFFSETS,
+    FAULT_NEGATIVE_COUNT,
+    FAULT_COUNT_SUM,
+    FAULT_EXPERT,
+    FAULT_POSITION,
+    FAULT_CACHE_FULL,
+    FAULT_PAGE
+};
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xFFFFFFFFu;
@@ -235,7 +246,8 @@ template <class Fold, int LANES = WARP> DEVICE float fold_lanes(float x) {
     return x;
 }
 
-// Of packed sequences. Each warp checks them all for itself, so that no block touches memory on the word of bad offsets.
+// Of packed sequences. Each warp checks them all for itself, so that no block touches memory on the word of bad
+// offsets.
 DEVICE bool offsets_fit(Control *control, int line, const int *offsets, Index count, Index rows) {
     bool fit = count > 0 || rows == 0;
     if (!fit)

@@ -175,5 +175,5 @@ template <class Part> DEVICE void run_part(Frame f, float *numbers, char *scratc
         __syncthreads();
     }
     if (f.args.chunk == 0) // a GEMM reads the padding with the first chunk
- Part::finish(f);
+        Part::finish(f);
 }

@@ -1,4 +1,5 @@
-// table[slots[r]] = rows[r], a warp for each row, in packets of PACKET bytes. A step that has met bad data writes nothing.
+// table[slots[r]] = rows[r], a warp for each row, in packets of PACKET bytes. A step that has met bad data writes
+// nothing.
 
 enum Slot { SLOTS, ROWS, TABLE };
 

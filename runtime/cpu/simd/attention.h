@@ -73,7 +73,7 @@ static void load_resident(const Workbench *w, float *out, HeadRows tensor, int64
     const AttentionBlock *b = w->block;
     for (int64_t i = 0; i < b->count; i++)
         decode(w->staging + i * w->pitch, resident_at(w, tensor, i, head), tensor.dtype, b->head_size);
-memset(w->staging + b->count * w->pitch, 0, (size_t)((w->lanes - b->count) * w->pitch) * sizeof(float));
+    memset(w->staging + b->count * w->pitch, 0, (size_t)((w->lanes - b->count) * w->pitch) * sizeof(float));
     transpose(out, ATTENTION_BLOCK, w->staging, w->pitch, w->lanes, b->head_size, sizeof(float));
 }
 
@@ -101,15 +101,16 @@ static void add_weighted(const Workbench *w, float *sums, const float *streamed,
 
 /* Which of the lanes from `lane` on meet a streamed token. */
 INLINE I32 meets(const Workbench *w, int64_t token, int64_t lane) {
-        const AttentionBlock *b = w->block;
+    const AttentionBlock *b = w->block;
     int64_t own = (token - b->position) * b->fold - b->first - lane; /* the first lane of that same token */
     int32_t lowest = (int32_t)min64(max64(own - w->ahead * b->fold, 0), LANES),
             highest = (int32_t)min64(max64(own + (w->behind + 1) * b->fold - 1, -1), LANES);
-return (lane_indices() >= lowest) & (lane_indices() <= highest);
+    return (lane_indices() >= lowest) & (lane_indices() <= highest);
 }
 
 INLINE bool all_meet(const Workbench *w, int64_t first, int64_t count, int64_t lane) {
-        return first + count - 1 <= position_of(w->block, lane) + w->ahead && first >= position_of(w->block, lane + LANES - 1) - w->behind;
+    return first + count - 1 <= position_of(w->block, lane) + w->ahead &&
+           first >= position_of(w->block, lane + LANES - 1) - w->behind;
 }
 
 INLINE F32 capped_score(F32 product, float scale, float softcap) {

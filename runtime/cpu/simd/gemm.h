@@ -28,8 +28,8 @@ INLINE const char *element_at(const GemmOperand *operand, int64_t outer, int64_t
 }
 
 INLINE const char *scale_at(const GemmOperand *operand, int64_t outer, int64_t k) {
-    return operand->scales +
-           (k / operand->block_depth * operand->scale_pitch + outer * operand->scale_stride) * element_size(operand->scale_type);
+    return operand->scales + (k / operand->block_depth * operand->scale_pitch + outer * operand->scale_stride) *
+                                 element_size(operand->scale_type);
 }
 
 /* Those of some of b's columns at one k, with zeros up to a whole panel. */
