@@ -55,9 +55,35 @@ static Status compile(Compilation c) {
     return status;
 }
 
-static Status import(const char *folder, char **spec, Promised *promised, Diag *diag) {
+static Status tensors_have(const void *tensors, const char *name, bool *found, Diag *diag) {
+    (void)diag;
+    *found = tensors_find(tensors, name) != NULL;
+    return OK;
+}
+
+/* A folder compiles without its weights, and even with damaged ones unless its config says that they are FP8. */
+static Status load_own_weights(const char *folder, Promised promised, Tensors **own, Diag *diag) {
+    TRY(tensors_create(own, diag));
+    Diag attempt;
+    diag_init(&attempt);
+    Status status = safetensors_load(*own, folder, &attempt);
+    if (status == ERR_MEMORY || (promised.scales && status != OK && status != ERR_TENSOR))
+        return FAIL(diag, status, "%s", attempt.message);
+    return OK;
+}
+
+static Status folder_has(const void *folder, const char *name, bool *found, Diag *diag) {
+    Tensors *own = NULL;
+    Status status = load_own_weights(folder, (Promised){0}, &own, diag);
+    *found = status == OK && tensors_find(own, name);
+    tensors_destroy(own);
+    return status;
+}
+
+static Status import(const char *folder, const f8_tensors *weights, char **spec, Promised *promised, Diag *diag) {
+    WeightProbe probe = weights ? (WeightProbe){tensors_have, weights} : (WeightProbe){folder_has, folder};
     PlainLocale locale = enter_plain_locale();
-    Status status = import_folder(folder, spec, promised, diag);
+    Status status = import_folder(folder, probe, spec, promised, diag);
     leave_plain_locale(locale);
     return status;
 }
@@ -76,22 +102,11 @@ static Status compile_text(const char *spec, const char *name, const f8_compile_
     return compile(c);
 }
 
-/* A folder compiles without its weights, and even with damaged ones unless its config says that they are FP8. */
-static Status load_own_weights(const char *folder, Promised promised, Tensors **own, Diag *diag) {
-    TRY(tensors_create(own, diag));
-    Diag attempt;
-    diag_init(&attempt);
-    Status status = safetensors_load(*own, folder, &attempt);
-    if (status == ERR_MEMORY || (promised.scales && status != OK && status != ERR_TENSOR))
-        return FAIL(diag, status, "%s", attempt.message);
-    return OK;
-}
-
 static Status compile_folder(const char *folder, const f8_compile_options *options, Plan **plan, Diag *diag) {
     Compilation c = {"<imported spec>", .plan = plan, diag};
     TRY(read_sized(&c.options, sizeof c.options, options, diag));
     char *spec;
-    TRY(import(folder, &spec, &c.promised, diag));
+    TRY(import(folder, c.options.weights, &spec, &c.promised, diag));
     c.spec = (Span){spec, strlen(spec)};
     Tensors *own = NULL;
     Status status = c.options.weights ? OK : load_own_weights(folder, c.promised, &own, diag);
@@ -134,5 +149,5 @@ f8_status f8_compile_text(const char *spec, const char *name, const f8_compile_o
 }
 
 f8_status f8_import(const char *folder, char **spec, f8_error *error) {
-    RETURN_STATUS(folder && spec, import(folder, spec, &(Promised){0}, diag));
+    RETURN_STATUS(folder && spec, import(folder, NULL, spec, &(Promised){0}, diag));
 }

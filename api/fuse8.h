@@ -175,7 +175,7 @@ typedef struct f8_compile_options {
  * NULL. */
 F8_API f8_status f8_compile(const char *path, const f8_compile_options *options, f8_plan **plan, f8_error *error);
 
-/* `name` stands for the file in messages. */
+/* `name` stands for the file: in messages, and as the path that relative imports start from. */
 F8_API f8_status f8_compile_text(const char *spec, const char *name, const f8_compile_options *options, f8_plan **plan,
                                  f8_error *error);
 

@@ -50,9 +50,15 @@ static Status quantize_in_arena(Arena *arena, void *context) {
     TRY(frontend_build(g, &(Spec){"<imported spec>", job->spec}));
     WeightUse *uses = NEW(arena, WeightUse, g->nodes.count);
     for (const Node *node = node_at(g, 1); node < g->nodes.items + g->nodes.count; node++)
-        if (node->op == OP_MATMUL)
-            uses[graph_storage(g, node->operands[MATMUL_B])] =
-                node->attrs.recipe == RECIPE_NONE ? USE_WIDE_LINEAR : USE_FP8_LINEAR;
+        if (node->op == OP_MATMUL) {
+            Ref weight = graph_storage(g, node->operands[MATMUL_B]);
+            uses[weight] = node->attrs.recipe == RECIPE_NONE ? USE_WIDE_LINEAR : USE_FP8_LINEAR;
+            if (uses[weight] == USE_FP8_LINEAR && node_at(g, weight)->op != OP_PARAM)
+                return FAIL(job->diag, ERR_UNSUPPORTED,
+                            "cannot quantize %s: the model transposes or stacks '%s' before its linear, which then "
+                            "could not use the stored codes; run the original with --fp8-recipe",
+                            job->folder.input, node->name);
+        }
 
     VEC(ModelParam) params = {0};
     for (Ref ref = 1; ref < g->nodes.count; ref++) {
@@ -71,7 +77,7 @@ static Status quantize(const char *folder, const char *output, const f8_quantize
     TRY(read_options(options, &job.folder, diag));
     Promised promised;
     PlainLocale locale = enter_plain_locale();
-    Status status = import_folder(folder, &job.spec, &promised, diag);
+    Status status = import_folder(folder, (WeightProbe){0}, &job.spec, &promised, diag);
     if (status == OK && promised.scales)
         status = FAIL(diag, ERR_UNSUPPORTED, "%s is already quantized; start from the original model", folder);
     if (status == OK)

@@ -44,8 +44,12 @@ static bool continues_character(char byte) {
     return ((unsigned char)byte & 0xC0) == 0x80;
 }
 
+SourceFile diag_source(const Diag *diag, Loc loc) {
+    return loc.file ? diag->imports[loc.file - 1] : (SourceFile){diag->file ? diag->file : "<spec>", diag->source};
+}
+
 static void append_excerpt(Diag *diag, Loc loc) {
-    const char *line = diag->source;
+    const char *line = diag_source(diag, loc).text;
     for (int n = 1; n < loc.line && line; n++) {
         line = strchr(line, '\n');
         line = line ? line + 1 : NULL;
@@ -81,7 +85,8 @@ static void count_hidden(Diag *diag) {
 void diag_verror_at(Diag *diag, Loc loc, const char *format, va_list args) {
     count_failure(diag, ERR_SPEC);
     for (int i = 0; i < diag->shown; i++)
-        if (loc.line && diag->shown_at[i].line == loc.line && diag->shown_at[i].column == loc.column)
+        if (loc.line && diag->shown_at[i].line == loc.line && diag->shown_at[i].column == loc.column &&
+            diag->shown_at[i].file == loc.file)
             return;
     if (diag->shown == DIAG_MAX_SHOWN || diag->length + ERROR_ROOM > DIAG_CAPACITY) {
         count_hidden(diag);
@@ -89,8 +94,7 @@ void diag_verror_at(Diag *diag, Loc loc, const char *format, va_list args) {
     }
     diag->shown_at[diag->shown++] = loc;
 
-    const char *file = diag->file ? diag->file : "<spec>";
-    append(diag, "%s%s", diag->length ? "\n" : "", file);
+    append(diag, "%s%s", diag->length ? "\n" : "", diag_source(diag, loc).name);
     if (loc.line)
         append(diag, ":%d:%d", loc.line, loc.column);
     append(diag, ": error: ");
@@ -98,7 +102,8 @@ void diag_verror_at(Diag *diag, Loc loc, const char *format, va_list args) {
     if (loc.line && diag->source)
         append_excerpt(diag, loc);
     if (diag->call_site.line)
-        append(diag, "\n%s:%d:%d: note: in the layer called here", file, diag->call_site.line, diag->call_site.column);
+        append(diag, "\n%s:%d:%d: note: in the layer called here", diag_source(diag, diag->call_site).name,
+               diag->call_site.line, diag->call_site.column);
 }
 
 void diag_error_at(Diag *diag, Loc loc, const char *format, ...) {

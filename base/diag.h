@@ -26,7 +26,12 @@ typedef enum Status {
 /* A span of the spec. Lines and columns count from 1, columns in bytes; line 0 means no position. */
 typedef struct Loc {
     int32_t line, column, length;
+    int32_t file; /* 0 for the spec itself; its imports count from 1 */
 } Loc;
+
+typedef struct SourceFile {
+    const char *name, *text;
+} SourceFile;
 
 enum { DIAG_CAPACITY = 4096, DIAG_MAX_SHOWN = 12 };
 
@@ -34,6 +39,7 @@ typedef struct Diag {
     Status status;             /* of the first failure */
     int errors;                /* every report, repeats included */
     const char *file, *source; /* the spec that positions refer to; borrowed */
+    const SourceFile *imports; /* the files that it imports; borrowed */
     Loc call_site;             /* the layer call being elaborated, noted under each error */
     int shown, hidden;
     Loc shown_at[DIAG_MAX_SHOWN];
@@ -42,6 +48,8 @@ typedef struct Diag {
 } Diag;
 
 void diag_init(Diag *diag);
+
+SourceFile diag_source(const Diag *diag, Loc loc); /* the file that a position lies in */
 
 /* Adds a one-line message. */
 void diag_report(Diag *diag, Status status, const char *format, ...) PRINTF_LIKE(3);

@@ -36,10 +36,20 @@ static bool belongs_to_param(const Model *model, const char *name, const char *e
            (weight.dtype == F8_E4M3 || weight.dtype == F8_E5M2);
 }
 
+/* Older GPT-2 checkpoints keep their causal masks, which are no weights. */
+static bool is_stored_mask(const Model *model, const char *name) {
+    const char *ending = strrchr(name, '.');
+    if (!ending || (strcmp(ending, ".bias") != 0 && strcmp(ending, ".masked_bias") != 0))
+        return false;
+    char projection[4096];
+    snprintf(projection, sizeof projection, "%.*s.c_attn.weight", (int)(ending - name), name);
+    return model_has_tensor(model, F8_PARAM, projection);
+}
+
 static bool is_used(const Model *model, const char *name) {
-    return model_has_tensor(model, F8_PARAM, name) || belongs_to_param(model, name, "_scale", "") ||
-           belongs_to_param(model, name, "_scale_inv", "") || belongs_to_param(model, name, "input_scale", "weight") ||
-           belongs_to_param(model, name, ".input_scale", "");
+    return model_has_tensor(model, F8_PARAM, name) || is_stored_mask(model, name) ||
+           belongs_to_param(model, name, "_scale", "") || belongs_to_param(model, name, "_scale_inv", "") ||
+           belongs_to_param(model, name, "input_scale", "weight") || belongs_to_param(model, name, ".input_scale", "");
 }
 
 static void warn_of_unused(const Model *model, size_t first, size_t end, const char *source) {

@@ -247,7 +247,9 @@ LOWERING(positions) {
 }
 
 LOWERING(rope_table) {
-    return (Unrounded){body_emit(b, (Primitive){node->attrs.theta, TILE_ROPE_TABLE, {OPERAND(0)}, node->columns})};
+    Val positions = OPERAND(0), factors = node->operands[1] ? OPERAND(1) : 0;
+    return (Unrounded){
+        body_emit(b, (Primitive){node->attrs.theta, TILE_ROPE_TABLE, {positions, factors}, node->columns})};
 }
 
 LOWERING(rope) {

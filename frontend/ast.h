@@ -52,6 +52,7 @@ struct Expr {
 };
 
 typedef enum StmtKind {
+    STMT_IMPORT, /* name, whose text is the path */
     STMT_CONST,  /* name = value */
     STMT_DIM,    /* name <= value */
     STMT_LAYER,  /* name(inputs) -> targets { body } */
@@ -72,7 +73,7 @@ struct Stmt {
     Stmts body, otherwise;
 };
 
-/* Parses a whole spec, and reports every syntax error that it can recover from. */
-MUST_USE Status parse_spec(Arena *arena, const char *source, Stmts *declarations, Diag *diag);
+/* Parses one file of a spec, and reports every syntax error that it can recover from. */
+MUST_USE Status parse_spec(Arena *arena, const char *source, int32_t file, Stmts *declarations, Diag *diag);
 
 #endif

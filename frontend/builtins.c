@@ -138,6 +138,21 @@ static Ref index_column(Call *c, const char *name, Ref x) {
     return 0;
 }
 
+/* A factor for each column of the rope table, whose two halves have the same frequencies. */
+static Ref frequency_factors(Call *c, Extent size) {
+    Ref scale = tensor(c, "frequency_scale");
+    if (!scale)
+        return 0;
+    Node given_scale = node_of(c, scale);
+    if (given_scale.shape.rank == 1 && dtype_is_float(given_scale.dtype) &&
+        extent_add(c->g->sizes, given_scale.columns, given_scale.columns) == size)
+        return build_concat(c->g, (Ref[]){scale, scale}, 2, DTYPE_F32);
+    REFUSE("frequency_scale must be a float for each pair in a head of size %s, but it is %s",
+           extent_format(c->g->sizes, size).text, TYPE(scale));
+    c->failed = true;
+    return 0;
+}
+
 static Value call_rope(Call *c) {
     Ref x = tensor(c, "x");
     int32_t heads = count(c, "heads");
@@ -156,7 +171,9 @@ static Value call_rope(Call *c) {
         positions =
             graph_add(c->g, (Node){OP_POSITIONS, DTYPE_I32, .shape = shape_with_columns(input.shape, EXTENT_ONE),
                                    .attrs.size = input.shape.axes[input.shape.rank - 2]});
-    Ref table = graph_add(c->g, (Node){OP_ROPE_TABLE, DTYPE_F32, {positions}, .attrs = {.theta = theta, .size = size}});
+    Ref factors = frequency_factors(c, size);
+    Ref table = graph_add(
+        c->g, (Node){OP_ROPE_TABLE, DTYPE_F32, {positions, factors}, .attrs = {.theta = theta, .size = size}});
     return add(c, (Node){OP_ROPE, input.dtype, {x, table}});
 }
 
@@ -247,7 +264,10 @@ static const Builtin builtins[] = {
     {"reshape", call_reshape, OP_RESHAPE, 2, 2, {"x", "shape"}},
     {"split", call_split, OP_SLICE, 2, 2, {"x", "sizes"}},
     {"concat", call_concat, OP_CONCAT},
-    {"rope", call_rope, OP_ROPE, 2, 2, {"x", "heads", "theta", "positions"}},
+    {"stack", call_stack, OP_CONCAT, 1, 1, {"tensors"}},
+    {"shape", call_shape, OP_SIZE, 1, 1, {"x"}},
+    {"iota", call_iota, OP_POSITIONS, 1, 1, {"shape"}},
+    {"rope", call_rope, OP_ROPE, 2, 2, {"x", "heads", "theta", "positions", "frequency_scale"}},
     {"attention",
      call_attention,
      OP_ATTENTION,
@@ -271,7 +291,8 @@ bool is_builtin(const char *name) {
 
 /* Specs are older than these ops, and a layer of theirs that calls its own name must go on calling itself. */
 bool builtin_can_be_wrapped(const char *name) {
-    static const char *const later_ops[] = {"grouped_linear", "route", "dispatch", "combine", NULL};
+    static const char *const later_ops[] = {"grouped_linear", "route", "dispatch", "combine",
+                                            "stack",          "shape", "iota",     NULL};
     return is_builtin(name) && names_find(later_ops, name) == NONE;
 }
 
@@ -287,6 +308,13 @@ static Value evaluate_variadic(Elaborator *e, const Expr *call) {
     return evaluate(e, &(Expr){EXPR_LIST, call->loc, .items = call->items});
 }
 
+/* `none` leaves an optional argument out, so that a layer can hand on what it was given without an `if`. */
+static void drop_nones(Call *c, int required) {
+    for (int i = required; c->names[i]; i++)
+        if (c->args[i].kind == VALUE_STRING && !strcmp(c->args[i].string, "none") && !is_word_option(c->names[i]))
+            c->args[i].kind = VALUE_ABSENT;
+}
+
 Value call_builtin(Elaborator *e, const Expr *call) {
     const Builtin *builtin = find_builtin(call->text);
     Call c = {e, e->g, call->loc, builtin->op, builtin->parameters};
@@ -294,6 +322,7 @@ Value call_builtin(Elaborator *e, const Expr *call) {
                           : (c.args[0] = evaluate_variadic(e, call)).kind == VALUE_LIST;
     if (!bound)
         return (Value){VALUE_ERROR};
+    drop_nones(&c, builtin->required);
     e->g->cursor.loc = call->loc;
     e->g->cursor.label = builtin->name;
     return builtin->build(&c);

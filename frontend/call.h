@@ -71,6 +71,11 @@ static inline Value add(const Call *c, Node node) {
     return tensor_value(c->failed ? 0 : graph_add(c->g, node));
 }
 
+/* lists.c */
+Value call_shape(Call *c);
+Value call_iota(Call *c);
+Value call_stack(Call *c);
+
 /* linears.c */
 Value call_linear(Call *c);
 Value call_grouped_linear(Call *c);

@@ -71,7 +71,8 @@ typedef struct Elaborator {
     Scope globals;
     Stmts layers;
     Map layer_index;
-    Map tensor_lines;    /* the line that claimed each tensor name */
+    VEC(Loc) claims; /* where each tensor name was claimed */
+    Map claim_index;
     Map site_counts;     /* how many linears are named after each weight */
     uint32_t known_dims; /* those that the entry's inputs determine */
     Frame *frame;        /* NULL at the top level */
@@ -83,6 +84,7 @@ typedef struct Elaborator {
 /* values.c. A conversion reports a value of the wrong kind, as "`what` must be ...", and returns false. */
 Value fail_at(Elaborator *e, Loc loc, const char *format, ...) PRINTF_LIKE(3);
 Phrase describe(const Elaborator *e, Value value);
+Phrase describe_line(const Elaborator *e, Loc loc, Loc seen_from); /* "line 3", with the file if it is another */
 Value tensor_value(Ref tensor);
 Value size_value(const Elaborator *e, Extent size);
 bool as_kind(Elaborator *e, Value value, ValueKind kind, const char *what);
@@ -100,6 +102,7 @@ Value apply_binary(Elaborator *e, const Expr *expr, Value a, Value b);
 
 /* expressions.c */
 Value evaluate(Elaborator *e, const Expr *expr);
+bool is_word_option(const char *name); /* such as `recipe`, whose values are bare words */
 bool within_limits(Elaborator *e, Loc loc);
 
 /* Evaluates a call's arguments into `values`, one for each of `names`. The first `positional` may be given by

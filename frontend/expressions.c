@@ -9,6 +9,10 @@ enum { MAX_DEPTH = 500, MAX_STEPS = 2000000, MAX_NODES = 100000, MAX_STRING_BYTE
 static const char *const word_options[] = {"recipe", "format", "accumulate", "parallel", "reduction", NULL};
 static const char *const *const word_lists[] = {recipe_names, format_names, accumulate_names, parallel_names};
 
+bool is_word_option(const char *name) {
+    return names_find(word_options, name) != NONE;
+}
+
 bool within_limits(Elaborator *e, Loc loc) {
     if (e->stopped)
         return false;
@@ -140,7 +144,7 @@ Value evaluate(Elaborator *e, const Expr *expr) {
 
 /* In `parallel = row`, `row` is a word even if a tensor has that name. Only a string variable takes its place. */
 static Value evaluate_argument(Elaborator *e, const Expr *argument, bool is_option) {
-    if (is_option && argument->kind == EXPR_NAME && names_find(word_options, argument->keyword->text) != NONE) {
+    if (is_option && argument->kind == EXPR_NAME && is_word_option(argument->keyword->text)) {
         const Value *variable = find_variable(e, argument->text);
         if (!variable || (variable->kind != VALUE_STRING && variable->kind != VALUE_ERROR))
             return (Value){VALUE_STRING, argument->loc, .string = argument->text};

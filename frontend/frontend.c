@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "frontend/elaborator.h"
+#include "frontend/link.h"
 
 Status spec_text_from_bytes(Arena *arena, const char *file, const char *bytes, size_t size, const char **text,
                             Diag *diag) {
@@ -117,8 +118,8 @@ static Value declare_dim(Elaborator *e, const Stmt *stmt, Value bound) {
 static void declare_layer(Elaborator *e, Stmt *layer) {
     int32_t *index = map_name_slot(e->arena, &e->layer_index, layer->name->text);
     if (*index != NONE)
-        fail_at(e, layer->name->loc, "the layer '%s' is declared twice, first at line %d", layer->name->text,
-                e->layers.items[*index]->name->loc.line);
+        fail_at(e, layer->name->loc, "the layer '%s' is declared twice, first at %s", layer->name->text,
+                describe_line(e, e->layers.items[*index]->name->loc, layer->name->loc).text);
     *index = e->layers.count;
     PUSH(e->arena, e->layers, layer);
     Map seen = {0};
@@ -130,13 +131,17 @@ static void declare_layer(Elaborator *e, Stmt *layer) {
 }
 
 static void declare(Elaborator *e, const Spec *spec, Stmt *stmt) {
+    const Value *earlier = scope_find(&e->globals, stmt->name->text);
     if (stmt->kind == STMT_LAYER) {
         declare_layer(e, stmt);
-    } else if (scope_find(&e->globals, stmt->name->text)) {
-        fail_at(e, stmt->name->loc, "'%s' is already declared", stmt->name->text);
+    } else if (earlier) {
+        fail_at(e, stmt->name->loc, "'%s' is already declared%s%s", stmt->name->text, earlier->loc.line ? ", at " : "",
+                earlier->loc.line ? describe_line(e, earlier->loc, stmt->name->loc).text : "");
     } else {
         Value value = evaluate_declared(e, spec, stmt);
-        scope_bind(e, &e->globals, stmt->name->text, stmt->kind == STMT_DIM ? declare_dim(e, stmt, value) : value);
+        value = stmt->kind == STMT_DIM ? declare_dim(e, stmt, value) : value;
+        value.loc = stmt->name->loc;
+        scope_bind(e, &e->globals, stmt->name->text, value);
     }
 }
 
@@ -186,7 +191,7 @@ static void run_entry(Elaborator *e, const Stmt *entry) {
         if (!as_kind(e, result, VALUE_TENSOR, "a result of the entry"))
             continue;
         e->g->cursor = (Cursor){target->loc, .stage = STAGE_FORWARD};
-        if (map_find_name(&e->tensor_lines, target->text) != NONE)
+        if (map_find_name(&e->claim_index, target->text) != NONE)
             fail_at(e, target->loc, "'%s' already names a tensor of the entry; a result needs its own name",
                     target->text);
         else if (claim_tensor_name(e, target->text, target->loc))
@@ -199,12 +204,10 @@ static void run_entry(Elaborator *e, const Stmt *entry) {
     e->frame = NULL;
 }
 
-Status frontend_build(Graph *g, const Spec *spec) {
+Status frontend_build(Graph *g, Spec *spec) {
     Elaborator e = {g->arena, g, g->diag};
-    g->diag->file = spec->file;
-    g->diag->source = spec->text;
     Stmts declarations;
-    TRY(parse_spec(g->arena, spec->text, &declarations, g->diag));
+    TRY(link_spec(g->arena, (SourceFile){spec->file, spec->text}, &declarations, &spec->text, g->diag));
     TRY(check_defines(&e, spec, &declarations));
     bind_predefined(&e);
     for (int i = 0; i < declarations.count; i++)

@@ -5,7 +5,7 @@
 #include "ir/graph.h"
 
 typedef struct Spec {
-    const char *file; /* for messages */
+    const char *file; /* for messages, and where relative imports start */
     const char *text;
     const char *const *defines; /* each "NAME=VALUE" */
     int define_count;
@@ -17,7 +17,7 @@ enum { MAX_SPEC_BYTES = 16 << 20 };
 MUST_USE Status spec_text_from_bytes(Arena *arena, const char *file, const char *bytes, size_t size, const char **text,
                                      Diag *diag);
 
-/* Fills an empty graph. Reports as many errors as it can find. */
-MUST_USE Status frontend_build(Graph *g, const Spec *spec);
+/* Fills an empty graph. Reports as many errors as it can find. The spec's text becomes one that imports nothing. */
+MUST_USE Status frontend_build(Graph *g, Spec *spec);
 
 #endif

@@ -4,7 +4,14 @@
 
 #include "base/quantization.h"
 
-/* The caller frees `text`. A setting that changes the arithmetic and has no const is refused by name. */
-MUST_USE Status import_folder(const char *folder, char **text, Promised *promised, Diag *diag);
+/* Tells whether the weights have a tensor, since config.json does not say how a checkpoint spells its names. */
+typedef struct WeightProbe {
+    Status (*has)(const void *context, const char *name, bool *found, Diag *diag); /* NULL: they have none */
+    const void *context;
+} WeightProbe;
+
+/* The caller frees `text`, which imports nothing. A setting that changes the arithmetic and has no const is refused by
+ * name. */
+MUST_USE Status import_folder(const char *folder, WeightProbe probe, char **text, Promised *promised, Diag *diag);
 
 #endif

@@ -9,13 +9,16 @@ enum { MAX_NAME_BYTES = 1000 };
 static void run_block(Elaborator *e, const Stmts *block);
 
 bool claim_tensor_name(Elaborator *e, const char *name, Loc loc) {
-    int32_t *line = map_name_slot(e->arena, &e->tensor_lines, name);
-    if (*line != NONE) {
-        fail_at(e, loc, "'%s' is declared twice, first at line %d%s", name, *line,
-                *line == loc.line && *e->frame->prefix ? "; give each call of the layer its own name = \"...\"" : "");
+    int32_t *index = map_name_slot(e->arena, &e->claim_index, name);
+    if (*index != NONE) {
+        Loc first = e->claims.items[*index];
+        bool same_line = first.line == loc.line && first.file == loc.file;
+        fail_at(e, loc, "'%s' is declared twice, first at %s%s", name, describe_line(e, first, loc).text,
+                same_line && *e->frame->prefix ? "; give each call of the layer its own name = \"...\"" : "");
         return false;
     }
-    *line = loc.line;
+    *index = e->claims.count;
+    PUSH(e->arena, e->claims, loc);
     return true;
 }
 

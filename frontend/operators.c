@@ -111,9 +111,22 @@ static Value compare(Elaborator *e, const Expr *expr, Value a, Value b) {
     return (Value){VALUE_BOOL, .integer = outcomes[expr->op - OPERATOR_EQ]};
 }
 
+/* Each item counts as a step, so that a list that doubles in a loop meets a limit. */
+static Value join_lists(Elaborator *e, const Expr *expr, Value a, Value b) {
+    e->steps += a.count + b.count;
+    if (!within_limits(e, expr->loc))
+        return (Value){VALUE_ERROR};
+    Value *items = NEW(e->arena, Value, a.count + b.count);
+    for (int i = 0; i < a.count + b.count; i++)
+        items[i] = i < a.count ? a.items[i] : b.items[i - a.count];
+    return (Value){VALUE_LIST, .items = items, .count = a.count + b.count};
+}
+
 Value apply_binary(Elaborator *e, const Expr *expr, Value a, Value b) {
     if (a.kind == VALUE_ERROR || b.kind == VALUE_ERROR)
         return (Value){VALUE_ERROR};
+    if (a.kind == VALUE_LIST && b.kind == VALUE_LIST && expr->op == OPERATOR_ADD)
+        return join_lists(e, expr, a, b);
     if (a.kind == VALUE_TENSOR || b.kind == VALUE_TENSOR)
         return tensor_arithmetic(e, expr, a, b);
     if (a.kind == VALUE_SIZE || b.kind == VALUE_SIZE)

@@ -49,7 +49,7 @@ static void spec_error(const Loc *loc, void *scanner, Syntax *syntax, const char
     Stmts stmts;
 }
 
-%token <expr> NAME "a name" NUMBER "a number" TEXT "text"
+%token <expr> NAME "a name" NUMBER "a number" TEXT "text" IMPORT "'import'"
 %token NEWLINE "the end of the line" OPEN_QUOTE "a string" CLOSE_QUOTE "the end of the string"
 %token CONST "'const'" DIM "'dim'" LAYER "'layer'" PARAM "'param'" FROZEN "'frozen'"
 %token FOR "'for'" IN "'in'" IF "'if'" ELSE "'else'"
@@ -78,7 +78,8 @@ spec
     ;
 
 declaration
-    : CONST NAME '=' expr                    { $$ = STMT(STMT_CONST, $2, .value = $4); }
+    : IMPORT                                 { $$ = STMT(STMT_IMPORT, $1); }
+    | CONST NAME '=' expr                    { $$ = STMT(STMT_CONST, $2, .value = $4); }
     | DIM NAME LE expr                       { $$ = STMT(STMT_DIM, $2, .value = $4); }
     | LAYER NAME '(' inputs ')' ARROW results block
                                              { $$ = STMT(STMT_LAYER, $2, .inputs = $4, .targets = $7, .body = $8); }

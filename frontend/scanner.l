@@ -20,7 +20,7 @@
 #define LEAF(kind) (yylval->expr = leaf(yyextra, kind, *yylloc, yytext))
 
 static void advance(Syntax *syntax, Loc *loc, const char *text, int length) {
-    *loc = (Loc){syntax->line, syntax->column, length};
+    *loc = (Loc){syntax->line, syntax->column, length, syntax->file};
     for (int i = 0; i < length; i++) {
         syntax->line += text[i] == '\n';
         syntax->column = text[i] == '\n' ? 1 : syntax->column + 1;
@@ -79,7 +79,13 @@ for                  return TOKEN_FOR;
 in                   return TOKEN_IN;
 if                   return TOKEN_IF;
 else                 return TOKEN_ELSE;
-import|state         REFUSE("'%s' is a reserved word", yytext);
+import[ \t]*\"[^"\n]*\" {
+                         const char *path = strchr(yytext, '"') + 1;
+                         LEAF(EXPR_TEXT)->text = arena_string(yyextra->arena, path, strlen(path) - 1);
+                         return TOKEN_IMPORT;
+                     }
+import               REFUSE("'import' is a reserved word, and takes a path in double quotes");
+state                REFUSE("'%s' is a reserved word", yytext);
 {NAME}               { LEAF(EXPR_NAME); return TOKEN_NAME; }
 
 {DIGITS}             {
@@ -135,7 +141,7 @@ import|state         REFUSE("'%s' is a reserved word", yytext);
 .                    REFUSE("unexpected byte 0x%02X", (unsigned char)*yytext);
 
 <*><<EOF>>           {
-                         *yylloc = (Loc){yyextra->line, yyextra->column, 1};
+                         *yylloc = (Loc){yyextra->line, yyextra->column, 1, yyextra->file};
                          return yyextra->line_open && !yyextra->open_brackets ? TOKEN_NEWLINE : TOKEN_YYEOF;
                      }
 
@@ -160,13 +166,14 @@ void *spec_realloc(void *old, yy_size_t bytes, yyscan_t scanner) {
 
 void spec_free(void *bytes, yyscan_t scanner) {}
 
-Status parse_spec(Arena *arena, const char *source, Stmts *declarations, Diag *diag) {
-    Syntax syntax = {arena, diag, .line = 1, .column = 1};
+Status parse_spec(Arena *arena, const char *source, int32_t file, Stmts *declarations, Diag *diag) {
+    Syntax syntax = {arena, diag, .file = file, .line = 1, .column = 1};
     yyscan_t scanner;
     if (spec_lex_init_extra(&syntax, &scanner))
         return FAIL_MEMORY(diag);
+    int errors = diag->errors;
     spec__scan_string(source, scanner);
     spec_parse(scanner, &syntax);
     *declarations = syntax.declarations;
-    return diag->errors ? ERR_SPEC : OK;
+    return diag->errors > errors ? ERR_SPEC : OK;
 }

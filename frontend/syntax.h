@@ -8,7 +8,7 @@ typedef struct Syntax {
     Arena *arena;
     Diag *diag;
     Stmts declarations;
-    int line, column;
+    int file, line, column;
     int open_brackets;  /* a line break inside ( ) or [ ] does not end the statement */
     bool continues;     /* nor does one after an operator */
     bool interpolating; /* within the braces of a string */

@@ -36,6 +36,12 @@ Phrase describe(const Elaborator *e, Value value) {
     }
 }
 
+Phrase describe_line(const Elaborator *e, Loc loc, Loc seen_from) {
+    if (loc.file == seen_from.file)
+        return phrase("line %d", loc.line);
+    return phrase("line %d of %s", loc.line, diag_source(e->diag, loc).name);
+}
+
 Value tensor_value(Ref tensor) {
     return (Value){tensor ? VALUE_TENSOR : VALUE_ERROR, .tensor = tensor};
 }

@@ -222,6 +222,7 @@ void ref_rope_table(Eval *e) {
     FOR_ROWS(e->out, r)
         for (int64_t i = 0; i < half; i++) {
             double angle = e->in[0].data[r] * pow(e->attrs->theta, -(double)i / (double)half);
+            angle *= e->node->operands[1] ? e->in[1].data[i] : 1;
             *at(e->out, r, i) = cos(angle);
             *at(e->out, r, half + i) = sin(angle);
         }

@@ -221,6 +221,7 @@ bool shape_rope_table(const Check *c) {
     Extent size = c->node->attrs.size;
     REQUIRE(extent_is_constant(c->sizes, size) && size != EXTENT_ZERO && extent_bound(c->sizes, size) % 2 == 0,
             "the head size must be even, but it is %s", extent_format(c->sizes, size).text);
+    REQUIRE(!c->in[1] || shape_equal(&c->in[1]->shape, &(Shape){1, {size}}), "needs a factor for each column");
     return need_index_per_row(c, c->in[0]) && take_shape(c, shape_with_columns(c->in[0]->shape, size));
 }
 

@@ -61,7 +61,7 @@ typedef enum TileOp {
     TILE_ROW_AMAX,
     TILE_SLICE, /* from column `start` */
     TILE_CONCAT,
-    TILE_ROPE_TABLE, /* for positions a and the base `value` */
+    TILE_ROPE_TABLE, /* for positions a and the base `value`; b, if given, scales the frequencies */
     TILE_ROTATE,     /* a by the table b, in the direction `value`, which is 1 or -1 */
     TILE_PICK,       /* column b of a; 0 for the ignored label */
     TILE_ONE_HOT,

@@ -200,7 +200,8 @@ static const char *expression_of(Writer *w, const Primitive *p, const char *colu
     case TILE_INPUT_SCALE: return "input_scale";
     case TILE_SLICE: return write_value(w, p->operands[0], shifted(w, column, p->start), count);
     case TILE_ROPE_TABLE:
-        return TEXT("rope_table(%s, %s, %d, %s)", write_narrow(w, p->operands[0]), column,
+        return TEXT("rope_table(%s, %s, %s, %d, %s)", write_narrow(w, p->operands[0]),
+                    p->operands[1] ? write_value(w, p->operands[1], column, 1) : "number(1.0f)", column,
                     (int)(extent_bound(w->body->g->sizes, p->width) / 2), phrase_of_number(p->value).text);
     case TILE_ROTATE: return rotate_text(w, p, column, count);
     case TILE_ONE_HOT: return TEXT("one_hot<%d>(%s, %s)", count, write_narrow(w, p->operands[0]), column);

@@ -141,12 +141,13 @@ static float pick_label(const Tile *t, const TileInstr *instr, const float *logi
 }
 
 /* In double precision, because an FP32 angle is already off by 0.004 at position 100,000. */
-static void run_rope_table(const TileInstr *instr, const View *out, const View *positions) {
+static void run_rope_table(const TileInstr *instr, const View *out, const View *positions, const View *factors) {
     int64_t half = out->columns / 2;
     double frequency = 1, ratio = pow(instr->value, -1 / (double)half);
     for (int64_t i = 0; i < half; i++) {
+        double scaled = factors->data ? frequency * row_of(factors, 0)[i] : frequency;
         for (int64_t r = 0; r < out->rows; r++) {
-            double angle = integer_at(positions, r) * frequency;
+            double angle = integer_at(positions, r) * scaled;
             row_of(out, r)[i] = (float)cos(angle);
             row_of(out, r)[half + i] = (float)sin(angle);
         }
@@ -297,7 +298,7 @@ static void run_instr(const Tile *t, const TileInstr *instr) {
     case TILE_LOAD:
     case TILE_LOAD_REPEATED: run_load(t, instr, &out); break;
     case TILE_PRODUCT: take_product(t, &out, in); break;
-    case TILE_ROPE_TABLE: run_rope_table(instr, &out, in); break;
+    case TILE_ROPE_TABLE: run_rope_table(instr, &out, &in[0], &in[1]); break;
     case TILE_STORE:
     case TILE_STORE_GRADIENT: run_store(t, instr, in); break;
     case TILE_COLUMN_SUM:

@@ -158,8 +158,8 @@ DEVICE Values<1> group_offset(Frame f, const char *counts, int groups, Index row
 }
 
 // In double precision, because an FP32 angle is already off by 0.004 at position 100,000.
-DEVICE Values<1> rope_table(Values<1> position, Index column, int half, double theta) {
-    double angle = integer(position) * pow(theta, -(double)(column % half) / half);
+DEVICE Values<1> rope_table(Values<1> position, Values<1> factor, Index column, int half, double theta) {
+    double angle = integer(position) * pow(theta, -(double)(column % half) / half) * factor.at[0];
     return number((float)(column < half ? cos(angle) : sin(angle)));
 }
 
