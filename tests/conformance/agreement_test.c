@@ -48,6 +48,7 @@ const Agreement agreements[] = {
     {packed_spec, "train none", "seqs=2 tokens=90", F32},
     {small_ops_spec, "train none", "tokens=35", F32},
     {broadcast_spec, "train none", "seq=17", F32},
+    {stacked_spec, "train none", "seq=19", F32},
     {NULL},
 };
 

@@ -71,6 +71,7 @@ Test(differentiate, gradients_match_finite_differences) {
         {packed_spec, "tokens=60 seqs=2"},
         {grouped_spec, "tokens=6"},
         {experts_spec, "seq=4"},
+        {stacked_spec, "seq=5"},
         {"layer f(x: f32[3, 8]) -> y {\n  a, b = split(x, [5, 3])\n  c, d, e = split(x, [2, 3, 3])\n  y = concat(a * "
          "a, b * d, e)\n}",
          ""},

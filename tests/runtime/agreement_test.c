@@ -63,7 +63,7 @@ Test(agreement, grouped_linears_under_every_recipe_at_ragged_sizes) {
 static const char *const models[][2] = {
     {norm_linear_spec, "tokens=33"}, {mlp_spec, "tokens=97"},       {block_spec, "seq=70"},
     {language_model_spec, "seq=21"}, {small_ops_spec, "tokens=35"}, {broadcast_spec, "seq=17"},
-    {packed_spec, "seqs=2"},         {experts_spec, "seq=41"},
+    {packed_spec, "seqs=2"},         {experts_spec, "seq=41"},      {stacked_spec, "seq=19"},
 };
 
 Test(agreement, whole_models_on_every_instruction_set) {
@@ -83,7 +83,8 @@ Test(agreement, whole_models_in_16_bits_and_for_inference) {
 
 Test(agreement, whole_models_on_one_token_and_on_none) {
     const char *cases[][2] = {{mlp_spec, "tokens"},         {block_spec, "seq"},        {block_spec, "batch"},
-                              {language_model_spec, "seq"}, {small_ops_spec, "tokens"}, {broadcast_spec, "batch"}};
+                              {language_model_spec, "seq"}, {small_ops_spec, "tokens"}, {broadcast_spec, "batch"},
+                              {stacked_spec, "seq"}};
     for (int i = 0; i < COUNT_OF(cases); i++) {
         expect_agrees((Run){cases[i][0], "train delayed", text_of("%s=0", cases[i][1])}, 0x1p-20);
         expect_agrees((Run){cases[i][0], "none", text_of("%s=1", cases[i][1])}, f32_tolerance);

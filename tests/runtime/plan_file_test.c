@@ -65,6 +65,21 @@ Test(plan_file, an_earlier_body_is_rebuilt_from_its_source_and_a_later_one_refus
     f8_plan_destroy(plan);
 }
 
+Test(plan_file, is_rebuilt_without_the_files_that_its_spec_imported) {
+    write_text("sizes.f8", "const width = 3 # and no line break");
+    const char *path = write_text("main.f8", "import \"sizes.f8\"\nlayer f(x: f32[width]) -> y { y = -x }");
+    f8_compile_options options = options_of("");
+    f8_plan *plan, *rebuilt;
+    CHECK(f8_compile(path, &options, &plan, error));
+    cr_assert_eq(remove(scratch_path("sizes.f8")), 0);
+    size_t size;
+    char *image = image_of(plan, &size);
+    set_version(image, size, PLAN_BODY_VERSION - 1);
+    CHECK(f8_plan_load_bytes(image, size, &rebuilt, error));
+    f8_plan_destroy(rebuilt);
+    f8_plan_destroy(plan);
+}
+
 /* These files were written with format 1, and are never made again. */
 Test(plan_file, the_first_format_still_opens_and_runs) {
     Outcome outcome =

@@ -133,3 +133,19 @@ const char experts_spec[] = "const dtype = f32\n"
                             "  h = swiglu(grouped_linear(rows, up, counts))\n"
                             "  y = x + combine(grouped_linear(h, down, counts), experts, weights)\n"
                             "}\n";
+
+const char stacked_spec[] =
+    "const dtype = f32\n"
+    "dim batch <= 2\n"
+    "dim seq <= 21\n"
+    "layer piece() -> w { param w: dtype[7, 12] }\n"
+    "layer stacked(x: dtype[batch, seq, 12]) -> (y, z, pair) {\n"
+    "  param shift: dtype[12]\n"
+    "  pieces = []\n"
+    "  for i in 0..3 { pieces = pieces + [piece(name = \"{i}\")] }\n"
+    "  slower = 1 / (1 + cast(iota([3]), f32))\n"
+    "  h = rope(x, heads = 2, theta = 50, positions = iota([batch, seq]), frequency_scale = slower)\n"
+    "  y = linear(reshape(h, [1] + shape(h)), reshape(stack(pieces), [21, 12]), none)\n"
+    "  z = stack([x, h * h, relu(x)])\n"
+    "  pair = stack([shift, shift * shift])\n"
+    "}\n";

@@ -108,6 +108,6 @@ void expect_step_agrees(Run *run, double tolerance);
 /* ---- specs.c */
 
 extern const char linear_spec[], norm_linear_spec[], mlp_spec[], block_spec[], language_model_spec[], small_ops_spec[],
-    broadcast_spec[], packed_spec[], grouped_spec[], experts_spec[];
+    broadcast_spec[], packed_spec[], grouped_spec[], experts_spec[], stacked_spec[];
 
 #endif

@@ -1,0 +1,142 @@
+#include "tests/support/support.h"
+
+TestSuite(families, .fini = remove_scratch);
+
+static const char *const types[] = {"llama", "mistral", "mixtral", "qwen2", "qwen3", "gpt2"};
+
+/* The settings have ' for ", to be readable. */
+static const char *folder_of(const char *type, const char *settings) {
+    const char *sizes = strcmp(type, "gpt2") != 0
+                            ? "'hidden_size': 24, 'intermediate_size': 40, 'num_hidden_layers': 2, "
+                              "'num_attention_heads': 4, 'num_key_value_heads': 2, 'max_position_embeddings': 16"
+                            : "'n_embd': 24, 'n_layer': 2, 'n_head': 4, 'n_positions': 16";
+    char *text =
+        text_of("{'model_type': '%s', 'vocab_size': 31, %s%s%s}", type, sizes, *settings ? ", " : "", settings);
+    for (char *quote; (quote = strchr(text, '\''));)
+        *quote = '"';
+    write_text("config.json", text);
+    return scratch_path("");
+}
+
+static const char *spec_of(const char *type, const char *settings) {
+    char *spec;
+    CHECK(f8_import(folder_of(type, settings), &spec, error));
+    const char *copy = text_of("%s", spec);
+    f8_text_destroy(spec);
+    return copy;
+}
+
+#define LLAMA3 "'rope_type': 'llama3', 'factor': 8, 'low_freq_factor': 1, 'high_freq_factor': 4"
+
+Test(families, each_gives_one_spec_that_agrees_with_the_reference) {
+    for (int i = 0; i < COUNT_OF(types); i++) {
+        const char *spec = spec_of(types[i], "'head_dim': 8, 'sliding_window': 4, 'rope_scaling': {" LLAMA3 "}");
+        EXPECT_LACKS(spec, "import \"");
+        Run *run = run_open((Run){spec, "train none", "batch=2 seq=9"});
+        expect_step_agrees(run, 1e-3);
+        run_close(run);
+        EXPECT_HAS(explain_spec(spec, ""), "weight: f32 x f32");
+    }
+}
+
+Test(families, each_can_be_imported_for_packed_tokens) {
+    for (int i = 0; i < COUNT_OF(types); i++)
+        f8_plan_destroy(compile_spec(
+            text_of("import \"fuse8:%s.f8\"\ndim tokens <= 64\ndim seqs <= 4\n"
+                    "layer packed(ids: i32[tokens], positions: i32[tokens], offsets: i32[seqs + 1]) -> logits {\n"
+                    "  logits = language_model(ids, positions, offsets, name = \"\")\n}",
+                    types[i]),
+            "depth=1"));
+}
+
+Test(families, settings_reach_the_consts) {
+    static const char *const cases[][3] = {
+        {"llama", "'rope_scaling': {" LLAMA3 ", 'original_max_position_embeddings': 8}", "rope_context = 8 "},
+        {"llama", "'rope_parameters': {" LLAMA3 "}", "rope_context = 16 "},
+        {"llama", "'rope_scaling': {'type': 'linear', 'factor': 2}", "rope_scaling = \"linear\""},
+        {"mistral", "", "const window = 4096 "},
+        {"mistral", "'sliding_window': null, 'head_dim': null", "const window = 0 "},
+        {"mixtral", "",
+         "const eps = 1e-05\nconst theta = 1e+06\nconst experts = 8\nconst top_k = 2\nconst window = 0 "},
+        {"qwen2", "'sliding_window': 8, 'max_window_layers': 0", "const window = 0 "},
+        {"qwen2", "'use_sliding_window': true, 'sliding_window': 8", "const window = 8 "},
+        {"qwen2", "'use_sliding_window': true, 'max_window_layers': 1", "const full_layers = 1 "},
+        {"qwen3", "'use_sliding_window': true, 'layer_types': ['full_attention', 'sliding_attention']",
+         "const full_layers = 1 "},
+        {"qwen3", "", "const head_size = 128\n"},
+        {"gpt2", "'n_inner': null", "const ffn = 96\n"},
+        {"gpt2", "'activation_function': 'relu', 'pruned_heads': {}", "const activation = \"relu\""},
+        {"gpt2", "'tie_word_embeddings': false", "const tied_head = false\n"},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        const char *spec = spec_of(cases[i][0], cases[i][1]);
+        EXPECT_HAS(spec, cases[i][2]);
+        f8_plan_destroy(compile_spec(spec, ""));
+    }
+    const char *windowed = spec_of("qwen2", "'use_sliding_window': true, 'max_window_layers': 1, 'sliding_window': 5");
+    cr_expect_eq(count_words(dump_after("frontend", windowed, ""), "window=5"), 1);
+}
+
+Test(families, what_is_unsupported_or_wrong_is_refused_by_name) {
+    static const struct {
+        const char *type, *settings;
+        f8_status status;
+        const char *words;
+    } cases[] = {
+        {"qwen2", "'rope_scaling': {'rope_type': 'yarn'}", F8_ERROR_UNSUPPORTED, "yarn"},
+        {"qwen2", "'dual_chunk_attention_config': {'chunk_size': 8}", F8_ERROR_UNSUPPORTED, "dual_chunk"},
+        {"qwen3", "'layer_types': ['sliding_attention', 'full_attention']", F8_ERROR_UNSUPPORTED, "layer_types"},
+        {"qwen3", "'layer_types': ['full_attention', 'linear_attention']", F8_ERROR_UNSUPPORTED, "linear_attention"},
+        {"qwen3", "'layer_types': ['full_attention']", F8_ERROR_FORMAT, "layer_types"},
+        {"qwen3", "'rope_parameters': {'full_attention': {}}", F8_ERROR_UNSUPPORTED, "rope_parameters"},
+        {"mistral", "'partial_rotary_factor': 0.5", F8_ERROR_UNSUPPORTED, "partial_rotary_factor"},
+        {"mistral", "'attention_bias': true", F8_ERROR_UNSUPPORTED, "attention_bias"},
+        {"mixtral", "'num_experts_per_tok': 9", F8_ERROR_FORMAT, "num_experts_per_tok"},
+        {"llama", "'rope_scaling': {'rope_type': 'llama3', 'factor': 8}", F8_ERROR_FORMAT, "low_freq_factor"},
+        {"llama", "'rope_scaling': 'linear'", F8_ERROR_FORMAT, "rope_scaling"},
+        {"gpt2", "'add_cross_attention': true", F8_ERROR_UNSUPPORTED, "add_cross_attention"},
+        {"gpt2", "'activation_function': 'mish'", F8_ERROR_UNSUPPORTED, "mish"},
+    };
+    char *spec;
+    for (int i = 0; i < COUNT_OF(cases); i++)
+        CHECK_FAILS(f8_import(folder_of(cases[i].type, cases[i].settings), &spec, error), cases[i].status,
+                    cases[i].words);
+}
+
+Test(families, experts_are_stacked_ahead_of_the_steps_and_routed_outside_fp8) {
+    const char *spec = spec_of("mixtral", "");
+    EXPECT_LACKS(kernels_of(spec, "", "kernels"), "stack");
+    EXPECT_HAS(kernels_of(spec, "", "prepare_kernels"), "stack");
+    EXPECT_HAS(explain_spec(spec, ""), "block_sparse_moe.gate.weight: f32 x f32");
+}
+
+static void save_model(const char *spec, const char *options, const char *stray) {
+    Run *run = run_open((Run){spec, options, "batch=1 seq=5"});
+    f8_tensor any = tensor_in(run->inputs, "input_ids");
+    if (stray)
+        CHECK(f8_tensors_put(run->params, stray, &any, error));
+    CHECK(f8_tensors_save(run->params, scratch_path("model.safetensors"), error));
+    CHECK(f8_tensors_save(run->inputs, scratch_path("in.safetensors"), error));
+    run_close(run);
+}
+
+Test(families, gpt2_runs_with_either_prefix_and_skips_stored_masks) {
+    const char *spec = spec_of("gpt2", "");
+    for (int bare = 0; bare < 2; bare++) {
+        save_model(spec, bare ? "prefix=" : "", bare ? "h.0.attn.bias" : "transformer.h.1.attn.masked_bias");
+        Outcome outcome = shell("fuse8 run . --target cpu --input in.safetensors --output out.safetensors");
+        cr_expect(outcome.status == 0 && !*outcome.err, "%s", outcome.err);
+        EXPECT_HAS(spec_of("gpt2", ""), bare ? "const prefix = \"\"" : "const prefix = \"transformer\"");
+    }
+}
+
+Test(families, quantize_works_or_says_why_not) {
+    for (int i = 0; i < COUNT_OF(types); i++) {
+        save_model(spec_of(types[i], ""), "", NULL);
+        Outcome outcome = shell(text_of("fuse8 quantize . -o %s && fuse8 explain %s --target cpu", types[i], types[i]));
+        if (!strcmp(types[i], "mixtral") || !strcmp(types[i], "gpt2"))
+            EXPECT_HAS(outcome.err, "transposes or stacks");
+        else
+            EXPECT_HAS(outcome.out, "keeps the checkpoint's codes");
+    }
+}
