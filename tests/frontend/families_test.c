@@ -57,7 +57,7 @@ Test(families, settings_reach_the_consts) {
         {"mistral", "", "const window = 4096 "},
         {"mistral", "'sliding_window': null, 'head_dim': null", "const window = 0 "},
         {"mixtral", "",
-         "const eps = 1e-05\nconst theta = 1e+06\nconst experts = 8\nconst top_k = 2\nconst window = 0 "},
+         "const eps = 1e-05\nconst theta = 1000000.0\nconst experts = 8\nconst top_k = 2\nconst window = 0 "},
         {"qwen2", "'sliding_window': 8, 'max_window_layers': 0", "const window = 0 "},
         {"qwen2", "'use_sliding_window': true, 'sliding_window': 8", "const window = 8 "},
         {"qwen2", "'use_sliding_window': true, 'max_window_layers': 1", "const full_layers = 1 "},
