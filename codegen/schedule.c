@@ -59,7 +59,8 @@ Launch *schedule_regions(const Graph *g, int streams) {
             last = clock_at(index - 1);
         }
         Clock needed = clock_of_producers(g, launches, after, index, stage_start);
-        int stream = launch->stream = choose_stream(&needed, &last, streams);
+        /* Weights do not wait for each other, so on several streams none could reuse another's large temporaries. */
+        int stream = launch->stream = choose_stream(&needed, &last, launch->stage == STAGE_PREPARE ? 1 : streams);
         Clock known = last.ended[stream] >= stage_start ? after[last.ended[stream]] : clock_at(stage_start - 1);
         for (int s = 0; s < MAX_STREAMS; s++)
             launch->waits[s] = needed.ended[s] > known.ended[s] ? needed.ended[s] : NONE;
