@@ -77,6 +77,11 @@ Attrs attention_options(Call *c, Ref q);
 /* states.c */
 Value call_paged_attention(Call *c);
 
+/* lists.c */
+Value call_shape(Call *c);
+Value call_iota(Call *c);
+Value call_stack(Call *c);
+
 /* linears.c */
 Value call_linear(Call *c);
 Value call_grouped_linear(Call *c);
