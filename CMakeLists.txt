@@ -100,11 +100,13 @@ set_target_properties(fuse8_shared PROPERTIES OUTPUT_NAME fuse8 VERSION ${PROJEC
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
 add_executable(fuse8 ${cli_sources})
-target_link_libraries(fuse8 PRIVATE fuse8_static)
+target_link_libraries(fuse8 PRIVATE fuse8_static PkgConfig::JANSSON m)
 
 add_executable(serve examples/serve.c)
 target_link_libraries(serve PRIVATE fuse8_runtime)
-add_executable(train examples/train.c)
+add_executable(batching examples/batching.c)
+target_link_libraries(batching PRIVATE fuse8_shared)
+add_executable(train  examples/train.c)
 target_link_libraries(train PRIVATE fuse8_shared m)
 
 # Only this example is linked with MPI. The library opens it at run time.

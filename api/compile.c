@@ -80,10 +80,13 @@ static Status folder_has(const void *folder, const char *name, bool *found, Diag
     return status;
 }
 
-static Status import(const char *folder, const f8_tensors *weights, char **spec, Promised *promised, Diag *diag) {
+static Status import(const char *folder, const f8_compile_options *options, char **spec, Promised *promised,
+                     Diag *diag) {
+    const f8_tensors *weights = options->weights;
+    bool serves = options->mode && !strcmp(options->mode, "serve");
     WeightProbe probe = weights ? (WeightProbe){tensors_have, weights} : (WeightProbe){folder_has, folder};
     PlainLocale locale = enter_plain_locale();
-    Status status = import_folder(folder, probe, spec, promised, diag);
+    Status status = import_folder(folder, probe, serves, spec, promised, diag);
     leave_plain_locale(locale);
     return status;
 }
@@ -106,7 +109,7 @@ static Status compile_folder(const char *folder, const f8_compile_options *optio
     Compilation c = {"<imported spec>", .plan = plan, diag};
     TRY(read_sized(&c.options, sizeof c.options, options, diag));
     char *spec;
-    TRY(import(folder, c.options.weights, &spec, &c.promised, diag));
+    TRY(import(folder, &c.options, &spec, &c.promised, diag));
     c.spec = (Span){spec, strlen(spec)};
     Tensors *own = NULL;
     Status status = c.options.weights ? OK : load_own_weights(folder, c.promised, &own, diag);
@@ -149,5 +152,5 @@ f8_status f8_compile_text(const char *spec, const char *name, const f8_compile_o
 }
 
 f8_status f8_import(const char *folder, char **spec, f8_error *error) {
-    RETURN_STATUS(folder && spec, import(folder, NULL, spec, &(Promised){0}, diag));
+    RETURN_STATUS(folder && spec, import(folder, &(f8_compile_options){0}, spec, &(Promised){0}, diag));
 }

@@ -132,7 +132,7 @@ typedef struct f8_plan f8_plan;
 /* The words are those of the command line, and NULL is the default. */
 typedef struct f8_compile_options {
     size_t size;
-    const char *mode;   /* "infer" or "train" */
+    const char *mode;   /* "infer", "train", or "serve": inference that gives a folder a paged cache */
     const char *target; /* "cpu", "cuda" for the first GPU, or one such as "sm_90"; by default a GPU if there is one */
     const char *recipe; /* "none", "delayed" (default for training), "tensorwise", "rowwise" (for inference),
                            "blockwise", "mxfp8" or "mxfp8-32x32" */

@@ -10,7 +10,8 @@
 enum { DEFAULT_HISTORY = 1024, MAX_HISTORY = 1 << 20, MAX_MARGIN = 64, MAX_DEFINES = 10000 };
 enum { MOST_RANKS = 65536, MOST_OVERLAP_CHUNKS = 16 };
 
-static const char *const mode_names[] = {"infer", "train", NULL};
+enum { MODE_INFER, MODE_TRAIN }; /* serving is inference, with another entry for a folder */
+static const char *const mode_names[] = {"infer", "train", "serve", NULL};
 const char *const mx_rounding_names[] = {"up", "floor", NULL};
 static const char *const amax_rule_names[] = {"max", "most_recent", NULL};
 
@@ -43,8 +44,9 @@ static Status check_ranks(int tp, int dp, int chunks, Diag *diag) {
 
 Status options_check(const f8_compile_options *options, PassContext *cx, Diag *diag) {
     const Target *target;
-    int train = false, format = FORMAT_UNSET, amax_rule = AMAX_MAX, mx_floor = false, dump_point;
-    TRY(choose_word("mode", options->mode, mode_names, &train, diag));
+    int mode = MODE_INFER, format = FORMAT_UNSET, amax_rule = AMAX_MAX, mx_floor = false, dump_point;
+    TRY(choose_word("mode", options->mode, mode_names, &mode, diag));
+    bool train = mode == MODE_TRAIN;
     int recipe = train ? RECIPE_DELAYED : RECIPE_ROWWISE;
     TRY(choose_word("FP8 recipe", options->recipe, recipe_names, &recipe, diag));
     TRY(choose_word("FP8 format", options->format, format_names, &format, diag));

@@ -77,7 +77,7 @@ static Status quantize(const char *folder, const char *output, const f8_quantize
     TRY(read_options(options, &job.folder, diag));
     Promised promised;
     PlainLocale locale = enter_plain_locale();
-    Status status = import_folder(folder, (WeightProbe){0}, &job.spec, &promised, diag);
+    Status status = import_folder(folder, (WeightProbe){0}, false, &job.spec, &promised, diag);
     if (status == OK && promised.scales)
         status = FAIL(diag, ERR_UNSUPPORTED, "%s is already quantized; start from the original model", folder);
     if (status == OK)

@@ -9,7 +9,7 @@
 
 #include "cli/cli.h"
 
-typedef enum OptionKind { FLAG, WORD, REPEATED_WORD, POSITIVE, NATURAL, SEED, SECONDS } OptionKind;
+typedef enum OptionKind { FLAG, WORD, REPEATED_WORD, POSITIVE, NATURAL, SEED, SECONDS, AMOUNT, SHARE } OptionKind;
 
 typedef struct Option {
     OptionGroup group;
@@ -38,6 +38,18 @@ static const Option options[] = {
     {OPTIONS_QUANTIZE, "--mx-rounding", "RULE", WORD, AT(compile.mx_rounding), "of MX scales: up (default) or floor"},
     {OPTIONS_JSON, "--json", NULL, FLAG, AT(json), "print JSON"},
     {OPTIONS_TIMING, "--steps", "N", POSITIVE, AT(steps), "how many steps to time (default: about 5 seconds of them)"},
+    {OPTIONS_TIMING, "--prompt", "N", POSITIVE, AT(prompt_tokens),
+     "time a language model on a prompt of N tokens (default: 512)"},
+    {OPTIONS_TIMING, "--generate", "M", POSITIVE, AT(new_tokens),
+     "and on M more (default: 128), in --steps rounds (default: 3)"},
+    {OPTIONS_GENERATE, "--prompt", "IDS", WORD, AT(prompt),
+     "token ids with commas or spaces (default: standard input)"},
+    {OPTIONS_GENERATE, "--generate", "M", POSITIVE, AT(new_tokens), "the most new tokens (default: 128)"},
+    {OPTIONS_GENERATE, "--temperature", "T", AMOUNT, AT(temperature), "default: 0, which takes the likeliest token"},
+    {OPTIONS_GENERATE, "--top-p", "P", SHARE, AT(top_p),
+     "draw from the likeliest tokens that hold this share (default: 1)"},
+    {OPTIONS_GENERATE, "--end-token", "IDS", WORD, AT(end_tokens),
+     "stop after one of these, or none (default: the folder's)"},
     {OPTIONS_WEIGHTS, "--weights", "PATH", REPEATED_WORD, AT(weights),
      "a file, an index or a folder; can be repeated, and the last wins"},
     {OPTIONS_EXECUTE, "--init", NULL, FLAG, AT(init), "give params that the weights lack their first values"},
@@ -48,7 +60,8 @@ static const Option options[] = {
      "how long a rank waits for the others (default: 600)"},
     {OPTIONS_EXECUTE, "--cpu-kernels", "NAME", WORD, AT(cpu_kernels),
      "one of those that 'fuse8 info' lists (default: the best)"},
-    {OPTIONS_COMPILE, "--mode", "MODE", WORD, AT(compile.mode), "infer (default) or train"},
+    {OPTIONS_COMPILE, "--mode", "MODE", WORD, AT(compile.mode),
+     "infer (default), train, or serve for a folder with a paged cache"},
     {OPTIONS_COMPILE, "--target", "TARGET", WORD, AT(compile.target),
      "cpu, cuda, or sm_80, 89, 90, 100 or 120 (default: the GPU if any)"},
     {OPTIONS_COMPILE, "-D", "NAME=VALUE", REPEATED_WORD, AT(defines), "override a const, or the bound of a dim"},
@@ -139,12 +152,14 @@ static int store_number(const Command *command, const Option *option, const char
     return EXIT_DONE;
 }
 
-static int store_seconds(const Command *command, const Option *option, const char *value, double *field) {
+static int store_real(const Command *command, const Option *option, const char *value, double *field) {
     char *end;
     *field = strtod(value, &end);
-    if (*end || !(*field > 0 && *field <= INT32_MAX))
-        return usage_error(command->name, "%s needs a number of seconds above 0 and up to %d, but got '%s'",
-                           option->name, INT32_MAX, value);
+    int most = option->kind == SHARE ? 1 : INT32_MAX;
+    if (*end || !((*field > 0 || (option->kind == AMOUNT && *field == 0)) && *field <= most))
+        return usage_error(command->name, "%s needs a number %s%s 0 and up to %d, but got '%s'", option->name,
+                           option->kind == SECONDS ? "of seconds " : "", option->kind == AMOUNT ? "from" : "above",
+                           most, value);
     return EXIT_DONE;
 }
 
@@ -160,8 +175,8 @@ static int store(const Command *command, const Option *option, const char *value
         *(const char **)field = value;
     else if (option->kind == REPEATED_WORD)
         ((Words *)field)->items[((Words *)field)->count++] = value;
-    else if (option->kind == SECONDS)
-        return store_seconds(command, option, value, field);
+    else if (option->kind >= SECONDS)
+        return store_real(command, option, value, field);
     else
         return store_number(command, option, value, field);
     return EXIT_DONE;

@@ -24,20 +24,28 @@ static int ascending(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
-static void print_times(const Model *model, const Arguments *arguments, double *times, int count) {
+double sort_for_median(double *times, int count) {
     qsort(times, (size_t)count, sizeof *times, ascending);
-    double median = (times[(count - 1) / 2] + times[count / 2]) / 2,
-           gflops = median > 0 ? model->info.flops / median / 1e6 : 0;
+    return (times[(count - 1) / 2] + times[count / 2]) / 2;
+}
+
+void describe_device(const Model *model, const Arguments *arguments, char device[DEVICE_TEXT]) {
     int threads = arguments->threads    ? arguments->threads
                   : model->communicator ? model->place.threads
                                         : f8_cpu_threads();
     const char *kernels = arguments->cpu_kernels ? arguments->cpu_kernels : f8_cpu_kernels(0);
     f8_gpu_info gpu = F8_GPU_INFO_INIT;
-    char device[160];
+
     if (strcmp(model->info.target, "cpu") != 0 && f8_gpu_describe(0, &gpu, NULL) == F8_OK)
-        snprintf(device, sizeof device, "%s", gpu.name);
+        snprintf(device, DEVICE_TEXT, "%s", gpu.name);
     else
-        snprintf(device, sizeof device, "%s, %d thread%s", kernels, threads, threads == 1 ? "" : "s");
+        snprintf(device, DEVICE_TEXT, "%s, %d thread%s", kernels, threads, threads == 1 ? "" : "s");
+}
+
+static void print_times(const Model *model, const Arguments *arguments, double *times, int count) {
+    double median = sort_for_median(times, count), gflops = median > 0 ? model->info.flops / median / 1e6 : 0;
+    char device[DEVICE_TEXT];
+    describe_device(model, arguments, device);
     char ranks[64] = "";
     if (model->communicator)
         snprintf(ranks, sizeof ranks, "; rank 0 of tp %d, dp %d", model->info.tp, model->info.dp);
@@ -82,12 +90,13 @@ static f8_status bench(Model *model, const Arguments *arguments) {
     TRY(model_bind_inputs(model));
     double *times = calloc(arguments->steps ? (size_t)arguments->steps : MOST_STEPS, sizeof *times);
     if (!times)
-        return (model->error = (f8_error){F8_ERROR_MEMORY, "out of memory"}).status;
+        return model_fail(model, F8_ERROR_MEMORY, "out of memory");
     f8_status status = time_steps(model, arguments, times);
     free(times);
     return status;
 }
 
 int command_bench(const Arguments *arguments) {
-    return with_model(arguments, WEIGHTS_OR_INIT, bench);
+    return arguments->prompt_tokens || arguments->new_tokens ? bench_tokens(arguments)
+                                                             : with_model(arguments, WEIGHTS_OR_INIT, bench);
 }

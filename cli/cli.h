@@ -16,6 +16,8 @@ typedef enum OptionGroup {
     OPTIONS_TIMING = 1 << 5,
     OPTIONS_WEIGHTS = 1 << 6,
     OPTIONS_QUANTIZE = 1 << 7,
+    OPTIONS_GENERATE = 1 << 8,
+
 } OptionGroup;
 
 typedef struct Words {
@@ -32,6 +34,11 @@ typedef struct Arguments {
     int32_t threads, steps, init, json;
     uint64_t seed;
     double timeout;
+
+    const char *prompt, *end_tokens;
+    int32_t prompt_tokens, new_tokens;
+    double temperature, top_p;
+
 } Arguments;
 
 typedef struct Command {
@@ -86,14 +93,22 @@ int with_model(const Arguments *arguments, WeightsNeed need, f8_status (*work)(M
 f8_status model_instantiate(Model *model, const Arguments *arguments, bool init_missing);
 f8_status model_bind_inputs(Model *model);
 bool model_has_tensor(const Model *model, f8_role role, const char *name); /* of any name, if that is NULL */
+f8_status model_fail(Model *model, f8_status status, const char *format, ...) __attribute__((format(printf, 3, 4)));
 int report(const f8_error *error);
 double now_ms(void);
+
+/* bench.c and bench_tokens.c */
+enum { DEVICE_TEXT = 160 };
+void describe_device(const Model *model, const Arguments *arguments, char device[DEVICE_TEXT]);
+double sort_for_median(double *times, int count);
+int bench_tokens(const Arguments *arguments);
 
 int command_compile(const Arguments *arguments);
 int command_explain(const Arguments *arguments);
 int command_import(const Arguments *arguments);
 int command_quantize(const Arguments *arguments);
 int command_run(const Arguments *arguments);
+int command_generate(const Arguments *arguments);
 int command_bench(const Arguments *arguments);
 int command_info(const Arguments *arguments);
 

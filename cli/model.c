@@ -1,6 +1,7 @@
 /* From the command line to a plan and an instance. */
 #include <errno.h>
 #include <limits.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -13,6 +14,14 @@ double now_ms(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (double)now.tv_sec * 1e3 + (double)now.tv_nsec / 1e6;
+}
+
+f8_status model_fail(Model *model, f8_status status, const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    vsnprintf(model->error.message, sizeof model->error.message, format, args);
+    va_end(args);
+    return model->error.status = status;
 }
 
 int report(const f8_error *error) {
@@ -57,9 +66,7 @@ static f8_status compile_model(Model *model, const Arguments *arguments, const f
     TRY(f8_compile(arguments->model, &options, &model->plan, &model->error));
     if (!emitter.failure)
         return F8_OK;
-    snprintf(model->error.message, sizeof model->error.message, "cannot write to %s: %s", emitter.folder,
-             strerror(emitter.failure));
-    return model->error.status = F8_ERROR_IO;
+    return model_fail(model, F8_ERROR_IO, "cannot write to %s: %s", emitter.folder, strerror(emitter.failure));
 }
 
 /* The compiler looks at the weights, so they load first; but a mistake in the model is the first to be reported. */
@@ -130,8 +137,7 @@ static f8_status bind_input(Model *model, const f8_tensor_info *wanted) {
     if (f8_tensors_get(model->inputs, wanted->name, &tensor, &absent) != F8_OK) {
         if (wanted->optional)
             return F8_OK;
-        snprintf(model->error.message, sizeof model->error.message, "--input: %.4000s", absent.message);
-        return model->error.status = F8_ERROR_TENSOR;
+        return model_fail(model, F8_ERROR_TENSOR, "--input: %s", absent.message);
     }
     TRY(f8_tensors_convert(model->inputs, wanted->name, wanted->dtype, &model->error));
     TRY(f8_tensors_get(model->inputs, wanted->name, &tensor, &model->error));

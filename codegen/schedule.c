@@ -40,7 +40,9 @@ static void assign_streams(const Graph *g, Launch *launches, int count, int stre
         for (int p = 0; p < launch->producers.count; p++)
             advance(&needed, &after[launch->producers.items[p]]);
         /* Weights do not wait for each other, so on several streams none could reuse another's large temporaries. */
-        int stream = launch->stream = launch->communicates ? streams : choose_stream(&needed, &last, launch->stage == STAGE_PREPARE ? 1 : streams);
+        int stream = launch->stream = launch->communicates
+                                          ? streams
+                                          : choose_stream(&needed, &last, launch->stage == STAGE_PREPARE ? 1 : streams);
         Clock known = last.ended[stream] >= stage_start ? after[last.ended[stream]] : clock_at(stage_start - 1);
         for (int s = 0; s < MAX_STREAMS; s++)
             launch->waits[s] = needed.ended[s] > known.ended[s] ? needed.ended[s] : NONE;

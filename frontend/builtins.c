@@ -301,8 +301,8 @@ bool is_builtin(const char *name) {
 
 /* Specs are older than these ops, and a layer of theirs that calls its own name must go on calling itself. */
 bool builtin_can_be_wrapped(const char *name) {
-    static const char *const later_ops[] = {"grouped_linear", "route", "dispatch", "combine",
-                                            "stack",          "shape", "iota",     "paged_attention", NULL};
+    static const char *const later_ops[] = {"grouped_linear", "route", "dispatch",        "combine", "stack",
+                                            "shape",          "iota",  "paged_attention", NULL};
     return is_builtin(name) && names_find(later_ops, name) == NONE;
 }
 
@@ -321,7 +321,7 @@ static Value evaluate_variadic(Elaborator *e, const Expr *call) {
 /* `none` leaves an optional argument out, so that a layer can hand on what it was given without an `if`. */
 static void drop_nones(Call *c, int required) {
     for (int i = required; c->names[i]; i++)
-        if (c->args[i].kind == VALUE_STRING && !strcmp(c->args[i].string, "none") && !is_word_option(c->names[i]))
+        if (is_none(c->args[i]) && !is_word_option(c->names[i]))
             c->args[i].kind = VALUE_ABSENT;
 }
 

@@ -6,6 +6,8 @@
 #ifndef FUSE8_FRONTEND_ELABORATOR_H
 #define FUSE8_FRONTEND_ELABORATOR_H
 
+#include <string.h>
+
 #include "frontend/ast.h"
 #include "frontend/frontend.h"
 
@@ -57,6 +59,10 @@ typedef struct Precision {
 } Precision;
 
 /* One call of a layer. */
+static inline bool is_none(Value value) {
+    return value.kind == VALUE_STRING && !strcmp(value.string, "none");
+}
+
 typedef struct DeclaredState {
     const char *variable;
     Ref tensor;

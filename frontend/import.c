@@ -10,7 +10,9 @@
 typedef struct Importer {
     Config config;
     const char *family;
+    bool serves;
     char **text;
+
 } Importer;
 
 /* The line with the setting's value in place of its own, if it declares one; its comment stays. */
@@ -28,7 +30,8 @@ static const char *apply_settings(Arena *arena, const Config *c, const char *lin
 static Status write_spec(Arena *arena, void *context) {
     Importer *im = context;
     Diag *diag = im->config.diag;
-    const char *spec, *root = arena_format(arena, "import \"" BUNDLED_PREFIX "%s.f8\"", im->family);
+    const char *spec, *root = arena_format(arena, "import \"" BUNDLED_PREFIX "%s.f8\"%s", im->family,
+                                           im->serves ? "\nimport \"" BUNDLED_PREFIX "serving.f8\"" : "");
     TRY(link_spec(arena, (SourceFile){"<imported spec>", root}, &(Stmts){0}, &spec, diag));
     char *text = NEW(arena, char, strlen(spec) + (size_t)im->config.count * sizeof(Phrase) + 2), *end = text;
     while (*spec) {
@@ -41,10 +44,11 @@ static Status write_spec(Arena *arena, void *context) {
     return *im->text ? OK : FAIL_MEMORY(diag);
 }
 
-static Status import_config(const char *path, WeightProbe probe, char **text, Promised *promised, Diag *diag) {
+static Status import_config(const char *path, WeightProbe probe, bool serves, char **text, Promised *promised,
+                            Diag *diag) {
     json_t *root;
     TRY(json_read_object(path, &root, diag));
-    Importer im = {{path, root, probe, diag}, .text = text};
+    Importer im = {{path, root, probe, diag}, .serves = serves, .text = text};
     im.family = read_family(&im.config);
     Status status = im.config.status == OK ? quantization_read(root, path, promised, diag) : im.config.status;
     json_decref(root);
@@ -52,11 +56,11 @@ static Status import_config(const char *path, WeightProbe probe, char **text, Pr
     return arena_run(write_spec, &im, diag);
 }
 
-Status import_folder(const char *folder, WeightProbe probe, char **text, Promised *promised, Diag *diag) {
+Status import_folder(const char *folder, WeightProbe probe, bool serves, char **text, Promised *promised, Diag *diag) {
     if (!path_is_folder(folder))
         return FAIL(diag, ERR_IO, "%s is not a folder", folder);
     char *path = path_join(folder, "config.json");
-    Status status = path ? import_config(path, probe, text, promised, diag) : FAIL_MEMORY(diag);
+    Status status = path ? import_config(path, probe, serves, text, promised, diag) : FAIL_MEMORY(diag);
     free(path);
     return status;
 }

@@ -11,7 +11,8 @@ typedef struct WeightProbe {
 } WeightProbe;
 
 /* The caller frees `text`, which imports nothing. A setting that changes the arithmetic and has no const is refused by
- * name. */
-MUST_USE Status import_folder(const char *folder, WeightProbe probe, char **text, Promised *promised, Diag *diag);
+ * name. With `serves`, the entry is that of serving.f8. */
+MUST_USE Status import_folder(const char *folder, WeightProbe probe, bool serves, char **text, Promised *promised,
+                              Diag *diag);
 
 #endif

@@ -105,6 +105,8 @@ static Value compare(Elaborator *e, const Expr *expr, Value a, Value b) {
         order = strcmp(a.string, b.string);
     else if (tests_equality && a.kind == VALUE_DTYPE)
         order = a.dtype != b.dtype;
+    else if (expr->op <= OPERATOR_NE && (is_none(a) || is_none(b)))
+        order = 1;
     else
         return refuse(e, expr, a, b);
     bool outcomes[] = {order == 0, order != 0, (order < 0), order <= 0, (order > 0), order >= 0};

@@ -10,7 +10,7 @@ list(FILTER test_sources EXCLUDE REGEX "/tests/(simulator|cuda|programs)/")
 add_executable(fuse8_tests ${test_sources})
 target_link_libraries(fuse8_tests PRIVATE ${all_parts} fuse8_dependencies PkgConfig::CRITERION)
 target_compile_definitions(fuse8_tests PRIVATE BACK_END="cpu" SOURCE_DIR="${PROJECT_SOURCE_DIR}" BUILD_DIR="${PROJECT_BINARY_DIR}")
-add_dependencies(fuse8_tests fuse8 fuse8_shared fuse8_static fuse8_runtime serve parallel collectives)
+add_dependencies(fuse8_tests fuse8 fuse8_shared fuse8_static fuse8_runtime serve batching parallel collectives)
 
 # The simulated device needs the toolkit's headers and libraries, and no GPU.
 find_package(CUDAToolkit 12.9 QUIET)

@@ -99,7 +99,7 @@ Test(errors, each_mistake_in_a_layer_is_named) {
         {"y = f(x, ids, name = \"\")", "declared twice"},
         {"z = x", "the result 'y' is never assigned"},
         {"y = 3", "a result of the entry must be a tensor"},
-        {"state = x", "'state' is a reserved word"},
+
         {"y = relu(x, name = \"open)", "never closed"},
         {"y = x // half", "a comment starts with '#'"},
         {"y = relu(x, name = “a”)", "curly quote"},

@@ -44,7 +44,7 @@ Test(families, each_can_be_imported_for_packed_tokens) {
         f8_plan_destroy(compile_spec(
             text_of("import \"fuse8:%s.f8\"\ndim tokens <= 64\ndim seqs <= 4\n"
                     "layer packed(ids: i32[tokens], positions: i32[tokens], offsets: i32[seqs + 1]) -> logits {\n"
-                    "  logits = language_model(ids, positions, offsets, name = \"\")\n}",
+                    "  logits = language_model(ids, [positions, offsets, none], none, name = \"\")\n}",
                     types[i]),
             "depth=1"));
 }

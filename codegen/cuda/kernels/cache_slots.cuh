@@ -3,7 +3,7 @@
 
 enum Slot { POSITIONS, PAGES, OFFSETS, SLOTS };
 
-constexpr int WARPS = 8;
+constexpr int THREADS = 256, WARPS = THREADS / WARP;
 
 DEVICE bool holds(Frame f, bool condition, Fault fault, Index value, Index limit) {
     if (!condition)

@@ -3,6 +3,8 @@
 
 enum Slot { SLOTS, ROWS, TABLE };
 
+constexpr int THREADS = BLOCK * WARP;
+
 DEVICE void store_rows(Frame f) {
     const Index row = (Index)blockIdx.x * BLOCK + warp_index();
     if (row >= (COUNT) || f.args.control->fault)

@@ -1,0 +1,139 @@
+#include "tests/support/support.h"
+
+enum { VOCAB = 61, PAGE = 4, TABLE = 8, MOST = 8, LENGTH = 21 };
+
+#define SIZES "vocab=61 hidden=32 ffn=48 depth=2 heads=4 "
+#define CACHE "page_size=4 max_length=32 cache_tokens=256 tokens=200 wanted=200 "
+#define LLAMA SIZES "kv_heads=2 head_size=8 "
+
+static Run *serve(const char *family, const char *options) {
+    return run_open(
+        (Run){text_of("import \"fuse8:%s.f8\"\nimport \"fuse8:serving.f8\"\n", family), text_of(CACHE "%s", options)});
+}
+
+static int32_t id_at(int sequence, int position) {
+    return (sequence * 17 + position * position + 3) % VOCAB;
+}
+
+static void bind_i32(Run *run, const char *name, int32_t *values, int64_t count, int64_t width) {
+    CHECK(f8_instance_bind(run->instance, name, &(f8_tensor){values, F8_I32, width ? 2 : 1, {count, width}}, error));
+}
+
+/* Feeds sequence s its tokens from `from[s]` to `to[s]`, and returns all their logits. */
+static const double *feed(Run *run, int count, const int *from, const int *to) {
+    static int32_t ids[200], positions[200], rows[200], offsets[MOST + 1], pages[MOST * TABLE];
+    int tokens = 0;
+    for (int s = 0; s < count; s++) {
+        for (int position = from[s]; position < to[s]; position++, tokens++) {
+            ids[tokens] = id_at(s, position);
+            positions[tokens] = position;
+            rows[tokens] = tokens;
+        }
+        offsets[s + 1] = tokens;
+        for (int page = 0; page < TABLE; page++)
+            pages[s * TABLE + page] = page * count + s;
+    }
+    bind_i32(run, "input_ids", ids, tokens, 0);
+    bind_i32(run, "positions", positions, tokens, 0);
+    bind_i32(run, "logit_rows", rows, tokens, 0);
+    bind_i32(run, "offsets", offsets, count + 1, 0);
+    bind_i32(run, "pages", pages, count, TABLE);
+    CHECK(f8_forward(run->instance, NULL, error));
+    return values_named(run, "logits");
+}
+
+static const double *feed_one(Run *run, int from, int to) {
+    return feed(run, 1, &from, &to);
+}
+
+Test(serving, each_family_decodes_what_it_gives_for_a_whole_sequence) {
+    const char *cases[][2] = {{"llama", LLAMA "rope_scaling=llama3 rope_factor=8"},
+                              {"mistral", LLAMA "window=5"},
+                              {"qwen2", LLAMA},
+                              {"qwen3", LLAMA},
+                              {"mixtral", LLAMA "experts=4"},
+                              {"gpt2", SIZES "context=256"}};
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        const char *options = text_of("none dtype=f32 %s", cases[i][1]);
+        Run *whole = run_open((Run){text_of("import \"fuse8:%s.f8\"", cases[i][0]), options, "batch=1 seq=21"});
+        double ids[LENGTH];
+        for (int position = 0; position < LENGTH; position++)
+            ids[position] = id_at(0, position);
+        set_values(whole, "input_ids", ids);
+        run_step(whole);
+        const double *want = values_named(whole, "logits");
+        Run *served = serve(cases[i][0], options);
+        cr_expect_lt(relative_distance(feed_one(served, 0, 9), want, 9L * VOCAB), 1e-5, "%s", cases[i][0]);
+        for (int64_t at = 9; at < LENGTH; at++)
+            cr_expect_lt(relative_distance(feed_one(served, (int)at, (int)at + 1), want + at * VOCAB, VOCAB), 1e-5,
+                         "%s at %ld", cases[i][0], at);
+        run_close(served);
+        run_close(whole);
+    }
+}
+
+Test(serving, a_sequence_has_the_same_bits_alone_and_among_seven_others) {
+    for (const char *const *options = (const char *const[]){"rowwise", "mxfp8 fp8_cache=true", NULL}; *options;
+         options++) {
+        Run *run = serve("llama", text_of(LLAMA "%s", *options));
+        const double *prefill = feed_one(run, 0, 13), *decode = feed_one(run, 13, 14);
+        const int zeros[MOST] = {0}, prompts[MOST] = {13, 20, 1, 0, 7, 19, 2, 30},
+                  next[MOST] = {14, 21, 9, 5, 7, 20, 3, 31};
+        cr_expect_eq(relative_distance(feed(run, MOST, zeros, prompts), prefill, 13L * VOCAB), 0);
+        cr_expect_eq(relative_distance(feed(run, MOST, prompts, next), decode, VOCAB), 0);
+        run_close(run);
+    }
+}
+
+Test(serving, going_back_and_swapping_weights_need_no_new_instance) {
+    Run *run = serve("llama", LLAMA);
+    feed_one(run, 0, 10);
+    const double *first = feed_one(run, 10, 15);
+    scale_values(run, "model.layers.0.self_attn.v_proj.weight", 2);
+    cr_expect_gt(relative_distance(feed_one(run, 10, 15), first, 5L * VOCAB), 0.01);
+    scale_values(run, "model.layers.0.self_attn.v_proj.weight", 0.5);
+    cr_expect_eq(relative_distance(feed_one(run, 10, 15), first, 5L * VOCAB), 0);
+    run_close(run);
+}
+
+Test(serving, a_bound_cache_carries_a_sequence_to_another_instance) {
+    static const char name[] = "model.layers.0.self_attn.cache";
+    Run *prefills = serve("llama", LLAMA "depth=1"), *decodes = serve("llama", LLAMA "depth=1");
+    feed_one(prefills, 0, 10);
+    f8_tensor cache = tensor_of(prefills, name), wrong = cache;
+    CHECK(f8_instance_bind(decodes->instance, name, &cache, error));
+    const double *got = feed_one(decodes, 10, 11);
+    cr_expect_eq(relative_distance(got, feed_one(prefills, 10, 11), VOCAB), 0);
+
+    wrong.shape[0]--;
+    CHECK_FAILS(f8_instance_bind(decodes->instance, name, &wrong, error), F8_ERROR_TENSOR, "needs bf16[64, 4, 32]");
+    wrong = cache;
+    wrong.device = F8_CUDA;
+    CHECK_FAILS(f8_instance_bind(decodes->instance, name, &wrong, error), F8_ERROR_TENSOR, "is on a GPU");
+    CHECK(f8_instance_bind(decodes->instance, "logits", &(f8_tensor){cache.data, F8_F32, 2, {1, VOCAB}}, error));
+    CHECK_FAILS(f8_forward(decodes->instance, NULL, error), F8_ERROR_TENSOR, "would be written over");
+    CHECK_FAILS(f8_backward(decodes->instance, NULL, 0, error), F8_ERROR_ORDER, "compiled for inference");
+    CHECK(f8_instance_bind(decodes->instance, "logits", NULL, error));
+    cr_expect_eq(relative_distance(feed_one(decodes, 10, 11), got, VOCAB), 0);
+    run_close(decodes);
+    run_close(prefills);
+}
+
+Test(serving, mistakes_with_a_state_are_named) {
+    static const char *const cases[][3] = {
+        {"state s: f32[n, 4]\n y = x", "", "a state's shape cannot depend on a dim"},
+        {"state s: f32[4]\n s = x\n y = x", "", "the state 's' is f32[4], so it cannot take f32[n, 4]"},
+        {"state s: f32[4]\n y = x + s", "train", "runs only in inference"},
+        {"param s: f32[2, 2, 8]\n y = paged_attention(x, x, x, s, at, pages, ends, 2)", "", "and no state"},
+        {"state s: f32[2, 2, 6]\n y = paged_attention(x, x, x, s, at, pages, ends, 2)", "", "together have 8"},
+        {"state s: f32[2, 2, 8]\n y = paged_attention(x, x, x, s, at, pages, at, 2)", "", "offsets must be i32[1 + 1]"},
+        {"state s: f32[2, 2, 8]\n y = paged_attention(x, x, x, s, at, pages, ends, 2)\n s = -s", "", "have to itself"},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        f8_plan *plan;
+        f8_compile_options options = options_of(cases[i][1]);
+        const char *spec = text_of(
+            "dim n <= 4\nlayer m(x: f32[n, 4], at: i32[n], pages: i32[1, 2], ends: i32[2]) -> y {\n%s\n}", cases[i][0]);
+        CHECK_FAILS(f8_compile_text(spec, "m.f8", &options, &plan, error), F8_ERROR_SPEC, cases[i][2]);
+    }
+}
