@@ -1,8 +1,7 @@
-/* Picks the next token from its logits. */
+#include "cli/sample.h"
+
 #include <math.h>
 #include <stdlib.h>
-
-#include "cli/sequence.h"
 
 /* SplitMix64 */
 uint64_t next_random(uint64_t *state) {

@@ -3,6 +3,7 @@
 #define FUSE8_CLI_SEQUENCE_H
 
 #include "cli/cli.h"
+#include "cli/sample.h"
 
 typedef struct Sequence {
     Model *model;
@@ -12,27 +13,10 @@ typedef struct Sequence {
     int32_t *pages, *positions, offsets[2], last_row;
 } Sequence;
 
-/* sequence.c */
 Arguments for_serving(const Arguments *arguments); /* a folder is then compiled with its serving entry */
 f8_status sequence_open(Sequence *s, Model *model, const Arguments *arguments, bool init_missing);
 void sequence_close(Sequence *s); /* also after a failed open */
 f8_status sequence_need_room(Sequence *s, int64_t tokens);
 f8_status sequence_feed(Sequence *s, const int32_t *ids, int64_t count); /* at least one */
-
-/* sample.c */
-typedef struct Candidate {
-    float weight;
-    int32_t id;
-} Candidate;
-
-typedef struct Sampler {
-    double temperature, top_p; /* 0 is greedy; 0 keeps all */
-    uint64_t state;
-    Candidate *candidates; /* room for the vocabulary, unless it is greedy */
-} Sampler;
-
-int32_t sample(Sampler *sampler, const float *logits,
-               int64_t count); /* -1 if they hold a NaN, or the top is infinite */
-uint64_t next_random(uint64_t *state);
 
 #endif

@@ -105,8 +105,6 @@ static Value compare(Elaborator *e, const Expr *expr, Value a, Value b) {
         order = strcmp(a.string, b.string);
     else if (tests_equality && a.kind == VALUE_DTYPE)
         order = a.dtype != b.dtype;
-    else if (expr->op <= OPERATOR_NE && (is_none(a) || is_none(b)))
-        order = 1;
     else
         return refuse(e, expr, a, b);
     bool outcomes[] = {order == 0, order != 0, (order < 0), order <= 0, (order > 0), order >= 0};
@@ -127,6 +125,8 @@ static Value join_lists(Elaborator *e, const Expr *expr, Value a, Value b) {
 Value apply_binary(Elaborator *e, const Expr *expr, Value a, Value b) {
     if (a.kind == VALUE_ERROR || b.kind == VALUE_ERROR)
         return (Value){VALUE_ERROR};
+    if ((expr->op == OPERATOR_EQ || expr->op == OPERATOR_NE) && (is_none(a) || is_none(b)))
+        return (Value){VALUE_BOOL, .integer = (is_none(a) && is_none(b)) == (expr->op == OPERATOR_EQ)};
     if (a.kind == VALUE_LIST && b.kind == VALUE_LIST && expr->op == OPERATOR_ADD)
         return join_lists(e, expr, a, b);
     if (a.kind == VALUE_TENSOR || b.kind == VALUE_TENSOR)

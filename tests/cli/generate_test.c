@@ -1,5 +1,5 @@
 #include "cli/sample.c" // NOLINT(bugprone-suspicious-include): the command is no library to link with
-#undef TRY
+
 #include "tests/support/support.h"
 
 #define GENERATE "fuse8 generate m --generate 12 "

@@ -204,6 +204,26 @@ Test(device, a_step_is_one_launch_and_sizes_share_a_bounded_set_of_graphs) {
     cr_expect_leq(count_on_simulator("live_graphs") - others, CACHED_GRAPHS);
 }
 
+Test(device, a_decoded_token_is_one_launch_of_the_same_graph) {
+    need_simulator();
+    Run *run =
+        run_open((Run){"import \"fuse8:llama.f8\"\nimport \"fuse8:serving.f8\"",
+                       "cuda vocab=32 hidden=32 ffn=32 depth=1 heads=2 kv_heads=1 head_size=16 max_length=32 tokens=8",
+                       "tokens=1 seqs=1 wanted=1"});
+    long launches = count_on_simulator("graph_launches"), graphs = count_on_simulator("graph_instantiations"),
+         direct = count_on_simulator("direct_launches");
+    for (int position = 0; position < 18; position++) {
+        *(int32_t *)tensor_in(run->inputs, "positions").data = position;
+        run_step(run);
+    }
+    cr_expect_eq(count_on_simulator("graph_launches") - launches, 18);
+    cr_expect(count_on_simulator("graph_instantiations") == graphs && count_on_simulator("direct_launches") == direct);
+    f8_tensor on_host = tensor_of(run, "model.layers.0.self_attn.cache");
+    CHECK_FAILS(f8_instance_bind(run->instance, "model.layers.0.self_attn.cache", &on_host, error), F8_ERROR_TENSOR,
+                "a state must be on the GPU");
+    run_close(run);
+}
+
 Test(device, a_step_joins_the_callers_capture) {
     Caller state, *caller = &state;
     f8_instance *instance = open_caller(caller);
