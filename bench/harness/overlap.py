@@ -66,7 +66,9 @@ def measure_overlap(job: Job, chunks: Sequence[str], rounds: int) -> bool:
     }
     times, failures = run_turns(programs, rounds)
     output_of(["tc", "qdisc", "del", "dev", "lo", "root"])
-    print(f"\n{job.mode}, {job.recipe}: {moved / 1e6:.1f} MB take {work_ms:.0f} ms at {bits_per_second / 1e6:.0f} Mbit/s")
+    print(
+        f"\n{job.mode}, {job.recipe}: {moved / 1e6:.1f} MB take {work_ms:.0f} ms at {bits_per_second / 1e6:.0f} Mbit/s"
+    )
     print_turns(times, failures, baselines=["shared memory, whole"])
     for name in () if failures else ("slow link, whole", "slow link, in chunks"):
         exposed = median(a - b for a, b in zip(times[name], times["shared memory, whole"], strict=True))
