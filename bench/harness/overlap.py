@@ -1,5 +1,5 @@
 """Times examples/mlp.f8 on two ranks of one thread, with sequence parallelism: over shared memory, and over a TCP link
-that is slowed until a step's bytes take as long as its work. The link is the loopback of a private network namespace."""
+that is slowed until a step's bytes take as long as its work. The link is the loopback of a network namespace."""
 
 import json
 import os

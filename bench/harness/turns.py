@@ -7,7 +7,6 @@ from statistics import median
 from .process import Failure
 from .table import print_table
 
-
 Programs = Mapping[str, Callable[[], float]]  # each returns a time in ms
 Times = dict[str, list[float]]
 
