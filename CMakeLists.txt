@@ -25,7 +25,7 @@ if(FUSE8_WERROR)
   add_compile_options(-Werror)
 endif()
 if(FUSE8_SANITIZE)
-  add_compile_options(-g1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -UNDEBUG)
+  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -UNDEBUG)
   add_link_options(-fsanitize=address,undefined)
 endif()
 

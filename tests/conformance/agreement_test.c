@@ -26,7 +26,13 @@ void expect_fault(Run *run, const char *words) {
 #define F32 2e-5
 #define BF16 0x1p-9
 
-const Agreement agreements[] = {
+/* One step, against the reference evaluator. */
+typedef struct Agreement {
+    const char *spec, *options, *dims;
+    double tolerance;
+} Agreement;
+
+static const Agreement agreements[] = {
     {linear_spec, "train none", "tokens=37", F32},
     {linear_spec, "train delayed", "tokens=37", F32},
     {linear_spec, "train tensorwise", "tokens=0", F32},

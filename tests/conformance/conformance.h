@@ -5,14 +5,6 @@
 
 #include "tests/support/support.h"
 
-/* One step, against the reference evaluator. */
-typedef struct Agreement {
-    const char *spec, *options, *dims;
-    double tolerance;
-} Agreement;
-
-extern const Agreement agreements[]; /* ends with a NULL spec */
-
 Run *open_on_back_end(const char *spec, const char *options, const char *dims);
 bool on_real_gpu(void);
 

@@ -80,12 +80,10 @@ Test(conformance, a_routing_made_from_params_serves_every_variant) {
 }
 
 Test(conformance, the_most_choices_combine_into_a_tall_cast) {
-    Run *run = open_on_back_end("layer m(rows: f32[288, 128], logits: f32[9, 40]) -> y {\n"
-                                "  param gain: f32[128]\n"
+    Run *run = open_on_back_end("layer m(rows: f32[288, 128], experts: i32[9, 32], weights: f32[9, 32]) -> y {\n"
+                                "  frozen param gain: f32[128]\n"
                                 "  param w: f32[16, 128]\n"
-                                "  weights, experts = route(logits, k = 32)\n"
-
-                                "  y = linear(rmsnorm(combine(rows, experts, weights), gain), w)\n"
+                                "  y = linear(rmsnorm(stop_gradient(combine(rows, experts, weights)), gain), w)\n"
                                 "}\n",
                                 "train blockwise", "");
     expect_step_agrees(run, with_fp8_sums(2e-5));

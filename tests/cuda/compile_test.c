@@ -1,5 +1,5 @@
 /* What can be known of the kernels and schedules from the compiler alone. */
-#include "tests/conformance/conformance.h"
+#include "tests/support/support.h"
 
 TestSuite(compile, .fini = remove_scratch);
 
@@ -110,8 +110,18 @@ Test(compile, hot_kernels_of_decoding_and_experts_load_wide_and_never_spill) {
                               "*quantize*.cu $(grep -l 'multiply_groups<' *)", 5);
 }
 
-Test(compile, every_kernel_of_the_conformance_suite_compiles_for_every_chip) {
+/* Between them these use every skeleton, every type of code and every layout of scales. */
+Test(compile, every_kind_of_kernel_compiles_for_every_chip) {
+    const char *cases[][2] = {
+        {linear_spec, "train delayed dtype=bf16"},
+        {linear_spec, "tensorwise hif8"},
+        {linear_spec, "train blockwise"},
+        {linear_spec, "train mxfp8"},
+        {grouped_spec, "train mxfp8"},
+        {language_model_spec, "train none"},
+        {"import \"fuse8:mixtral.f8\"\nimport \"fuse8:serving.f8\"", "depth=1 tokens=8 fp8_cache=true"},
+    };
     for (int chip = 0; chip < COUNT_OF(chips); chip++)
-        for (const Agreement *a = agreements; a->spec; a++)
-            f8_plan_destroy(compile_spec(a->spec, text_of("%s %s", a->options, chips[chip])));
+        for (int i = 0; i < COUNT_OF(cases); i++)
+            f8_plan_destroy(compile_spec(cases[i][0], text_of("%s %s", cases[i][1], chips[chip])));
 }

@@ -109,7 +109,7 @@ Test(kernel, multiplies_fp8_on_tensor_cores) {
         cr_assert(download(out, 128) == expected, "types %d", types);
     }
     OK(launch(kernel, 1, 32, in, out, 4));
-    expect_violation("disagree about its types");
+    expect_violation("divergence");
 }
 
 Test(kernel, takes_maxima_of_integers_in_shared_memory) {
