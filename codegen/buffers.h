@@ -34,7 +34,7 @@ typedef struct Cargo {
     int step;
 } Cargo;
 
-Cargo cargo_of(const Graph *g, const Node *collective);
+Cargo cargo_of(const Graph *g, const Node *node);
 
 /* Gives the workspace buffers their offsets, once all are known. */
 void buffers_place(Buffers *buffers);

@@ -12,7 +12,7 @@ void derive_dims(const Plan *plan, int rank, int64_t *dims, int64_t *buckets) {
     rank %= ranks;
     for (int dim = plan_given_dims(plan); dim < plan->dims.count; dim++) {
         const PlanDim *rule = &plan->dims.items[dim];
-        int64_t tokens, piece = dims[dim - (dim > 0)];
+        int64_t tokens, piece = max64(dims[dim - (dim > 0)], 1);
         if (rule->kind != DIM_SHARE) {
             buckets[dim] = dims[dim] = rule->kind == DIM_RANK ? rank
                                                               : piece_size(size_at(plan, rule->tokens, buckets), ranks,

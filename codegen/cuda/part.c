@@ -121,8 +121,8 @@ static void write_sink(Writer *w, Val val, const char *x) {
 static void write_elements(Writer *w, const Sweep *sweep) {
     source_line(w->source, "for_rows<%d>(band, first, %s, [&](const Place &at) {", sweep->count,
                 size_text(w, sweep->width).text);
-    open_place(w);
-    for (int i = 0; i < sweep->sinks.count; i++)
+        open_place(w);
+    for (int i = 0; sweep->sinks.items && i < sweep->sinks.count; i++)
         write_sink(w, sweep->sinks.items[i],
                    write_scaled(w, stored_value(primitive_at(w, sweep->sinks.items[i])), "at.column", sweep->count));
     source_line(w->source, "});");
@@ -131,7 +131,7 @@ static void write_elements(Writer *w, const Sweep *sweep) {
 static void write_tile_ends(Writer *w, const Sweep *sweep) {
     Phrase width = size_text(w, sweep->width);
     for (int transposes = true; transposes >= false; transposes--)
-        for (int i = 0; i < sweep->sinks.count; i++) {
+        for (int i = 0; sweep->sinks.items && i < sweep->sinks.count; i++) {
             const Primitive *p = primitive_at(w, sweep->sinks.items[i]);
             if (transposes && p->op == TILE_TRANSPOSE)
                 source_line(w->source, "write_transposed<%s, %d, %s>(band, %s, first, %s, %s, %s);",
