@@ -121,7 +121,7 @@ static void write_sink(Writer *w, Val val, const char *x) {
 static void write_elements(Writer *w, const Sweep *sweep) {
     source_line(w->source, "for_rows<%d>(band, first, %s, [&](const Place &at) {", sweep->count,
                 size_text(w, sweep->width).text);
-        open_place(w);
+    open_place(w);
     for (int i = 0; sweep->sinks.items && i < sweep->sinks.count; i++)
         write_sink(w, sweep->sinks.items[i],
                    write_scaled(w, stored_value(primitive_at(w, sweep->sinks.items[i])), "at.column", sweep->count));
