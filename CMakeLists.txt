@@ -54,7 +54,7 @@ endif()
 file(GLOB runtime_sources CONFIGURE_DEPENDS base/*.c runtime/*.c runtime/cpu/*.c runtime/cuda/*.c
   runtime/comm/*.c)
 add_library(runtime_objects OBJECT ${runtime_sources} api/boundary.c api/instance.c api/libraries.c api/plan.c
-  api/ranks.c api/targets.c api/tensors.c)
+  api/ranks.c api/targets.c api/tensors.c api/training.c)
 target_link_libraries(runtime_objects PRIVATE fuse8_dependencies)
 add_library(no_compiler_objects OBJECT api/no_compiler.c)
 
@@ -81,7 +81,7 @@ foreach(text IN LISTS texts)
 endforeach()
 
 file(GLOB compiler_sources CONFIGURE_DEPENDS ir/*.c frontend/*.c passes/*.c codegen/*.c codegen/cuda/*.c)
-add_library(compiler_objects OBJECT ${compiler_sources} api/compile.c api/options.c api/quantize.c
+add_library(compiler_objects OBJECT ${compiler_sources} api/compile.c api/export.c api/options.c api/quantize.c
   api/quantized_folder.c api/stored.c api/variants.c
   ${BISON_parser_OUTPUTS}
   ${FLEX_scanner_OUTPUTS} ${embedded_sources})

@@ -27,7 +27,7 @@ static Status compile_in_arena(Arena *arena, void *context) {
         c->options = options_from_text(arena, c->stored_options, &c->file);
     PassContext cx;
     TRY(options_check(&c->options, &cx, c->diag));
-    Spec spec = {c->file, NULL, c->options.defines, (int)c->options.define_count};
+    Spec spec = {c->file, NULL, c->options.defines, (int)c->options.define_count, cx.train};
     TRY(spec_text_from_bytes(arena, c->file, c->spec.bytes, c->spec.size, &spec.text, c->diag));
 
     Graph *forward = graph_create(arena, c->diag);
@@ -83,10 +83,15 @@ static Status folder_has(const void *folder, const char *name, bool *found, Diag
 static Status import(const char *folder, const f8_compile_options *options, char **spec, Promised *promised,
                      Diag *diag) {
     const f8_tensors *weights = options->weights;
-    bool serves = options->mode && !strcmp(options->mode, "serve");
+    bool serves = options->mode && !strcmp(options->mode, "serve"),
+         optimizes = options->optimizer && strcmp(options->optimizer, "none") != 0;
     WeightProbe probe = weights ? (WeightProbe){tensors_have, weights} : (WeightProbe){folder_has, folder};
     PlainLocale locale = enter_plain_locale();
-    Status status = import_folder(folder, probe, serves, spec, promised, diag);
+    Status status = import_folder(folder, probe,
+                                  serves      ? "serving.f8"
+                                  : optimizes ? "training.f8"
+                                              : NULL,
+                                  spec, promised, diag);
     leave_plain_locale(locale);
     return status;
 }

@@ -172,6 +172,13 @@ typedef struct f8_compile_options {
     int32_t tp, dp;
     int32_t sequence_parallel; /* true if not 0. Like the next, it does nothing unless tp is above 1 */
     int32_t overlap_chunks;    /* from 1 to 16; 0 leaves it to the sizes */
+
+    /* Only for training. A glob is as for fnmatch, and one that matches nothing is an error. */
+    const char *optimizer;     /* "none", or "adamw": the plan then also updates the params, see f8_optimize */
+    const char *const *freeze; /* globs for params that get no gradient */
+    size_t freeze_count;
+    const char *const *recompute; /* globs for layer calls that backward runs again, in place of saving their values */
+    size_t recompute_count;
 } f8_compile_options;
 
 #define F8_COMPILE_OPTIONS_INIT F8_SIZED(f8_compile_options)
@@ -201,6 +208,11 @@ typedef struct f8_quantize_options {
 F8_API f8_status f8_quantize(const char *folder, const char *output, const f8_quantize_options *options,
                              f8_error *error);
 
+/* Writes a Hugging Face model folder that is `folder` with those of its weights replaced that `weights` has, in the
+ * folder's own types; FP8 ones become bf16. `output` is created if need be, and each file in it is replaced atomically.
+ */
+F8_API f8_status f8_export(const char *folder, const f8_tensors *weights, const char *output, f8_error *error);
+
 F8_API f8_status f8_plan_save(const f8_plan *plan, const char *path, f8_error *error); /* atomically */
 F8_API f8_status f8_plan_load(const char *path, f8_plan **plan, f8_error *error);
 
@@ -222,6 +234,7 @@ typedef struct f8_plan_info {
     int64_t saved_bytes;     /* for each tape */
     int64_t prepared_bytes;  /* of cast and packed weights */
     int32_t tp, dp;          /* the figures above are one rank's */
+    const char *optimizer;
 } f8_plan_info;
 
 #define F8_PLAN_INFO_INIT F8_SIZED(f8_plan_info)
@@ -230,11 +243,13 @@ typedef enum f8_role {
     F8_INPUT,
     F8_PARAM,
     F8_RESULT,
-    F8_RESULT_GRAD, /* read by backward */
-    F8_INPUT_GRAD,  /* written by backward */
-    F8_PARAM_GRAD,  /* written by backward, always as f32 */
-    F8_STATE,       /* of FP8 scaling */
-    F8_LAYER_STATE  /* a `state` of the spec, such as a KV cache */
+    F8_RESULT_GRAD,     /* read by backward */
+    F8_INPUT_GRAD,      /* written by backward */
+    F8_PARAM_GRAD,      /* written by backward, always as f32 */
+    F8_STATE,           /* of FP8 scaling */
+    F8_LAYER_STATE,     /* a `state` of the spec, such as a KV cache */
+    F8_OPTIMIZER_STATE, /* moments and counters */
+    F8_SETTING          /* a number that the instance sets for a call, such as the learning rate */
 
 } f8_role;
 
@@ -250,6 +265,7 @@ typedef struct f8_tensor_info {
     int64_t shape[F8_MAX_RANK]; /* at the dims' bounds */
     int32_t is_share;           /* if not 0, `shape` is that of one rank's share of a param or of its gradient */
     int32_t split_axis;         /* of a share: the whole is tp times as long there */
+    int64_t index_limit;        /* if not 0, this input holds ids or labels, which must be below that */
 } f8_tensor_info;
 
 #define F8_TENSOR_INFO_INIT F8_SIZED(f8_tensor_info)
@@ -371,6 +387,13 @@ F8_API f8_status f8_instance_create(const f8_plan *plan, f8_weights *weights, co
                                     f8_instance **instance, f8_error *error);
 F8_API void f8_instance_destroy(f8_instance *instance);
 
+/* Later calls run on this CUstream, after the work of earlier ones. Does nothing on the CPU. */
+F8_API f8_status f8_instance_set_stream(f8_instance *instance, void *cuda_stream, f8_error *error);
+
+/* Each training forward draws new dropout masks, from this seed (at first 0), the count of forwards since, and the
+ * replica. They do not depend on the back end, the threads or tp. */
+F8_API void f8_instance_seed(f8_instance *instance, uint64_t seed);
+
 /* Binds the caller's buffer to an input, a result or a gradient, until the next bind of that name; NULL unbinds.
  * The shapes of the inputs give the dims of a step. A buffer that is written needs only room for that step's elements,
  * which it receives densely; it must not overlap another of the same call, so copy a result before you bind it as an
@@ -379,8 +402,8 @@ F8_API void f8_instance_destroy(f8_instance *instance);
  * and update what it holds. */
 F8_API f8_status f8_instance_bind(f8_instance *instance, const char *name, const f8_tensor *tensor, f8_error *error);
 
-/* Where a tensor other than a param is, with the shape that the last call gave it. On a GPU, one that is not bound is
- * copied to the host now, and the copy lasts until the next get of that name. */
+/* Where a tensor is, other than a param that the plan only reads, with the shape that the last call gave it. On a GPU,
+ * one that is not bound is copied to the host now, and the copy lasts until the next get of that name. */
 F8_API f8_status f8_instance_get(f8_instance *instance, const char *name, f8_tensor *tensor, f8_error *error);
 
 /* Does now what the next step would do first: casts and packs changed weights and, if all inputs are bound, takes the
@@ -417,6 +440,9 @@ F8_API f8_status f8_backward(f8_instance *instance, f8_tape *tape, uint32_t flag
 /* Forward, and for a training plan backward too. */
 F8_API f8_status f8_step(f8_instance *instance, uint32_t flags, f8_error *error);
 
+/* Forward without dropout, for a validation loss. No backward can follow, on this tape. */
+F8_API f8_status f8_evaluate(f8_instance *instance, f8_tape *tape, f8_error *error);
+
 typedef enum f8_events {
     F8_NONFINITE_CAST = 1 /* an infinity or a NaN met a cast to FP8 */
 } f8_events;
@@ -425,6 +451,55 @@ typedef enum f8_events {
  * CPU a step has finished when its call returns. Code that waits before it reads results, and expects F8_ERROR_DATA
  * from either call, does not depend on that. */
 F8_API f8_status f8_wait(f8_instance *instance, uint32_t *events, f8_error *error);
+
+/* ---- Training, for a plan with an optimizer. The instance trains FP32 copies of the params, and never writes to the
+ * weights; after f8_weights_changed it starts from those again. f8_instance_gather reads a trained param. */
+
+typedef struct f8_optimizer_options {
+    size_t size;
+    double beta1, beta2;      /* 0 means 0.9 and 0.999 */
+    double epsilon;           /* 0 means 1e-8 */
+    double weight_decay;      /* of params with two axes or more */
+    double max_gradient_norm; /* 0 does not clip */
+} f8_optimizer_options;
+#define F8_OPTIMIZER_OPTIONS_INIT F8_SIZED(f8_optimizer_options)
+
+/* Updates the params from the gradients of the micro-batches since the last call, each weighted by its labels. Give all
+ * but the first of those F8_ACCUMULATE, and all but the last F8_DEFER_REDUCTION. `options` may be NULL. */
+F8_API f8_status f8_optimize(f8_instance *instance, double learning_rate, const f8_optimizer_options *options,
+                             f8_error *error);
+/* f8_step and f8_optimize in one, which on a GPU is one graph. */
+F8_API f8_status f8_train_step(f8_instance *instance, uint32_t flags, double learning_rate,
+                               const f8_optimizer_options *options, f8_error *error);
+
+typedef enum f8_verdict {
+    F8_APPLIED,
+    F8_SKIPPED_OVERFLOW,  /* an infinity or a NaN met a cast to FP8, or a micro-batch had bad data */
+    F8_SKIPPED_NONFINITE, /* in a gradient */
+    F8_SKIPPED_EMPTY      /* no label counted */
+} f8_verdict;
+
+typedef struct f8_progress {
+    size_t size;
+    int64_t applied, skipped; /* updates so far; exact up to 2^24 */
+    double loss_scale;        /* of the next step; 1 unless the model computes in f16 */
+    /* Of the last update, over all its micro-batches and replicas. */
+    double loss;          /* the first result, if that is a scalar */
+    double labels;        /* that counted; without a mean cross_entropy, the micro-batches */
+    double gradient_norm; /* before clipping */
+    f8_verdict verdict;
+    int32_t reserved;
+} f8_progress;
+#define F8_PROGRESS_INIT F8_SIZED(f8_progress)
+
+/* Waits for the instance's steps. */
+F8_API f8_status f8_instance_progress(f8_instance *instance, f8_progress *progress, f8_error *error);
+
+/* All that a run needs to go on: trained params, moments, counters, FP8 state and the dropout seed, as whole tensors,
+ * so a checkpoint serves any tp and dp. The first is collective, and `into` is NULL on ranks that want no copy. The
+ * second refuses the checkpoint of another model, and passes over tensors of the caller's own. */
+F8_API f8_status f8_instance_read_checkpoint(f8_instance *instance, f8_tensors *into, f8_error *error);
+F8_API f8_status f8_instance_write_checkpoint(f8_instance *instance, const f8_tensors *from, f8_error *error);
 
 /* ---- Shares. The weights may hold a param that the plan splits either whole, in host memory, or as the rank's share.
  * An instance copies its share out of a whole one, and again after each f8_weights_changed. */

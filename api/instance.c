@@ -1,4 +1,4 @@
-#include "runtime/instance.h"
+#include "api/instance.h"
 
 #include "api/boundary.h"
 #include "api/ranks.h"
@@ -51,6 +51,11 @@ void f8_instance_destroy(f8_instance *instance) {
     instance_destroy((Instance *)instance);
 }
 
+f8_status f8_instance_set_stream(f8_instance *instance, void *cuda_stream, f8_error *error) {
+    Device *device = instance ? ((Instance *)instance)->device : NULL;
+    RETURN_STATUS(device, device->backend->set_stream(device, cuda_stream, diag));
+}
+
 static Status bind_tensor(Instance *instance, const char *name, const f8_tensor *given, Diag *diag) {
     Tensor tensor;
     if (given)
@@ -97,22 +102,35 @@ f8_status f8_forward(f8_instance *instance, f8_tape *tape, f8_error *error) {
     RETURN_STATUS(instance, instance_forward((Instance *)instance, (Tape *)tape, diag));
 }
 
-static StepFlags step_flags(uint32_t flags) {
-    return (StepFlags){flags & F8_ACCUMULATE, flags & F8_DEFER_REDUCTION, flags & F8_SAME_INPUTS};
+f8_status f8_evaluate(f8_instance *instance, f8_tape *tape, f8_error *error) {
+    RETURN_STATUS(instance, instance_evaluate((Instance *)instance, (Tape *)tape, diag));
 }
 
-#define WITH_KNOWN_FLAGS(flags, work)                                           \
-    ((flags) & ~(uint32_t)(F8_ACCUMULATE | F8_SAME_INPUTS | F8_DEFER_REDUCTION) \
-         ? FAIL(diag, ERR_ARGUMENT, "%s: unknown flags 0x%x", __func__, flags)  \
-         : (work))
+static Status read_flags(uint32_t flags, const char *function, StepFlags *read, Diag *diag) {
+    if (flags & ~(uint32_t)(F8_ACCUMULATE | F8_SAME_INPUTS | F8_DEFER_REDUCTION))
+        return FAIL(diag, ERR_ARGUMENT, "%s: unknown flags 0x%x", function, flags);
+    *read = (StepFlags){flags & F8_ACCUMULATE, flags & F8_DEFER_REDUCTION, flags & F8_SAME_INPUTS};
+    return OK;
+}
+
+static Status backward(Instance *instance, Tape *tape, uint32_t flags, Diag *diag) {
+    StepFlags read;
+    TRY(read_flags(flags, "f8_backward", &read, diag));
+    return instance_backward(instance, tape, read, diag);
+}
 
 f8_status f8_backward(f8_instance *instance, f8_tape *tape, uint32_t flags, f8_error *error) {
-    RETURN_STATUS(instance, WITH_KNOWN_FLAGS(
-                                flags, instance_backward((Instance *)instance, (Tape *)tape, step_flags(flags), diag)));
+    RETURN_STATUS(instance, backward((Instance *)instance, (Tape *)tape, flags, diag));
+}
+
+Status step_with_flags(Instance *instance, uint32_t flags, const Settings *settings, Diag *diag) {
+    StepFlags read;
+    TRY(read_flags(flags, settings ? "f8_train_step" : "f8_step", &read, diag));
+    return instance_step(instance, read, settings, diag);
 }
 
 f8_status f8_step(f8_instance *instance, uint32_t flags, f8_error *error) {
-    RETURN_STATUS(instance, WITH_KNOWN_FLAGS(flags, instance_step((Instance *)instance, step_flags(flags), diag)));
+    RETURN_STATUS(instance, step_with_flags((Instance *)instance, flags, NULL, diag));
 }
 
 static Status take_events(Instance *instance, uint32_t *events, Diag *diag) {

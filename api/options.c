@@ -13,6 +13,7 @@ enum { MOST_RANKS = 65536, MOST_OVERLAP_CHUNKS = 16 };
 enum { MODE_INFER, MODE_TRAIN }; /* serving is inference, with another entry for a folder */
 static const char *const mode_names[] = {"infer", "train", "serve", NULL};
 const char *const mx_rounding_names[] = {"up", "floor", NULL};
+static const char *const optimizer_names[] = {"none", "adamw", NULL};
 static const char *const amax_rule_names[] = {"max", "most_recent", NULL};
 
 static Status check_range(const char *what, int value, int lowest, int highest, Diag *diag) {
@@ -32,6 +33,23 @@ static Status check_defines(const f8_compile_options *options, Diag *diag) {
             return FAIL(diag, ERR_OPTION, "a define has the form NAME=VALUE, but this is '%s'", define);
     }
     return OK;
+}
+
+static Status check_globs(const char *what, const char *const *globs, size_t count, bool train, Diag *diag) {
+    if (count > MAX_DEFINES)
+        return FAIL(diag, ERR_OPTION, "there are more globs to %s than the limit of %d", what, MAX_DEFINES);
+    for (size_t i = 0; i < count; i++)
+        if (!globs || !globs[i])
+            return FAIL(diag, ERR_ARGUMENT, "glob %zu of those to %s is NULL", i, what);
+    return count && !train ? FAIL(diag, ERR_OPTION, "there is something to %s only in the mode train", what) : OK;
+}
+
+static Status check_training(const f8_compile_options *options, bool train, int *optimizer, Diag *diag) {
+    TRY(choose_word("optimizer", options->optimizer, optimizer_names, optimizer, diag));
+    if (*optimizer && !train)
+        return FAIL(diag, ERR_OPTION, "an optimizer needs the mode train");
+    TRY(check_globs("freeze", options->freeze, options->freeze_count, train, diag));
+    return check_globs("recompute", options->recompute, options->recompute_count, train, diag);
 }
 
 static Status check_ranks(int tp, int dp, int chunks, Diag *diag) {
@@ -62,6 +80,8 @@ Status options_check(const f8_compile_options *options, PassContext *cx, Diag *d
     int tp = options->tp ? options->tp : 1, dp = options->dp ? options->dp : 1;
     TRY(check_ranks(tp, dp, options->overlap_chunks, diag));
     TRY(check_defines(options, diag));
+    int optimizer = 0;
+    TRY(check_training(options, train, &optimizer, diag));
     TRY(target_choose(options->target, &target, diag));
     *cx = (PassContext){target,
                         train,
@@ -80,6 +100,9 @@ Status options_check(const f8_compile_options *options, PassContext *cx, Diag *d
                         .overlap_chunks = tp > 1 ? options->overlap_chunks : 0,
                         .fp8_experts = !options->no_use_gmm_fp8,
                         .zero_redundancy = options->zero_redundancy_weights,
+                        .optimizes = optimizer,
+                        .frozen = {options->freeze, (int)options->freeze_count},
+                        .recomputed = {options->recompute, (int)options->recompute_count},
                         .dump_after = options->dump_after,
                         .dump = options->dump,
                         .dump_context = options->dump_context};
@@ -141,6 +164,11 @@ const char *options_to_text(Arena *arena, const f8_compile_options *options, con
     put(arena, &out, "overlap_chunks", phrase("%d", cx->overlap_chunks).text);
     for (size_t i = 0; i < options->define_count; i++)
         put(arena, &out, "define", options->defines[i]);
+    put(arena, &out, "optimizer", optimizer_names[cx->optimizes]);
+    for (int i = 0; i < cx->frozen.count; i++)
+        put(arena, &out, "freeze", cx->frozen.items[i]);
+    for (int i = 0; i < cx->recomputed.count; i++)
+        put(arena, &out, "recompute", cx->recomputed.items[i]);
     put_stored(arena, &out, cx);
     PUSH(arena, out, '\0');
     return out.items;
@@ -158,9 +186,18 @@ static void take_integer(const char *option, const char *key, int32_t *field) {
         *field = (int32_t)strtol(value, NULL, 10);
 }
 
+static const char *const *take_all(Arena *arena, const char *text, const char *key, size_t *count) {
+    VEC(const char *) values = {0};
+    for (const char *option = text; *option; option += strlen(option) + 1)
+        if (setting_value(option, key))
+            PUSH(arena, values, setting_value(option, key));
+    *count = (size_t)values.count;
+    return values.items;
+}
+
 f8_compile_options options_from_text(Arena *arena, const char *text, const char **file) {
     f8_compile_options options = F8_COMPILE_OPTIONS_INIT;
-    VEC(const char *) defines = {0};
+
     for (const char *option = text; *option; option += strlen(option) + 1) {
         take_word(option, "file", file);
         take_word(option, "mode", &options.mode);
@@ -180,11 +217,11 @@ f8_compile_options options_from_text(Arena *arena, const char *text, const char 
         take_integer(option, "dp", &options.dp);
         take_integer(option, "sequence_parallel", &options.sequence_parallel);
         take_integer(option, "overlap_chunks", &options.overlap_chunks);
-        if (setting_value(option, "define"))
-            PUSH(arena, defines, setting_value(option, "define"));
+        take_word(option, "optimizer", &options.optimizer);
     }
-    options.defines = defines.items;
-    options.define_count = (size_t)defines.count;
+    options.defines = take_all(arena, text, "define", &options.define_count);
+    options.freeze = take_all(arena, text, "freeze", &options.freeze_count);
+    options.recompute = take_all(arena, text, "recompute", &options.recompute_count);
     return options;
 }
 

@@ -42,13 +42,14 @@ static Status describe(const Plan *plan, f8_plan_info *theirs, Diag *diag) {
         .recipe = plan_option(plan, "recipe"),
         .tensor_count = (size_t)plan->tensors.count,
         .dim_count = (size_t)plan_given_dims(plan),
-        .kernel_count = (size_t)(starts[STAGE_COUNT] - starts[STAGE_FORWARD]),
+        .kernel_count = (size_t)(starts[STAGE_OPTIMIZE] - starts[STAGE_FORWARD]),
         .flops = plan_step_flops(plan),
         .workspace_bytes = plan_space_bytes(plan, SPACE_WORKSPACE),
         .saved_bytes = plan_space_bytes(plan, SPACE_SAVED),
         .prepared_bytes = plan_space_bytes(plan, SPACE_PREPARED),
         .tp = plan_team_size(plan, TEAM_TENSOR),
         .dp = plan_team_size(plan, TEAM_DATA),
+        .optimizer = plan_optimizes(plan) ? plan_option(plan, "optimizer") : "none",
     };
     return write_sized(theirs, &info, sizeof info, diag);
 }
@@ -62,15 +63,17 @@ static Status describe_tensor(const Plan *plan, size_t index, f8_tensor_info *th
         return FAIL(diag, ERR_ARGUMENT, "the plan has %d tensors, so none has the index %zu", plan->tensors.count,
                     index);
     const PlanTensor *tensor = &plan->tensors.items[index];
-    f8_tensor_info info = {0,
-                           plan_text(plan, tensor->name),
-                           tensor->role,
-                           tensor->dtype,
-                           tensor->rank,
-                           tensor->frozen,
-                           .optional = tensor->role == ROLE_RESULT_GRAD && tensor->fill != FILL_NONE,
-                           .is_share = tensor->segment_count > 0,
-                           .split_axis = tensor->segment_count ? tensor->split_axis : 0};
+    f8_tensor_info info = {
+        0,
+        plan_text(plan, tensor->name),
+        tensor->role,
+        tensor->dtype,
+        tensor->rank,
+        tensor->frozen,
+        .optional = tensor->role == ROLE_RESULT_GRAD && tensor->fill != FILL_NONE,
+        .is_share = tensor->segment_count > 0,
+        .split_axis = tensor->segment_count ? tensor->split_axis : 0,
+        .index_limit = tensor->index_use == INDEX_BELOW_LIMIT ? plan_extent_bound(plan, tensor->index_limit) : 0};
     for (int axis = 0; axis < tensor->rank; axis++) {
         info.varies[axis] = !poly_is_constant(&plan->extents.items[tensor->shape[axis]]);
         info.shape[axis] = plan_extent_bound(plan, tensor->shape[axis]);

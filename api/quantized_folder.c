@@ -182,8 +182,7 @@ static Status write_config(Writer *w) {
     return FAIL_MEMORY(w->diag);
 }
 
-/* The same weights in another format would contradict the new config. */
-static bool is_copied(const char *name, int64_t bytes) {
+bool accompanies_weights(const char *name, int64_t bytes) {
     static const char *const weights[] = {".safetensors", ".index.json", ".bin",     ".pt",   ".pth",      ".ckpt",
                                           ".h5",          ".gguf",       ".msgpack", ".onnx", ".onnx_data"};
     for (int i = 0; i < COUNT_OF(weights); i++)
@@ -203,7 +202,7 @@ static Status write_all(Writer *w) {
     if (!w->entries || !w->weight_map)
         return FAIL_MEMORY(w->diag);
     TRY(match_params(w));
-    TRY(folder_copy_files(w->job->input, w->staged.temporary, is_copied, w->diag));
+    TRY(folder_copy_files(w->job->input, w->staged.temporary, accompanies_weights, w->diag));
     TRY(write_config(w));
     divide_into_shards(w);
     for (int number = 1; number <= w->shard_count; number++)

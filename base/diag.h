@@ -27,6 +27,7 @@ typedef enum Status {
 typedef struct Loc {
     int32_t line, column, length;
     int32_t file; /* 0 for the spec itself; its imports count from 1 */
+    int32_t call; /* of a node: the layer call that it is part of, among the graph's; 0 for the entry */
 } Loc;
 
 typedef struct SourceFile {

@@ -21,7 +21,8 @@ typedef enum Stage {
     STAGE_PREPARE, /* depends on weights alone: runs when they change */
     STAGE_FORWARD,
     STAGE_BACKWARD,
-    STAGE_UPDATE, /* writes state, once every reader has run */
+    STAGE_UPDATE,   /* writes state, once every reader has run */
+    STAGE_OPTIMIZE, /* writes params, once the gradients of all micro-batches are there */
     STAGE_COUNT
 } Stage;
 
@@ -34,9 +35,16 @@ typedef enum TensorRole {
     ROLE_PARAM_GRAD,
     ROLE_STATE,       /* of FP8 scaling */
     ROLE_LAYER_STATE, /* declared by the spec */
+    ROLE_OPTIMIZER_STATE,
+    ROLE_SETTING, /* numbers that the runtime sets for a call */
 
     ROLE_COUNT
 } TensorRole;
+
+/* Whether the instance keeps such a tensor itself, with no buffer of the caller's. */
+static inline bool role_is_instances(TensorRole role) {
+    return role == ROLE_STATE || role == ROLE_OPTIMIZER_STATE || role == ROLE_SETTING;
+}
 
 enum { MAX_CACHED_TOKENS = 1 << 30 }; /* so that kernels can count positions in 32 bits */
 

@@ -78,6 +78,11 @@ static const Option options[] = {
     {OPTIONS_COMPILE, "--no-use-gmm-fp8", NULL, FLAG, AT(compile.no_use_gmm_fp8), "keep grouped linears out of FP8"},
     {OPTIONS_COMPILE, "--zero-redundancy-weights", NULL, FLAG, AT(compile.zero_redundancy_weights),
      "cast weights only when they change, and keep no wider copy"},
+    {OPTIONS_COMPILE, "--optimizer", "NAME", WORD, AT(compile.optimizer),
+     "adamw, for a plan that also updates its params (default for train), or none"},
+    {OPTIONS_COMPILE, "--freeze", "GLOB", REPEATED_WORD, AT(frozen), "give those params no gradient; can be repeated"},
+    {OPTIONS_COMPILE, "--recompute", "GLOB", REPEATED_WORD, AT(recomputed),
+     "run those layer calls again in backward, to save memory; can be repeated"},
     {OPTIONS_COMPILE, "--tp", "N", POSITIVE, AT(compile.tp),
      "split the linears marked 'parallel' among N ranks of mpirun"},
     {OPTIONS_COMPILE, "--dp", "N", POSITIVE, AT(compile.dp), "run N replicas, each on a batch of its own"},
@@ -243,16 +248,23 @@ bool arguments_parse(const Command *command, int argc, char **argv, Arguments *a
             *status = EXIT_DONE;
             return false;
         }
-    const char **words = arguments->defines.items = calloc(3 * (size_t)argc + 1, sizeof *words);
+    Words *lists[] = {&arguments->defines, &arguments->weights, &arguments->inputs, &arguments->frozen,
+                      &arguments->recomputed};
+    const size_t list_count = sizeof lists / sizeof(Words *);
+    const char **words = calloc(list_count * (size_t)argc + 1, sizeof *words);
     if (!words) {
         *status = report(&(f8_error){F8_ERROR_MEMORY, "out of memory"});
         return false;
     }
-    arguments->weights.items = words + argc;
-    arguments->inputs.items = words + argc + argc;
+    for (size_t i = 0; i < list_count; i++)
+        lists[i]->items = words + i * (size_t)argc;
     *status = parse_words(command, argc, argv, arguments);
     arguments->compile.define_count = arguments->defines.count;
     arguments->compile.defines = arguments->defines.count ? arguments->defines.items : NULL;
+    arguments->compile.freeze_count = arguments->frozen.count;
+    arguments->compile.freeze = arguments->frozen.count ? arguments->frozen.items : NULL;
+    arguments->compile.recompute_count = arguments->recomputed.count;
+    arguments->compile.recompute = arguments->recomputed.count ? arguments->recomputed.items : NULL;
     if (arguments->compile.dump_after) {
         arguments->compile.dump = dump_ir;
         arguments->compile.dump_context = stderr;

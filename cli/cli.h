@@ -30,7 +30,7 @@ typedef struct Arguments {
     const char *model;
     f8_compile_options compile;
     const char *cpu_kernels, *output, *state_in, *state_out, *emit_folder;
-    Words defines, weights, inputs;
+    Words defines, weights, inputs, frozen, recomputed;
     int32_t threads, steps, init, json;
     uint64_t seed;
     double timeout;

@@ -13,7 +13,7 @@ PlanCollective describe_collective(const Buffers *buffers, Ref ref) {
     Extent rows = node->op == OP_STACK_RANKS ? node->attrs.size : node->rows;
     if (node->op == OP_ALL_GATHER || node->op == OP_REDUCE_SCATTER)
         rows = sizes_find_deal(buffers->g->sizes, rows)->piece;
-    PlanCollective collective = {kind_of(node->op), TEAM_TENSOR, buffer_of(buffers, node->operands[0]),
+    PlanCollective collective = {kind_of(node->op), node->attrs.team, buffer_of(buffers, node->operands[0]),
                                  buffer_of(buffers, ref), .step = cargo.step};
     collective.rows = builder_extent(buffers->plan, rows);
     collective.width = builder_extent(buffers->plan, cargo.width);

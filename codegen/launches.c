@@ -30,7 +30,7 @@ static void add_chunk(Lister *l, Launch launch) {
     const Graph *g = l->g;
     if (launch.chunk)
         need(l, &launch, l->schedule->launches.count - 1);
-    if (l->amaxes != NONE)
+    if (l->amaxes != NONE && launch.stage == STAGE_UPDATE)
         need(l, &launch, l->amaxes);
     for (int n = 0; n < launch.nodes.count; n++) {
         const Node *node = node_at(g, launch.nodes.items[n]);
@@ -69,7 +69,7 @@ static void fill_bucket(Lister *l, const Launch *writer) {
 }
 
 static bool records_amaxes(const Graph *g) {
-    for (Ref ref = g->nodes.count - 1; node_at(g, ref)->stage == STAGE_UPDATE; ref--)
+    for (Ref ref = g->nodes.count - 1; node_at(g, ref)->stage >= STAGE_UPDATE; ref--)
         if (node_at(g, ref)->op == OP_PUSH_AMAX)
             return true;
     return false;
@@ -90,8 +90,9 @@ void list_launches(const Graph *g, int tp, int dp, Schedule *schedule) {
     Lister l = {g, schedule, NEW(g->arena, int32_t, g->region_count + 1), .amaxes = NONE};
     close_bucket(&l);
     for (Launch *region = regions + 1; region <= regions + g->region_count; region++) {
-        if (region->stage == STAGE_UPDATE && l.amaxes == NONE && tp * dp > 1 && records_amaxes(g)) {
+        if (region->stage > STAGE_BACKWARD)
             close_bucket(&l);
+        if (region->stage == STAGE_UPDATE && l.amaxes == NONE && tp * dp > 1 && records_amaxes(g)) {
             l.amaxes =
                 add(&l, (Launch){LAUNCH_AMAXES, STAGE_UPDATE, region->region, .chunks = 1, .communicates = true});
         }

@@ -14,13 +14,6 @@ LOWERING(take_rows) {
                                  .inner = deal->piece})};
 }
 
-static Val concat_all(Body *b, const Val *parts, int count) {
-    if (count == 1)
-        return *parts;
-    Val left = concat_all(b, parts, count / 2);
-    return concat(b, left, concat_all(b, parts + count / 2, count - count / 2));
-}
-
 LOWERING(take_columns) {
     Sizes *sizes = b->g->sizes;
     Indices segments = sizes_segments(sizes, node->attrs.segments), parts = {0};

@@ -80,6 +80,13 @@ static inline Val concat(Body *b, Val x, Val y) {
     return body_emit(b, (Primitive){.op = TILE_CONCAT, .operands = {x, y}, .width = width});
 }
 
+static inline Val concat_all(Body *b, const Val *parts, int count) {
+    if (count == 1)
+        return *parts;
+    Val left = concat_all(b, parts, count / 2);
+    return concat(b, left, concat_all(b, parts + count / 2, count - count / 2));
+}
+
 #define LOWERING(name) Unrounded lower_##name(Body *b, __attribute__((unused)) Ref ref, const Node *node)
 #define OPERAND(index) body_operand(b, node, index)
 

@@ -284,6 +284,7 @@ static const Builtin builtins[] = {
      8,
      8,
      {"q", "k", "v", "cache", "positions", "pages", "offsets", "heads", "scale", "window", "softcap", "cache_scale"}},
+    {"dropout", call_dropout, OP_DROPOUT, 2, 2, {"x", "p"}},
     {"embedding", call_embedding, OP_EMBEDDING, 2, 2, {"ids", "table"}},
     {"cross_entropy", call_cross_entropy, OP_CROSS_ENTROPY, 2, 2, {"logits", "labels", "reduction"}},
 };
@@ -302,7 +303,7 @@ bool is_builtin(const char *name) {
 /* Specs are older than these ops, and a layer of theirs that calls its own name must go on calling itself. */
 bool builtin_can_be_wrapped(const char *name) {
     static const char *const later_ops[] = {"grouped_linear", "route", "dispatch",        "combine", "stack",
-                                            "shape",          "iota",  "paged_attention", NULL};
+                                            "shape",          "iota",  "paged_attention", "dropout", NULL};
     return is_builtin(name) && names_find(later_ops, name) == NONE;
 }
 

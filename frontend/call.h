@@ -77,6 +77,9 @@ Attrs attention_options(Call *c, Ref q);
 /* states.c */
 Value call_paged_attention(Call *c);
 
+/* dropout.c */
+Value call_dropout(Call *c);
+
 /* lists.c */
 Value call_shape(Call *c);
 Value call_iota(Call *c);

@@ -92,6 +92,9 @@ typedef struct Elaborator {
     int depth;
     int64_t steps;
     bool stopped; /* a limit was reached */
+    bool train;
+    int dropouts; /* so far */
+    Ref dropout_key, dropout_active;
 } Elaborator;
 
 /* values.c. A conversion reports a value of the wrong kind, as "`what` must be ...", and returns false. */

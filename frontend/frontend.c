@@ -206,7 +206,7 @@ static void run_entry(Elaborator *e, const Stmt *entry) {
 }
 
 Status frontend_build(Graph *g, Spec *spec) {
-    Elaborator e = {g->arena, g, g->diag};
+    Elaborator e = {g->arena, g, g->diag, .train = spec->train};
     Stmts declarations;
     TRY(link_spec(g->arena, (SourceFile){spec->file, spec->text}, &declarations, &spec->text, g->diag));
     TRY(check_defines(&e, spec, &declarations));

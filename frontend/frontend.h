@@ -9,6 +9,7 @@ typedef struct Spec {
     const char *text;
     const char *const *defines; /* each "NAME=VALUE" */
     int define_count;
+    bool train; /* otherwise dropout does nothing */
 } Spec;
 
 enum { MAX_SPEC_BYTES = 16 << 20 };

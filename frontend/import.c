@@ -10,7 +10,7 @@
 typedef struct Importer {
     Config config;
     const char *family;
-    bool serves;
+    const char *entry;
     char **text;
 
 } Importer;
@@ -30,8 +30,9 @@ static const char *apply_settings(Arena *arena, const Config *c, const char *lin
 static Status write_spec(Arena *arena, void *context) {
     Importer *im = context;
     Diag *diag = im->config.diag;
-    const char *spec, *root = arena_format(arena, "import \"" BUNDLED_PREFIX "%s.f8\"%s", im->family,
-                                           im->serves ? "\nimport \"" BUNDLED_PREFIX "serving.f8\"" : "");
+    const char *spec,
+        *root = arena_format(arena, "import \"" BUNDLED_PREFIX "%s.f8\"%s", im->family,
+                             im->entry ? arena_format(arena, "\nimport \"" BUNDLED_PREFIX "%s\"", im->entry) : "");
     TRY(link_spec(arena, (SourceFile){"<imported spec>", root}, &(Stmts){0}, &spec, diag));
     char *text = NEW(arena, char, strlen(spec) + (size_t)im->config.count * sizeof(Phrase) + 2), *end = text;
     while (*spec) {
@@ -44,11 +45,11 @@ static Status write_spec(Arena *arena, void *context) {
     return *im->text ? OK : FAIL_MEMORY(diag);
 }
 
-static Status import_config(const char *path, WeightProbe probe, bool serves, char **text, Promised *promised,
+static Status import_config(const char *path, WeightProbe probe, const char *entry, char **text, Promised *promised,
                             Diag *diag) {
     json_t *root;
     TRY(json_read_object(path, &root, diag));
-    Importer im = {{path, root, probe, diag}, .serves = serves, .text = text};
+    Importer im = {{path, root, probe, diag}, .entry = entry, .text = text};
     im.family = read_family(&im.config);
     Status status = im.config.status == OK ? quantization_read(root, path, promised, diag) : im.config.status;
     json_decref(root);
@@ -56,11 +57,12 @@ static Status import_config(const char *path, WeightProbe probe, bool serves, ch
     return arena_run(write_spec, &im, diag);
 }
 
-Status import_folder(const char *folder, WeightProbe probe, bool serves, char **text, Promised *promised, Diag *diag) {
+Status import_folder(const char *folder, WeightProbe probe, const char *entry, char **text, Promised *promised,
+                     Diag *diag) {
     if (!path_is_folder(folder))
         return FAIL(diag, ERR_IO, "%s is not a folder", folder);
     char *path = path_join(folder, "config.json");
-    Status status = path ? import_config(path, probe, serves, text, promised, diag) : FAIL_MEMORY(diag);
+    Status status = path ? import_config(path, probe, entry, text, promised, diag) : FAIL_MEMORY(diag);
     free(path);
     return status;
 }

@@ -11,8 +11,8 @@ typedef struct WeightProbe {
 } WeightProbe;
 
 /* The caller frees `text`, which imports nothing. A setting that changes the arithmetic and has no const is refused by
- * name. With `serves`, the entry is that of serving.f8. */
-MUST_USE Status import_folder(const char *folder, WeightProbe probe, bool serves, char **text, Promised *promised,
+ * name. `entry` is a bundled spec whose entry takes the place of the family's, or NULL. */
+MUST_USE Status import_folder(const char *folder, WeightProbe probe, const char *entry, char **text, Promised *promised,
                               Diag *diag);
 
 #endif

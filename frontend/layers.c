@@ -160,8 +160,18 @@ static const char *prefix_of_call(Elaborator *e, const Expr *call, Value name) {
     return NULL;
 }
 
+/* Gives the call that was open. */
+static int32_t open_call(Elaborator *e, const char *prefix, bool recomputed) {
+    Graph *g = e->g;
+    int32_t parent = g->open_call;
+    g->open_call = g->calls.count;
+    PUSH(e->arena, g->calls,
+         (LayerCall){arena_string(e->arena, prefix, strlen(prefix) - (*prefix != 0)), parent, recomputed});
+    return parent;
+}
+
 Value call_layer(Elaborator *e, const Stmt *layer, const Expr *call) {
-    static const char *const options[] = {"name", "recipe", "format", "accumulate", NULL};
+    static const char *const options[] = {"name", "recipe", "format", "accumulate", "recompute", NULL};
     int count = layer->inputs.count;
     const char **names = NEW(e->arena, const char *, count + COUNT_OF(options));
     for (int i = 0; i < count; i++)
@@ -171,7 +181,9 @@ Value call_layer(Elaborator *e, const Stmt *layer, const Expr *call) {
     if (!bind_arguments(e, call, names, count, count, arguments))
         return (Value){VALUE_ERROR};
     Frame *caller = e->frame, frame = {layer, prefix_of_call(e, call, arguments[count]), caller->precision};
-    if (!as_precision(e, arguments + count + 1, &frame.precision) || !frame.prefix)
+    Value recompute = arguments[count + 4];
+    if (!as_precision(e, arguments + count + 1, &frame.precision) || !frame.prefix ||
+        (recompute.kind != VALUE_ABSENT && !as_kind(e, recompute, VALUE_BOOL, "recompute")))
         return (Value){VALUE_ERROR};
 
     e->frame = &frame;
@@ -181,7 +193,9 @@ Value call_layer(Elaborator *e, const Stmt *layer, const Expr *call) {
         scope_bind(e, &frame.locals, names[i], check_input(e, layer, layer->inputs.items[i], arguments[i]));
     Loc outer_call = e->diag->call_site;
     e->diag->call_site = call->loc;
+    int32_t parent = open_call(e, frame.prefix, recompute.kind == VALUE_BOOL && recompute.integer);
     Value results = run_layer(e, &frame);
+    e->g->open_call = parent;
     e->diag->call_site = outer_call;
     e->frame = caller;
     return results.count == 1 ? results.items[0] : results;

@@ -10,13 +10,15 @@
 enum { MAX_IMPORTS = 256 };
 
 extern const char embedded_layers_f8[], embedded_decoder_f8[], embedded_llama_f8[], embedded_mistral_f8[],
-    embedded_mixtral_f8[], embedded_qwen2_f8[], embedded_qwen3_f8[], embedded_gpt2_f8[], embedded_serving_f8[];
+    embedded_mixtral_f8[], embedded_qwen2_f8[], embedded_qwen3_f8[], embedded_gpt2_f8[], embedded_serving_f8[],
+    embedded_training_f8[];
 
-static const char *const bundled_names[] = {"layers.f8", "decoder.f8", "llama.f8", "mistral.f8", "mixtral.f8",
-                                            "qwen2.f8",  "qwen3.f8",   "gpt2.f8",  "serving.f8", NULL};
-static const char *const bundled_texts[] = {embedded_layers_f8,  embedded_decoder_f8, embedded_llama_f8,
-                                            embedded_mistral_f8, embedded_mixtral_f8, embedded_qwen2_f8,
-                                            embedded_qwen3_f8,   embedded_gpt2_f8,    embedded_serving_f8};
+static const char *const bundled_names[] = {"layers.f8",  "decoder.f8",  "llama.f8", "mistral.f8",
+                                            "mixtral.f8", "qwen2.f8",    "qwen3.f8", "gpt2.f8",
+                                            "serving.f8", "training.f8", NULL};
+static const char *const bundled_texts[] = {
+    embedded_layers_f8, embedded_decoder_f8, embedded_llama_f8, embedded_mistral_f8, embedded_mixtral_f8,
+    embedded_qwen2_f8,  embedded_qwen3_f8,   embedded_gpt2_f8,  embedded_serving_f8, embedded_training_f8};
 
 typedef struct Linker {
     Arena *arena;

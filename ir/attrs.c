@@ -52,6 +52,9 @@ const AttrField attr_fields[] = {
     {FIELD(split_axis), ATTR_INTEGER},
     {FIELD(chunk), ATTR_EXTENT},
     {FIELD(recomputed), ATTR_INTEGER},
+    {FIELD(team), ATTR_WORD, team_names},
+    {FIELD(power), ATTR_INTEGER},
+
     {FIELD(start), ATTR_EXTENT},
     {FIELD(size), ATTR_EXTENT},
     {FIELD(inner), ATTR_EXTENT},

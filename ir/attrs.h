@@ -58,6 +58,9 @@ typedef struct Attrs {
     Extent chunk;       /* the rows that its kernel takes at a time, between collectives */
     Extent start, size, inner;
     int32_t recomputed; /* a second copy of a node, which fusion leaves for its reader to take */
+    int32_t team;       /* of a collective */
+    int32_t power;      /* moment */
+
 } Attrs;
 
 typedef enum AttrKind { ATTR_NUMBER, ATTR_INTEGER, ATTR_WORD, ATTR_EXTENT } AttrKind;

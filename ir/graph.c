@@ -10,6 +10,7 @@ Graph *graph_create(Arena *arena, Diag *diag) {
     Graph *g = NEW(arena, Graph, 1);
     *g = (Graph){arena, diag, sizes_create(arena), NEW(arena, Prepared, 1), .cursor.stage = STAGE_FORWARD};
     PUSH(arena, g->nodes, (Node){OP_NONE});
+    PUSH(arena, g->calls, (LayerCall){""});
     return g;
 }
 
@@ -25,6 +26,7 @@ Ref graph_add(Graph *g, Node node) {
         if (!node.operands[i] && g->diag->errors)
             return 0;
     node.loc = g->cursor.loc;
+    node.loc.call = g->open_call ? g->open_call : node.loc.call;
     node.label = g->cursor.label;
     node.stage = g->cursor.stage;
     node.before = g->cursor.before;

@@ -57,6 +57,13 @@ typedef struct Prepared {
     Indices buffers; /* by identity; NONE for a value that no variant keeps */
 } Prepared;
 
+/* One call of a layer. A call comes after the one that it is made in. */
+typedef struct LayerCall {
+    const char *name; /* the chain of names, as in "model.layers.3" */
+    int32_t parent;
+    bool recomputed; /* the spec asks for that */
+} LayerCall;
+
 typedef struct Graph {
     Arena *arena;
     Diag *diag;
@@ -65,6 +72,8 @@ typedef struct Graph {
     VEC(Node) nodes;
     Cursor cursor;
     int region_count;
+    VEC(LayerCall) calls; /* the first is the entry */
+    int32_t open_call;    /* while the front end runs, the one that new nodes are part of */
 } Graph;
 
 Graph *graph_create(Arena *arena, Diag *diag);

@@ -56,6 +56,8 @@ static inline bool need_index_per_row(const Check *c, const Node *indices) {
     return true;
 }
 
+/* Pointwise ops broadcast a single row or a single column. Any other pattern needs a repeat_rows first. */
+bool need_simple_broadcast(const Check *c, const Node *x);
 bool need_heads(const Check *c, const Node *q, const Node *k);
 
 static inline bool take_shape(const Check *c, Shape shape) {

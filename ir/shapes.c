@@ -56,7 +56,9 @@ bool shape_result(const Check *c) {
 }
 
 bool shape_assign(const Check *c) {
-    REQUIRE(c->in[0]->op == OP_STATE || c->in[0]->op == OP_LAYER_STATE, "writes only to a state tensor");
+    Op op = c->in[0]->op;
+    REQUIRE(op == OP_STATE || op == OP_LAYER_STATE || op == OP_OPTIMIZER_STATE || op == OP_PARAM,
+            "writes only to a state tensor or a param");
     return need_same_shape(c, c->in[0], c->in[1]) && shape_alike(c);
 }
 
@@ -71,8 +73,7 @@ bool shape_widen(const Check *c) {
     return (!c->in[1] || need_same_shape(c, c->in[0], c->in[1])) && take_shape(c, c->in[0]->shape);
 }
 
-/* Pointwise ops broadcast a single row or a single column. Any other pattern needs a repeat_rows first. */
-static bool need_simple_broadcast(const Check *c, const Node *x) {
+bool need_simple_broadcast(const Check *c, const Node *x) {
     const Shape *to = &c->node->shape;
     Shape joined;
     REQUIRE(shape_broadcast(&x->shape, to, &joined) && shape_equal(&joined, to) &&

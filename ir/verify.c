@@ -38,8 +38,8 @@ static const char *check_state(const Graph *g, const Node *node, bool *written) 
                 return "reads state that is already overwritten";
         return NULL;
     }
-    if (node->stage != STAGE_UPDATE || written[node->operands[0]])
-        return "must be the one write to its state, in the update stage";
+    if (node->stage < STAGE_UPDATE || written[node->operands[0]])
+        return "must be the one write to its state, after the backward stage";
     written[node->operands[0]] = true;
     return NULL;
 }

@@ -35,7 +35,8 @@ static Adjoint *find_wanted(const Graph *g) {
     Adjoint *adjoints = NEW(g->arena, Adjoint, g->nodes.count);
     for (Ref ref = 1; ref < g->nodes.count; ref++) {
         const Node *node = node_at(g, ref);
-        bool wanted = node->op == OP_INPUT || (node->op == OP_PARAM && !node->attrs.frozen);
+        bool wanted =
+            (node->op == OP_INPUT && node->attrs.role == ROLE_INPUT) || (node->op == OP_PARAM && !node->attrs.frozen);
         if (gradient_rules[node->op] || node->op == OP_SLICE)
             for (int i = 0; i < MAX_OPERANDS; i++)
                 wanted |= adjoints[node->operands[i]].wanted;

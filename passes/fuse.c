@@ -258,6 +258,27 @@ static void gather_weight_work(Partition *p) {
     }
 }
 
+/* The optimizer does the same to every param. Params of one shape share a launch, whose grid then has no idle blocks.
+ */
+static void gather_optimizer_work(Partition *p) {
+    enum { MOST_MEMBERS = 1024 }; /* so that their buffers fit in a kernel's arguments */
+    Map open = {0};
+    for (Ref ref = 1; ref < p->g->nodes.count; ref++) {
+        Group *group = p->group_of[ref];
+        if (!works_by_rows(group) || group->members.items[0] != ref || group->stage != STAGE_OPTIMIZE)
+            continue;
+        const Node *node = node_at(p->g, ref);
+        int32_t key[] = {node->op, node->rows, node->columns, group->members.count};
+        Ref *first = map_slot(p->g->arena, &open, key, sizeof key);
+        Group *launch = *first == NONE ? NULL : p->group_of[*first];
+        if (launch && launch->position < group->position && launch->members.count < MOST_MEMBERS &&
+            partition_can_hoist(p, launch, group) && !reads_from(p, group, launch))
+            partition_merge(p, launch, group, PHASE_COUNT);
+        else
+            *first = ref;
+    }
+}
+
 void pass_fuse(Graph *g, PassContext *cx) {
     Partition p = partition_create(g, cx->target);
     if (cx->fuse) {
@@ -265,8 +286,10 @@ void pass_fuse(Graph *g, PassContext *cx) {
         fuse_rows_and_epilogues(&p);
         fuse_prologues(&p);
         fuse_finishes(&p);
-        if (cx->target->has_library_gemm)
+        if (cx->target->has_library_gemm) {
             gather_weight_work(&p);
+            gather_optimizer_work(&p);
+        }
     }
     partition_finish(&p);
     if (cx->fuse)

@@ -83,6 +83,12 @@ static void gradient_unary(Pullback *p) {
     give_node(p, 0, (Node){OP_UNARY_GRAD, .operands = {p->dy, operand(p, 0)}, .attrs.of = p->node.op});
 }
 
+static void gradient_dropout(Pullback *p) {
+    Node again = p->node;
+    again.operands[DROPPED_X] = p->dy;
+    give_node(p, DROPPED_X, again);
+}
+
 static void gradient_gated(Pullback *p) {
     give_node(p, 0, (Node){OP_GATED_GRAD, .operands = {p->dy, operand(p, 0)}, .attrs = p->node.attrs});
 }

@@ -9,6 +9,11 @@
 
 typedef enum AmaxRule { AMAX_MAX, AMAX_MOST_RECENT } AmaxRule;
 
+typedef struct Globs {
+    const char *const *items;
+    int count;
+} Globs;
+
 typedef struct PassContext {
     const Target *target;
     bool train;
@@ -21,6 +26,9 @@ typedef struct PassContext {
     ScaleRule mx_rule;
     bool fp8_experts;     /* whether grouped linears follow the recipe */
     bool zero_redundancy; /* weights are cast only when they change, and kept only in FP8 */
+
+    bool optimizes;
+    Globs frozen, recomputed;
 
     int tp, dp; /* at least 1 */
     bool sequence_parallel;
@@ -48,8 +56,10 @@ typedef struct PassContext {
 
 void pass_cse(Graph *g, PassContext *cx);
 void pass_dce(Graph *g, PassContext *cx);
+void pass_freeze(Graph *g, PassContext *cx);
 void pass_shard(Graph *g, PassContext *cx);
 void pass_differentiate(Graph *g, PassContext *cx);
+void pass_optimize(Graph *g, PassContext *cx);
 void pass_adopt(Graph *g, PassContext *cx);
 void pass_stage_collectives(Graph *g, PassContext *cx);
 void pass_quantize(Graph *g, PassContext *cx);
@@ -58,6 +68,7 @@ void pass_hoist(Graph *g, PassContext *cx);
 void pass_layout(Graph *g, PassContext *cx);
 void pass_legalize(Graph *g, PassContext *cx);
 void pass_share(Graph *g, PassContext *cx);
+void pass_replay(Graph *g, PassContext *cx);
 void pass_recompute(Graph *g, PassContext *cx);
 void pass_fuse(Graph *g, PassContext *cx);
 void pass_chunk(Graph *g, PassContext *cx);

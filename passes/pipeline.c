@@ -12,8 +12,10 @@ typedef struct Pass {
 static const Pass pipeline[] = {
     {"cse", pass_cse},
     {"dce", pass_dce}, /* so that a linear that nothing reads gets no FP8 state */
+    {"freeze", pass_freeze},
     {"shard", pass_shard},
     {"differentiate", pass_differentiate},
+    {"optimize", pass_optimize},
     {"adopt", pass_adopt},
     {"quantize", pass_quantize},
     {"collectives", pass_stage_collectives},
@@ -23,15 +25,17 @@ static const Pass pipeline[] = {
     {"legalize", pass_legalize},
     {"cse", pass_cse},
     {"share", pass_share},
+    {"replay", pass_replay},
     {"dce", pass_dce},
     {"recompute", pass_recompute},
     {"fuse", pass_fuse},
     {"chunk", pass_chunk},
 };
 
-const char *const dump_points[] = {"frontend", "cse",         "dce",        "shard", "differentiate", "adopt",
-                                   "quantize", "collectives", "accumulate", "hoist", "layout",        "legalize",
-                                   "share",    "recompute",   "fuse",       "chunk", "all",           NULL};
+const char *const dump_points[] = {"frontend", "cse",      "dce",      "freeze",      "shard",      "differentiate",
+                                   "optimize", "adopt",    "quantize", "collectives", "accumulate", "hoist",
+                                   "layout",   "legalize", "share",    "replay",      "recompute",  "fuse",
+                                   "chunk",    "all",      NULL};
 
 static Status inspect(const Graph *g, const PassContext *cx, const char *after) {
     TRY(g->diag->status);

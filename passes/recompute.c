@@ -46,7 +46,8 @@ void pass_recompute(Graph *g, PassContext *cx) {
     const bool *stored = find_stored_anyway(g);
     for (Ref ref = 1, count = g->nodes.count; ref < count; ref++) {
         Node cast = *node_at(g, ref);
-        if (cast.op != OP_QUANTIZE || !waits_for_all_rows(g, cast.operands[1]) || !node_streams_operand(g, &cast, 0))
+        if (cast.op != OP_QUANTIZE || !waits_for_all_rows(g, cast.operands[1]) ||
+            node_at(g, cast.operands[1])->stage != cast.stage || !node_streams_operand(g, &cast, 0))
             continue;
         Ref source = graph_storage(g, cast.operands[0]);
         Node again = *node_at(g, source);

@@ -38,6 +38,9 @@ typedef struct Backend {
     /* Both are done with the host's bytes when they return. */
     Status (*write)(Device *, char *to, const void *from, int64_t bytes, Diag *);
     Status (*read)(Device *, void *to, const char *from, int64_t bytes, Diag *);
+    /* Writes a few words of 32 bits, in order with the steps and without waiting for them. */
+    Status (*set_words)(Device *, char *to, const void *words, int count, Diag *);
+    Status (*set_stream)(Device *, void *stream, Diag *);
 
     /* A fault in the data is reported once, by one of these two. `wait` sets the flag if a cast has met an infinity or
      * a NaN since the last wait, and otherwise leaves it. */
@@ -57,6 +60,8 @@ struct Device {
     Link *link;        /* NULL for a plan of one rank. The back end opens and closes it */
     bool known_filled; /* histories only ever fill, until the caller writes them */
     bool probing;      /* the back end has asked the device, and the answer still counts */
+    char *
+        alarm; /* a word that a fault or a non-finite cast sets, and only the instance clears: the optimizer reads it */
 };
 
 MUST_USE Status cpu_open(const Plan *plan, const DeviceOptions *options, Device **device, Diag *diag);

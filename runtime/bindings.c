@@ -27,10 +27,11 @@ Status instance_bind(Instance *instance, const char *name, const Tensor *tensor,
     int index;
     TRY(find_tensor(plan, name, &index, diag));
     const PlanTensor *wanted = &plan->tensors.items[index];
-    if (wanted->role == ROLE_PARAM || wanted->role == ROLE_STATE)
+    if (wanted->role == ROLE_PARAM || role_is_instances(wanted->role))
         return FAIL(diag, ERR_TENSOR, "'%s' cannot be bound: %s", name,
-                    wanted->role == ROLE_PARAM ? "a param comes from the weights"
-                                               : "FP8 state belongs to the instance");
+                    wanted->role == ROLE_PARAM   ? "a param comes from the weights"
+                    : wanted->role == ROLE_STATE ? "FP8 state belongs to the instance"
+                                                 : "it belongs to the instance");
     if (tensor && tensor->on_device && instance->device->backend->uses_host_memory)
         return FAIL(diag, ERR_TENSOR, "'%s' is on a GPU, and the plan is for the CPU", name);
     if (tensor && wanted->role == ROLE_LAYER_STATE && !tensor->on_device &&
@@ -52,11 +53,13 @@ Status instance_bind(Instance *instance, const char *name, const Tensor *tensor,
 static Status mirror_on_host(Instance *instance, int index, Tensor *tensor, Diag *diag) {
     Binding *binding = &instance->bindings[index];
     Tensor largest = plan_tensor_at(instance->plan, &instance->plan->tensors.items[index], NULL);
-    TRY(instance_allocate(instance, index, &binding->own, diag));
+    if (!tensor->data)
+        TRY(instance_allocate(instance, index, &binding->own, diag));
+    const char *on_device = tensor->data ? tensor->data : binding->own;
     if (!binding->mirror)
         TRY(block_create(tensor_bytes(&largest), "a copy on the host", &binding->mirror, diag));
     tensor->data = binding->mirror;
-    return instance->device->backend->read(instance->device, binding->mirror, binding->own, tensor_bytes(tensor), diag);
+    return instance->device->backend->read(instance->device, binding->mirror, on_device, tensor_bytes(tensor), diag);
 }
 
 static bool is_read(const PlanTensor *tensor) {
@@ -68,13 +71,16 @@ Status instance_get(Instance *instance, const char *name, Tensor *tensor, Diag *
     TRY(find_tensor(instance->plan, name, &index, diag));
     const PlanTensor *wanted = &instance->plan->tensors.items[index];
     const Binding *binding = &instance->bindings[index];
-    if (wanted->role == ROLE_PARAM)
+    bool is_trained = plan_trains_tensor(instance->plan, wanted);
+    if (wanted->role == ROLE_PARAM && !is_trained)
         return FAIL(diag, ERR_TENSOR, "'%s' is a param: find it in the tensors behind the weights", name);
     if (!binding->is_bound && is_read(wanted) && wanted->fill == FILL_NONE)
         return FAIL(diag, ERR_ORDER, "'%s' is not bound", name);
     *tensor = binding->last;
     if (!binding->is_bound) {
-        tensor->data = binding->own;
+        tensor->data = is_trained                        ? instance->resident->params[index]
+                       : role_is_instances(wanted->role) ? instance->addresses[index]
+                                                         : binding->own;
         return instance->device->backend->uses_host_memory ? OK : mirror_on_host(instance, index, tensor, diag);
     }
     if (is_read(wanted) || tensor_count(&binding->tensor) < tensor_count(tensor))

@@ -48,11 +48,16 @@ double kernel_flops(const Plan *plan, const PlanKernel *kernel) {
            kernel->attention.head_size;
 }
 
+static bool is_replayed(const PlanKernel *kernel) {
+    return kernel->stage == STAGE_BACKWARD &&
+           (kernel->kind == KERNEL_ATTENTION || (kernel->kind == KERNEL_GEMM && kernel->gemm.role == GEMM_FPROP));
+}
+
 double plan_step_flops(const Plan *plan) {
     const int32_t *starts = plan_steady_variant(plan)->stage_start;
     double flops = 0;
     for (int i = starts[STAGE_FORWARD]; i < starts[STAGE_COUNT]; i++)
-        flops += kernel_flops(plan, &plan->kernels.items[i]);
+        flops += is_replayed(&plan->kernels.items[i]) ? 0 : kernel_flops(plan, &plan->kernels.items[i]);
     return flops;
 }
 

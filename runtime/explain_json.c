@@ -101,13 +101,15 @@ Status explain_json(const Plan *plan, char **text, Diag *diag) {
     root = with_member(root, "saved_bytes", json_integer(plan_space_bytes(plan, SPACE_SAVED)));
     root = with_member(root, "prepared_bytes", json_integer(plan_space_bytes(plan, SPACE_PREPARED)));
     root = with_member(root, "thread_scratch_bytes", json_integer(cpu_scratch_bytes(plan)));
-    root = with_member(root, "kernels", describe_kernels(plan, steady, STAGE_FORWARD, STAGE_COUNT));
+    root = with_member(root, "kernels", describe_kernels(plan, steady, STAGE_FORWARD, STAGE_OPTIMIZE));
     root = with_member(root, "prepare_kernels", describe_kernels(plan, steady, STAGE_PREPARE, STAGE_FORWARD));
+    if (plan_optimizes(plan))
+        root = with_member(root, "optimizer_kernels", describe_kernels(plan, steady, STAGE_OPTIMIZE, STAGE_COUNT));
     const PlanVariant *cold = plan_find_variant(plan, true, false), *few = plan_find_variant(plan, false, true);
     if (cold)
-        root = with_member(root, "cold_kernels", describe_kernels(plan, cold, STAGE_FORWARD, STAGE_COUNT));
+        root = with_member(root, "cold_kernels", describe_kernels(plan, cold, STAGE_FORWARD, STAGE_OPTIMIZE));
     if (few)
-        root = with_member(root, "few_rows_kernels", describe_kernels(plan, few, STAGE_FORWARD, STAGE_COUNT));
+        root = with_member(root, "few_rows_kernels", describe_kernels(plan, few, STAGE_FORWARD, STAGE_OPTIMIZE));
     root = with_member(root, "tensors", describe_tensors(plan));
     root = with_member(root, "remarks", describe_remarks(plan));
     *text = root ? json_dumps(root, JSON_INDENT(2)) : NULL;

@@ -62,7 +62,8 @@ static void print_stage(FILE *out, const Plan *plan, const PlanVariant *variant,
 }
 
 static void print_kernels(FILE *out, const Plan *plan) {
-    static const char *const titles[STAGE_COUNT] = {"When the weights change", "Forward", "Backward", "State update"};
+    static const char *const titles[STAGE_COUNT] = {"When the weights change", "Forward", "Backward", "State update",
+                                                    "Optimizer"};
     const PlanVariant *cold = plan_find_variant(plan, true, false), *few = plan_find_variant(plan, false, true);
     for (Stage stage = 0; stage < STAGE_COUNT; stage++)
         print_stage(out, plan, plan_steady_variant(plan), stage, titles[stage]);

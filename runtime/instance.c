@@ -3,6 +3,7 @@
 #include "runtime/instance.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "runtime/block.h"
 #include "runtime/comm/communicator.h"
@@ -80,8 +81,8 @@ Status instance_allocate(Instance *instance, int index, char **block, Diag *diag
     Tensor tensor = plan_tensor_at(instance->plan, wanted, NULL);
     TRY(device->backend->allocate(device, tensor_bytes(&tensor), plan_text(instance->plan, wanted->name), block, diag));
     tensor.data = *block;
-    return wanted->role == ROLE_STATE || wanted->fill == FILL_CONSTANT
-               ? write_first_value(device, tensor, wanted->fill_value, diag)
+    return role_is_instances(wanted->role) || wanted->fill == FILL_CONSTANT
+               ? write_first_value(device, tensor, wanted->fill == FILL_CONSTANT ? wanted->fill_value : 0, diag)
                : OK;
 }
 
@@ -92,9 +93,10 @@ static Status allocate_own(Instance *instance, int index, Diag *diag) {
     bool is_optional = tensor->role == ROLE_RESULT_GRAD && tensor->fill != FILL_NONE;
     bool is_written = tensor->role == ROLE_RESULT || tensor->role == ROLE_INPUT_GRAD ||
                       tensor->role == ROLE_PARAM_GRAD || tensor->role == ROLE_LAYER_STATE;
-    if (tensor->role == ROLE_STATE || (instance->device->backend->uses_host_memory && (is_optional || is_written)))
+    if (role_is_instances(tensor->role) || (instance->device->backend->uses_host_memory && (is_optional || is_written)))
         TRY(instance_allocate(instance, index, &binding->own, diag));
-    instance->addresses[index] = binding->own;
+    bool is_alarm = tensor->role == ROLE_SETTING && !strcmp(plan_text(instance->plan, tensor->name), ALARM_NAME);
+    instance->addresses[index] = is_alarm ? instance->device->alarm : binding->own;
     return OK;
 }
 
@@ -114,7 +116,7 @@ static Status allocate(Instance *instance, const DeviceOptions *options, Diag *d
                                   &instance->workspace, diag));
     TRY(tape_create(instance, &instance->tape, diag));
 
-    bool has_state = false;
+    bool has_state = plan_optimizes(plan);
     for (int i = 0; i < plan->tensors.count; i++) {
         has_state |= plan->tensors.items[i].role == ROLE_STATE;
         TRY(allocate_own(instance, i, diag));
@@ -129,12 +131,23 @@ static Status allocate(Instance *instance, const DeviceOptions *options, Diag *d
     return status;
 }
 
+/* A spec may have a tensor of the same name, if the plan has no use for it. */
+static int find_own(const Plan *plan, const char *name) {
+    int index = plan_find_tensor(plan, name);
+    return index != NONE && role_is_instances(plan->tensors.items[index].role) ? index : NONE;
+}
+
 Status instance_create(const Plan *plan, Weights *weights, const DeviceOptions *options, Instance **created,
                        Diag *diag) {
     Instance *instance = malloc(sizeof *instance);
     if (!instance)
         return FAIL_MEMORY(diag);
-    *instance = (Instance){plan, weights};
+    *instance = (Instance){plan,
+                           weights,
+                           .dropout_key = find_own(plan, DROPOUT_KEY_NAME),
+                           .dropout_active = find_own(plan, DROPOUT_ACTIVE_NAME),
+                           .settings = find_own(plan, SETTINGS_NAME),
+                           .progress = find_own(plan, PROGRESS_NAME)};
     Status status = allocate(instance, options, diag);
     if (status == OK) {
         *created = instance;

@@ -5,6 +5,7 @@
 #ifndef FUSE8_RUNTIME_INSTANCE_H
 #define FUSE8_RUNTIME_INSTANCE_H
 
+#include "base/training.h"
 #include "runtime/weights.h"
 
 typedef struct Instance Instance;
@@ -42,7 +43,16 @@ struct Instance {
     char **addresses;  /* the same, for the call under way */
     int64_t dims[MAX_DIMS];
     int64_t *extents; /* for those dims */
+
+    uint64_t seed, draws;                                /* of dropout */
+    int dropout_key, dropout_active, settings, progress; /* tensors, or NONE */
+    bool has_micro_batch; /* a training forward has run since the last update, so the alarm counts */
+    bool has_gradients;   /* and a backward, which has summed them over the replicas */
 };
+
+typedef struct Settings {
+    float values[SETTING_COLUMNS];
+} Settings;
 
 typedef struct StepFlags {
     bool accumulate;
@@ -76,8 +86,19 @@ MUST_USE Status instance_copy_staged(Instance *instance, TensorRole role, bool t
 MUST_USE Status instance_prepare(Instance *instance, Diag *diag);
 MUST_USE Status instance_forward(Instance *instance, Tape *tape, Diag *diag);
 MUST_USE Status instance_backward(Instance *instance, Tape *tape, StepFlags flags, Diag *diag);
-MUST_USE Status instance_step(Instance *instance, StepFlags flags, Diag *diag);
+MUST_USE Status instance_evaluate(Instance *instance, Tape *tape, Diag *diag);
+/* With settings, the optimizer follows. */
+MUST_USE Status instance_step(Instance *instance, StepFlags flags, const Settings *settings, Diag *diag);
+MUST_USE Status instance_optimize(Instance *instance, const Settings *settings, Diag *diag);
+MUST_USE Status instance_refresh_weights(Instance *instance, Diag *diag);
 MUST_USE Status instance_wait(Instance *instance, bool *met_nonfinite, Diag *diag);
+
+/* training.c */
+MUST_USE Status instance_require_optimizer(const Instance *instance, Diag *diag);
+MUST_USE Status instance_draw_masks(Instance *instance, bool active, Diag *diag);
+MUST_USE Status instance_read_progress(Instance *instance, float progress[PROGRESS_COLUMNS], Diag *diag);
+MUST_USE Status instance_read_checkpoint(Instance *instance, Tensors *into, Diag *diag);
+MUST_USE Status instance_write_checkpoint(Instance *instance, const Tensors *from, Diag *diag);
 
 /* ranks.c. All are collective. `own` and `into` may be NULL, as for f8_instance_gather. */
 MUST_USE Status instance_compare_plans(Instance *instance, Diag *diag);
@@ -86,6 +107,7 @@ MUST_USE Status instance_gather(Instance *instance, const char *name, const Tens
 
 /* state.c */
 MUST_USE Status instance_read_state(const Instance *instance, Tensors *into, Diag *diag);
+
 MUST_USE Status instance_write_state(Instance *instance, const Tensors *from, Diag *diag); /* NULL clears it */
 
 #endif

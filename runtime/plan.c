@@ -14,6 +14,15 @@ bool plan_trains(const Plan *plan) {
     return !strcmp(plan_option(plan, "mode"), "train");
 }
 
+bool plan_optimizes(const Plan *plan) {
+    const int32_t *starts = plan->variants.items[0].stage_start;
+    return starts[STAGE_OPTIMIZE] < starts[STAGE_COUNT];
+}
+
+bool plan_trains_tensor(const Plan *plan, const PlanTensor *tensor) {
+    return tensor->role == ROLE_PARAM && !tensor->frozen && tensor->dtype == DTYPE_F32 && plan_optimizes(plan);
+}
+
 int plan_architecture(const Plan *plan) {
     const char *target = plan_option(plan, "target");
     return strncmp(target, "sm_", 3) != 0 ? 0 : (int)strtol(target + 3, NULL, 10);

@@ -9,7 +9,7 @@
 #include "base/terms.h"
 #include "runtime/tile.h"
 
-enum { PLAN_BODY_VERSION = 2, MAX_STREAMS = 4, BUFFER_ALIGN = 256 };
+enum { PLAN_BODY_VERSION = 3, MAX_STREAMS = 4, BUFFER_ALIGN = 256 };
 
 typedef int32_t Text; /* an offset into the plan's strings */
 
@@ -274,7 +274,9 @@ static inline const char *plan_text(const Plan *plan, Text text) {
 /* The value of the first option named `key`, or "" if there is none. */
 const char *plan_option(const Plan *plan, const char *key);
 bool plan_trains(const Plan *plan);
-int plan_architecture(const Plan *plan); /* 90 for sm_90; 0 for the CPU */
+bool plan_optimizes(const Plan *plan);
+bool plan_trains_tensor(const Plan *plan, const PlanTensor *tensor); /* whether it is a param that the plan writes */
+int plan_architecture(const Plan *plan);                             /* 90 for sm_90; 0 for the CPU */
 
 int plan_team_size(const Plan *plan, Team team);
 int plan_given_dims(const Plan *plan);                                            /* how many */

@@ -95,8 +95,8 @@ typedef struct Gathering {
     char *copy, *share, *gathered; /* blocks, or NULL */
 } Gathering;
 
-static bool is_param_or_its_gradient(const PlanTensor *tensor) {
-    return tensor->role == ROLE_PARAM || tensor->role == ROLE_PARAM_GRAD;
+static bool is_like_a_param(const PlanTensor *tensor) {
+    return tensor->role == ROLE_PARAM || tensor->role == ROLE_PARAM_GRAD || tensor->role == ROLE_OPTIMIZER_STATE;
 }
 
 static Status bring_to_host(Gathering *g, Diag *diag) {
@@ -173,13 +173,12 @@ static Status put_copy(const Gathering *g, Tensors *into, Diag *diag) {
 
 static Status gather(Gathering *g, Tensors *into, Diag *diag) {
     TRY(bring_to_host(g, diag));
-    if (is_param_or_its_gradient(g->wanted))
+    if (is_like_a_param(g->wanted))
         TRY(cut_to_share(g, diag));
     TRY(check_all_bring_the_same(g, diag));
     if (g->wanted->segment_count)
         return gather_shares(g, into, diag);
-    if (!is_param_or_its_gradient(g->wanted) && g->wanted->role != ROLE_STATE &&
-        plan_team_size(g->device->plan, TEAM_DATA) > 1)
+    if (!is_like_a_param(g->wanted) && g->wanted->role != ROLE_STATE && plan_team_size(g->device->plan, TEAM_DATA) > 1)
         return gather_replicas(g, into, diag);
     return into ? put_copy(g, into, diag) : OK;
 }
@@ -190,6 +189,11 @@ Status instance_gather(Instance *instance, const char *name, const Tensor *own, 
     if (index == NONE)
         return FAIL(diag, ERR_TENSOR, "the plan has no tensor '%s'", name);
     Gathering g = {instance->device, &plan->tensors.items[index], plan_text(plan, plan->tensors.items[index].name)};
+    Tensor kept = plan_tensor_at(plan, g.wanted, NULL); /* read in place, since a get would keep a copy on the host */
+    kept.data = g.wanted->role == ROLE_PARAM ? instance->resident->params[index] : instance->addresses[index];
+    kept.on_device = !g.device->backend->uses_host_memory;
+    if (!own && (plan_trains_tensor(plan, g.wanted) || g.wanted->role == ROLE_OPTIMIZER_STATE))
+        own = &kept;
     if (!own && g.wanted->role == ROLE_PARAM)
         TRY(tensors_require(instance->weights->tensors, name, &own, diag));
     if (own)

@@ -82,7 +82,7 @@ static Status refresh_locked(Instance *instance, Diag *diag) {
     return OK;
 }
 
-static Status refresh_weights(Instance *instance, Diag *diag) {
+Status instance_refresh_weights(Instance *instance, Diag *diag) {
     pthread_mutex_lock(&instance->resident->lock);
     Status status = refresh_locked(instance, diag);
     pthread_mutex_unlock(&instance->resident->lock);
@@ -119,12 +119,12 @@ static Status resolve_backward(Instance *instance, Tape *tape, Diag *diag) {
 
 static Stage last_stage(const Instance *instance) {
     const int32_t *starts = instance->plan->variants.items[0].stage_start;
-    return plan_trains(instance->plan) || starts[STAGE_UPDATE] < starts[STAGE_COUNT] ? STAGE_UPDATE : STAGE_FORWARD;
+    return plan_trains(instance->plan) || starts[STAGE_UPDATE] < starts[STAGE_OPTIMIZE] ? STAGE_UPDATE : STAGE_FORWARD;
 }
 
 /* The gradients of results may be bound later, or for other sizes, and then only forward can be made ready. */
 Status instance_prepare(Instance *instance, Diag *diag) {
-    TRY(refresh_weights(instance, diag));
+    TRY(instance_refresh_weights(instance, diag));
     for (int i = 0; i < instance->plan->tensors.count; i++)
         if (instance->plan->tensors.items[i].role == ROLE_INPUT && !instance->bindings[i].is_bound)
             return OK;
@@ -163,23 +163,49 @@ static Status finish_backward(Instance *instance, Diag *diag) {
     return instance_copy_staged(instance, ROLE_PARAM_GRAD, false, diag);
 }
 
+/* The alarm is for the micro-batches of one update, so the first of them clears what came before. */
+static Status open_micro_batch(Instance *instance, Diag *diag) {
+    Device *device = instance->device;
+    if (plan_optimizes(instance->plan) && !instance->has_micro_batch)
+        TRY(device->backend->set_words(device, device->alarm, &(int32_t){0}, 1, diag));
+    instance->has_micro_batch = true;
+    return instance_draw_masks(instance, true, diag);
+}
+
 static Status run(Instance *instance, Tape *tape, Stage first, Stage last, StepFlags flags, Diag *diag) {
     Call call = {first == STAGE_FORWARD ? choose_variant(instance) : tape->variant, first, last, flags.accumulate,
                  flags.defer_reduction};
-    TRY(refresh_weights(instance, diag));
+    if (call.variant != 0 && last == STAGE_OPTIMIZE)
+        call.last = STAGE_UPDATE;
+    TRY(instance_refresh_weights(instance, diag));
     tape->variant = NONE;
     TRY(copy_in(instance, &call, flags.same_inputs, diag));
     TRY(run_stages(instance, tape, call, diag));
+    if (call.last != last) /* only the first variant has the optimizer */
+        TRY(run_stages(instance, tape, (Call){0, STAGE_OPTIMIZE, STAGE_OPTIMIZE}, diag));
+    if (last > STAGE_FORWARD)
+        instance->has_gradients = !flags.defer_reduction || plan_team_size(instance->plan, TEAM_DATA) == 1;
     if (first == STAGE_FORWARD)
         TRY(finish_forward(instance, tape, &call, diag));
     return last > STAGE_FORWARD ? finish_backward(instance, diag) : OK;
 }
 
-Status instance_forward(Instance *instance, Tape *tape, Diag *diag) {
+static Status forward(Instance *instance, Tape *tape, bool evaluates, Diag *diag) {
     TRY(choose_tape(instance, &tape, diag));
     TRY(resolve_forward(instance, tape, diag));
-    return run(instance, tape, STAGE_FORWARD, plan_trains(instance->plan) ? STAGE_FORWARD : last_stage(instance),
-               (StepFlags){0}, diag);
+    TRY(evaluates ? instance_draw_masks(instance, false, diag) : open_micro_batch(instance, diag));
+    TRY(run(instance, tape, STAGE_FORWARD, plan_trains(instance->plan) ? STAGE_FORWARD : last_stage(instance),
+            (StepFlags){0}, diag));
+    tape->variant = evaluates ? NONE : tape->variant;
+    return OK;
+}
+
+Status instance_forward(Instance *instance, Tape *tape, Diag *diag) {
+    return forward(instance, tape, false, diag);
+}
+
+Status instance_evaluate(Instance *instance, Tape *tape, Diag *diag) {
+    return forward(instance, tape, true, diag);
 }
 
 Status instance_backward(Instance *instance, Tape *tape, StepFlags flags, Diag *diag) {
@@ -199,10 +225,49 @@ Status instance_backward(Instance *instance, Tape *tape, StepFlags flags, Diag *
     return run(instance, tape, STAGE_BACKWARD, STAGE_UPDATE, flags, diag);
 }
 
-Status instance_step(Instance *instance, StepFlags flags, Diag *diag) {
+static Status send_settings(Instance *instance, const Settings *settings, Diag *diag) {
+    Device *device = instance->device;
+    return device->backend->set_words(device, instance->addresses[instance->settings], settings->values,
+                                      SETTING_COLUMNS, diag);
+}
+
+/* The params have changed under every tape, and under any casts that were made ahead. */
+static void close_update(Instance *instance) {
+    instance->has_micro_batch = instance->has_gradients = false;
+    instance->state_version++;
+    instance->resident->is_prepared &= strcmp(plan_option(instance->plan, "zero_redundancy_weights"), "1") != 0;
+}
+
+Status instance_step(Instance *instance, StepFlags flags, const Settings *settings, Diag *diag) {
+    if (settings)
+        TRY(instance_require_optimizer(instance, diag));
+    if (settings && flags.defer_reduction)
+        return FAIL(diag, ERR_ARGUMENT,
+                    "the optimizer needs the replicas' sum, so its step cannot defer the reduction");
     TRY(resolve_forward(instance, instance->tape, diag));
     TRY(resolve_backward(instance, instance->tape, diag));
-    return run(instance, instance->tape, STAGE_FORWARD, last_stage(instance), flags, diag);
+    instance->has_micro_batch &= flags.accumulate;
+    TRY(open_micro_batch(instance, diag));
+    if (!settings)
+        return run(instance, instance->tape, STAGE_FORWARD, last_stage(instance), flags, diag);
+    TRY(send_settings(instance, settings, diag));
+    Status status = run(instance, instance->tape, STAGE_FORWARD, STAGE_OPTIMIZE, flags, diag);
+    close_update(instance);
+    return status;
+}
+
+Status instance_optimize(Instance *instance, const Settings *settings, Diag *diag) {
+    TRY(instance_require_optimizer(instance, diag));
+    if (!instance->has_gradients)
+        return FAIL(diag, ERR_ORDER,
+                    "each update needs a backward before it, and the last of those must not defer the reduction");
+    TRY(instance_resolve(instance, instance->tape, ROLE_PARAM_GRAD, diag));
+    TRY(instance_refresh_weights(instance, diag));
+    TRY(instance_copy_staged(instance, ROLE_PARAM_GRAD, true, diag));
+    TRY(send_settings(instance, settings, diag));
+    TRY(run_stages(instance, instance->tape, (Call){0, STAGE_OPTIMIZE, STAGE_OPTIMIZE}, diag));
+    close_update(instance);
+    return OK;
 }
 
 Status instance_wait(Instance *instance, bool *met_nonfinite, Diag *diag) {

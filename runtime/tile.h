@@ -41,6 +41,7 @@ typedef enum TileOp {
     TILE_ROUND_BF16,
     TILE_ROUND_F16,
     TILE_TO_FLOAT,
+    TILE_HASH, /* hash_pair */
     TILE_TO_INT,
     TILE_LAST_MAP = TILE_TO_INT,
 

@@ -135,6 +135,26 @@ static Status copy_param(Device *device, const Source *source, char *to, Diag *d
     return status;
 }
 
+static Status copy_by_way_of_host(Device *device, Source source, char *to, Diag *diag) {
+    char *host;
+    TRY(block_create(tensor_bytes(&source.given), source.name, &host, diag));
+    Status status = device->backend->read(device, host, source.given.data, tensor_bytes(&source.given), diag);
+    source.given.data = host;
+    source.given.on_device = false;
+    if (status == OK)
+        status = copy_param(device, &source, to, diag);
+    block_destroy(host);
+    return status;
+}
+
+Status device_write_share(Device *device, const PlanTensor *wanted, const Tensor *given, char *to, Diag *diag) {
+    const Plan *plan = device->plan;
+    Source source = {plan_text(plan, wanted->name), *given, plan_tensor_at(plan, wanted, NULL),
+                     .share = {plan, wanted, device->link ? device->link->rank : 0}};
+    TRY(share_check(plan, wanted, given, &source.is_whole, diag));
+    return copy_param(device, &source, to, diag);
+}
+
 /* A plan that reads codes as they are stored must also read their scale, or it would be wrong by that much. */
 static Status check_stored_form(const Plan *plan, const Source *source, Diag *diag) {
     if (source->given.dtype != source->wanted.dtype)
@@ -173,12 +193,15 @@ static Status resolve_param(const Checkpoint *checkpoint, Resident *resident, De
     source.share =
         (Share){resident->plan, &resident->plan->tensors.items[index], device->link ? device->link->rank : 0};
     resident->params[index] = source.given.data;
-    if (is_as_wanted(&source) && source.given.on_device != device->backend->uses_host_memory)
+    bool is_there = is_as_wanted(&source) && source.given.on_device != device->backend->uses_host_memory;
+    if (is_there && !plan_trains_tensor(resident->plan, source.share.tensor))
         return OK;
     char **converted = &resident->converted[index];
     if (!*converted)
         TRY(device->backend->allocate(device, tensor_bytes(&source.wanted), source.name, converted, diag));
     resident->params[index] = *converted;
+    if (source.given.on_device && plan_trains_tensor(resident->plan, source.share.tensor))
+        return copy_by_way_of_host(device, source, *converted, diag);
     return copy_param(device, &source, *converted, diag);
 }
 

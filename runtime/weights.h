@@ -8,8 +8,8 @@
 #include "runtime/backend.h"
 #include "runtime/checkpoint.h"
 
-/* The weights as one plan reads them. Its instances share one, unless FP8 state makes each one's casts its own, or
- * other ranks take part in making them. */
+/* The weights as one plan reads them. Its instances share one, unless FP8 state makes each one's casts its own, they
+ * train them, or other ranks take part in making them. */
 typedef struct Resident {
     const Plan *plan;
     int ordinal;      /* of its device; NONE if it is not shared */
@@ -43,6 +43,9 @@ void resident_release(Weights *weights, Resident *resident, Device *device);
 
 /* Looks the params up again if the weights have changed. The caller holds the resident's lock. */
 MUST_USE Status resident_refresh(const Weights *weights, Resident *resident, Device *device, Diag *diag);
+
+/* Puts a tensor of the host, whole or a share, in the device's memory as the plan wants it. */
+MUST_USE Status device_write_share(Device *device, const PlanTensor *wanted, const Tensor *given, char *to, Diag *diag);
 
 /* A transient param is there only while the prepare kernels that read it run. Fetching one drops any that are not
  * wanted. */

@@ -21,6 +21,7 @@ static const char *const map_names[TILE_LAST_MAP + 1] = {"copy",
                                                          "round_bf16",
                                                          "round_f16",
                                                          "to_float",
+                                                         "hash_pair",
                                                          "to_int"};
 
 #define TEXT(...) arena_format(w->source->arena, __VA_ARGS__)

@@ -130,6 +130,7 @@ static Status backend_run(Device *device, const Call *call, Diag *diag) {
         TRY(run_kernels(cpu, &frame, first, call->one_kernel ? first + 1 : variant->stage_start[stage + 1], diag));
         if (stage == STAGE_FORWARD && variant->can_fault && device->link)
             TRY(agree_on_faults(device, &frame, diag));
+        cpu->alarm |= frame_has_fault(&frame) || atomic_load(&frame.met_nonfinite);
     }
     cpu->met_nonfinite |= atomic_load(&frame.met_nonfinite);
     return fault_status(device->plan, &frame.fault, diag);
@@ -174,6 +175,15 @@ static Status backend_read(Device *device, void *to, const char *from, int64_t b
     return backend_write(device, to, from, bytes, diag);
 }
 
+static Status backend_set_words(Device *device, char *to, const void *words, int count, Diag *diag) {
+    return backend_write(device, to, words, count * (int64_t)sizeof(int32_t), diag);
+}
+
+static Status backend_set_stream(Device *device, void *stream, Diag *diag) {
+    (void)device, (void)stream, (void)diag;
+    return OK;
+}
+
 static void backend_close(Device *device) {
     Cpu *cpu = (Cpu *)device;
     courier_destroy(cpu->courier);
@@ -193,9 +203,9 @@ static Status join_ranks(Cpu *cpu, Communicator *communicator, Diag *diag) {
 }
 
 Status cpu_open(const Plan *plan, const DeviceOptions *options, Device **device, Diag *diag) {
-    static const Backend backend = {
-        true,         backend_close, backend_allocate, backend_release,          backend_write,
-        backend_read, backend_run,   backend_wait,     backend_histories_filled, backend_exchange};
+    static const Backend backend = {true,          backend_close, backend_allocate,         backend_release,
+                                    backend_write, backend_read,  backend_set_words,        backend_set_stream,
+                                    backend_run,   backend_wait,  backend_histories_filled, backend_exchange};
     const SimdKernels *simd;
     TRY(choose_kernels(options->cpu_kernels, &simd, diag));
     int threads = options->threads ? options->threads : cpu_default_threads();
@@ -207,7 +217,11 @@ Status cpu_open(const Plan *plan, const DeviceOptions *options, Device **device,
         block_destroy(scratch);
         return FAIL_MEMORY(diag);
     }
-    *cpu = (Cpu){{&backend, plan}, simd, threads, (float *)scratch, bytes / (int64_t)sizeof(float)};
+    *cpu = (Cpu){{&backend, plan, .alarm = (char *)&cpu->alarm},
+                 simd,
+                 threads,
+                 (float *)scratch,
+                 bytes / (int64_t)sizeof(float)};
     run_tasks(cpu, threads, idle_task, NULL); /* starts the team now, so that the first step does not */
     Status status = plan_team_size(plan, TEAM_ALL) > 1 ? join_ranks(cpu, options->communicator, diag) : OK;
     if (status == OK)

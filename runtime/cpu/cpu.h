@@ -15,6 +15,7 @@ typedef struct Cpu {
     float *scratch; /* a part for each thread */
     int64_t scratch_floats;
     bool met_nonfinite; /* since the last wait */
+    int32_t alarm;
 
     /* With several ranks. */
     Courier *courier;

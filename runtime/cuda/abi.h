@@ -14,7 +14,7 @@ typedef struct Control {
     uint32_t met_nonfinite;
     int32_t any_fault;          /* on any rank */
     uint32_t has_empty_history; /* set by the update stage */
-    uint32_t unused;
+    uint32_t alarm;             /* see Device */
 } Control;
 
 /* A kernel takes as many of the buffers as it has. */

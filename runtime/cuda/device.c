@@ -122,8 +122,41 @@ static Status backend_read(Device *device, void *to, const char *from, int64_t b
     IN_CONTEXT(copy(cuda, to, from, bytes, false, diag));
 }
 
+/* By memsets, which carry their value with them. */
+static Status set_words(Cuda *cuda, const char *to, const char *words, int count, Diag *diag) {
+    for (size_t at = 0; at < (size_t)count * sizeof(unsigned); at += sizeof(unsigned)) {
+        unsigned word;
+        memcpy(&word, words + at, sizeof word);
+        CUDA(cuMemsetD32Async, (Address)(to + at), word, 1, cuda->stream);
+    }
+    return OK;
+}
+
+static Status backend_set_words(Device *device, char *to, const void *words, int count, Diag *diag) {
+    IN_CONTEXT(set_words(cuda, to, words, count, diag));
+}
+
+/* A capture cannot wait for work outside it, so there the order is the caller's to keep. */
+static Status set_stream(Cuda *cuda, Stream stream, Diag *diag) {
+    int was_capturing, is_capturing;
+    CUDA(cuStreamIsCapturing, stream, &is_capturing);
+    if (!is_capturing)
+        CUDA(cuStreamIsCapturing, cuda->stream, &was_capturing);
+    if (!is_capturing && !was_capturing) {
+        CUDA(cuEventRecord, cuda->joins[0], cuda->stream);
+        CUDA(cuStreamWaitEvent, stream, cuda->joins[0], 0);
+    }
+    cuda->stream = stream;
+    return OK;
+}
+
+static Status backend_set_stream(Device *device, void *stream, Diag *diag) {
+    IN_CONTEXT(stream == cuda->stream ? OK : set_stream(cuda, stream, diag));
+}
+
 static Status run_in_range(Cuda *cuda, const Call *call, Diag *diag) {
-    static const char *const names[STAGE_COUNT] = {"fuse8 prepare", "fuse8 forward", "fuse8 backward"};
+    static const char *const names[STAGE_COUNT] = {"fuse8 prepare", "fuse8 forward",
+                                                   "fuse8 backward", [STAGE_OPTIMIZE] = "fuse8 optimize"};
     if (cuda->push_range)
         cuda->push_range(call->first == STAGE_FORWARD && call->last > STAGE_FORWARD ? "fuse8 step"
                                                                                     : names[call->first]);
@@ -277,6 +310,7 @@ static Status create_objects(Cuda *cuda, Diag *diag) {
     CUDA(cuEventCreate, &cuda->probe, EVENT_UNTIMED);
     CUDA(cuMemAllocHost_v2, (void **)&cuda->has_empty_history, sizeof(uint32_t));
     TRY(allocate(cuda, sizeof(Control), "the status word", &cuda->control, diag));
+    cuda->device.alarm = cuda->control + offsetof(Control, alarm);
     CUDA(cuMemsetD8Async, (Address)cuda->control, 0, sizeof(Control), cuda->stream);
     for (int i = 0; i < plan->kernels.count; i++)
         if (kernel_is_librarys(&plan->kernels.items[i]))
@@ -348,9 +382,9 @@ static Status open_gpu(Cuda *cuda, const DeviceOptions *options, Diag *diag) {
 }
 
 Status cuda_open(const Plan *plan, const DeviceOptions *options, Device **device, Diag *diag) {
-    static const Backend backend = {
-        false,        backend_close, backend_allocate, backend_release,          backend_write,
-        backend_read, backend_run,   backend_wait,     backend_histories_filled, backend_exchange};
+    static const Backend backend = {false,         backend_close, backend_allocate,         backend_release,
+                                    backend_write, backend_read,  backend_set_words,        backend_set_stream,
+                                    backend_run,   backend_wait,  backend_histories_filled, backend_exchange};
     Cuda *cuda = calloc(1, sizeof *cuda);
     if (!cuda)
         return FAIL_MEMORY(diag);

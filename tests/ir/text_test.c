@@ -64,7 +64,7 @@ Test(verifier, catches_each_kind_of_breach) {
         {HEAD "\n  %2 = neg(%1) : f32[n, 4] in 1.rows\n  %3 = neg(%2) : f32[n, 4]", "must have a region"},
         {HEAD "\n  %2 = amax(%1) : f32[1] in 1.rows\n  %3 = div(%1, %2) : f32[n, 4] in 1.rows", "not ready row by row"},
         {"forward:\n  %1 = state \"s\" : f32[2]\n  %2 = neg(%1) : f32[2]\n  %3 = assign(%1, %2) : f32[2]",
-         "in the update stage"},
+         "after the backward stage"},
         {"update:\n  %1 = state \"s\" : f32[2]\n  %2 = assign(%1, %1) : f32[2]\n  %3 = neg(%1) : f32[2]",
          "already overwritten"},
     };

@@ -80,11 +80,11 @@ Test(plan_file, is_rebuilt_without_the_files_that_its_spec_imported) {
     f8_plan_destroy(plan);
 }
 
-/* These files were written with format 1, and are never made again. */
-Test(plan_file, the_first_format_still_opens_and_runs) {
-    Outcome outcome =
-        shell("d=" SOURCE_DIR "/tests/fixtures/format1; fuse8 run $d/mlp.f8plan --weights $d/weights.safetensors "
-              "--input $d/input.safetensors --state-in $d/state.safetensors -o out.safetensors");
+static void expect_stored_plan_runs(int format) {
+    Outcome outcome = shell(text_of(
+        "d=" SOURCE_DIR "/tests/fixtures/format1; fuse8 run $d/../format%d/mlp.f8plan --weights $d/weights.safetensors "
+        "--input $d/input.safetensors --state-in $d/state.safetensors -o out.safetensors",
+        format));
     cr_assert_eq(outcome.status, 0, "%s", outcome.err);
     f8_tensors *sets[2];
     const char *paths[] = {scratch_path("out.safetensors"), SOURCE_DIR "/tests/fixtures/format1/output.safetensors"},
@@ -99,4 +99,10 @@ Test(plan_file, the_first_format_still_opens_and_runs) {
     }
     f8_tensors_destroy(sets[0]);
     f8_tensors_destroy(sets[1]);
+}
+
+/* These files were written with their formats, and are never made again. */
+Test(plan_file, every_earlier_format_still_opens_and_runs) {
+    for (int format = 1; format < PLAN_BODY_VERSION; format++)
+        expect_stored_plan_runs(format);
 }

@@ -17,7 +17,10 @@ static int32_t *number_named(f8_compile_options *options, const char *word) {
 f8_compile_options options_of(const char *words) {
     f8_compile_options options = F8_COMPILE_OPTIONS_INIT;
     const char **defines = kept(32 * sizeof *defines);
+    const char **frozen = kept(8 * sizeof *frozen), **recomputed = kept(8 * sizeof *recomputed);
     options.defines = defines;
+    options.freeze = frozen;
+    options.recompute = recomputed;
     options.target = "cpu";
     char *rest = text_of("%s", words ? words : "");
     for (char *word; (word = strtok_r(rest, " ", &rest));)
@@ -27,6 +30,12 @@ f8_compile_options options_of(const char *words) {
             options.mode = word;
         else if (!strcmp(word, "cpu") || !strcmp(word, "cuda") || !strncmp(word, "sm_", 3))
             options.target = word;
+        else if (!strcmp(word, "adamw"))
+            options.optimizer = word;
+        else if (!strncmp(word, "freeze:", 7))
+            frozen[options.freeze_count++] = word + 7;
+        else if (!strncmp(word, "recompute:", 10))
+            recomputed[options.recompute_count++] = word + 10;
         else if (!strcmp(word, "no_fuse"))
             options.no_fuse = true;
         else if (!strcmp(word, "no_fast_accum"))
@@ -70,7 +79,7 @@ static Status run_graph_job(Arena *arena, void *context) {
     PassContext cx;
     Graph *g = graph_create(arena, &job->diag);
     TRY(options_check(&options, &cx, &job->diag));
-    TRY(frontend_build(g, &(Spec){"test.f8", job->spec, options.defines, (int)options.define_count}));
+    TRY(frontend_build(g, &(Spec){"test.f8", job->spec, options.defines, (int)options.define_count, cx.train}));
     cx.remarks = (Remarks){arena, "test"};
     job->test(g, &cx, job->context);
     return OK;

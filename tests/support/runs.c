@@ -111,7 +111,7 @@ f8_tensors *outputs_of(const Run *run) {
     f8_tensors *outputs = kept_tensors();
     f8_tensor_info info = F8_TENSOR_INFO_INIT;
     for (size_t i = 0; f8_plan_tensor(run->plan, i, &info, NULL) == F8_OK; i++) {
-        if (info.role == F8_INPUT || info.role == F8_PARAM || info.role == F8_RESULT_GRAD)
+        if (info.role == F8_INPUT || info.role == F8_PARAM || info.role == F8_RESULT_GRAD || info.role == F8_SETTING)
             continue;
         f8_tensor live = tensor_of(run, info.name), copy = live;
         CHECK(f8_tensors_allocate(outputs, info.name, &copy, error));
@@ -157,7 +157,9 @@ static void evaluate_step(Graph *g, PassContext *cx, void *context) {
     Evaluation *evaluation = context;
     pass_cse(g, cx);
     pass_dce(g, cx);
+    pass_freeze(g, cx);
     pass_differentiate(g, cx);
+    pass_optimize(g, cx);
     pass_quantize(g, cx);
     pass_dce(g, cx);
     Reference reference = {g, .read = read_from_run, .context = (void *)evaluation->run};

@@ -12,7 +12,7 @@ struct Control {
     Index fault_value, fault_limit;
     unsigned met_nonfinite;
     int any_fault; // on any rank
-    unsigned has_empty_history, unused;
+    unsigned has_empty_history, alarm;
 };
 
 struct Args {
@@ -51,6 +51,7 @@ DEVICE int warp_index() {
 }
 
 DEVICE void raise_fault(Control *control, Fault fault, int line, Index value, Index limit) {
+    atomicOr(&control->alarm, 1u);
     if (atomicCAS(&control->fault, NO_FAULT, fault) == NO_FAULT) {
         control->fault_line = line;
         control->fault_value = value;

@@ -91,6 +91,14 @@ DEVICE int integer(Values<1> x) {
     return __float_as_int(x.at[0]);
 }
 
+// Mirrors base/training.h.
+DEVICE float hash_bits(unsigned key, unsigned index) {
+    unsigned x = key + index * 0x9E3779B9u;
+    x = (x ^ x >> 16) * 0x85EBCA6Bu;
+    x = (x ^ x >> 13) * 0xC2B2AE35u;
+    return __uint_as_float((x ^ x >> 16) >> 2);
+}
+
 #define MAP(name, formula)                                                                       \
     template <int N> DEVICE Values<N> name(Values<N> as, Values<N> bs = {}, Values<N> cs = {}) { \
         return each<N>([&](int i) {                                                              \
@@ -117,6 +125,7 @@ MAP(normal_cdf, 0.5f * erfcf(a * -0.707106781f))
 MAP(round_bf16, decode<BF16>(encode_pair<BF16>(a, a)))
 MAP(round_f16, decode<F16>(encode_pair<F16>(a, a)))
 MAP(to_float, (float)__float_as_int(a))
+MAP(hash_pair, hash_bits(__float_as_uint(a), __float_as_uint(b)))
 MAP(to_int, __int_as_float(a != a ? 0 : __float2int_rz(a)))
 
 #undef MAP

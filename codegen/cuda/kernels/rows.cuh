@@ -138,8 +138,10 @@ DEVICE void rewrite_state(const Band &band, char *state, Index width, Compute co
 }
 
 DEVICE void report_nonfinite(Frame f, float seen) {
-    if (__float_as_int(seen) >= INFINITY_BITS)
+    if (__float_as_int(seen) >= INFINITY_BITS) {
         atomicOr(&f.args.control->met_nonfinite, 1u);
+        atomicOr(&f.args.control->alarm, 1u);
+    }
 }
 
 // A GEMM works on whole buckets, so what lies beyond the true sizes is zeroed in every step.

@@ -11,6 +11,14 @@ INLINE F32 truncate_to_int(F32 x) {
     return (F32)(pick_int(x > most, splat_int(INT32_MAX), truncated) & ~is_nan(x));
 }
 
+/* As hash_pair of base/training.h. */
+INLINE F32 hash_pairs(U32 keys, U32 indices) {
+    U32 x = keys + indices * 0x9E3779B9U;
+    x = (x ^ x >> 16) * 0x85EBCA6BU;
+    x = (x ^ x >> 13) * 0xC2B2AE35U;
+    return (F32)((x ^ x >> 16) >> 2);
+}
+
 INLINE F32 map_vector(TileOp op, F32 a, F32 b, F32 c) {
     switch (op) {
     case TILE_ADD: return a + b;
@@ -30,6 +38,7 @@ INLINE F32 map_vector(TileOp op, F32 a, F32 b, F32 c) {
     case TILE_ROUND_BF16: return round_to_bf16(a);
     case TILE_ROUND_F16: return round_to_f16(a);
     case TILE_TO_FLOAT: return to_float((I32)a);
+    case TILE_HASH: return hash_pairs((U32)a, (U32)b);
     case TILE_TO_INT: return truncate_to_int(a);
     default: return a;
     }
@@ -83,6 +92,7 @@ static void map(TileOp op, Lanes out, const Lanes in[TILE_OPERANDS], int64_t row
         SPECIALISE(ROUND_BF16, 1)
         SPECIALISE(ROUND_F16, 1)
         SPECIALISE(TO_FLOAT, 1)
+        SPECIALISE(HASH, 2)
         SPECIALISE(TO_INT, 1)
     default: break;
     }

@@ -1,0 +1,135 @@
+/* What a training run keeps beside its gradients: the dropout seed, the optimizer's progress, and checkpoints. */
+
+#include <string.h>
+
+#include "runtime/fill.h"
+#include "runtime/instance.h"
+#include "runtime/shares.h"
+
+#define FORMAT_NAME "checkpoint.format"
+#define DRAWS_NAME "dropout.draws"
+
+enum { CHECKPOINT_FORMAT = 1 };
+
+Status instance_require_optimizer(const Instance *instance, Diag *diag) {
+    return plan_optimizes(instance->plan) ? OK : FAIL(diag, ERR_ORDER, "the plan was compiled without an optimizer");
+}
+
+Status instance_draw_masks(Instance *instance, bool active, Diag *diag) {
+    if (instance->dropout_key == NONE)
+        return OK;
+    Device *device = instance->device;
+    uint64_t replica = device->link ? (uint64_t)(device->link->rank / device->link->sizes[TEAM_TENSOR]) : 0;
+    const uint64_t sources[] = {instance->seed, instance->draws, replica};
+    int32_t key = 0;
+    for (int i = 0; i < 2 * COUNT_OF(sources); i++)
+        key = hash_pair(key, (int32_t)(uint32_t)(sources[i / 2] >> (i % 2 * 32)));
+    instance->draws += active;
+    TRY(device->backend->set_words(device, instance->addresses[instance->dropout_key], &key, 1, diag));
+    return device->backend->set_words(device, instance->addresses[instance->dropout_active], &(float){active}, 1, diag);
+}
+
+Status instance_read_progress(Instance *instance, float progress[PROGRESS_COLUMNS], Diag *diag) {
+    TRY(instance_require_optimizer(instance, diag));
+    Device *device = instance->device;
+    TRY(device->backend->read(device, progress, instance->addresses[instance->progress],
+                              PROGRESS_COLUMNS * sizeof *progress, diag));
+    if (progress[PROGRESS_LOSS_SCALE] == 0)
+        progress[PROGRESS_LOSS_SCALE] = (float)instance->plan->tensors.items[instance->progress].fill_value;
+    return OK;
+}
+
+static bool is_in_checkpoint(const Plan *plan, const PlanTensor *tensor) {
+    return tensor->role == ROLE_OPTIMIZER_STATE || plan_trains_tensor(plan, tensor);
+}
+
+#define FOR_CHECKPOINTED(plan)                                                                                     \
+    for (const PlanTensor *tensor = (plan)->tensors.items; tensor < (plan)->tensors.items + (plan)->tensors.count; \
+         tensor++)                                                                                                 \
+        if (is_in_checkpoint(plan, tensor))
+
+Status instance_read_checkpoint(Instance *instance, Tensors *into, Diag *diag) {
+    const Plan *plan = instance->plan;
+    TRY(instance_require_optimizer(instance, diag));
+    TRY(instance_refresh_weights(instance, diag));
+    FOR_CHECKPOINTED(plan)
+    TRY(instance_gather(instance, plan_text(plan, tensor->name), NULL, into, diag));
+    if (!into)
+        return OK;
+    Tensor format = {NULL, DTYPE_I32}, draws = {NULL, DTYPE_I64, 1, {2}};
+    TRY(tensors_allocate(into, FORMAT_NAME, &format, diag));
+    TRY(tensors_allocate(into, DRAWS_NAME, &draws, diag));
+    *(int32_t *)format.data = CHECKPOINT_FORMAT;
+    memcpy(draws.data, (uint64_t[]){instance->seed, instance->draws}, 2 * sizeof(uint64_t));
+    return instance_read_state(instance, into, diag);
+}
+
+static const Tensor *find_numbers(const Tensors *from, const char *name, DType dtype, int64_t count) {
+    const Tensor *tensor = tensors_find(from, name);
+    return tensor && tensor->dtype == dtype && tensor_count(tensor) == count && !tensor->on_device ? tensor : NULL;
+}
+
+static Status check_format(const Tensors *from, Diag *diag) {
+    const Tensor *format = find_numbers(from, FORMAT_NAME, DTYPE_I32, 1);
+    if (format && *(const int32_t *)format->data > CHECKPOINT_FORMAT)
+        return FAIL(diag, ERR_UNSUPPORTED, "this is checkpoint format %d, and this release reads up to %d",
+                    *(const int32_t *)format->data, CHECKPOINT_FORMAT);
+    if (!format || !find_numbers(from, DRAWS_NAME, DTYPE_I64, 2))
+        return FAIL(diag, ERR_FORMAT, "this is not a training checkpoint: it has no valid '%s'",
+                    format ? DRAWS_NAME : FORMAT_NAME);
+    return OK;
+}
+
+static Status check_tensor(const Plan *plan, const PlanTensor *wanted, const Tensors *from, Diag *diag) {
+    const char *name = plan_text(plan, wanted->name);
+    const Tensor *given = tensors_find(from, name);
+    Tensor whole = plan_whole_type(plan, wanted);
+    if (!given)
+        return FAIL(diag, ERR_TENSOR, "the checkpoint is of another model, or of other frozen params: it has no '%s'",
+                    name);
+    if (given->on_device || given->dtype != whole.dtype || given->rank != whole.rank ||
+        memcmp(given->shape, whole.shape, (size_t)whole.rank * sizeof *whole.shape) != 0)
+        return FAIL(diag, ERR_TENSOR,
+                    "the checkpoint is of another model: its '%s' is %s, and this one needs %s on the host", name,
+                    tensor_type(given).text, tensor_type(&whole).text);
+    return OK;
+}
+
+/* Going on without a param that the run has trained would lose that work in silence. */
+static Status check_nothing_is_left(const Plan *plan, const Tensors *from, Diag *diag) {
+    for (const NamedTensor *item = from->items; item < from->items + from->count; item++) {
+        int stem = (int)strlen(item->name) - (int)strlen(FIRST_MOMENT_ENDING);
+        if (stem > 0 && !strcmp(item->name + stem, FIRST_MOMENT_ENDING) && plan_find_tensor(plan, item->name) == NONE)
+            return FAIL(diag, ERR_TENSOR,
+                        "the checkpoint is of another model, or of other frozen params: it also trains '%.*s'", stem,
+                        item->name);
+    }
+    return OK;
+}
+
+static bool has_fp8_state(const Plan *plan, const Tensors *from) {
+    for (const PlanTensor *tensor = plan->tensors.items; tensor < plan->tensors.items + plan->tensors.count; tensor++)
+        if (tensor->role == ROLE_STATE && tensors_find(from, plan_text(plan, tensor->name)))
+            return true;
+    return false;
+}
+
+Status instance_write_checkpoint(Instance *instance, const Tensors *from, Diag *diag) {
+    const Plan *plan = instance->plan;
+    TRY(instance_require_optimizer(instance, diag));
+    TRY(check_format(from, diag));
+    FOR_CHECKPOINTED(plan)
+    TRY(check_tensor(plan, tensor, from, diag));
+    TRY(check_nothing_is_left(plan, from, diag));
+    TRY(instance_refresh_weights(instance, diag)); /* now, or a change of theirs would later undo this */
+    TRY(instance_write_state(instance, has_fp8_state(plan, from) ? from : NULL, diag));
+
+    instance->resident->is_prepared = instance->has_micro_batch = instance->has_gradients = false;
+    FOR_CHECKPOINTED(plan)
+    TRY(device_write_share(instance->device, tensor, tensors_find(from, plan_text(plan, tensor->name)),
+                           instance->addresses[tensor - plan->tensors.items], diag));
+    const uint64_t *draws = tensors_find(from, DRAWS_NAME)->data;
+    instance->seed = draws[0];
+    instance->draws = draws[1];
+    return OK;
+}
