@@ -50,6 +50,36 @@ static const Option options[] = {
      "draw from the likeliest tokens that hold this share (default: 1)"},
     {OPTIONS_GENERATE, "--end-token", "IDS", WORD, AT(end_tokens),
      "stop after one of these, or none (default: the folder's)"},
+    {OPTIONS_TRAIN, "--data", "FILE", WORD, AT(training.data), "the tokens: .npy, or raw and little-endian (required)"},
+    {OPTIONS_TRAIN, "-o", "FOLDER", WORD, AT(output), "gets the checkpoint, the log and the trained model (required)"},
+    {OPTIONS_TRAIN, "--output", "FOLDER", WORD, AT(output), "the same"},
+    {OPTIONS_TRAIN, "--resume", NULL, FLAG, AT(training.resume), "go on from the folder's checkpoint, if it has one"},
+    {OPTIONS_TRAIN, "--token-type", "TYPE", WORD, AT(training.token_type),
+     "of raw files: u8, u16, u32, i32 or i64 (default: u16 if the vocabulary fits, or u32)"},
+    {OPTIONS_TRAIN, "--ignore-token", "ID", NATURAL, AT(training.ignored_token),
+     "never learn to predict this one, such as padding"},
+    {OPTIONS_TRAIN, "--steps", "N", POSITIVE, AT(steps), "updates in all (default: one pass over the data)"},
+    {OPTIONS_TRAIN, "--micro-batches", "N", POSITIVE, AT(training.micro_batches),
+     "for each update, on each replica (default: 1)"},
+    {OPTIONS_TRAIN, "--lr", "RATE", AMOUNT, AT(training.rate), "the peak learning rate (default: 1e-4)"},
+    {OPTIONS_TRAIN, "--min-lr", "RATE", AMOUNT, AT(training.final_rate),
+     "the one at the last step (default: a tenth of the peak)"},
+    {OPTIONS_TRAIN, "--lr-schedule", "NAME", WORD, AT(training.schedule), "cosine (default), linear or constant"},
+    {OPTIONS_TRAIN, "--warmup", "N", NATURAL, AT(training.warmup),
+     "steps over which the rate rises (default: a twentieth)"},
+    {OPTIONS_TRAIN, "--weight-decay", "D", AMOUNT, AT(training.optimizer.weight_decay),
+     "of params with two axes or more (default: 0.01)"},
+    {OPTIONS_TRAIN, "--beta1", "B", SHARE, AT(training.optimizer.beta1), "default: 0.9"},
+    {OPTIONS_TRAIN, "--beta2", "B", SHARE, AT(training.optimizer.beta2), "default: 0.999"},
+    {OPTIONS_TRAIN, "--epsilon", "E", SHARE, AT(training.optimizer.epsilon), "default: 1e-8"},
+    {OPTIONS_TRAIN, "--clip", "NORM", AMOUNT, AT(training.optimizer.max_gradient_norm),
+     "of the gradients; 0 does not clip (default: 1)"},
+    {OPTIONS_TRAIN, "--validation", "FILE", WORD, AT(training.validation),
+     "tokens to measure the loss on, at the start and the end"},
+    {OPTIONS_TRAIN, "--validate-every", "N", POSITIVE, AT(training.validate_every), "and after every N steps"},
+    {OPTIONS_TRAIN, "--validation-batches", "N", POSITIVE, AT(training.validation_batches),
+     "the most that are taken from it (default: 16)"},
+    {OPTIONS_TRAIN, "--save-every", "N", POSITIVE, AT(training.save_every), "steps between checkpoints (default: 500)"},
     {OPTIONS_WEIGHTS, "--weights", "PATH", REPEATED_WORD, AT(weights),
      "a file, an index or a folder; can be repeated, and the last wins"},
     {OPTIONS_EXECUTE, "--init", NULL, FLAG, AT(init), "give params that the weights lack their first values"},
@@ -227,9 +257,10 @@ static int parse_words(const Command *command, int argc, char **argv, Arguments 
     }
     if (command->operand && !arguments->model)
         return usage_error(command->name, "%s needs a %s", command->name, command->operand);
-    if (command->options & (OPTIONS_PLAN_OUTPUT | OPTIONS_FILES | OPTIONS_QUANTIZE) && !arguments->output)
+    if (command->options & (OPTIONS_PLAN_OUTPUT | OPTIONS_FILES | OPTIONS_QUANTIZE | OPTIONS_TRAIN) &&
+        !arguments->output)
         return usage_error(command->name, "%s needs a %s to write: give it with -o", command->name,
-                           command->options & OPTIONS_QUANTIZE ? "folder" : "file");
+                           command->options & (OPTIONS_QUANTIZE | OPTIONS_TRAIN) ? "folder" : "file");
     if (overwritten_input(arguments))
         return usage_error(command->name, "writing %s would destroy one of the command's own inputs",
                            overwritten_input(arguments));
@@ -241,7 +272,7 @@ static void dump_ir(void *context, const char *pass, const char *ir) {
 }
 
 bool arguments_parse(const Command *command, int argc, char **argv, Arguments *arguments, int *status) {
-    *arguments = (Arguments){.compile = F8_COMPILE_OPTIONS_INIT};
+    *arguments = (Arguments){.compile = F8_COMPILE_OPTIONS_INIT, .training = TRAINING_DEFAULTS};
     for (int i = 0; i < argc; i++)
         if (!strcmp(argv[i], "--help") || !strcmp(argv[i], "-h")) {
             print_help(command);

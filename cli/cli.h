@@ -17,6 +17,7 @@ typedef enum OptionGroup {
     OPTIONS_WEIGHTS = 1 << 6,
     OPTIONS_QUANTIZE = 1 << 7,
     OPTIONS_GENERATE = 1 << 8,
+    OPTIONS_TRAIN = 1 << 16,
 
 } OptionGroup;
 
@@ -24,6 +25,23 @@ typedef struct Words {
     const char **items;
     size_t count;
 } Words;
+
+/* A negative number stands for a default that depends on others. */
+typedef struct Training {
+    const char *data, *validation, *token_type, *schedule;
+    int32_t micro_batches, warmup, ignored_token, validation_batches, validate_every, save_every, resume;
+    double rate, final_rate;
+    f8_optimizer_options optimizer;
+} Training;
+#define TRAINING_DEFAULTS                                                                                      \
+    {                                                                                                          \
+        .schedule = "cosine", .micro_batches = 1, .warmup = -1, .ignored_token = -1, .validation_batches = 16, \
+        .save_every = 500, .rate = 1e-4, .final_rate = -1, .optimizer = {                                      \
+            sizeof(f8_optimizer_options),                                                                      \
+            .weight_decay = 0.01,                                                                              \
+            .max_gradient_norm = 1                                                                             \
+        }                                                                                                      \
+    }
 
 typedef struct Arguments {
     char *const *command_line; /* all of it, ended by NULL */
@@ -38,6 +56,7 @@ typedef struct Arguments {
     const char *prompt, *end_tokens;
     int32_t prompt_tokens, new_tokens;
     double temperature, top_p;
+    Training training;
 
 } Arguments;
 
@@ -109,6 +128,7 @@ int command_import(const Arguments *arguments);
 int command_quantize(const Arguments *arguments);
 int command_run(const Arguments *arguments);
 int command_generate(const Arguments *arguments);
+int command_train(const Arguments *arguments);
 int command_bench(const Arguments *arguments);
 int command_info(const Arguments *arguments);
 

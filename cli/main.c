@@ -12,6 +12,8 @@ static const Command commands[] = {
      OPTIONS_FILES | OPTIONS_EXECUTE | OPTIONS_WEIGHTS | OPTIONS_COMPILE, command_run},
     {"generate", "MODEL", "Continue a prompt of token ids",
      OPTIONS_GENERATE | OPTIONS_EXECUTE | OPTIONS_WEIGHTS | OPTIONS_COMPILE, command_generate},
+    {"train", "MODEL", "Train or fine-tune a language model on a token file",
+     OPTIONS_TRAIN | OPTIONS_EXECUTE | OPTIONS_WEIGHTS | OPTIONS_COMPILE, command_train},
     {"explain", "MODEL", "Show the kernels, what was fused and what was not, and the memory",
      OPTIONS_JSON | OPTIONS_WEIGHTS | OPTIONS_COMPILE, command_explain},
     {"bench", "MODEL", "Time steps on random data, at the dims' bounds",

@@ -123,3 +123,20 @@ Test(conformance, ranks_with_different_plans_are_refused, .fini = remove_scratch
     EXPECT_HAS(outcome.err, "the ranks have different plans: that of rank 1 is not that of rank 0");
     cr_expect_neq(shell("test -e out").status, 0);
 }
+
+Test(conformance, ranks_train_as_one_does, .fini = remove_scratch) {
+    need_devices(4);
+    write_text("m.f8", "layer m(ids: i32[2, 9]) -> loss {\n"
+                       "  param table: f32[256, 16]\n"
+                       "  param up: f32[32, 16]\n"
+                       "  context, last = split(ids, [8, 1])\n"
+                       "  first, labels = split(ids, [1, 8])\n"
+                       "  param down: f32[256, 32]\n"
+                       "  h = linear(embedding(context, table), up, parallel = column)\n"
+                       "  loss = cross_entropy(linear(h, down, parallel = row), labels)\n"
+                       "}\n");
+#define TRAIN "fuse8 train m.f8 --init --data m.f8 --token-type u8 --fp8-recipe none --steps 3 --lr 0.01 --clip 0.01 "
+    succeed_on(0, TRAIN "--target cpu --micro-batches 2 -o one");
+    succeed_on(4, TRAIN "--target " BACK_END " --tp 2 --dp 2 -o four");
+    expect_close_files("four/checkpoint.safetensors", "one/checkpoint.safetensors", 1e-4, "training");
+}

@@ -1,0 +1,132 @@
+#include "cli/token_file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static const char npy_magic[] = "\x93NUMPY";
+enum { MAGIC_BYTES = sizeof npy_magic - 1, LONGEST_HEADER = 4096 };
+
+int64_t token_at(const TokenFile *file, int64_t index) {
+    const unsigned char *bytes = file->data + index * file->size;
+    bool is_negative = file->is_signed && bytes[file->is_big_endian ? 0 : file->size - 1] >= 0x80;
+    uint64_t bits = is_negative ? UINT64_MAX : 0;
+    for (int i = 0; i < file->size; i++)
+        bits = bits << 8 | bytes[file->is_big_endian ? i : file->size - 1 - i];
+    return (int64_t)bits;
+}
+
+static f8_status map_file(Model *model, const char *path, TokenFile *file) {
+    struct stat info = {0};
+    int descriptor = open(path, O_RDONLY | O_NONBLOCK);
+    bool is_open = descriptor >= 0 && !fstat(descriptor, &info), has_bytes = S_ISREG(info.st_mode) && info.st_size > 0;
+    void *mapping =
+        is_open && has_bytes ? mmap(NULL, (size_t)info.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0) : NULL;
+    int cause = errno;
+    if (descriptor >= 0)
+        close(descriptor);
+    if (!is_open || mapping == MAP_FAILED)
+        return model_fail(model, F8_ERROR_IO, "cannot read %s: %s", path, strerror(cause));
+    if (!mapping)
+        return model_fail(model, F8_ERROR_FORMAT, "the token file %s is %s", path,
+                          S_ISREG(info.st_mode) ? "empty" : "not a regular file");
+    *file = (TokenFile){mapping, (size_t)info.st_size, mapping};
+    return F8_OK;
+}
+
+/* What follows a key of the header's dictionary. */
+static const char *value_of(const char *header, const char *key) {
+    const char *found = strstr(header, key);
+    return found ? found + strlen(key) + strspn(found + strlen(key), "'\": (") : "";
+}
+
+/* The elements of a shape such as "3, 5)", and how many of its axes are longer than 1; negative if it is not one. */
+static int64_t count_elements(const char *shape, int *long_axes) {
+    int64_t count = 1;
+    for (char *end; *shape != ')'; shape = end + strspn(end, "L, ")) {
+        int64_t size = strtoll(shape, &end, 10);
+        if (end == shape || size < 0 || __builtin_mul_overflow(count, size, &count))
+            return -1;
+        *long_axes += size > 1;
+    }
+    return count;
+}
+
+static f8_status read_npy_header(Model *model, const char *path, TokenFile *file) {
+    size_t start = MAGIC_BYTES + (file->mapped_bytes > MAGIC_BYTES && file->data[MAGIC_BYTES] > 1 ? 6 : 4), length = 0;
+    for (size_t at = start - 1; start <= file->mapped_bytes && at > MAGIC_BYTES + 1; at--)
+        length = length << 8 | file->data[at];
+    if (start + length > file->mapped_bytes)
+        return model_fail(model, F8_ERROR_FORMAT, "the token file %s is truncated, within its header", path);
+    char header[LONGEST_HEADER + 1] = "";
+    memcpy(header, file->data + start, length < LONGEST_HEADER ? length : LONGEST_HEADER);
+
+    const char *type = value_of(header, "descr");
+    int long_axes = 0;
+    file->count = count_elements(value_of(header, "shape"), &long_axes);
+    if (file->count < 0 || !*type)
+        return model_fail(model, F8_ERROR_FORMAT, "the token file %s has a damaged .npy header", path);
+    if (strlen(type) < 4 || !strchr("iu", type[1]) || !strchr("1248", type[2]) || !strchr("'\"", type[3]))
+        return model_fail(model, F8_ERROR_FORMAT, "the token file %s holds '%.*s', and tokens are integers", path,
+                          (int)strcspn(type, "'\""), type);
+    if (long_axes > 1 && *value_of(header, "fortran_order") == 'T')
+        return model_fail(model, F8_ERROR_FORMAT, "the token file %s is in Fortran order; save it row by row", path);
+    file->is_big_endian = type[0] == '>';
+    file->is_signed = type[1] == 'i';
+    file->size = type[2] - '0';
+    file->data += start + length;
+    int64_t present = (int64_t)(file->mapped_bytes - start - length) / file->size;
+    if (present < file->count)
+        return model_fail(model, F8_ERROR_FORMAT,
+                          "the token file %s is truncated: it has %" PRId64 " of its %" PRId64 " tokens", path, present,
+                          file->count);
+    return file->count ? F8_OK : model_fail(model, F8_ERROR_FORMAT, "the token file %s is empty", path);
+}
+
+static f8_status take_as_raw(Model *model, const char *path, const char *type, TokenFile *file) {
+    size_t length = strlen(path);
+    if (length > 4 && !strcmp(path + length - 4, ".npy"))
+        return model_fail(model, F8_ERROR_FORMAT,
+                          "the token file %s is truncated or damaged: it does not start as a .npy does", path);
+    for (const char *const *known = (const char *const[]){"u8", "u16", "u32", "i32", "i64", NULL}; *known; known++)
+        if (!strcmp(type, *known))
+            file->size = (int)strtol(type + 1, NULL, 10) / 8;
+    if (!file->size)
+        return model_fail(model, F8_ERROR_OPTION, "--token-type must be u8, u16, u32, i32 or i64, but it is '%s'",
+                          type);
+    file->is_signed = *type == 'i';
+    file->count = (int64_t)file->mapped_bytes / file->size;
+    if (file->mapped_bytes % (size_t)file->size)
+        return model_fail(model, F8_ERROR_FORMAT,
+                          "the token file %s is truncated, or not of %s: it has %zu bytes; see --token-type", path,
+                          type, file->mapped_bytes);
+    return F8_OK;
+}
+
+f8_status token_file_open(Model *model, const char *path, const char *raw_type, int64_t vocabulary, TokenFile *file) {
+    TRY(map_file(model, path, file));
+    bool is_npy = file->mapped_bytes >= MAGIC_BYTES && !memcmp(file->data, npy_magic, MAGIC_BYTES);
+    const char *type = raw_type ? raw_type : vocabulary <= UINT16_MAX + 1 ? "u16" : "u32";
+    TRY(is_npy ? read_npy_header(model, path, file) : take_as_raw(model, path, type, file));
+    for (int64_t index = 0; index < file->count; index++) {
+        int64_t token = token_at(file, index);
+        if (token < 0 || token >= vocabulary)
+            return model_fail(model, F8_ERROR_DATA,
+                              "the token file %s has the id %" PRId64 " at position %" PRId64
+                              ", and the model's vocabulary has %" PRId64 "%s%s",
+                              path, token, index, vocabulary,
+                              is_npy || raw_type ? "" : "; without --token-type it is read as ",
+                              is_npy || raw_type ? "" : type);
+    }
+    return F8_OK;
+}
+
+void token_file_close(TokenFile *file) {
+    if (file->mapping)
+        munmap(file->mapping, file->mapped_bytes);
+}

@@ -1,0 +1,21 @@
+/* A file of token ids: NumPy's .npy, or raw little-endian integers. It is mapped, so it can be larger than memory. */
+#ifndef FUSE8_CLI_TOKEN_FILE_H
+#define FUSE8_CLI_TOKEN_FILE_H
+
+#include "cli/cli.h"
+
+typedef struct TokenFile {
+    void *mapping;
+    size_t mapped_bytes;
+    const unsigned char *data;
+    int64_t count;
+    int size; /* of a token */
+    bool is_signed, is_big_endian;
+} TokenFile;
+
+/* Checks every token against the vocabulary. `raw_type` may be NULL. Close the file even if this fails. */
+f8_status token_file_open(Model *model, const char *path, const char *raw_type, int64_t vocabulary, TokenFile *file);
+void token_file_close(TokenFile *file);
+int64_t token_at(const TokenFile *file, int64_t index);
+
+#endif

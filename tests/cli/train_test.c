@@ -1,0 +1,148 @@
+#include "tests/support/support.h"
+
+#define SMALL "-D hidden=32 -D batch=2 -D seq=16 --target cpu "
+#define TINY_LM "fuse8 train " SOURCE_DIR "/examples/tiny-lm.f8 --init --lr 0.01 " SMALL
+#define TRAIN TINY_LM "--data text --token-type u8 "
+
+static void write_data(void) {
+    shell("cp " SOURCE_DIR "/docs/language.md text");
+}
+
+TestSuite(train, .init = write_data, .fini = remove_scratch);
+
+static void expect_failure(const char *command, int status, const char *words) {
+    Outcome outcome = shell(command);
+    cr_expect_eq(outcome.status, status, "%s", command);
+    EXPECT_HAS(outcome.err, words);
+}
+
+/* One cell of a run's log. */
+static double logged(const char *folder, int step, int column) {
+    return strtod(succeed_on(0, text_of("grep '^%d,' %s/log.csv | cut -d, -f%d", step, folder, column)).out, NULL);
+}
+
+static void expect_same_run(const char *a, const char *b) {
+    succeed_on(0, text_of("cmp %s/checkpoint.safetensors %s/checkpoint.safetensors", a, b));
+    cr_expect_str_eq(succeed_on(0, text_of("cut -d, -f1-8 %s/log.csv", a)).out,
+                     succeed_on(0, text_of("cut -d, -f1-8 %s/log.csv", b)).out);
+}
+
+Test(train, the_loss_falls_and_the_weights_run) {
+    Outcome outcome = succeed_on(0, TRAIN "--steps 60 --validation text -o run");
+    EXPECT_HAS(outcome.err, "tokens/s");
+    cr_expect_float_eq(logged("run", 0, 3), log(256), 0.1);
+    cr_expect_lt(logged("run", 60, 3), 4);
+    cr_expect_float_eq(logged("run", 3, 4), 0.01, 1e-9);
+    cr_expect_float_eq(logged("run", 60, 4), 0.001, 1e-9);
+    succeed_on(0, TRAIN "--steps 1 --validation text -o next --weights run/weights.safetensors --fp8-recipe none");
+    cr_expect_float_eq(logged("next", 0, 3), logged("run", 60, 3), 0.05);
+}
+
+#define LONG_RUN TRAIN "--steps 150 -D drop=0.1 --micro-batches 2 --threads 1 "
+
+/* Sends the signal once the run has shown step 15. On a busy machine it may have ended by then. */
+static int interrupt(const char *folder, const char *signal, const char *options) {
+    return shell(text_of("mkfifo lines; env --default-signal " LONG_RUN "-o %s %s 2>lines & pid=$!; exec 3<lines; "
+                         "while read -r line <&3; do case $line in *' 15/150'*) break;; esac; done; kill -%s $pid; cat "
+                         "<&3; rm lines; wait $pid",
+                         folder, options, signal))
+        .status;
+}
+
+Test(train, a_run_that_is_interrupted_or_killed_resumes_bit_for_bit) {
+    succeed_on(0, LONG_RUN "-o unbroken");
+    int status = interrupt("stopped", "INT", "");
+    cr_expect(status == 130 || status == 0, "%d", status);
+    expect_failure(LONG_RUN "-o stopped", 1, "give --resume");
+    EXPECT_HAS(succeed_on(0, LONG_RUN "-o stopped --resume").err, "Resuming after step");
+    expect_same_run("unbroken", "stopped");
+    interrupt("killed", "KILL", "--save-every 11");
+    EXPECT_HAS(succeed_on(0, LONG_RUN "-o killed --resume").err, "Resuming after step");
+    expect_same_run("unbroken", "killed");
+}
+
+Test(train, ranks_follow_the_run_of_one_and_share_its_checkpoints) {
+#define EXACT TRAIN "--steps 4 -D dtype=f32 --fp8-recipe none --lr-schedule constant "
+    succeed_on(0, EXACT "--micro-batches 2 --ignore-token 32 -o one");
+    succeed_on(2, EXACT "--dp 2 --ignore-token 32 -o replicas");
+    expect_close_files("replicas/weights.safetensors", "one/weights.safetensors", 1e-4, "--dp 2");
+    cr_expect_float_eq(logged("replicas", 4, 2), logged("one", 4, 2), 1e-5);
+
+    succeed_on(0, EXACT "-D drop=0.2 -o whole");
+    succeed_on(0, EXACT "-D drop=0.2 -o shared --steps 1");
+    succeed_on(2, EXACT "-D drop=0.2 -o shared --resume --tp 2 --sequence-parallel --recompute 'layers.*'");
+    expect_close_files("shared/checkpoint.safetensors", "whole/checkpoint.safetensors", 1e-4, "--tp 2");
+}
+
+static void write_npy(const char *name, const char *type, const char *shape, const void *data, size_t bytes) {
+    char file[4096] = "\x93NUMPY\x01\x00\x76";
+    snprintf(file + 10, 119, "%-117s\n",
+             text_of("{'descr': '%s', 'fortran_order': False, 'shape': (%s), }", type, shape));
+    memcpy(file + 128, data, bytes);
+    write_bytes(name, file, 128 + bytes);
+}
+
+Test(train, every_form_of_token_file_gives_the_same_run) {
+    int64_t wide[100];
+    uint16_t words[100];
+    uint8_t big_endian[400] = {0};
+    for (int i = 0; i < 100; i++)
+        wide[i] = words[i] = big_endian[4 * i + 3] = (uint8_t)(i * 37);
+    write_bytes("raw.bin", words, sizeof words);
+    write_npy("wide.npy", "<i8", "100,", wide, sizeof wide);
+    write_npy("rows.npy", ">u4", "4, 25", big_endian, sizeof big_endian);
+    EXPECT_HAS(succeed_on(0, TINY_LM "--data raw.bin -o raw").err, "3 steps of 32 tokens, 1 passes");
+    succeed_on(0, TINY_LM "--data wide.npy -o wide && " TINY_LM "--data rows.npy -o rows");
+    expect_same_run("raw", "wide");
+    expect_same_run("raw", "rows");
+}
+
+Test(train, bad_input_is_refused_by_name_before_the_first_step) {
+    int32_t ids[40] = {[33] = 256};
+    write_text("empty.bin", "");
+    write_text("odd.bin", "abc");
+    write_text("stub.npy", "\x93NU");
+    write_npy("cut.npy", "<i4", "41,", ids, sizeof ids);
+    write_npy("beyond.npy", "<i4", "40,", ids, sizeof ids);
+    write_npy("short.npy", "<i4", "16,", ids, sizeof ids);
+    write_npy("floats.npy", "<f4", "40,", ids, sizeof ids);
+    static const char *const cases[][2] = {
+        {"empty.bin", "empty.bin is empty"},
+        {"odd.bin", "odd.bin is truncated"},
+        {"stub.npy", "stub.npy is truncated"},
+        {"cut.npy", "cut.npy is truncated: it has 40 of its 41 tokens"},
+        {"beyond.npy", "beyond.npy has the id 256 at position 33, and the model's vocabulary has 256"},
+        {"short.npy", "short.npy has 16 tokens, and one sequence takes 17"},
+        {"floats.npy", "floats.npy holds '<f4'"},
+        {"absent", "cannot read absent"},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++)
+        expect_failure(text_of(TINY_LM "-o run --data %s", cases[i][0]), 1, cases[i][1]);
+    expect_failure("fuse8 train " SOURCE_DIR "/examples/mlp.f8 --target cpu --data text -o run", 1,
+                   "whose first result is a scalar loss");
+    expect_failure(TINY_LM "-o run", 2, "--data");
+    cr_expect_neq(shell("test -e run").status, 0);
+
+    succeed_on(0, TRAIN "--steps 1 -o run && cp run/log.csv log");
+    expect_failure(TRAIN "-o run --resume -D hidden=64", 1,
+                   "run/checkpoint.safetensors: the checkpoint is of another model: its 'table' is f32[256, 32]");
+    succeed_on(0, "cmp log run/log.csv");
+}
+
+Test(train, a_folder_is_fine_tuned_into_a_folder_that_is_served) {
+    shell("mkdir m");
+    write_text("m/config.json",
+               "{\"model_type\": \"llama\", \"vocab_size\": 256, \"hidden_size\": 32, \"intermediate_size\": 64, "
+               "\"num_hidden_layers\": 1, \"num_attention_heads\": 2, \"dtype\": \"bfloat16\"}");
+    write_text("m/tokenizer.json", "{}");
+    write_text("abc", "abcdabcdabcdabcdabcdabcdabcdabcdabcd");
+#define FOLDER_OPTIONS " --target cpu -D seq=16 --data abc --token-type u8 --lr 0.02 "
+    succeed_on(0, "fuse8 train m --init --steps 1 -o first" FOLDER_OPTIONS "&& fuse8 quantize first/model -o fp8");
+    succeed_on(0, "fuse8 train fp8 --steps 40 --freeze '*mlp*' -o run" FOLDER_OPTIONS
+                  "&& cmp m/tokenizer.json run/model/tokenizer.json");
+    Outcome outcome = succeed_on(0, "fuse8 generate run/model --target cpu --prompt 97,98 --generate 4");
+    cr_expect_str_eq(outcome.out, "99 100 97 98\n");
+    EXPECT_LACKS(outcome.err, "warning");
+    EXPECT_LACKS(read_file(scratch_path("run/model/config.json"), NULL), "quantization");
+    cr_expect_eq(tensor_in(load_scratch("run/model"), "model.layers.0.mlp.up_proj.weight").dtype, F8_BF16);
+}
