@@ -19,6 +19,10 @@ void f8_text_destroy(char *text) {
     free(text);
 }
 
+f8_status f8_text_save(const char *text, const char *path, f8_error *error) {
+    RETURN_STATUS(text && path, file_replace(path, &(Span){text, strlen(text)}, 1, diag));
+}
+
 f8_status publish(Status status, const Diag *diag, f8_error *error) {
     if (error) {
         error->status = (f8_status)status;

@@ -32,8 +32,10 @@ static Status compile_in_arena(Arena *arena, void *context) {
 
     Graph *forward = graph_create(arena, c->diag);
     TRY(frontend_build(forward, &spec));
-    if (c->stored_options)
+    if (c->stored_options) {
+        spec.origins = origins_from_text(arena, c->stored_options);
         TRY(stored_from_text(arena, c->stored_options, &cx, c->diag));
+    }
     if (c->options.weights) {
         Checkpoint checkpoint = checkpoint_survey((const Tensors *)c->options.weights, c->promised);
         TRY(stored_from_checkpoint(forward, &checkpoint, c->options.recipe, &cx));
@@ -44,7 +46,7 @@ static Status compile_in_arena(Arena *arena, void *context) {
         c->options.emit(c->options.emit_context, plan->strings.items + plan->modules.items[i].name,
                         plan->sources.items[i]);
     TRY(codegen_compile_modules(plan, cx.target, c->diag));
-    Plan draft = builder_draft(plan, (PlanSource){spec.text, options_to_text(arena, &c->options, &cx, c->file)});
+    Plan draft = builder_draft(plan, (PlanSource){spec.text, options_to_text(arena, &c->options, &cx, &spec)});
     return plan_seal(&draft, c->plan, c->diag);
 }
 

@@ -57,6 +57,7 @@ F8_API const char *f8_version(void);
 
 /* Frees text that the library returned through a `char **`. */
 F8_API void f8_text_destroy(char *text);
+F8_API f8_status f8_text_save(const char *text, const char *path, f8_error *error); /* atomically */
 
 /* ---- Tensors */
 
@@ -451,6 +452,12 @@ typedef enum f8_events {
  * CPU a step has finished when its call returns. Code that waits before it reads results, and expects F8_ERROR_DATA
  * from either call, does not depend on that. */
 F8_API f8_status f8_wait(f8_instance *instance, uint32_t *events, f8_error *error);
+
+/* Both are collective. Between them the instance records when each kernel ran, up to `capacity` of them, where 0 means
+ * 262,144. On a GPU a call then launches its kernels one by one and waits for them, unless the caller is capturing it.
+ * `json` gets the timeline of all ranks in the Trace Event Format, and is NULL on ranks that want no copy. */
+F8_API f8_status f8_instance_start_trace(f8_instance *instance, size_t capacity, f8_error *error);
+F8_API f8_status f8_instance_finish_trace(f8_instance *instance, char **json, f8_error *error);
 
 /* ---- Training, for a plan with an optimizer. The instance trains FP32 copies of the params, and never writes to the
  * weights; after f8_weights_changed it starts from those again. f8_instance_gather reads a trained param. */

@@ -144,3 +144,11 @@ static Status take_events(Instance *instance, uint32_t *events, Diag *diag) {
 f8_status f8_wait(f8_instance *instance, uint32_t *events, f8_error *error) {
     RETURN_STATUS(instance, take_events((Instance *)instance, events, diag));
 }
+
+f8_status f8_instance_start_trace(f8_instance *instance, size_t capacity, f8_error *error) {
+    RETURN_STATUS(instance, instance_start_trace((Instance *)instance, capacity, diag));
+}
+
+f8_status f8_instance_finish_trace(f8_instance *instance, char **json, f8_error *error) {
+    RETURN_STATUS(instance, instance_finish_trace((Instance *)instance, json, diag));
+}

@@ -141,8 +141,9 @@ static void put_stored(Arena *arena, Bytes *out, const PassContext *cx) {
     }
 }
 
-const char *options_to_text(Arena *arena, const f8_compile_options *options, const PassContext *cx, const char *file) {
+const char *options_to_text(Arena *arena, const f8_compile_options *options, const PassContext *cx, const Spec *spec) {
     Bytes out = {0};
+    const char *file = spec->file;
     const char *slash = strrchr(file, '/'); /* without its folder, so that a plan is the same wherever it is built */
     put(arena, &out, "file", slash ? slash + 1 : file);
     put(arena, &out, "mode", mode_names[cx->train]);
@@ -169,6 +170,8 @@ const char *options_to_text(Arena *arena, const f8_compile_options *options, con
         put(arena, &out, "freeze", cx->frozen.items[i]);
     for (int i = 0; i < cx->recomputed.count; i++)
         put(arena, &out, "recompute", cx->recomputed.items[i]);
+    for (const char *const *origin = spec->origins; *origin; origin++)
+        put(arena, &out, "origin", *origin);
     put_stored(arena, &out, cx);
     PUSH(arena, out, '\0');
     return out.items;
@@ -192,7 +195,12 @@ static const char *const *take_all(Arena *arena, const char *text, const char *k
         if (setting_value(option, key))
             PUSH(arena, values, setting_value(option, key));
     *count = (size_t)values.count;
+    PUSH(arena, values, NULL);
     return values.items;
+}
+
+const char *const *origins_from_text(Arena *arena, const char *text) {
+    return take_all(arena, text, "origin", &(size_t){0});
 }
 
 f8_compile_options options_from_text(Arena *arena, const char *text, const char **file) {

@@ -3,6 +3,7 @@
 #define FUSE8_API_OPTIONS_H
 
 #include "api/fuse8.h"
+#include "frontend/frontend.h"
 #include "passes/passes.h"
 
 extern const char *const mx_rounding_names[]; /* "up", then "floor" */
@@ -10,8 +11,9 @@ extern const char *const mx_rounding_names[]; /* "up", then "floor" */
 MUST_USE Status options_check(const f8_compile_options *options, PassContext *cx, Diag *diag);
 
 /* In the form of PlanSource, with every default spelled out, since a later release may have other defaults. */
-const char *options_to_text(Arena *arena, const f8_compile_options *options, const PassContext *cx, const char *file);
+const char *options_to_text(Arena *arena, const f8_compile_options *options, const PassContext *cx, const Spec *spec);
 f8_compile_options options_from_text(Arena *arena, const char *text, const char **file);
+const char *const *origins_from_text(Arena *arena, const char *text); /* as a Spec has them */
 
 /* The rest of that text: what the plan's checkpoint stores. */
 MUST_USE Status stored_from_text(Arena *arena, const char *text, PassContext *cx, Diag *diag);

@@ -48,6 +48,13 @@ SourceFile diag_source(const Diag *diag, Loc loc) {
     return loc.file ? diag->imports[loc.file - 1] : (SourceFile){diag->file ? diag->file : "<spec>", diag->source};
 }
 
+const char *diag_short_name(const Diag *diag, Loc loc) {
+    const char *root = diag_source(diag, (Loc){0}).name, *slash = strrchr(root, '/'),
+               *name = diag_source(diag, loc).name;
+    size_t folder = slash ? (size_t)(slash + 1 - root) : 0;
+    return strncmp(name, root, folder) ? name : name + folder;
+}
+
 static void append_excerpt(Diag *diag, Loc loc) {
     const char *line = diag_source(diag, loc).text;
     for (int n = 1; n < loc.line && line; n++) {

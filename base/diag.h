@@ -26,8 +26,9 @@ typedef enum Status {
 /* A span of the spec. Lines and columns count from 1, columns in bytes; line 0 means no position. */
 typedef struct Loc {
     int32_t line, column, length;
-    int32_t file; /* 0 for the spec itself; its imports count from 1 */
-    int32_t call; /* of a node: the layer call that it is part of, among the graph's; 0 for the entry */
+    int32_t file;        /* 0 for the spec itself; its imports count from 1 */
+    int32_t call;        /* of a node: the layer call that it is part of, among the graph's; 0 for the entry */
+    int32_t linked_line; /* of a node: its line once each import has given way to its file, as in a plan's spec */
 } Loc;
 
 typedef struct SourceFile {
@@ -51,6 +52,9 @@ typedef struct Diag {
 void diag_init(Diag *diag);
 
 SourceFile diag_source(const Diag *diag, Loc loc); /* the file that a position lies in */
+
+/* The name of that file from the folder of the spec on, so that a plan is the same wherever it is built. */
+const char *diag_short_name(const Diag *diag, Loc loc);
 
 /* Adds a one-line message. */
 void diag_report(Diag *diag, Status status, const char *format, ...) PRINTF_LIKE(3);

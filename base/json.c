@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/file.h"
+#include "base/utf8.h"
 
 Status json_read_object(const char *path, json_t **object, Diag *diag) {
     MappedFile file;
@@ -39,4 +40,17 @@ Status json_write(const char *path, const json_t *object, Diag *diag) {
     Status status = file_replace(path, (Span[]){{text, strlen(text)}, {"\n", 1}}, 2, diag);
     free(text);
     return status;
+}
+
+json_t *json_text(const char *bytes) {
+    char *valid = malloc(strlen(bytes) * strlen(REPLACEMENT_CHARACTER) + 1), *end = valid;
+    if (!valid)
+        return NULL;
+    for (int length; *bytes; bytes += max64(length, 1)) {
+        length = utf8_length(bytes);
+        end = length ? stpncpy(end, bytes, (size_t)length) : stpcpy(end, REPLACEMENT_CHARACTER);
+    }
+    json_t *string = json_stringn(valid, (size_t)(end - valid));
+    free(valid);
+    return string;
 }

@@ -10,4 +10,7 @@
 MUST_USE Status json_read_object(const char *path, json_t **object, Diag *diag);
 MUST_USE Status json_write(const char *path, const json_t *object, Diag *diag); /* atomically */
 
+/* A string of any bytes: those that are not UTF-8 are replaced. NULL only when memory runs out. */
+json_t *json_text(const char *bytes);
+
 #endif

@@ -80,6 +80,7 @@ static const Option options[] = {
     {OPTIONS_TRAIN, "--validation-batches", "N", POSITIVE, AT(training.validation_batches),
      "the most that are taken from it (default: 16)"},
     {OPTIONS_TRAIN, "--save-every", "N", POSITIVE, AT(training.save_every), "steps between checkpoints (default: 500)"},
+    {OPTIONS_TRACE, "--trace", "FILE", WORD, AT(trace), "gets a timeline of the kernels, for Perfetto"},
     {OPTIONS_WEIGHTS, "--weights", "PATH", REPEATED_WORD, AT(weights),
      "a file, an index or a folder; can be repeated, and the last wins"},
     {OPTIONS_EXECUTE, "--init", NULL, FLAG, AT(init), "give params that the weights lack their first values"},
@@ -223,15 +224,21 @@ static bool is_same_file(const char *a, const char *b) {
            left.st_ino == right.st_ino;
 }
 
+static bool is_same_output(const char *a, const char *b) {
+    return a && b && (!strcmp(a, b) || is_same_file(a, b));
+}
+
 /* Only the FP8 state is meant to be replaced by its successor. */
 static const char *overwritten_input(const Arguments *arguments) {
-    const char *outputs[] = {arguments->output, arguments->state_out};
+    const char *outputs[] = {arguments->output, arguments->state_out, arguments->trace, arguments->html};
     const Words inputs[] = {{(const char **)&arguments->model, 1}, arguments->weights, arguments->inputs};
     for (size_t o = 0; o < sizeof outputs / sizeof *outputs; o++)
         for (size_t list = 0; list < sizeof inputs / sizeof *inputs; list++)
             for (size_t i = 0; i < inputs[list].count; i++)
                 if (is_same_file(outputs[o], inputs[list].items[i]))
                     return outputs[o];
+    if (is_same_file(arguments->trace, arguments->state_in))
+        return arguments->trace;
     return is_same_file(arguments->output, arguments->state_in) ? arguments->output : NULL;
 }
 
@@ -261,6 +268,9 @@ static int parse_words(const Command *command, int argc, char **argv, Arguments 
         !arguments->output)
         return usage_error(command->name, "%s needs a %s to write: give it with -o", command->name,
                            command->options & (OPTIONS_QUANTIZE | OPTIONS_TRAIN) ? "folder" : "file");
+    if (is_same_output(arguments->trace, arguments->output) || is_same_output(arguments->trace, arguments->state_out))
+        return usage_error(command->name, "--trace needs a file of its own, but %s is another output",
+                           arguments->trace);
     if (overwritten_input(arguments))
         return usage_error(command->name, "writing %s would destroy one of the command's own inputs",
                            overwritten_input(arguments));

@@ -9,6 +9,7 @@ enum {
     FEWEST_STEPS = 5,
     MOST_STEPS = 2000,
     BUDGET_MS = 5000,
+    TRACED_STEPS = 3,
 };
 
 static f8_status time_step(Model *model, uint32_t flags, double *ms) {
@@ -81,6 +82,15 @@ static f8_status time_steps(Model *model, const Arguments *arguments, double *ti
     return F8_OK;
 }
 
+/* After the timed steps, which a trace would slow. */
+static f8_status trace_steps(Model *model, const Arguments *arguments) {
+    TRY(model_start_trace(model, arguments));
+    for (int i = 0; arguments->trace && i < TRACED_STEPS; i++)
+        TRY(time_step(model, F8_SAME_INPUTS, &(double){0}));
+    TRY(model_finish_trace(model, arguments));
+    return model_save_trace(model, arguments);
+}
+
 static f8_status bench(Model *model, const Arguments *arguments) {
     TRY(model_join_ranks(model, arguments));
     TRY(model_instantiate(model, arguments, true));
@@ -93,7 +103,7 @@ static f8_status bench(Model *model, const Arguments *arguments) {
         return model_fail(model, F8_ERROR_MEMORY, "out of memory");
     f8_status status = time_steps(model, arguments, times);
     free(times);
-    return status;
+    return status == F8_OK ? trace_steps(model, arguments) : status;
 }
 
 int command_bench(const Arguments *arguments) {

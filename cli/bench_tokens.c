@@ -61,7 +61,11 @@ static f8_status time_rounds(Sequence *s, Model *model, const Arguments *argumen
         TRY(time_round(s, rounds, round));
     if (!model->place.rank)
         print_rates(model, arguments, rounds);
-    return F8_OK;
+    TRY(model_start_trace(model, arguments));
+    if (arguments->trace)
+        TRY(time_round(s, rounds, 0));
+    TRY(model_finish_trace(model, arguments));
+    return model_save_trace(model, arguments);
 }
 
 static f8_status time_tokens(Model *model, const Arguments *arguments) {

@@ -18,6 +18,8 @@ typedef enum OptionGroup {
     OPTIONS_QUANTIZE = 1 << 7,
     OPTIONS_GENERATE = 1 << 8,
     OPTIONS_TRAIN = 1 << 16,
+    OPTIONS_TRACE = 1 << 14,
+    OPTIONS_HTML = 1 << 15,
 
 } OptionGroup;
 
@@ -48,6 +50,7 @@ typedef struct Arguments {
     const char *model;
     f8_compile_options compile;
     const char *cpu_kernels, *output, *state_in, *state_out, *emit_folder;
+    const char *trace, *html;
     Words defines, weights, inputs, frozen, recomputed;
     int32_t threads, steps, init, json;
     uint64_t seed;
@@ -84,6 +87,7 @@ typedef struct Model {
     f8_instance *instance;
     f8_communicator *communicator; /* NULL for one rank */
     f8_communicator_info place;    /* zeros for one rank */
+    char *trace;                   /* on rank 0, once it is finished */
 } Model;
 
 #define TRY(call)                  \
@@ -115,6 +119,11 @@ bool model_has_tensor(const Model *model, f8_role role, const char *name); /* of
 f8_status model_fail(Model *model, f8_status status, const char *format, ...) __attribute__((format(printf, 3, 4)));
 int report(const f8_error *error);
 double now_ms(void);
+
+/* trace.c. Without --trace these do nothing. */
+f8_status model_start_trace(Model *model, const Arguments *arguments);
+f8_status model_finish_trace(Model *model, const Arguments *arguments);
+f8_status model_save_trace(Model *model, const Arguments *arguments);
 
 /* bench.c and bench_tokens.c */
 enum { DEVICE_TEXT = 160 };

@@ -99,6 +99,7 @@ int with_model(const Arguments *arguments, WeightsNeed need, f8_status (*work)(M
     f8_tensors_destroy(model.state);
     f8_tensors_destroy(model.inputs);
     f8_tensors_destroy(model.params);
+    f8_text_destroy(model.trace);
     f8_plan_destroy(model.plan);
     return succeeded ? EXIT_DONE : report(&model.error);
 }

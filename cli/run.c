@@ -41,8 +41,10 @@ static f8_status run(Model *model, const Arguments *arguments) {
     TRY(model_bind_inputs(model));
 
     uint32_t events;
+    TRY(model_start_trace(model, arguments));
     TRY(f8_step(model->instance, 0, error));
     TRY(f8_wait(model->instance, &events, error));
+    TRY(model_finish_trace(model, arguments));
     int32_t met_nonfinite = (events & F8_NONFINITE_CAST) != 0;
     TRY(f8_instance_agree(model->instance, &met_nonfinite, error));
 
@@ -54,6 +56,7 @@ static f8_status run(Model *model, const Arguments *arguments) {
     model_leave_ranks(model, arguments);
     if (model->place.rank)
         return F8_OK;
+    TRY(model_save_trace(model, arguments));
     const f8_tensors *sets[] = {model->outputs, model->state};
     const char *paths[] = {arguments->output, arguments->state_out};
     TRY(f8_tensors_save_all(sets, paths, arguments->state_out ? 2 : 1, error));

@@ -49,6 +49,6 @@ PlanKernel emit_team_launch(const Buffers *buffers, const Launch *launch) {
     kernel.collective =
         launch->kind == LAUNCH_GRADIENTS ? sum_gradients(buffers, &launch->nodes) : raise_amaxes(buffers);
     kernel.ops = builder_text(buffers->plan, collective_names[kernel.collective.kind]);
-    kernel.line = launch->nodes.count ? node_at(buffers->g, launch->nodes.items[0])->loc.line : 0;
+    kernel.line = launch->nodes.count ? node_at(buffers->g, launch->nodes.items[0])->loc.linked_line : 0;
     return kernel;
 }

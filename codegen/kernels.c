@@ -201,10 +201,26 @@ static Ref find_core(const Graph *g, const Launch *launch) {
     return 0;
 }
 
+static int32_t untouched_kib(const Graph *g, const Launch *launch) {
+    int64_t bytes = 0;
+    for (int n = 0; n < launch->nodes.count; n++) {
+        const Node *node = node_at(g, launch->nodes.items[n]);
+        if (node->op == OP_EMBEDDING)
+            bytes += max64(node_bytes(g, node_at(g, node->operands[1])) - node_bytes(g, node), 0);
+        else if (node->op == OP_STORE_ROWS)
+            bytes += max64(node_bytes(g, node) - node_bytes(g, node_at(g, node->operands[2])), 0);
+    }
+    return (int32_t)min64(bytes / 1024, INT32_MAX);
+}
+
 /* What is the same on every back end. */
 static PlanKernel describe_kernel(Body *body, const Launch *launch, Ref core, int32_t rows_program) {
     const Node *node = node_at(body->g, core ? core : launch->nodes.items[0]);
-    PlanKernel kernel = {KERNEL_ROWS, launch->stage, rows_program, NONE, .line = node->loc.line, .launch.module = NONE};
+    PlanKernel kernel = {KERNEL_ROWS,          launch->stage, rows_program, NONE, .line = node->loc.linked_line,
+                         .launch.module = NONE};
+    kernel.layer = builder_text(body->buffers->plan, node->loc.call ? body->g->calls.items[node->loc.call].name : "");
+    kernel.region = launch->region;
+    kernel.untouched_kib = untouched_kib(body->g, launch);
     list_transients(body->buffers, launch, &kernel);
     if (node_class(node) == CLASS_CONTRACTION) {
         kernel.kind = KERNEL_GEMM;
@@ -244,6 +260,7 @@ static RegionKernels emit_for_gpu(Body *body, const Launch *launch) {
     PlanKernel kernel = describe_kernel(body, launch, find_core(body->g, launch), NONE);
     PlanKernel second = kernel;
     second.kind = KERNEL_ROWS;
+    second.untouched_kib = 0;
     second.ops = kernel.ops = list_ops(plan, body->g, launch, PHASE_ROWS, PHASE_FINISH);
     if (kernel.kind == KERNEL_ROWS) {
         Closings closings = {0};

@@ -28,7 +28,7 @@ LOWERING(offsets) {
                                                 .width = node->columns,
                                                 .buffer = buffer_of(b->buffers, node->operands[0]),
                                                 .count = node->attrs.size,
-                                                .line = node->loc.line})};
+                                                .line = node->loc.linked_line})};
 }
 
 LOWERING(spread) {

@@ -208,7 +208,8 @@ LOWERING(counted) {
 LOWERING(cross_entropy) {
     Val logits = shifted(b, OPERAND(0)), labels = OPERAND(1);
     Val picked = body_emit(
-        b, (Primitive){.op = TILE_PICK, .operands = {logits, labels}, .width = EXTENT_ONE, .line = node->loc.line});
+        b,
+        (Primitive){.op = TILE_PICK, .operands = {logits, labels}, .width = EXTENT_ONE, .line = node->loc.linked_line});
     Val total = apply(b, TILE_LOG, reduce(b, TILE_ROW_SUM, apply(b, TILE_EXP, logits), 0));
     return (Unrounded){if_counted(b, labels, sub(b, total, picked))};
 }

@@ -101,7 +101,7 @@ static inline Val gather(Body *b, const Node *node, int index, Extent width, Val
                                     .pitch = width,
                                     .count = rows,
                                     .inner = divisor,
-                                    .line = node->loc.line});
+                                    .line = node->loc.linked_line});
 }
 
 #define OP(id, spelling, class, required, most, whole, shape, reference, gradient, lowering) Lowering lower_##lowering;

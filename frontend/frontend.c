@@ -205,10 +205,25 @@ static void run_entry(Elaborator *e, const Stmt *entry) {
     finish_states(e);
 }
 
+static void adopt_linked_text(Graph *g, Spec *spec, const Linked *linked) {
+    spec->text = linked->text;
+    for (Ref ref = 1; ref < g->nodes.count; ref++)
+        node_at(g, ref)->loc.linked_line = linked_line(linked, node_at(g, ref)->loc);
+    const char **origins = NEW(g->arena, const char *, linked->origins.count + 1);
+    bool has_imports = linked->origins.count > 1 || (linked->origins.count && linked->origins.items[0].from.file);
+    for (int i = 0; has_imports && i < linked->origins.count; i++) {
+        Origin origin = linked->origins.items[i];
+        origins[i] =
+            arena_format(g->arena, "%d %d %s", origin.first, origin.from.line, diag_short_name(g->diag, origin.from));
+    }
+    spec->origins = origins;
+}
+
 Status frontend_build(Graph *g, Spec *spec) {
     Elaborator e = {g->arena, g, g->diag, .train = spec->train};
-    Stmts declarations;
-    TRY(link_spec(g->arena, (SourceFile){spec->file, spec->text}, &declarations, &spec->text, g->diag));
+    Linked linked;
+    TRY(link_spec(g->arena, (SourceFile){spec->file, spec->text}, &linked, g->diag));
+    Stmts declarations = linked.declarations;
     TRY(check_defines(&e, spec, &declarations));
     bind_predefined(&e);
     for (int i = 0; i < declarations.count; i++)
@@ -217,5 +232,6 @@ Status frontend_build(Graph *g, Spec *spec) {
         run_entry(&e, e.layers.items[e.layers.count - 1]);
     else
         fail_at(&e, (Loc){1, 1, 1}, "the spec has no layer");
+    adopt_linked_text(g, spec, &linked);
     return g->diag->status;
 }

@@ -10,6 +10,8 @@ typedef struct Spec {
     const char *const *defines; /* each "NAME=VALUE" */
     int define_count;
     bool train; /* otherwise dropout does nothing */
+    /* Set with the new text: where its lines were written, as plan_place reads them. Ends with NULL. */
+    const char *const *origins;
 } Spec;
 
 enum { MAX_SPEC_BYTES = 16 << 20 };

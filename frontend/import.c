@@ -30,10 +30,12 @@ static const char *apply_settings(Arena *arena, const Config *c, const char *lin
 static Status write_spec(Arena *arena, void *context) {
     Importer *im = context;
     Diag *diag = im->config.diag;
-    const char *spec,
-        *root = arena_format(arena, "import \"" BUNDLED_PREFIX "%s.f8\"%s", im->family,
-                             im->entry ? arena_format(arena, "\nimport \"" BUNDLED_PREFIX "%s\"", im->entry) : "");
-    TRY(link_spec(arena, (SourceFile){"<imported spec>", root}, &(Stmts){0}, &spec, diag));
+    const char *root =
+        arena_format(arena, "import \"" BUNDLED_PREFIX "%s.f8\"%s", im->family,
+                     im->entry ? arena_format(arena, "\nimport \"" BUNDLED_PREFIX "%s\"", im->entry) : "");
+    Linked linked;
+    TRY(link_spec(arena, (SourceFile){"<imported spec>", root}, &linked, diag));
+    const char *spec = linked.text;
     char *text = NEW(arena, char, strlen(spec) + (size_t)im->config.count * sizeof(Phrase) + 2), *end = text;
     while (*spec) {
         size_t length = strcspn(spec, "\n");

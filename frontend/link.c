@@ -26,7 +26,8 @@ typedef struct Linker {
     SourceFile *files; /* by the `file` of a Loc */
     int count;
     int chain[MAX_IMPORTS + 1], depth; /* the files being read, from the root down */
-    Stmts declarations;
+    Linked linked;
+    int32_t lines;    /* that the pieces have ended */
     VEC(Span) pieces; /* of the whole text */
     size_t bytes;
 } Linker;
@@ -36,6 +37,14 @@ static void link_file(Linker *l, int file);
 static void add_piece(Linker *l, const char *text, size_t size) {
     PUSH(l->arena, l->pieces, (Span){text, size});
     l->bytes += size;
+    for (size_t i = 0; i < size; i++)
+        l->lines += text[i] == '\n';
+}
+
+static void add_lines(Linker *l, Loc from, const char *text, size_t size) {
+    if (size)
+        PUSH(l->arena, l->linked.origins, (Origin){l->lines + 1, from});
+    add_piece(l, text, size);
 }
 
 /* What follows the prefix; NULL for a path on disk. */
@@ -135,25 +144,26 @@ static void link_file(Linker *l, int file) {
     if (parse_spec(l->arena, rest, file, &own, l->diag) != OK)
         return;
     l->chain[l->depth++] = file;
-    for (int i = 0, line = 1; i < own.count && l->bytes <= MAX_SPEC_BYTES; i++) {
+    int line = 1;
+    for (int i = 0; i < own.count && l->bytes <= MAX_SPEC_BYTES; i++) {
         const Expr *name = own.items[i]->name;
         if (own.items[i]->kind != STMT_IMPORT) {
-            PUSH(l->arena, l->declarations, own.items[i]);
+            PUSH(l->arena, l->linked.declarations, own.items[i]);
             continue;
         }
         const char *import_line = skip_lines(rest, name->loc.line - line);
-        add_piece(l, rest, (size_t)(import_line - rest));
+        add_lines(l, (Loc){line, .file = file}, rest, (size_t)(import_line - rest));
         follow_import(l, name);
         rest = skip_lines(import_line, 1);
         line = name->loc.line + 1;
     }
     l->depth--;
-    add_piece(l, rest, strlen(rest));
+    add_lines(l, (Loc){line, .file = file}, rest, strlen(rest));
     if (file && *rest && rest[strlen(rest) - 1] != '\n')
         add_piece(l, "\n", 1);
 }
 
-Status link_spec(Arena *arena, SourceFile root, Stmts *declarations, const char **whole, Diag *diag) {
+Status link_spec(Arena *arena, SourceFile root, Linked *linked, Diag *diag) {
     Linker l = {arena, diag, NEW(arena, SourceFile, MAX_IMPORTS + 1), 1};
     l.files[0] = root;
     diag->file = root.name;
@@ -165,9 +175,18 @@ Status link_spec(Arena *arena, SourceFile root, Stmts *declarations, const char 
         return FAIL(diag, ERR_FORMAT, "%s with its imports is past the limit of %d MiB for a spec", root.name,
                     MAX_SPEC_BYTES >> 20);
     char *end = NEW(arena, char, l.bytes + 1);
-    *whole = end;
+    l.linked.text = end;
     for (int i = 0; i < l.pieces.count; end += l.pieces.items[i++].size)
         memcpy(end, l.pieces.items[i].bytes, l.pieces.items[i].size);
-    *declarations = l.declarations;
+    *linked = l.linked;
     return OK;
+}
+
+int32_t linked_line(const Linked *linked, Loc loc) {
+    for (int i = linked->origins.count - 1; i >= 0; i--) {
+        Origin origin = linked->origins.items[i];
+        if (origin.from.file == loc.file && origin.from.line <= loc.line)
+            return origin.first + loc.line - origin.from.line;
+    }
+    return 0;
 }

@@ -7,7 +7,21 @@
 /* What starts the path of a file that is built into the library. */
 #define BUNDLED_PREFIX "fuse8:"
 
-/* `whole` means the same as the root with its imports, and has none. Tells `diag` of the files, for later messages. */
-MUST_USE Status link_spec(Arena *arena, SourceFile root, Stmts *declarations, const char **whole, Diag *diag);
+/* From line `first` on, a linked text is one of its files from `from` on. */
+typedef struct Origin {
+    int32_t first;
+    Loc from;
+} Origin;
+
+typedef struct Linked {
+    Stmts declarations;
+    const char *text; /* means the same as the root with its imports, and has none */
+    VEC(Origin) origins;
+} Linked;
+
+/* Tells `diag` of the files, for later messages. */
+MUST_USE Status link_spec(Arena *arena, SourceFile root, Linked *linked, Diag *diag);
+
+int32_t linked_line(const Linked *linked, Loc loc);
 
 #endif

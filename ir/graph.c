@@ -163,3 +163,7 @@ const char *node_label(const Node *node) {
 Phrase node_type_text(const Graph *g, const Node *node) {
     return phrase("%s%s", dtype_names[node->dtype], shape_format(g->sizes, &node->shape).text);
 }
+
+Phrase line_text(const Graph *g, Loc loc) {
+    return loc.file ? phrase("line %d of %s", loc.line, diag_short_name(g->diag, loc)) : phrase("line %d", loc.line);
+}

@@ -134,6 +134,7 @@ bool node_follows_chunks(const Graph *g, const Node *node, int operand);
 Ref graph_result(const Graph *g, Ref ref, int index);
 
 const char *node_label(const Node *node);
+Phrase line_text(const Graph *g, Loc loc);               /* "line 7", or "line 7 of layers.f8" */
 Phrase node_type_text(const Graph *g, const Node *node); /* "bf16[tokens, 256]" */
 
 #endif

@@ -167,7 +167,7 @@ static void read_origin(Reader *r, Node *node) {
     cursor->label = accept(r, "from") ? read_quoted(r) : NULL;
     cursor->loc = (Loc){0};
     if (accept(r, "at")) {
-        cursor->loc.line = read_int32(r);
+        cursor->loc.linked_line = cursor->loc.line = read_int32(r);
         expect(r, ":");
         cursor->loc.column = read_int32(r);
         expect(r, ":");

@@ -7,14 +7,14 @@ static void add_remark(Remarks *remarks, bool applied, Loc loc, const char *form
     struct {
         int32_t line;
         char text[400];
-    } key = {loc.line};
+    } key = {loc.linked_line};
     vsnprintf(key.text, sizeof key.text, format, args);
     size_t length = strlen(key.text);
     int32_t *slot = map_slot(remarks->arena, &remarks->index, &key, sizeof key.line + length);
     if (*slot == NONE) {
         *slot = remarks->list.count;
         PUSH(remarks->arena, remarks->list,
-             (Remark){remarks->pass, arena_string(remarks->arena, key.text, length), loc.line, applied});
+             (Remark){remarks->pass, arena_string(remarks->arena, key.text, length), loc.linked_line, applied});
     }
     remarks->list.items[*slot].count++;
 }

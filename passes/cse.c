@@ -43,8 +43,8 @@ void pass_cse(Graph *g, PassContext *cx) {
         keep[ref] = twin[ref] == ref;
         bool worth_telling = node_does_work(node) && node->columns != EXTENT_ONE;
         if (!keep[ref] && worth_telling)
-            remark_applied(&cx->remarks, node->loc, "%s of %s is shared with line %d", node_label(node),
-                           shape_format(g->sizes, &node->shape).text, node_at(g, twin[ref])->loc.line);
+            remark_applied(&cx->remarks, node->loc, "%s of %s is shared with %s", node_label(node),
+                           shape_format(g->sizes, &node->shape).text, line_text(g, node_at(g, twin[ref])->loc).text);
     }
     graph_reorder(g, keep);
 }

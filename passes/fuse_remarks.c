@@ -37,9 +37,10 @@ static Phrase reason_apart(const Partition *p, const Node *from, const Node *nod
     if (latest->phase == PHASE_FINISH)
         return phrase("it waits for %s, which needs a reduction over all rows", node_label(latest));
     if (readiness(latest) > readiness(from))
-        return phrase("it also needs %s from line %d, which is ready only later", node_label(latest), latest->loc.line);
+        return phrase("it also needs %s from %s, which is ready only later", node_label(latest),
+                      line_text(g, latest->loc).text);
     if (core->op && from->phase == PHASE_ROWS)
-        return phrase("that is already the prologue of the GEMM at line %d", core->loc.line);
+        return phrase("that is already the prologue of the GEMM at %s", line_text(g, core->loc).text);
     return phrase("it is fused with other ops that cannot join that kernel");
 }
 

@@ -50,8 +50,8 @@ static Ref as_whole(Sharder *s, Ref ref) {
     Placement placement = s->placements.of[ref];
     if (forms->whole || placement == PLACED_WHOLE)
         return forms->whole ? forms->whole : forms->placed;
-    remark_missed(&s->cx->remarks, s->g->cursor.loc, "the %s of line %d is gathered: %s needs all its %s",
-                  node_label(node_at(s->g, graph_storage(s->g, ref))), old(s, ref).loc.line,
+    remark_missed(&s->cx->remarks, s->g->cursor.loc, "the %s of %s is gathered: %s needs all its %s",
+                  node_label(node_at(s->g, graph_storage(s->g, ref))), line_text(s->g, old(s, ref).loc).text,
                   s->g->cursor.label ? s->g->cursor.label : "a result",
                   placement == PLACED_COLUMNS ? "columns" : "rows");
     Ref gathered = placement == PLACED_TOKENS

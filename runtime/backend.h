@@ -3,6 +3,7 @@
 #define FUSE8_RUNTIME_BACKEND_H
 
 #include "runtime/comm/link.h"
+#include "runtime/trace.h"
 
 typedef struct DeviceOptions {
     int threads;                /* CPU: 0 means OpenMP's default */
@@ -62,6 +63,7 @@ struct Device {
     bool probing;      /* the back end has asked the device, and the answer still counts */
     char *
         alarm; /* a word that a fault or a non-finite cast sets, and only the instance clears: the optimizer reads it */
+    Trace *trace; /* NULL unless one is under way */
 };
 
 MUST_USE Status cpu_open(const Plan *plan, const DeviceOptions *options, Device **device, Diag *diag);

@@ -18,10 +18,6 @@ static double attention_pairs(const Plan *plan, const PlanAttention *attention) 
     return rows * (attention->causal ? earlier : 2 * earlier - 1);
 }
 
-static int64_t chunks_of(const PlanKernel *kernel) {
-    return max64(kernel->chunk.count, 1);
-}
-
 int64_t kernel_sent_bytes(const Plan *plan, const PlanKernel *kernel) {
     const PlanCollective *c = &kernel->collective;
     int64_t ranks = plan_team_size(plan, c->team), bytes = 0;
@@ -61,57 +57,77 @@ double plan_step_flops(const Plan *plan) {
     return flops;
 }
 
+typedef struct Tour {
+    const Plan *plan;
+    BufferVisitor *visit;
+    void *context;
+} Tour;
+
+static void visit_buffers(const Tour *tour, const int32_t *buffers, int count) {
+    for (const int32_t *buffer = buffers; buffer < buffers + count; buffer++)
+        if (*buffer != NONE)
+            tour->visit(tour->context, *buffer);
+}
+
+static void visit_program(const Tour *tour, int32_t index) {
+    const TileProgram *program = index == NONE ? NULL : &tour->plan->programs.items[index];
+    for (int i = 0; program && i < program->count; i++) {
+        const TileInstr *instr = &tour->plan->instrs.items[program->first + i];
+        bool has_helper = instr->op >= TILE_TRANSPOSE;
+        if (instr->op == TILE_CAST_BLOCKS)
+            visit_buffers(tour, &instr->cast.scales, 1);
+        if (instr->op >= TILE_FIRST_SINK || (instr->op >= TILE_LOAD && instr->op <= TILE_GATHER))
+            visit_buffers(tour, (int32_t[]){instr->buffer, instr->helper}, has_helper ? 2 : 1);
+    }
+}
+
+void kernel_visit_buffers(const Plan *plan, const PlanKernel *kernel, BufferVisitor *visit, void *context) {
+    Tour tour = {plan, visit, context};
+    const PlanGemm *gemm = &kernel->gemm;
+    if (kernel->launch.module != NONE) {
+        visit_buffers(&tour, plan->arguments.items + kernel->launch.first_argument, kernel->launch.argument_count);
+    } else if (kernel->kind == KERNEL_GEMM) {
+        visit_buffers(&tour, (int32_t[]){gemm->a, gemm->b, gemm->result, gemm->bias, gemm->a_scale, gemm->b_scale}, 6);
+        visit_program(&tour, gemm->epilogue);
+    } else if (kernel->kind == KERNEL_CACHE_SLOTS) {
+        visit_buffers(
+            &tour,
+            (int32_t[]){kernel->slots.positions, kernel->slots.pages, kernel->slots.offsets, kernel->slots.slots}, 4);
+    } else if (kernel->kind == KERNEL_SCATTER || kernel->kind == KERNEL_STORE_ROWS) {
+        visit_buffers(&tour, (int32_t[]){kernel->scatter.ids, kernel->scatter.rows, kernel->scatter.table}, 3);
+    } else if (kernel->kind == KERNEL_COLLECTIVE) {
+        visit_buffers(&tour, (int32_t[]){kernel->collective.from, kernel->collective.to}, 2);
+        visit_buffers(&tour, plan->arguments.items + kernel->collective.first_gradient,
+                      kernel->collective.gradient_count);
+    } else if (kernel->kind == KERNEL_SORT) {
+        visit_buffers(&tour,
+                      (int32_t[]){kernel->sort.ids, kernel->sort.places, kernel->sort.sources, kernel->sort.counts}, 4);
+    } else if (kernel->kind != KERNEL_ROWS) {
+        visit_buffers(&tour, kernel->attention.buffers, SLOT_COUNT);
+    }
+    visit_program(&tour, kernel->rows);
+    visit_program(&tour, kernel->finish);
+}
+
 typedef struct Tally {
     const Plan *plan;
     const PlanKernel *kernel, **seen;
     int64_t bytes;
 } Tally;
 
-static void count_buffers(Tally *tally, const int32_t *buffers, int count) {
-    for (const int32_t *buffer = buffers; buffer < buffers + count; buffer++)
-        if (*buffer != NONE && tally->seen[*buffer] != tally->kernel) {
-            tally->seen[*buffer] = tally->kernel;
-            tally->bytes += tally->plan->buffers.items[*buffer].bytes;
-        }
+static void count_buffer(void *context, int32_t buffer) {
+    Tally *tally = context;
+    tally->bytes += tally->seen[buffer] == tally->kernel ? 0 : tally->plan->buffers.items[buffer].bytes;
+    tally->seen[buffer] = tally->kernel;
 }
 
-static void count_program(Tally *tally, int32_t index) {
-    const TileProgram *program = index == NONE ? NULL : &tally->plan->programs.items[index];
-    for (int i = 0; program && i < program->count; i++) {
-        const TileInstr *instr = &tally->plan->instrs.items[program->first + i];
-        bool has_helper = instr->op >= TILE_TRANSPOSE;
-        if (instr->op == TILE_CAST_BLOCKS)
-            count_buffers(tally, &instr->cast.scales, 1);
-        if (instr->op >= TILE_FIRST_SINK || (instr->op >= TILE_LOAD && instr->op <= TILE_GATHER))
-            count_buffers(tally, (int32_t[]){instr->buffer, instr->helper}, has_helper ? 2 : 1);
-    }
+static void forget_buffer(void *context, int32_t buffer) {
+    ((Tally *)context)->seen[buffer] = NULL;
 }
 
 int64_t kernel_bytes(const Plan *plan, const PlanKernel *kernel, const PlanKernel **seen) {
     Tally tally = {plan, kernel, seen};
-    const PlanGemm *gemm = &kernel->gemm;
-    if (kernel->launch.module != NONE) {
-        count_buffers(&tally, plan->arguments.items + kernel->launch.first_argument, kernel->launch.argument_count);
-    } else if (kernel->kind == KERNEL_GEMM) {
-        count_buffers(&tally, (int32_t[]){gemm->a, gemm->b, gemm->result, gemm->bias, gemm->a_scale, gemm->b_scale}, 6);
-        count_program(&tally, gemm->epilogue);
-    } else if (kernel->kind == KERNEL_CACHE_SLOTS) {
-        count_buffers(
-            &tally,
-            (int32_t[]){kernel->slots.positions, kernel->slots.pages, kernel->slots.offsets, kernel->slots.slots}, 4);
-    } else if (kernel->kind == KERNEL_SCATTER || kernel->kind == KERNEL_STORE_ROWS) {
-        count_buffers(&tally, (int32_t[]){kernel->scatter.ids, kernel->scatter.rows, kernel->scatter.table}, 3);
-    } else if (kernel->kind == KERNEL_COLLECTIVE) {
-        count_buffers(&tally, (int32_t[]){kernel->collective.from, kernel->collective.to}, 2);
-        count_buffers(&tally, plan->arguments.items + kernel->collective.first_gradient,
-                      kernel->collective.gradient_count);
-    } else if (kernel->kind == KERNEL_SORT) {
-        count_buffers(&tally,
-                      (int32_t[]){kernel->sort.ids, kernel->sort.places, kernel->sort.sources, kernel->sort.counts}, 4);
-    } else if (kernel->kind != KERNEL_ROWS) {
-        count_buffers(&tally, kernel->attention.buffers, SLOT_COUNT);
-    }
-    count_program(&tally, kernel->rows);
-    count_program(&tally, kernel->finish);
-    return tally.bytes / chunks_of(kernel);
+    kernel_visit_buffers(plan, kernel, count_buffer, &tally);
+    kernel_visit_buffers(plan, kernel, forget_buffer, &tally);
+    return max64(tally.bytes - (int64_t)kernel->untouched_kib * 1024, 0) / chunks_of(kernel);
 }

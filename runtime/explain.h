@@ -17,12 +17,29 @@ const PlanVariant *plan_steady_variant(const Plan *plan);
 double plan_step_flops(const Plan *plan);
 double kernel_flops(const Plan *plan, const PlanKernel *kernel);
 
-/* The sizes of the buffers that a kernel reads or writes, each counted once, at the dims' bounds. `seen` is scratch,
- * with an element for each buffer, and starts as zeros for the first kernel. */
+static inline int64_t chunks_of(const PlanKernel *kernel) {
+    return max64(kernel->chunk.count, 1);
+}
+
+/* Is called at least once for each buffer that the kernel reads or writes. */
+typedef void BufferVisitor(void *context, int32_t buffer);
+void kernel_visit_buffers(const Plan *plan, const PlanKernel *kernel, BufferVisitor *visit, void *context);
+
+/* The sizes of those buffers, each counted once, at the dims' bounds; of a table, only the rows that it takes or
+ * stores. `seen` is scratch, with a NULL for each buffer. */
 int64_t kernel_bytes(const Plan *plan, const PlanKernel *kernel, const PlanKernel **seen);
 
 /* For a collective: what one rank sends, at the dims' bounds, if a sum goes as a scatter and a gather. */
 int64_t kernel_sent_bytes(const Plan *plan, const PlanKernel *kernel);
 DType kernel_sent_type(const Plan *plan, const PlanKernel *kernel);
+
+/* explain_words.c */
+extern const char *const stage_titles[STAGE_COUNT];
+Phrase bytes_text(int64_t bytes);
+Phrase flops_text(double flops);
+Phrase seconds_text(double seconds);
+int kernel_number(const Plan *plan, const PlanKernel *kernel); /* within its stage, from 1 */
+Phrase kernel_title(const Plan *plan, const PlanKernel *kernel);
+Phrase stream_title(const PlanKernel *kernel);
 
 #endif

@@ -1,18 +1,16 @@
 #include <inttypes.h>
-#include <stdio.h>
-#include <stdlib.h>
 
-#include "runtime/cpu/cpu.h"
+#include "base/printout.h"
 #include "runtime/explain.h"
+#include "runtime/footprint.h"
+#include "runtime/roofline.h"
 
-static Phrase bytes_text(int64_t bytes) {
-    static const char *const units[] = {"KiB", "MiB", "GiB", "TiB"};
-    double size = (double)bytes / 1024;
-    int unit = 0;
-    for (; size >= 1024 && unit + 1 < COUNT_OF(units); unit++)
-        size /= 1024;
-    return bytes < 1024 ? phrase("%" PRId64 " B", bytes) : phrase("%.1f %s", size, units[unit]);
-}
+typedef struct Subject {
+    const Plan *plan;
+    Estimate estimate;
+    char **text;
+    Diag *diag;
+} Subject;
 
 static void print_heading(FILE *out, const Plan *plan) {
     fprintf(out, "%s: %s on %s, recipe %s", plan_option(plan, "file"), plan_trains(plan) ? "training" : "inference",
@@ -25,15 +23,17 @@ static void print_heading(FILE *out, const Plan *plan) {
 }
 
 static void print_gemm(FILE *out, const Plan *plan, const PlanGemm *gemm) {
-    fprintf(out, "%16s%s of %s: %s x %s, %s accumulation; m = %s, n = %s, k = %s%s\n", "", gemm_role_names[gemm->role],
+    fprintf(out, "%60s%s of %s: %s x %s, %s accumulation; m = %s, n = %s, k = %s%s\n", "", gemm_role_names[gemm->role],
             plan_text(plan, gemm->linear), dtype_names[gemm->a_type], dtype_names[gemm->b_type],
             gemm->fast_accumulation ? "fast" : "precise", plan_extent_text(plan, gemm->m).text,
             plan_extent_text(plan, gemm->n).text, plan_extent_text(plan, gemm->k).text,
             gemm->groups.count ? phrase(", in %d groups", gemm->groups.count).text : "");
 }
 
-static void print_kernel(FILE *out, const Plan *plan, const PlanKernel *kernel, int first) {
-    fprintf(out, "%4d  line %-4d ", (int)(kernel - plan->kernels.items) - first + 1, kernel->line);
+static void print_kernel(FILE *out, const Plan *plan, const PlanKernel *kernel, const KernelEstimate *cost, int first) {
+    fprintf(out, "%4d  %10s %12s %10s %-8s %-9s ", kernel_number(plan, kernel), bytes_text(cost->bytes).text,
+            flops_text(cost->flops).text, seconds_text(cost->seconds).text, limit_names[cost->limit],
+            plan_place_text(plan, kernel->line).text);
     for (const char *letter = plan_text(plan, kernel->ops); *letter; letter++)
         fprintf(out, *letter == ' ' ? " +%c" : "%c", *letter);
     if (kernel->kind == KERNEL_COLLECTIVE)
@@ -53,22 +53,22 @@ static void print_kernel(FILE *out, const Plan *plan, const PlanKernel *kernel, 
         print_gemm(out, plan, &kernel->gemm);
 }
 
-static void print_stage(FILE *out, const Plan *plan, const PlanVariant *variant, Stage stage, const char *title) {
+static void print_stage(FILE *out, const Subject *s, const PlanVariant *variant, Stage stage, const char *title) {
     int first = variant->stage_start[stage], count = variant->stage_start[stage + 1] - first;
     if (count)
-        fprintf(out, "\n%s: %d kernel%s\n", title, count, count == 1 ? "" : "s");
+        fprintf(out, "\n%s: %d kernel%s\n%16s %12s %10s %s\n", title, count, count == 1 ? "" : "s", "bytes", "FLOPs",
+                "estimate", "limit");
     for (int i = 0; i < count; i++)
-        print_kernel(out, plan, &plan->kernels.items[first + i], first);
+        print_kernel(out, s->plan, &s->plan->kernels.items[first + i], &s->estimate.kernels[first + i], first);
 }
 
-static void print_kernels(FILE *out, const Plan *plan) {
-    static const char *const titles[STAGE_COUNT] = {"When the weights change", "Forward", "Backward", "State update",
-                                                    "Optimizer"};
+static void print_kernels(FILE *out, const Subject *s) {
+    const Plan *plan = s->plan;
     const PlanVariant *cold = plan_find_variant(plan, true, false), *few = plan_find_variant(plan, false, true);
     for (Stage stage = 0; stage < STAGE_COUNT; stage++)
-        print_stage(out, plan, plan_steady_variant(plan), stage, titles[stage]);
+        print_stage(out, s, plan_steady_variant(plan), stage, stage_titles[stage]);
     if (few)
-        print_stage(out, plan, few, STAGE_FORWARD,
+        print_stage(out, s, few, STAGE_FORWARD,
                     phrase("Forward, where %s <= %d", plan_extent_text(plan, few->guard.few_rows).text, FEW_ROWS).text);
     fprintf(out, "\nA step has %.3g GFLOP in GEMMs and attention.%s\n", plan_step_flops(plan) / 1e9,
             plan_architecture(plan) ? "" : " The CPU sums in FP32, whichever accumulation is chosen.");
@@ -80,12 +80,24 @@ static void print_kernels(FILE *out, const Plan *plan) {
             cold->stage_start[STAGE_COUNT] - cold->stage_start[STAGE_FORWARD]);
 }
 
+static void print_estimate(FILE *out, const Plan *plan, const Estimate *estimate) {
+    fprintf(out, "\nRoofline estimate, not a measurement, for %s\n", machine_text(estimate->machine).text);
+    fprintf(out, "%12s  a step, at the dims' bounds\n", seconds_text(estimate->step_seconds).text);
+    if (plan_optimizes(plan))
+        fprintf(out, "%12s  the optimizer\n", seconds_text(estimate->stage_seconds[STAGE_OPTIMIZE]).text);
+    for (int i = 0; i < estimate->unpaid.count; i++)
+        fprintf(out, "%s  %-9s %s\n", i ? "" : "By that estimate FP8 will not pay in time at these shapes\n",
+                plan_place_text(plan, estimate->unpaid.items[i].line).text,
+                unpaid_text(plan, &estimate->unpaid.items[i]).text);
+}
+
 static void print_memory(FILE *out, const Plan *plan) {
-    fprintf(out, "\nMemory, at the dims' bounds\n");
-    fprintf(out, "%12s  workspace\n", bytes_text(plan_space_bytes(plan, SPACE_WORKSPACE)).text);
-    fprintf(out, "%12s  saved for backward, on each tape\n", bytes_text(plan_space_bytes(plan, SPACE_SAVED)).text);
-    fprintf(out, "%12s  prepared weights\n", bytes_text(plan_space_bytes(plan, SPACE_PREPARED)).text);
-    fprintf(out, "%12s  scratch of each thread\n", bytes_text(cpu_scratch_bytes(plan)).text);
+    Footprint footprint = plan_footprint(plan);
+    fprintf(out, "\nMemory%s, at the dims' bounds\n", plan_team_size(plan, TEAM_ALL) > 1 ? " of one rank" : "");
+    for (Purpose purpose = 0; purpose < PURPOSE_COUNT; purpose++)
+        if (footprint.bytes[purpose])
+            fprintf(out, "%12s  %s\n", bytes_text(footprint.bytes[purpose]).text, purpose_title(plan, purpose));
+    fprintf(out, "%12s  in all\n", bytes_text(footprint.total).text);
 }
 
 static void print_remarks(FILE *out, const Plan *plan, bool applied) {
@@ -94,27 +106,29 @@ static void print_remarks(FILE *out, const Plan *plan, bool applied) {
         if (remark->applied != applied)
             continue;
         fprintf(out, "%s  %-13s %-9s %s%s\n", title, plan_text(plan, remark->pass),
-                remark->line ? phrase("line %d", remark->line).text : "", plan_text(plan, remark->text),
+                plan_place_text(plan, remark->line).text, plan_text(plan, remark->text),
                 remark->count > 1 ? phrase(" (%d times)", remark->count).text : "");
         title = "";
     }
 }
 
+static bool print_explanation(FILE *out, const void *subject) {
+    const Subject *s = subject;
+    print_heading(out, s->plan);
+    print_kernels(out, s);
+    print_estimate(out, s->plan, &s->estimate);
+    print_memory(out, s->plan);
+    print_remarks(out, s->plan, true);
+    print_remarks(out, s->plan, false);
+    return true;
+}
+
+static Status explain_in_arena(Arena *arena, void *subject) {
+    Subject *s = subject;
+    s->estimate = estimate_plan(arena, s->plan);
+    return printout(print_explanation, s, s->text, s->diag);
+}
+
 Status explain_text(const Plan *plan, char **text, Diag *diag) {
-    size_t size;
-    *text = NULL;
-    FILE *out = open_memstream(text, &size);
-    if (!out)
-        return FAIL_MEMORY(diag);
-    print_heading(out, plan);
-    print_kernels(out, plan);
-    print_memory(out, plan);
-    print_remarks(out, plan, true);
-    print_remarks(out, plan, false);
-    bool failed = ferror(out);
-    if (!fclose(out) && !failed && *text)
-        return OK;
-    free(*text);
-    *text = NULL;
-    return FAIL_MEMORY(diag);
+    return arena_run(explain_in_arena, &(Subject){plan, .text = text, diag}, diag);
 }

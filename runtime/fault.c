@@ -7,7 +7,8 @@ Status fault_status(const Plan *plan, const Fault *fault, Diag *diag) {
         return OK;
     if (fault->kind == FAULT_ELSEWHERE)
         return FAIL(diag, ERR_DATA, "another rank has met data that is out of range; its own error says which");
-    Phrase place = phrase("%s:%d", plan_option(plan, "file"), fault->line);
+    PlanPlace written = plan_place(plan, fault->line);
+    Phrase place = phrase("%s:%" PRId64, written.file, written.line);
     if (fault->kind == FAULT_ID)
         return FAIL(diag, ERR_DATA,
                     "%s: embedding: the id %" PRId64 " is out of range for a table of %" PRId64 " entries", place.text,

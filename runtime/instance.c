@@ -51,6 +51,7 @@ void instance_destroy(Instance *instance) {
     tape_destroy(instance->tape);
     if (device) {
         device->backend->release(device, instance->workspace);
+        block_destroy(device->trace);
         device->backend->close(device);
     }
     free(instance->extents);

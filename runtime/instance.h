@@ -105,6 +105,13 @@ MUST_USE Status instance_compare_plans(Instance *instance, Diag *diag);
 MUST_USE Status instance_agree(Instance *instance, int32_t *value, Diag *diag);
 MUST_USE Status instance_gather(Instance *instance, const char *name, const Tensor *own, Tensors *into, Diag *diag);
 
+/* Gives a new block, also on failure, with the bytes of each rank of the team in turn. */
+MUST_USE Status gather_bytes(Device *device, Team team, const void *from, int64_t bytes, char **gathered, Diag *diag);
+
+/* trace.c. Both are collective. `text` may be NULL. */
+MUST_USE Status instance_start_trace(Instance *instance, size_t capacity, Diag *diag);
+MUST_USE Status instance_finish_trace(Instance *instance, char **text, Diag *diag);
+
 /* state.c */
 MUST_USE Status instance_read_state(const Instance *instance, Tensors *into, Diag *diag);
 

@@ -1,5 +1,6 @@
 #include "runtime/plan.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,6 +9,29 @@ const char *plan_option(const Plan *plan, const char *key) {
     for (const char *option = plan->source.options; *option && !value; option += strlen(option) + 1)
         value = setting_value(option, key);
     return value ? value : "";
+}
+
+/* Each option "origin=FIRST LINE FILE" says that the spec from line FIRST on is FILE from LINE on. */
+PlanPlace plan_place(const Plan *plan, int32_t line) {
+    const char *root = plan_option(plan, "file");
+    PlanPlace place = {root, line};
+    for (const char *option = plan->source.options; *option; option += strlen(option) + 1) {
+        const char *origin = setting_value(option, "origin");
+        if (!origin)
+            continue;
+        char *rest;
+        int64_t first = (int32_t)strtol(origin, &rest, 10), own = (int32_t)strtol(rest, &rest, 10);
+        if (first <= line && *rest)
+            place = (PlanPlace){rest + 1, own + line - first, strcmp(rest + 1, root) != 0};
+    }
+    return place;
+}
+
+Phrase plan_place_text(const Plan *plan, int32_t line) {
+    PlanPlace place = plan_place(plan, line);
+    return !line               ? (Phrase){""}
+           : place.is_imported ? phrase("%s:%" PRId64, place.file, place.line)
+                               : phrase("line %" PRId64, place.line);
 }
 
 bool plan_trains(const Plan *plan) {

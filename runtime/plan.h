@@ -194,6 +194,9 @@ typedef struct PlanKernel {
     Text ops;                   /* the names of the ops inside, separated by spaces */
     int32_t line;
     int32_t first_transient, transient_count; /* the transient tensors that it reads, among the plan's arguments */
+    Text layer;                               /* the call that its line lies in */
+    int32_t region;                           /* of the variant's graph; 0 if it has none */
+    int32_t untouched_kib;                    /* of tables in which it reads or writes only some rows */
     PlanChunk chunk;
     PlanLaunch launch;
     union {
@@ -273,6 +276,15 @@ static inline const char *plan_text(const Plan *plan, Text text) {
 
 /* The value of the first option named `key`, or "" if there is none. */
 const char *plan_option(const Plan *plan, const char *key);
+/* The lines in a plan's tables are those of its own spec, which imports nothing. This is where one was written. */
+typedef struct PlanPlace {
+    const char *file;
+    int64_t line;
+    bool is_imported;
+} PlanPlace;
+PlanPlace plan_place(const Plan *plan, int32_t line);
+Phrase plan_place_text(const Plan *plan, int32_t line); /* "line 7" or "layers.f8:7"; nothing for line 0 */
+
 bool plan_trains(const Plan *plan);
 bool plan_optimizes(const Plan *plan);
 bool plan_trains_tensor(const Plan *plan, const PlanTensor *tensor); /* whether it is a param that the plan writes */

@@ -26,8 +26,7 @@ static Status gather_staged(Device *device, Team team, Transfer all, char *stagi
     return OK;
 }
 
-/* Gives a new block, with the bytes of each rank of the team in turn. */
-static Status gather_bytes(Device *device, Team team, const void *from, int64_t bytes, char **gathered, Diag *diag) {
+Status gather_bytes(Device *device, Team team, const void *from, int64_t bytes, char **gathered, Diag *diag) {
     const Backend *backend = device->backend;
     int size = plan_team_size(device->plan, team);
     TRY(block_create(size * bytes, "what is gathered from the ranks", gathered, diag));

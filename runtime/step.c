@@ -21,6 +21,8 @@ static Status run_stages(Instance *instance, const Tape *tape, Call call, Diag *
     call.spaces[SPACE_WORKSPACE] = instance->workspace;
     call.spaces[SPACE_SAVED] = tape->saved;
     call.spaces[SPACE_PREPARED] = instance->resident->prepared;
+    if (instance->device->trace)
+        instance->device->trace->calls++;
     return instance->device->backend->run(instance->device, &call, diag);
 }
 

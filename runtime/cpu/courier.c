@@ -26,7 +26,9 @@ static void deliver(Courier *c) {
             Diag diag;
             diag_init(&diag);
             pthread_mutex_unlock(&c->lock);
+            double entered = trace_enter(c->device->trace);
             Status status = run_collective(c->device, c->call, kernel, c->dims, c->transfers, NULL, &diag);
+            trace_leave(c->device->trace, (int)(kernel - c->device->plan->kernels.items), entered);
             pthread_mutex_lock(&c->lock);
             if (status != OK)
                 c->diag = diag;

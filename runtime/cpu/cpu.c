@@ -91,8 +91,10 @@ static Status run_kernels(const Cpu *cpu, Frame *frame, int first, int end, Diag
         }
         if (kernel->waits[COURIER_STREAM] != NONE)
             TRY(courier_wait(cpu->courier, kernel->waits[COURIER_STREAM], diag));
+        double entered = trace_enter(cpu->device.trace);
         if (!frame_has_fault(frame))
             launch(&(Job){cpu, frame, kernel});
+        trace_leave(cpu->device.trace, i, entered);
     }
     return cpu->courier ? courier_wait(cpu->courier, NONE, diag) : OK;
 }

@@ -39,7 +39,8 @@ typedef struct Cuda {
     int lane_count;
     Stream lanes[MAX_STREAMS]; /* for capturing the plan's streams */
     Event joins[MAX_STREAMS];
-    Event *done; /* by kernel, for those that another stream waits for */
+    Event *done;  /* by kernel, for those that another stream waits for */
+    Event *marks; /* once a call has been traced: the start and the end of each kernel, and the start of the call */
     Module *modules;
     Function *functions;
     KernelArguments *arguments;
@@ -70,9 +71,12 @@ typedef struct Cuda {
 typedef struct Issue {
     const Call *call;
     int64_t dims[MAX_DIMS], buckets[MAX_DIMS];
+    const Event *marks; /* NULL unless the call is traced */
 } Issue;
 
 int64_t bucket_size(const Cuda *cuda, const Issue *issue, Extent size);
+
+int64_t cuda_scratch_bytes(const Plan *plan); /* cuBLASLt's workspaces, on the chip that the plan is for */
 
 /* All of these need the context to be current. */
 
@@ -87,6 +91,10 @@ MUST_USE Status cuda_issue(Cuda *cuda, const Issue *issue, Stream origin, Diag *
 
 MUST_USE Status cuda_issue_one(Cuda *cuda, const Issue *issue,
                                Diag *diag); /* the call's one kernel, on the caller's stream */
+
+/* timing.c. Runs the call without a graph, waits for it, and adds its kernels to the trace. */
+MUST_USE Status cuda_issue_timed(Cuda *cuda, Issue issue, Diag *diag);
+void cuda_destroy_marks(Cuda *cuda);
 
 /* gemm.c */
 bool gemm_has_scale_modes(const PlanGemm *gemm); /* other than one scale for a tensor */

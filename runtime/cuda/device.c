@@ -230,6 +230,7 @@ static void destroy_objects(Cuda *cuda) {
     leave_ranks(cuda);
 #define DESTROY(function, object) ((object) ? driver->function(object) : 0)
 
+    cuda_destroy_marks(cuda);
     for (int i = 0; i < plan->kernels.count; i++)
         DESTROY(cuEventDestroy_v2, cuda->done[i]);
     for (int s = 0; s < MAX_STREAMS; s++) {
@@ -280,7 +281,21 @@ static Status create_lanes(Cuda *cuda, Diag *diag) {
     return OK;
 }
 
-/* The workspace sizes are those that the cuBLAS manual advises. */
+/* The sizes that the cuBLAS manual advises. */
+static int64_t blas_workspace_bytes(const Plan *plan) {
+    return plan_architecture(plan) >= 90 ? 32 << 20 : 4 << 20;
+}
+
+int64_t cuda_scratch_bytes(const Plan *plan) {
+    int64_t lanes = 1;
+    bool has_library_gemm = false;
+    for (const PlanKernel *kernel = plan->kernels.items; kernel < plan->kernels.items + plan->kernels.count; kernel++) {
+        lanes = max64(lanes, kernel->stream + 1);
+        has_library_gemm |= kernel_is_librarys(kernel);
+    }
+    return has_library_gemm ? lanes * blas_workspace_bytes(plan) : 0;
+}
+
 static Status create_blas(Cuda *cuda, Diag *diag) {
     TRY(blas_open(&cuda->blas, diag));
     const Plan *plan = cuda->device.plan;
@@ -294,9 +309,8 @@ static Status create_blas(Cuda *cuda, Diag *diag) {
     int result = cuda->blas.cublasLtCreate(&cuda->blas_handle);
     if (result)
         return FAIL(diag, ERR_DEVICE, "cublasLtCreate failed with cuBLAS status %d", result);
-    cuda->blas_workspace_bytes = cuda->gpu.architecture >= 90 ? 32 << 20 : 4 << 20;
-    return allocate(cuda, cuda->lane_count * cuda->blas_workspace_bytes, "cuBLASLt's workspace", &cuda->blas_workspaces,
-                    diag);
+    cuda->blas_workspace_bytes = blas_workspace_bytes(plan);
+    return allocate(cuda, cuda_scratch_bytes(plan), "cuBLASLt's workspace", &cuda->blas_workspaces, diag);
 }
 
 static Status create_objects(Cuda *cuda, Diag *diag) {

@@ -50,6 +50,7 @@ typedef struct CUgraphExec_st *Executable;
     X(cuEventDestroy_v2, (Event))                                                                                 \
     X(cuEventRecord, (Event, Stream))                                                                             \
     X(cuEventQuery, (Event))                                                                                      \
+    X(cuEventElapsedTime, (float *, Event, Event))                                                                \
     X(cuGraphInstantiateWithFlags, (Executable *, Recording, unsigned long long))                                 \
     X(cuGraphLaunch, (Executable, Stream))                                                                        \
     X(cuGraphDestroy, (Recording))                                                                                \

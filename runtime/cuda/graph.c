@@ -77,13 +77,17 @@ static Status send_dims(Cuda *cuda, const int64_t *dims, Diag *diag) {
 
 /* Until every history is known to have an entry, the update stage is asked. A later step looks at the answer, if it has
  * come by then. */
-static Status launch_and_probe(Cuda *cuda, const Call *call, Executable executable, Diag *diag) {
+static Status launch_and_probe(Cuda *cuda, const Issue *issue, Executable executable, Diag *diag) {
+    const Call *call = issue->call;
     bool probes = call->last == STAGE_UPDATE && plan_trains(cuda->device.plan) &&
                   cuda->device.plan->variants.items[call->variant].guard.cold && !cuda->device.probing;
     Address answer = (Address)(cuda->control + offsetof(Control, has_empty_history));
     if (probes)
         CUDA(cuMemsetD32Async, answer, 0, 1, cuda->stream);
-    CUDA(cuGraphLaunch, executable, cuda->stream);
+    if (executable)
+        CUDA(cuGraphLaunch, executable, cuda->stream);
+    else
+        TRY(cuda_issue_timed(cuda, *issue, diag));
     if (!probes)
         return OK;
     CUDA(cuMemcpyDtoHAsync_v2, cuda->has_empty_history, answer, sizeof(uint32_t), cuda->stream);
@@ -103,7 +107,7 @@ Status cuda_run(Cuda *cuda, const Call *call, Diag *diag) {
 
     if (call->one_kernel) {
         TRY(send_dims(cuda, issue.dims, diag));
-        return cuda_issue_one(cuda, &issue, diag);
+        return cuda->device.trace ? cuda_issue_timed(cuda, issue, diag) : cuda_issue_one(cuda, &issue, diag);
     }
 
     /* A graph cannot be launched into a capture, so there the work goes in directly. */
@@ -119,10 +123,10 @@ Status cuda_run(Cuda *cuda, const Call *call, Diag *diag) {
         return cuda_issue(cuda, &issue, cuda->stream, diag);
     }
 
-    Executable executable;
-    TRY(find_graph(cuda, &issue, &executable, diag));
+    Executable executable = NULL; /* a traced call has none */
+    TRY(cuda->device.trace ? choose_algorithms(cuda, &issue, diag) : find_graph(cuda, &issue, &executable, diag));
     if (call->rehearse)
         return OK;
     TRY(send_dims(cuda, issue.dims, diag));
-    return launch_and_probe(cuda, call, executable, diag);
+    return launch_and_probe(cuda, &issue, executable, diag);
 }

@@ -33,12 +33,22 @@ static Status issue_generated(Cuda *cuda, const Issue *issue, const PlanKernel *
     return OK;
 }
 
-static Status issue_work(Cuda *cuda, const Issue *issue, int index, Stream stream, Diag *diag) {
+static Status issue_unmarked(Cuda *cuda, const Issue *issue, int index, Stream stream, Diag *diag) {
     const PlanKernel *kernel = &cuda->device.plan->kernels.items[index];
     if (kernel->kind == KERNEL_COLLECTIVE)
         return run_collective(&cuda->device, issue->call, kernel, issue->buckets, cuda->transfers, stream, diag);
     return kernel_is_librarys(kernel) ? cuda_issue_gemm(cuda, issue, index, stream, diag)
                                       : issue_generated(cuda, issue, kernel, stream, diag);
+}
+
+static Status issue_work(Cuda *cuda, const Issue *issue, int index, Stream stream, Diag *diag) {
+    const Event *marks = issue->marks ? issue->marks + 2 * (ptrdiff_t)index : NULL;
+    if (marks)
+        CUDA(cuEventRecord, marks[0], stream);
+    TRY(issue_unmarked(cuda, issue, index, stream, diag));
+    if (marks)
+        CUDA(cuEventRecord, marks[1], stream);
+    return OK;
 }
 
 static Status clear_amaxes(Cuda *cuda, const Call *call, Stage stage, Stream stream, Diag *diag) {

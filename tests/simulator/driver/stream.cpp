@@ -1,6 +1,7 @@
 #include "tests/simulator/driver/stream.hpp"
 
 #include <algorithm>
+#include <chrono>
 #include <thread>
 
 #include "tests/simulator/driver/graph.hpp"
@@ -34,6 +35,8 @@ struct Stream : Position {
 struct Event : Position {
     bool recorded = false;
     Predecessors work;
+    bool timed = false;
+    std::chrono::steady_clock::time_point time; // the host's: work runs as it is submitted
 };
 
 // The legacy stream follows all earlier work on blocking streams, and they follow all earlier work on it.
@@ -339,7 +342,9 @@ CUresult cuEventCreate(CUevent *phEvent, unsigned Flags) {
     return in_context([&] {
         if (!phEvent || Flags > (CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING))
             return refuse_argument();
-        *phEvent = reinterpret_cast<CUevent>(handles<Event>().add(std::make_shared<Event>()));
+        auto event = std::make_shared<Event>();
+        event->timed = !(Flags & CU_EVENT_DISABLE_TIMING);
+        *phEvent = reinterpret_cast<CUevent>(handles<Event>().add(event));
         return CUDA_SUCCESS;
     });
 }
@@ -354,7 +359,8 @@ CUresult cuEventRecord(CUevent hEvent, CUstream hStream) {
         if (!event)
             return refuse_handle();
         return using_stream(hStream, [&](Stream &stream) {
-            *event = {stream.open_capture() ? static_cast<Position &>(stream) : Position(), true, stream.work};
+            *event = {stream.open_capture() ? static_cast<Position &>(stream) : Position(), true, stream.work,
+                      event->timed, std::chrono::steady_clock::now()};
             return CUDA_SUCCESS;
         });
     });
@@ -368,5 +374,25 @@ CUresult cuEventSynchronize(CUevent hEvent) {
     return in_context([&] {
         counts.synchronizations++;
         return observe(hEvent, "cuEventSynchronize");
+    });
+}
+
+// The name that every driver from CUDA 12 on has. The header of CUDA 13 would make it the second version.
+#undef cuEventElapsedTime
+extern "C" __attribute__((visibility("default"))) CUresult cuEventElapsedTime(float *pMilliseconds, CUevent hStart,
+                                                                              CUevent hEnd) {
+    return in_context([&] {
+        std::shared_ptr<Event> start = handles<Event>().find(hStart), end = handles<Event>().find(hEnd);
+        if (!pMilliseconds)
+            return refuse_argument();
+        for (const auto &event : {start, end}) {
+            if (!event || !event->recorded || !event->timed || event->capture)
+                return refuse(CUDA_ERROR_INVALID_HANDLE,
+                              "only events with timing, recorded outside a capture, have a time");
+            if (event->work.stalled())
+                return CUDA_ERROR_NOT_READY;
+        }
+        *pMilliseconds = std::chrono::duration<float, std::milli>(end->time - start->time).count();
+        return CUDA_SUCCESS;
     });
 }

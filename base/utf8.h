@@ -1,0 +1,10 @@
+/* Names from specs and files are bytes, while JSON, HTML and DOT take only valid UTF-8. */
+#ifndef FUSE8_BASE_UTF8_H
+#define FUSE8_BASE_UTF8_H
+
+#define REPLACEMENT_CHARACTER "\xEF\xBF\xBD"
+
+/* The bytes of the character that `text` starts with; 0 if they are not one. */
+int utf8_length(const char *text);
+
+#endif

@@ -1,0 +1,51 @@
+/* The words that every description of a plan shares. */
+#include <inttypes.h>
+
+#include "runtime/explain.h"
+
+const char *const stage_titles[STAGE_COUNT] = {"When the weights change", "Forward", "Backward", "State update",
+                                               "Optimizer"};
+
+Phrase bytes_text(int64_t bytes) {
+    static const char *const units[] = {"KiB", "MiB", "GiB", "TiB"};
+    double size = (double)bytes / 1024;
+    int unit = 0;
+    for (; size >= 1024 && unit + 1 < COUNT_OF(units); unit++)
+        size /= 1024;
+    return bytes < 1024 ? phrase("%" PRId64 " B", bytes) : phrase("%.1f %s", size, units[unit]);
+}
+
+Phrase flops_text(double flops) {
+    static const char prefixes[] = "kMGTP";
+    int unit = 0;
+    for (flops /= 1e3; flops >= 1e3 && prefixes[unit + 1]; unit++)
+        flops /= 1e3;
+    return flops > 0 ? phrase("%.1f %cFLOP", flops, prefixes[unit]) : (Phrase){"-"};
+}
+
+Phrase seconds_text(double seconds) {
+    return seconds < 1e-3 ? phrase("%.1f us", seconds * 1e6)
+           : seconds < 1  ? phrase("%.2f ms", seconds * 1e3)
+                          : phrase("%.2f s", seconds);
+}
+
+int kernel_number(const Plan *plan, const PlanKernel *kernel) {
+    int index = (int)(kernel - plan->kernels.items);
+    const PlanVariant *variant = plan->variants.items;
+    while (variant + 1 < plan->variants.items + plan->variants.count && index >= variant->stage_start[STAGE_COUNT])
+        variant++;
+    return index - variant->stage_start[kernel->stage] + 1;
+}
+
+Phrase kernel_title(const Plan *plan, const PlanKernel *kernel) {
+    Phrase title = kernel->kind == KERNEL_GEMM ? phrase("%s: ", gemm_role_names[kernel->gemm.role]) : (Phrase){""};
+    for (const char *letter = plan_text(plan, kernel->ops); *letter; letter++)
+        phrase_append(&title, *letter == ' ' ? " +%c" : "%c", *letter);
+    if (kernel->chunk.count > 1)
+        phrase_append(&title, " [chunk %d of %d]", kernel->chunk.index + 1, kernel->chunk.count);
+    return title;
+}
+
+Phrase stream_title(const PlanKernel *kernel) {
+    return kernel->kind == KERNEL_COLLECTIVE ? (Phrase){"collectives"} : phrase("stream %d", kernel->stream);
+}
