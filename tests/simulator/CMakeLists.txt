@@ -26,7 +26,7 @@ set_source_files_properties(kernel/host_kernel.cpp PROPERTIES
   OBJECT_DEPENDS "${kernel_dir}/intrinsics.hpp;${kernel_dir}/prelude.cuh")
 
 file(GLOB blas_sources CONFIGURE_DEPENDS blas/*.cpp)
-add_simulated_library(simulated_cublaslt cublasLt 13 ${blas_sources})
+add_simulated_library(simulated_cublaslt cublasLt 13 ${blas_sources} "${PROJECT_SOURCE_DIR}/base/accumulator.c")
 target_link_libraries(simulated_cublaslt PRIVATE simulated_cuda)
 target_compile_definitions(simulated_cublaslt PRIVATE REAL_CUBLASLT="$<TARGET_FILE:CUDA::cublasLt>")
 

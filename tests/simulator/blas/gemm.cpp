@@ -1,11 +1,17 @@
-// Runs a GEMM: widens the operands to FP32, and sums along k in order.
+// Runs a GEMM: widens the operands to FP32, and sums along k in order. With FUSE8_SIM_ACCUMULATOR=hopper, FP8 operands
+// are summed as Hopper's tensor cores would.
 #include <cinttypes>
 #include <cmath>
+#include <cstdlib>
 #include <cstring>
 
 #include "tests/simulator/blas/scales.hpp"
 #include "tests/simulator/driver/memory.hpp"
 #include "tests/simulator/formats.hpp"
+
+extern "C" {
+#include "base/accumulator.h"
+}
 
 namespace sim {
 namespace {
@@ -122,6 +128,22 @@ __attribute__((target_clones("avx2", "default"))) void multiply_panels(const flo
     memcpy(tile, sums, sizeof sums);
 }
 
+// Hopper has no GEMM with MX scales, so those keep their exact sums.
+bool sums_as_hopper(const Problem &p) {
+    const char *accumulator = getenv("FUSE8_SIM_ACCUMULATOR");
+    return accumulator && !strcmp(accumulator, "hopper") && p.has_fp8_inputs() && p.a_scale.mode != MX;
+}
+
+void sum_panels(const Problem &p, const float *a, const float *b, int64_t k, Tile &tile) {
+    if (!sums_as_hopper(p))
+        return multiply_panels(a, b, k, tile);
+    for (int column = 0; column < TILE_COLUMNS; column++)
+        for (int row = 0; row < TILE_ROWS; row++)
+            tile[column][row] =
+                hopper_dot({a + row, TILE_ROWS, p.a.type == CUDA_R_8F_E5M2},
+                           {b + column, TILE_COLUMNS, p.b.type == CUDA_R_8F_E5M2}, k, p.fast_accumulation);
+}
+
 // Block scales as [line / width][block][line % width], padded with zeros. Empty in the other modes.
 std::vector<float> pack(const ScaleTensor &tensor, int64_t width) {
     int64_t blocks = tensor.scale.block_length() ? tensor.blocks() : 0;
@@ -133,12 +155,12 @@ std::vector<float> pack(const ScaleTensor &tensor, int64_t width) {
 }
 
 // Each block's sum is scaled in FP64, because the product of two scales can leave the range of FP32.
-void multiply_blocks(const float *a, const float *b, const float *a_scales, const float *b_scales, int64_t k,
+void multiply_blocks(const Problem &p, const float *a, const float *b, const float *a_scales, const float *b_scales,
                      int64_t length, Tile &tile) {
     memset(tile, 0, sizeof tile);
-    for (int64_t j = 0; j < k; j += length, a_scales += TILE_ROWS, b_scales += TILE_COLUMNS) {
+    for (int64_t j = 0; j < p.k(); j += length, a_scales += TILE_ROWS, b_scales += TILE_COLUMNS) {
         Tile part;
-        multiply_panels(a + j * TILE_ROWS, b + j * TILE_COLUMNS, length, part);
+        sum_panels(p, a + j * TILE_ROWS, b + j * TILE_COLUMNS, length, part);
         for (int column = 0; column < TILE_COLUMNS; column++)
             for (int row = 0; row < TILE_ROWS; row++)
                 tile[column][row] += float(double{a_scales[row]} * b_scales[column] * part[column][row]);
@@ -166,10 +188,10 @@ void multiply(const Problem &p) {
         for (int64_t left = 0; left < p.n(); left += TILE_COLUMNS) {
             Tile tile;
             if (int64_t length = p.a_scale.block_length())
-                multiply_blocks(&a[top * p.k()], &b[left * p.k()], &a_scales[top * p.k() / length],
-                                &b_scales[left * p.k() / length], p.k(), length, tile);
+                multiply_blocks(p, &a[top * p.k()], &b[left * p.k()], &a_scales[top * p.k() / length],
+                                &b_scales[left * p.k() / length], length, tile);
             else
-                multiply_panels(&a[top * p.k()], &b[left * p.k()], p.k(), tile);
+                sum_panels(p, &a[top * p.k()], &b[left * p.k()], p.k(), tile);
             for (int64_t column = left; column < std::min(left + TILE_COLUMNS, p.n()); column++)
                 for (int64_t row = top; row < std::min(top + TILE_ROWS, p.m()); row++)
                     amax = std::max(amax, finish(p, row, column, tile[column - left][row - top]));
