@@ -6,7 +6,7 @@
 
 static_assert((int)F8_ERROR_INTERNAL == ERR_INTERNAL && (int)F8_ERROR_TENSOR == ERR_TENSOR, "the statuses agree");
 static_assert((int)F8_BOOL == DTYPE_BOOL && (int)F8_E4M3 == DTYPE_E4M3, "the dtypes agree");
-static_assert((int)F8_SETTING == ROLE_SETTING && (int)F8_RESULT == ROLE_RESULT, "the roles agree");
+static_assert((int)F8_HEALTH == ROLE_HEALTH && (int)F8_RESULT == ROLE_RESULT, "the roles agree");
 static_assert(F8_MAX_RANK == MAX_RANK && sizeof((f8_error){0}.message) == DIAG_CAPACITY, "the limits agree");
 
 enum { LARGEST_STRUCT = 4096 };

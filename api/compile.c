@@ -21,6 +21,18 @@ typedef struct Compilation {
     Promised promised; /* by the config.json of the folder that the spec is from */
 } Compilation;
 
+static Status read_precision(Arena *arena, const char *path, SourceFile *precision, Diag *diag) {
+    MappedFile file;
+    TRY(file_map(path, &file, diag));
+    size_t size = (size_t)min64((int64_t)file.size, MAX_SPEC_BYTES + 1);
+    char *bytes = arena_try_alloc(arena, size + 1);
+    if (bytes && size)
+        memcpy(bytes, file.bytes, size);
+    file_unmap(&file);
+    precision->name = path;
+    return bytes ? spec_text_from_bytes(arena, path, bytes, size, &precision->text, diag) : FAIL_MEMORY(diag);
+}
+
 static Status compile_in_arena(Arena *arena, void *context) {
     Compilation *c = context;
     if (c->stored_options)
@@ -36,6 +48,8 @@ static Status compile_in_arena(Arena *arena, void *context) {
         spec.origins = origins_from_text(arena, c->stored_options);
         TRY(stored_from_text(arena, c->stored_options, &cx, c->diag));
     }
+    if (c->options.precision)
+        TRY(read_precision(arena, c->options.precision, &cx.precision, c->diag));
     if (c->options.weights) {
         Checkpoint checkpoint = checkpoint_survey((const Tensors *)c->options.weights, c->promised);
         TRY(stored_from_checkpoint(forward, &checkpoint, c->options.recipe, &cx));

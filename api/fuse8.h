@@ -180,6 +180,9 @@ typedef struct f8_compile_options {
     size_t freeze_count;
     const char *const *recompute; /* globs for layer calls that backward runs again, in place of saving their values */
     size_t recompute_count;
+
+    const char *precision; /* the path of a precision file, which chooses recipes linear by linear */
+    int64_t health;        /* if not 0, each cast to FP8 has counters, see f8_instance_health */
 } f8_compile_options;
 
 #define F8_COMPILE_OPTIONS_INIT F8_SIZED(f8_compile_options)
@@ -250,8 +253,8 @@ typedef enum f8_role {
     F8_STATE,           /* of FP8 scaling */
     F8_LAYER_STATE,     /* a `state` of the spec, such as a KV cache */
     F8_OPTIMIZER_STATE, /* moments and counters */
-    F8_SETTING          /* a number that the instance sets for a call, such as the learning rate */
-
+    F8_SETTING,         /* a number that the instance sets for a call, such as the learning rate */
+    F8_HEALTH           /* the counters of a cast, for f8_instance_health */
 } f8_role;
 
 typedef struct f8_tensor_info {
@@ -458,6 +461,28 @@ F8_API f8_status f8_wait(f8_instance *instance, uint32_t *events, f8_error *erro
  * `json` gets the timeline of all ranks in the Trace Event Format, and is NULL on ranks that want no copy. */
 F8_API f8_status f8_instance_start_trace(f8_instance *instance, size_t capacity, f8_error *error);
 F8_API f8_status f8_instance_finish_trace(f8_instance *instance, char **json, f8_error *error);
+
+/* ---- Health, for a plan compiled with `health`. Each tensor that a linear casts to FP8 has counters, and in a grouped
+ * linear each group has its own. They count a step once its backward has run, or for inference its forward. */
+
+typedef struct f8_health {
+    size_t size;
+    const char *name; /* "LINEAR.fp8.input.health", or with "weight" or "grad_output"; lives as long as the plan */
+    int64_t group;
+    double amax;                              /* in the last step */
+    double scale;                             /* of that amax; for blocks, before it is rounded to a power of two */
+    double peak_amax;                         /* the largest finite one */
+    int64_t steps;                            /* exact up to 2^24 */
+    int64_t saturated_steps, nonfinite_steps; /* in which a value was clipped; in which one was an infinity or a NaN */
+} f8_health;
+
+#define F8_HEALTH_INIT F8_SIZED(f8_health)
+
+/* Waits for the instance's steps. Sets `count` to the number of counters, and fills up to `room` of them; the first
+ * one's `size` stands for all. The second call starts the counts again. */
+F8_API f8_status f8_instance_health(f8_instance *instance, f8_health *counters, size_t room, size_t *count,
+                                    f8_error *error);
+F8_API f8_status f8_instance_clear_health(f8_instance *instance, f8_error *error);
 
 /* ---- Training, for a plan with an optimizer. The instance trains FP32 copies of the params, and never writes to the
  * weights; after f8_weights_changed it starts from those again. f8_instance_gather reads a trained param. */

@@ -103,6 +103,7 @@ Status options_check(const f8_compile_options *options, PassContext *cx, Diag *d
                         .optimizes = optimizer,
                         .frozen = {options->freeze, (int)options->freeze_count},
                         .recomputed = {options->recompute, (int)options->recompute_count},
+                        .health = options->health,
                         .dump_after = options->dump_after,
                         .dump = options->dump,
                         .dump_context = options->dump_context};
@@ -172,6 +173,9 @@ const char *options_to_text(Arena *arena, const f8_compile_options *options, con
         put(arena, &out, "recompute", cx->recomputed.items[i]);
     for (const char *const *origin = spec->origins; *origin; origin++)
         put(arena, &out, "origin", *origin);
+    put(arena, &out, "health", cx->health ? "1" : "0");
+    if (cx->precision.text)
+        put(arena, &out, "precision", cx->precision.text);
     put_stored(arena, &out, cx);
     PUSH(arena, out, '\0');
     return out.items;
@@ -226,6 +230,7 @@ f8_compile_options options_from_text(Arena *arena, const char *text, const char 
         take_integer(option, "sequence_parallel", &options.sequence_parallel);
         take_integer(option, "overlap_chunks", &options.overlap_chunks);
         take_word(option, "optimizer", &options.optimizer);
+        options.health |= !strcmp(option, "health=1");
     }
     options.defines = take_all(arena, text, "define", &options.define_count);
     options.freeze = take_all(arena, text, "freeze", &options.freeze_count);
@@ -269,6 +274,7 @@ Status stored_from_text(Arena *arena, const char *text, PassContext *cx, Diag *d
     int32_t follows = false;
     for (const char *option = text; *option; option += strlen(option) + 1) {
         take_integer(option, "follows_checkpoint", &follows);
+        take_word(option, "precision", &cx->precision.text);
         const char *weight = setting_value(option, "stored.weight"), *scale = setting_value(option, "stored.scale"),
                    *input_scale = setting_value(option, "stored.input_scale");
         if (weight)
@@ -280,6 +286,7 @@ Status stored_from_text(Arena *arena, const char *text, PassContext *cx, Diag *d
     }
     cx->stored = stored.items;
     cx->stored_count = stored.count;
+    cx->precision.name = "<precision>";
     cx->follows_checkpoint = follows;
     return OK;
 }

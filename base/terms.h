@@ -37,13 +37,14 @@ typedef enum TensorRole {
     ROLE_LAYER_STATE, /* declared by the spec */
     ROLE_OPTIMIZER_STATE,
     ROLE_SETTING, /* numbers that the runtime sets for a call */
+    ROLE_HEALTH,  /* the counters of a cast */
 
     ROLE_COUNT
 } TensorRole;
 
 /* Whether the instance keeps such a tensor itself, with no buffer of the caller's. */
 static inline bool role_is_instances(TensorRole role) {
-    return role == ROLE_STATE || role == ROLE_OPTIMIZER_STATE || role == ROLE_SETTING;
+    return role == ROLE_STATE || role == ROLE_OPTIMIZER_STATE || role == ROLE_SETTING || role == ROLE_HEALTH;
 }
 
 enum { MAX_CACHED_TOKENS = 1 << 30 }; /* so that kernels can count positions in 32 bits */

@@ -106,6 +106,8 @@ static const Option options[] = {
     {OPTIONS_COMPILE, "--fp8-amax-history-len", "N", POSITIVE, AT(compile.amax_history_len), "default: 1024"},
     {OPTIONS_COMPILE, "--fp8-amax-compute-algo", "ALGO", WORD, AT(compile.amax_compute_algo),
      "max (default) or most_recent"},
+    {OPTIONS_COMPILE, "--precision", "FILE", WORD, AT(compile.precision),
+     "recipes linear by linear, as 'audit --budget' writes them"},
     {OPTIONS_COMPILE, "--no-use-gmm-fp8", NULL, FLAG, AT(compile.no_use_gmm_fp8), "keep grouped linears out of FP8"},
     {OPTIONS_COMPILE, "--zero-redundancy-weights", NULL, FLAG, AT(compile.zero_redundancy_weights),
      "cast weights only when they change, and keep no wider copy"},
@@ -231,7 +233,11 @@ static bool is_same_output(const char *a, const char *b) {
 /* Only the FP8 state is meant to be replaced by its successor. */
 static const char *overwritten_input(const Arguments *arguments) {
     const char *outputs[] = {arguments->output, arguments->state_out, arguments->trace, arguments->html};
-    const Words inputs[] = {{(const char **)&arguments->model, 1}, arguments->weights, arguments->inputs};
+    
+    const Words inputs[] = {{(const char **)&arguments->model, 1},
+                            {(const char **)&arguments->compile.precision, 1},
+                            arguments->weights,
+                            arguments->inputs};
     for (size_t o = 0; o < sizeof outputs / sizeof *outputs; o++)
         for (size_t list = 0; list < sizeof inputs / sizeof *inputs; list++)
             for (size_t i = 0; i < inputs[list].count; i++)

@@ -2,6 +2,7 @@
 #include <float.h>
 #include <math.h>
 
+#include "base/health.h"
 #include "codegen/lowering.h"
 
 static const double gelu_cubic = 0.044715;
@@ -140,6 +141,22 @@ LOWERING(push_amax) {
     Val history = OPERAND(0), amax = OPERAND(1);
     Val kept = slice(b, history, EXTENT_ZERO, extent_sub(b->g->sizes, node->columns, EXTENT_ONE));
     return (Unrounded){if_usable(b, amax, concat(b, amax, kept), history)};
+}
+
+LOWERING(tally) {
+    Val next[HEALTH_COLUMNS] = {[HEALTH_AMAX] = OPERAND(1)};
+    next[HEALTH_SCALE] = OPERAND(2);
+    for (int i = HEALTH_PEAK; i < HEALTH_COLUMNS; i++)
+        next[i] = slice(b, OPERAND(0), extent_of(b->g->sizes, i), EXTENT_ONE);
+    Val is_finite = body_map(b, TILE_LESS, next[HEALTH_AMAX], body_constant(b, INFINITY), 0);
+    Val finite = body_map(b, TILE_SELECT, is_finite, next[HEALTH_AMAX], body_constant(b, 0));
+    Val reach = mul(b, finite, next[HEALTH_SCALE]);
+    next[HEALTH_PEAK] = choose(b, next[HEALTH_PEAK], TILE_LESS, finite, finite, next[HEALTH_PEAK]);
+    next[HEALTH_STEPS] = plus(b, next[HEALTH_STEPS], 1);
+    next[HEALTH_SATURATED] =
+        add(b, next[HEALTH_SATURATED], body_map(b, TILE_LESS, body_constant(b, node->attrs.value), reach, 0));
+    next[HEALTH_NONFINITE] = add(b, next[HEALTH_NONFINITE], one_minus(b, is_finite));
+    return (Unrounded){concat_all(b, next, HEALTH_COLUMNS)};
 }
 
 typedef struct Normalized {

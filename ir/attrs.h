@@ -26,7 +26,7 @@ extern const char *const parallel_names[];
 
 /* Has no padding, so equal settings have equal bytes. */
 typedef struct Attrs {
-    double value;           /* a constant; a fill; the target of a scale */
+    double value;           /* a constant; a fill; the target of a scale; a linear's static input amax */
     double eps;             /* norms */
     double theta;           /* rope_table */
     double scale, softcap;  /* attention */

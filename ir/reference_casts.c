@@ -1,4 +1,5 @@
 /* Reference loops for scales and casts. */
+#include "base/health.h"
 #include "ir/reference_ops.h"
 
 void ref_scale(Eval *e) {
@@ -15,6 +16,19 @@ void ref_push_amax(Eval *e) {
     FOR_ELEMENTS(e->out, r, c) {
         double amax = e->in[1].data[r];
         *at(e->out, r, c) = !(amax > 0 && isfinite(amax)) ? *at(e->in[0], r, c) : c ? *at(e->in[0], r, c - 1) : amax;
+    }
+}
+
+void ref_tally(Eval *e) {
+    for (int64_t r = 0; r < e->out.rows; r++) {
+        const double *old = at(e->in[0], r, 0), amax = e->in[1].data[r], scale = e->in[2].data[r];
+        double *next = at(e->out, r, 0), finite = isfinite(amax) ? amax : 0;
+        next[HEALTH_AMAX] = amax;
+        next[HEALTH_SCALE] = scale;
+        next[HEALTH_PEAK] = fmax(old[HEALTH_PEAK], finite);
+        next[HEALTH_STEPS] = old[HEALTH_STEPS] + 1;
+        next[HEALTH_SATURATED] = old[HEALTH_SATURATED] + ((float)(finite * scale) > (float)e->attrs->value);
+        next[HEALTH_NONFINITE] = old[HEALTH_NONFINITE] + !isfinite(amax);
     }
 }
 

@@ -1,6 +1,7 @@
 /* The shape rules of the ops that work within a row or move values, and what all rules share. */
 #include <stdio.h>
 
+#include "base/health.h"
 #include "ir/shape_rules.h"
 
 void shape_report(const Check *c, const char *format, ...) {
@@ -57,9 +58,16 @@ bool shape_result(const Check *c) {
 
 bool shape_assign(const Check *c) {
     Op op = c->in[0]->op;
-    REQUIRE(op == OP_STATE || op == OP_LAYER_STATE || op == OP_OPTIMIZER_STATE || op == OP_PARAM,
+    REQUIRE(op == OP_STATE || op == OP_LAYER_STATE || op == OP_OPTIMIZER_STATE || op == OP_COUNTERS || op == OP_PARAM,
             "writes only to a state tensor or a param");
     return need_same_shape(c, c->in[0], c->in[1]) && shape_alike(c);
+}
+
+bool shape_tally(const Check *c) {
+    Shape column = shape_2d(c->in[0]->rows, EXTENT_ONE);
+    REQUIRE(c->in[0]->columns == extent_of(c->sizes, HEALTH_COLUMNS) && shape_equal(&c->in[1]->shape, &column),
+            "needs rows of %d counters, and an amax for each", HEALTH_COLUMNS);
+    return need_floats(c) && need_same_shape(c, c->in[1], c->in[2]) && shape_alike(c);
 }
 
 bool shape_cast(const Check *c) {

@@ -30,6 +30,9 @@ typedef struct PassContext {
     bool optimizes;
     Globs frozen, recomputed;
 
+    SourceFile precision; /* its text is NULL if there is none */
+    bool health;          /* whether the casts have counters */
+
     int tp, dp; /* at least 1 */
     bool sequence_parallel;
     int overlap_chunks; /* 0 leaves it to the sizes */
@@ -52,8 +55,13 @@ typedef struct PassContext {
     const char *dump_after;
     void (*dump)(void *context, const char *pass, const char *text);
     void *dump_context;
+
+    /* Called after each pass, and may change the graph. An audit adds its probes that way. */
+    void (*amend)(void *context, const char *pass, Graph *g);
+    void *amend_context;
 } PassContext;
 
+void pass_precision(Graph *g, PassContext *cx);
 void pass_cse(Graph *g, PassContext *cx);
 void pass_dce(Graph *g, PassContext *cx);
 void pass_freeze(Graph *g, PassContext *cx);

@@ -10,6 +10,7 @@ typedef struct Pass {
 } Pass;
 
 static const Pass pipeline[] = {
+    {"precision", pass_precision},
     {"cse", pass_cse},
     {"dce", pass_dce}, /* so that a linear that nothing reads gets no FP8 state */
     {"freeze", pass_freeze},
@@ -32,10 +33,10 @@ static const Pass pipeline[] = {
     {"chunk", pass_chunk},
 };
 
-const char *const dump_points[] = {"frontend", "cse",      "dce",      "freeze",      "shard",      "differentiate",
-                                   "optimize", "adopt",    "quantize", "collectives", "accumulate", "hoist",
-                                   "layout",   "legalize", "share",    "replay",      "recompute",  "fuse",
-                                   "chunk",    "all",      NULL};
+const char *const dump_points[] = {"frontend",      "precision", "cse",      "dce",      "freeze",      "shard",
+                                   "differentiate", "optimize",  "adopt",    "quantize", "collectives", "accumulate",
+                                   "hoist",         "layout",    "legalize", "share",    "replay",      "recompute",
+                                   "fuse",          "chunk",     "all",      NULL};
 
 static Status inspect(const Graph *g, const PassContext *cx, const char *after) {
     TRY(g->diag->status);
@@ -51,6 +52,8 @@ Status run_passes(Graph *g, PassContext *cx) {
     for (const Pass *pass = pipeline; pass < pipeline + COUNT_OF(pipeline); pass++) {
         cx->remarks.pass = pass->name;
         pass->run(g, cx);
+        if (cx->amend && g->diag->status == OK)
+            cx->amend(cx->amend_context, pass->name, g);
         TRY(inspect(g, cx, pass->name));
     }
     return OK;

@@ -15,16 +15,16 @@
  * Where the ranks gather an operand, each casts its own tokens, and they gather the codes. */
 #include <math.h>
 
+#include "base/health.h"
 #include "ir/build.h"
 #include "passes/recipes.h"
-
-static const char *const part_names[PART_COUNT] = {"input", "weight", "grad_output"};
 
 typedef struct Quantizer {
     Graph *g;
     PassContext *cx;
     Map fprops;         /* by linear */
     Map histories;      /* by name */
+    Map counters;       /* by name */
     Map scaled_by;      /* the history that scales each tensor */
     bool *is_read_wide; /* by node */
 } Quantizer;
@@ -36,12 +36,14 @@ typedef struct Cast {
     const RecipeRule *rule;
     Block block;
     Element element;
-    bool is_split; /* over the tensor team */
-    bool is_dealt; /* by its rows: the codes are gathered afterwards */
+    double static_amax; /* 0 if the tensor is measured */
+    bool is_split;      /* over the tensor team */
+    bool is_dealt;      /* by its rows: the codes are gathered afterwards */
 } Cast;
 
 typedef struct Quantized {
     Ref codes, decode_scale;
+    Ref amax, scale; /* where the tensor, or each group, has one scale */
 } Quantized;
 
 /* Whether the cast is made when the weights change, and so serves every variant of the plan. */
@@ -113,11 +115,13 @@ static Quantized cast_by_scale(Quantizer *q, const Cast *cast) {
     if (cast->block.lines && cast->of.layout == LAYOUT_K_INNER)
         reduction = (Node){OP_ROW_AMAX, DTYPE_F32, {cast->of.tensor}};
     g->cursor.label = "amax";
-    Ref amax = graph_add(g, reduction);
+    Ref own_amax = graph_add(g, reduction), amax = own_amax;
     Shape shape = node_at(g, amax)->shape;
     g->cursor.label = "scale";
     double target = cast->element.target;
-    if (cast->rule->from_history) {
+    if (cast->static_amax > 0) {
+        amax = build_broadcast(g, build_constant(g, cast->static_amax), shape, DTYPE_F32);
+    } else if (cast->rule->from_history) {
         amax = delayed_amax(q, cast, amax);
         target = ldexp(target, -q->cx->margin);
     } else {
@@ -126,7 +130,8 @@ static Quantized cast_by_scale(Quantizer *q, const Cast *cast) {
     }
     Ref scale = graph_add(g, (Node){OP_SCALE, DTYPE_F32, {amax}, .attrs.value = target});
     Ref decode_scale = build_reshape(g, build_binary(g, OP_DIV, DTYPE_F32, build_constant(g, 1), scale), shape);
-    return (Quantized){build_quantize(g, &cast->of, build_reshape(g, scale, shape), cast->element.dtype), decode_scale};
+    return (Quantized){build_quantize(g, &cast->of, build_reshape(g, scale, shape), cast->element.dtype), decode_scale,
+                       cast->block.lines ? 0 : own_amax, scale};
 }
 
 static Quantized cast_by_blocks(Quantizer *q, const Cast *cast) {
@@ -146,6 +151,32 @@ static Quantized cast_by_blocks(Quantizer *q, const Cast *cast) {
                                     .attrs = attrs});
     attrs.index = 1;
     return (Quantized){codes, graph_add(g, (Node){OP_RESULT, cast->rule->scale_type, {codes}, .attrs = attrs})};
+}
+
+/* Each tensor of a linear has one set of counters, which watch its first cast. Finer scales never pass the format's
+ * range, so for those the counters get the tensor's amax and the smallest scale, which is that amax's. */
+static void watch_cast(Quantizer *q, const Cast *cast, Quantized made) {
+    Graph *g = q->g;
+    const char *name = arena_format(g->arena, "%s.fp8.%s" HEALTH_ENDING, cast->linear, part_names[cast->of.part]);
+    Ref *counters = map_name_slot(g->arena, &q->counters, name);
+    if (*counters != NONE)
+        return;
+    g->cursor.label = "health";
+    if (!made.amax)
+        made.amax = graph_add(
+            g, (Node){OP_AMAX, DTYPE_F32, {cast->of.tensor, cast->of.offsets}, .attrs.groups = cast->of.groups});
+    g->cursor = (Cursor){g->cursor.loc, "health", STAGE_UPDATE};
+    if (cast->block.lines)
+        made.scale = graph_add(g, (Node){OP_SCALE, DTYPE_F32, {made.amax}, .attrs.value = cast->element.target});
+    Extent groups = node_at(g, made.amax)->columns;
+    Shape column = shape_2d(groups, EXTENT_ONE);
+    *counters =
+        graph_add(g, (Node){OP_COUNTERS, DTYPE_F32, .shape = shape_2d(groups, extent_of(g->sizes, HEALTH_COLUMNS)),
+                            .attrs.role = ROLE_HEALTH, .name = name});
+    Node tally = {OP_TALLY, DTYPE_F32, {*counters}, .attrs.value = fp8_max(cast->element.dtype) * SATURATION_SLACK};
+    tally.operands[1] = build_reshape(g, made.amax, column);
+    tally.operands[2] = build_reshape(g, made.scale, column);
+    graph_add(g, (Node){OP_ASSIGN, DTYPE_F32, {*counters, graph_add(g, tally)}});
 }
 
 /* A gradient is cast both ways at once. Unless one cast serves both, that is as many bytes as 16 bits. */
@@ -183,6 +214,7 @@ static void quantize_operand(Quantizer *q, Ref gemm, int side, Recipe recipe, Fo
         return;
     cast.block = cast.of.part == PART_WEIGHT ? cast.rule->weight_block : cast.rule->block;
     cast.element = format_elements[format][cast.of.part];
+    cast.static_amax = cast.of.part == PART_INPUT ? node.attrs.value : 0;
     cast.is_dealt = gathers_codes(q, &cast);
     Part whole_part = node.attrs.parallel == PARALLEL_COLUMN ? PART_INPUT : PART_GRADIENT;
     cast.is_split = cast.is_dealt || (q->cx->tp > 1 && node.attrs.parallel && cast.of.part != whole_part);
@@ -197,6 +229,8 @@ static void quantize_operand(Quantizer *q, Ref gemm, int side, Recipe recipe, Fo
         g->cursor.before = map_find_name(&q->fprops, node.name) + 1;
     }
     Quantized result = cast.block.depth ? cast_by_blocks(q, &cast) : cast_by_scale(q, &cast);
+    if (q->cx->health)
+        watch_cast(q, &cast, result);
     if (cast.is_dealt)
         result = gather_codes(q, &cast, result, gemm);
     node_at(g, gemm)->operands[side] = result.codes;

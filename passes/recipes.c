@@ -2,6 +2,8 @@
 
 #include "ir/build.h"
 
+const char *const part_names[PART_COUNT] = {"input", "weight", "grad_output"};
+
 const RecipeRule recipe_rules[] = {
     [RECIPE_DELAYED] = {FORMAT_HYBRID, .from_history = true},
     [RECIPE_TENSORWISE] = {FORMAT_HYBRID},
@@ -20,7 +22,7 @@ const Element format_elements[][PART_COUNT] = {
 
 Recipe linear_recipe(const PassContext *cx, const Node *matmul, const char **source) {
     if (matmul->attrs.recipe) {
-        *source = "the spec";
+        *source = cx->precision.text ? "the spec or the precision file" : "the spec";
         return matmul->attrs.recipe;
     }
     bool held_back = matmul->attrs.groups && !cx->fp8_experts;

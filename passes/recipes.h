@@ -7,6 +7,8 @@
 /* The three tensors of a linear. */
 typedef enum Part { PART_INPUT, PART_WEIGHT, PART_GRADIENT, PART_COUNT } Part;
 
+extern const char *const part_names[PART_COUNT];
+
 typedef struct RecipeRule {
     Format default_format;
     Block block, weight_block;

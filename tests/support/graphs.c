@@ -36,6 +36,10 @@ f8_compile_options options_of(const char *words) {
             frozen[options.freeze_count++] = word + 7;
         else if (!strncmp(word, "recompute:", 10))
             recomputed[options.recompute_count++] = word + 10;
+        else if (!strcmp(word, "health"))
+            options.health = true;
+        else if (!strncmp(word, "precision:", 10))
+            options.precision = word + 10;
         else if (!strcmp(word, "no_fuse"))
             options.no_fuse = true;
         else if (!strcmp(word, "no_fast_accum"))

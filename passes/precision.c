@@ -1,0 +1,114 @@
+/* Gives the linears what a precision file asks for, as if the spec had.
+ *
+ *     layers.*.weight      rowwise
+ *     layers.3.up.weight   tensorwise  accumulate=precise  input_amax=12.5    # the last line that matches wins
+ *
+ * A glob passes over a linear whose recipe the spec sets, such as an output head. Its full name overrides the spec. */
+#include <float.h>
+#include <fnmatch.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "passes/passes.h"
+
+static const char blanks[] = " \t\r";
+
+typedef struct Rule {
+    const char *pattern;
+    int line;
+    int32_t recipe, format, accumulate;
+    double input_amax;
+} Rule;
+
+#define REFUSE(...) FAIL(g->diag, ERR_FORMAT, "%s:%d: %s", cx->precision.name, rule->line, phrase(__VA_ARGS__).text)
+
+/* NULL at the end of the line, or at a comment. */
+static const char *next_word(Arena *arena, const char **rest) {
+    const char *word = *rest + strspn(*rest, blanks);
+    size_t length = *word == '#' ? 0 : strcspn(word, " \t\r\n");
+    *rest = word + length;
+    return length ? arena_string(arena, word, length) : NULL;
+}
+
+static Status read_word(const Graph *g, const PassContext *cx, const Rule *rule, const char *what, const char *word,
+                        const char *const *names, int32_t *index) {
+    *index = names_find(names, word);
+    return *index != NONE ? OK : REFUSE("the %s must be %s, but it is '%.60s'", what, names_list(names).text, word);
+}
+
+static Status read_setting(const Graph *g, const PassContext *cx, Rule *rule, const char *word) {
+    const char *format = setting_value(word, "format"), *accumulate = setting_value(word, "accumulate"),
+               *amax = setting_value(word, "input_amax");
+    if (format)
+        return read_word(g, cx, rule, "format", format, format_names, &rule->format);
+    if (accumulate)
+        return read_word(g, cx, rule, "accumulation", accumulate, accumulate_names, &rule->accumulate);
+    if (!amax)
+        return REFUSE("after the recipe can come format=, accumulate= and input_amax=, but not '%.60s'", word);
+    char *end;
+    rule->input_amax = strtod(amax, &end);
+    if (*end || !(rule->input_amax <= FLT_MAX && (float)rule->input_amax > 0))
+        return REFUSE("input_amax must be a finite number above 0, but it is '%.60s'", amax);
+    if (rule->recipe != RECIPE_TENSORWISE)
+        return REFUSE("input_amax gives one scale to a tensor, so it needs the recipe tensorwise");
+    return cx->train ? REFUSE("input_amax is a static scale, which is only for inference") : OK;
+}
+
+static Status read_rule(const Graph *g, const PassContext *cx, Rule *rule, const char *rest) {
+    const char *word = next_word(g->arena, &rest);
+    if (!word)
+        return REFUSE("a recipe must follow '%.120s'", rule->pattern);
+    TRY(read_word(g, cx, rule, "recipe", word, recipe_names, &rule->recipe));
+    while ((word = next_word(g->arena, &rest)))
+        TRY(read_setting(g, cx, rule, word));
+    return OK;
+}
+
+typedef struct Linear {
+    Node *node;
+    Attrs of_spec;
+} Linear;
+
+static Status apply_rule(const Graph *g, const PassContext *cx, const Rule *rule, const Linear *linears, int count) {
+    bool is_glob = strpbrk(rule->pattern, "*?[\\"), is_used = false;
+    for (const Linear *linear = linears; linear < linears + count; linear++) {
+        bool is_named = !strcmp(rule->pattern, linear->node->name);
+        if (!is_named && (!is_glob || fnmatch(rule->pattern, linear->node->name, 0)))
+            continue;
+        is_used = true;
+        if (!is_named && linear->of_spec.recipe)
+            continue;
+        Attrs *attrs = &linear->node->attrs;
+        attrs->recipe = rule->recipe;
+        attrs->format = rule->format ? rule->format : linear->of_spec.format;
+        attrs->accumulate = rule->accumulate ? rule->accumulate : linear->of_spec.accumulate;
+        attrs->value = rule->input_amax;
+    }
+    if (is_used)
+        return OK;
+    Guess guess = {rule->pattern};
+    for (int i = 0; i < count; i++)
+        guess_consider(&guess, linears[i].node->name);
+    return REFUSE("no linear matches '%.100s'%s", rule->pattern,
+                  guess.best || !count
+                      ? guess_hint(&guess).text
+                      : phrase("; a linear has its weight's name, such as '%s'", linears->node->name).text);
+}
+
+void pass_precision(Graph *g, PassContext *cx) {
+    if (!cx->precision.text)
+        return;
+    VEC(Linear) linears = {0};
+    for (Node *node = g->nodes.items; node < g->nodes.items + g->nodes.count; node++)
+        if (node->op == OP_MATMUL)
+            PUSH(g->arena, linears, (Linear){node, node->attrs});
+    const char *rest = cx->precision.text;
+    for (int line = 1; *rest; line++) {
+        Rule rule = {next_word(g->arena, &rest), line};
+        if (rule.pattern &&
+            (read_rule(g, cx, &rule, rest) != OK || apply_rule(g, cx, &rule, linears.items, linears.count) != OK))
+            return;
+        rest += strcspn(rest, "\n");
+        rest += *rest == '\n';
+    }
+}
