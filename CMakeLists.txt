@@ -68,7 +68,7 @@ add_flex_bison_dependency(scanner parser)
 set_source_files_properties(${BISON_parser_OUTPUT_SOURCE} ${FLEX_scanner_OUTPUTS} PROPERTIES
   COMPILE_OPTIONS "-Wno-unused-parameter;-Wno-unused-function;-Wno-unused-but-set-variable")
 
-file(GLOB texts CONFIGURE_DEPENDS frontend/models/*.f8 codegen/cuda/kernels/*.cuh)
+file(GLOB texts CONFIGURE_DEPENDS frontend/models/*.f8 codegen/cuda/kernels/*.cuh picture/page.css picture/page.js)
 foreach(text IN LISTS texts)
   get_filename_component(name "${text}" NAME)
   string(MAKE_C_IDENTIFIER "embedded_${name}" symbol)
@@ -80,7 +80,8 @@ foreach(text IN LISTS texts)
   list(APPEND embedded_sources "${generated}/${symbol}.c")
 endforeach()
 
-file(GLOB compiler_sources CONFIGURE_DEPENDS ir/*.c frontend/*.c passes/*.c codegen/*.c codegen/cuda/*.c)
+file(GLOB compiler_sources CONFIGURE_DEPENDS ir/*.c frontend/*.c passes/*.c codegen/*.c codegen/cuda/*.c picture/*.c
+  api/draw.c)
 add_library(compiler_objects OBJECT ${compiler_sources} api/compile.c api/export.c api/options.c api/quantize.c
   api/quantized_folder.c api/stored.c api/variants.c
   ${BISON_parser_OUTPUTS}

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "api/boundary.h"
+#include "api/compile.h"
 #include "api/options.h"
 #include "api/plain_locale.h"
 #include "api/stored.h"
@@ -19,6 +20,8 @@ typedef struct Compilation {
     Plan **plan;
     Diag *diag;
     Promised promised; /* by the config.json of the folder that the spec is from */
+    GraphUse *use;     /* in place of making a plan */
+    void *context;
 } Compilation;
 
 static Status read_precision(Arena *arena, const char *path, SourceFile *precision, Diag *diag) {
@@ -54,6 +57,9 @@ static Status compile_in_arena(Arena *arena, void *context) {
         Checkpoint checkpoint = checkpoint_survey((const Tensors *)c->options.weights, c->promised);
         TRY(stored_from_checkpoint(forward, &checkpoint, c->options.recipe, &cx));
     }
+    if (c->use)
+        return c->use(forward, cx, c->context);
+
     PlanBuilder *plan = builder_create(forward->sizes);
     TRY(build_variants(plan, forward, cx));
     for (int i = 0; c->options.emit && i < plan->modules.count; i++)
@@ -115,6 +121,15 @@ static Status import(const char *folder, const f8_compile_options *options, char
 static Status rebuild(const PlanSource *source, Plan **plan, Diag *diag) {
     return compile(
         (Compilation){"<spec>", {source->spec, strlen(source->spec)}, .stored_options = source->options, plan, diag});
+}
+
+Status with_source_graph(const PlanSource *source, GraphUse *use, void *context, Diag *diag) {
+    return compile((Compilation){"<spec>",
+                                 {source->spec, strlen(source->spec)},
+                                 .stored_options = source->options,
+                                 .diag = diag,
+                                 .use = use,
+                                 context});
 }
 
 PlanRebuilder *const plan_rebuilder = rebuild;

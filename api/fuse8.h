@@ -282,6 +282,30 @@ typedef enum f8_explanation { F8_EXPLAIN_TEXT, F8_EXPLAIN_JSON } f8_explanation;
 
 F8_API f8_status f8_plan_explain(const f8_plan *plan, f8_explanation kind, char **text, f8_error *error);
 
+typedef struct f8_error_row {
+    const char *name;      /* of a layer or a tensor */
+    const char *file;      /* NULL for the spec itself */
+    int64_t line;          /* 0 for none */
+    const double *figures; /* one for each column */
+    const char *remark;    /* if not NULL, the row stands out and says this */
+} f8_error_row;
+
+/* The section "error by layer" of a page. */
+typedef struct f8_error_table {
+    size_t size;
+    const char *summary; /* lines above the table, or NULL */
+    const char *const *columns;
+    size_t column_count;
+    const f8_error_row *rows;
+    size_t row_count;
+} f8_error_table;
+
+#define F8_ERROR_TABLE_INIT F8_SIZED(f8_error_table)
+
+/* One HTML page with the plan's graph, schedule and memory. It runs Graphviz's `dot`, from the PATH, and needs the
+ * library that has the compiler. `title` and `errors` may be NULL. */
+F8_API f8_status f8_plan_draw(const f8_plan *plan, const char *title, const f8_error_table *errors, char **html, f8_error *error);
+
 /* Adds the plan's tensors of one role that the set lacks: for F8_PARAM their first values, and for F8_INPUT or
  * F8_RESULT_GRAD valid random data at the dims' bounds. It never adds a scale for an FP8 weight that the set
  * already has. Params are whole, and the same at any tp. If memory runs out, some may have been added. */

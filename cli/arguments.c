@@ -80,6 +80,8 @@ static const Option options[] = {
     {OPTIONS_TRAIN, "--validation-batches", "N", POSITIVE, AT(training.validation_batches),
      "the most that are taken from it (default: 16)"},
     {OPTIONS_TRAIN, "--save-every", "N", POSITIVE, AT(training.save_every), "steps between checkpoints (default: 500)"},
+    {OPTIONS_HTML, "--html", "FILE", WORD, AT(html),
+     "write a page with the graph, the schedule and the memory (needs Graphviz)"},
     {OPTIONS_TRACE, "--trace", "FILE", WORD, AT(trace), "gets a timeline of the kernels, for Perfetto"},
     {OPTIONS_WEIGHTS, "--weights", "PATH", REPEATED_WORD, AT(weights),
      "a file, an index or a folder; can be repeated, and the last wins"},

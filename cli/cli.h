@@ -120,6 +120,9 @@ f8_status model_fail(Model *model, f8_status status, const char *format, ...) __
 int report(const f8_error *error);
 double now_ms(void);
 
+/* compile.c. Writes the file of --html. `errors` may be NULL. */
+f8_status model_save_page(Model *model, const Arguments *arguments, const f8_error_table *errors);
+
 /* trace.c. Without --trace these do nothing. */
 f8_status model_start_trace(Model *model, const Arguments *arguments);
 f8_status model_finish_trace(Model *model, const Arguments *arguments);

@@ -15,11 +15,24 @@ int command_compile(const Arguments *arguments) {
     return with_model(arguments, WEIGHTS_IF_GIVEN, save);
 }
 
+f8_status model_save_page(Model *model, const Arguments *arguments, const f8_error_table *errors) {
+    char *html;
+    TRY(f8_plan_draw(model->plan, arguments->model, errors, &html, &model->error));
+    f8_status status = f8_text_save(html, arguments->html, &model->error);
+    f8_text_destroy(html);
+    return status;
+}
+
+/* A page takes the place of the text, but not of JSON. */
 static f8_status explain(Model *model, const Arguments *arguments) {
-    char *text;
-    TRY(f8_plan_explain(model->plan, arguments->json ? F8_EXPLAIN_JSON : F8_EXPLAIN_TEXT, &text, &model->error));
-    printf("%s%s", text, arguments->json ? "\n" : "");
-    f8_text_destroy(text);
+    if (arguments->html)
+        TRY(model_save_page(model, arguments, NULL));
+    if (arguments->json || !arguments->html) {
+        char *text;
+        TRY(f8_plan_explain(model->plan, arguments->json ? F8_EXPLAIN_JSON : F8_EXPLAIN_TEXT, &text, &model->error));
+        printf("%s%s", text, arguments->json ? "\n" : "");
+        f8_text_destroy(text);
+    }
     model_warn_of_unused_weights(model, arguments);
     return F8_OK;
 }

@@ -38,8 +38,10 @@ extern const char *const stage_titles[STAGE_COUNT];
 Phrase bytes_text(int64_t bytes);
 Phrase flops_text(double flops);
 Phrase seconds_text(double seconds);
+Phrase settings_text(const Plan *plan);
 int kernel_number(const Plan *plan, const PlanKernel *kernel); /* within its stage, from 1 */
 Phrase kernel_title(const Plan *plan, const PlanKernel *kernel);
+Phrase gemm_text(const Plan *plan, const PlanGemm *gemm);
 Phrase stream_title(const PlanKernel *kernel);
 
 #endif

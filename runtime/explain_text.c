@@ -1,9 +1,11 @@
-#include <inttypes.h>
+
 
 #include "base/printout.h"
 #include "runtime/explain.h"
 #include "runtime/footprint.h"
 #include "runtime/roofline.h"
+
+enum { OPS_COLUMN = 60 };
 
 typedef struct Subject {
     const Plan *plan;
@@ -11,24 +13,6 @@ typedef struct Subject {
     char **text;
     Diag *diag;
 } Subject;
-
-static void print_heading(FILE *out, const Plan *plan) {
-    fprintf(out, "%s: %s on %s, recipe %s", plan_option(plan, "file"), plan_trains(plan) ? "training" : "inference",
-            plan_option(plan, "target"), plan_option(plan, "recipe"));
-    if (plan_team_size(plan, TEAM_ALL) > 1)
-        fprintf(out, ", tp %d, dp %d", plan_team_size(plan, TEAM_TENSOR), plan_team_size(plan, TEAM_DATA));
-    for (int dim = 0; dim < plan_given_dims(plan); dim++)
-        fprintf(out, ", %s <= %" PRId64, plan_text(plan, plan->dims.items[dim].name), plan->dims.items[dim].bound);
-    fputc('\n', out);
-}
-
-static void print_gemm(FILE *out, const Plan *plan, const PlanGemm *gemm) {
-    fprintf(out, "%60s%s of %s: %s x %s, %s accumulation; m = %s, n = %s, k = %s%s\n", "", gemm_role_names[gemm->role],
-            plan_text(plan, gemm->linear), dtype_names[gemm->a_type], dtype_names[gemm->b_type],
-            gemm->fast_accumulation ? "fast" : "precise", plan_extent_text(plan, gemm->m).text,
-            plan_extent_text(plan, gemm->n).text, plan_extent_text(plan, gemm->k).text,
-            gemm->groups.count ? phrase(", in %d groups", gemm->groups.count).text : "");
-}
 
 static void print_kernel(FILE *out, const Plan *plan, const PlanKernel *kernel, const KernelEstimate *cost, int first) {
     fprintf(out, "%4d  %10s %12s %10s %-8s %-9s ", kernel_number(plan, kernel), bytes_text(cost->bytes).text,
@@ -50,7 +34,8 @@ static void print_kernel(FILE *out, const Plan *plan, const PlanKernel *kernel, 
             fprintf(out, "  (waits for %d)", kernel->waits[s] - first + 1);
     fputc('\n', out);
     if (kernel->kind == KERNEL_GEMM && kernel->chunk.index == 0)
-        print_gemm(out, plan, &kernel->gemm);
+        fprintf(out, "%*s%s of %s\n", OPS_COLUMN, "", gemm_role_names[kernel->gemm.role],
+                gemm_text(plan, &kernel->gemm).text);
 }
 
 static void print_stage(FILE *out, const Subject *s, const PlanVariant *variant, Stage stage, const char *title) {
@@ -114,7 +99,7 @@ static void print_remarks(FILE *out, const Plan *plan, bool applied) {
 
 static bool print_explanation(FILE *out, const void *subject) {
     const Subject *s = subject;
-    print_heading(out, s->plan);
+    fprintf(out, "%s: %s\n", plan_option(s->plan, "file"), settings_text(s->plan).text);
     print_kernels(out, s);
     print_estimate(out, s->plan, &s->estimate);
     print_memory(out, s->plan);

@@ -29,6 +29,16 @@ Phrase seconds_text(double seconds) {
                           : phrase("%.2f s", seconds);
 }
 
+Phrase settings_text(const Plan *plan) {
+    Phrase text = phrase("%s on %s, recipe %s", plan_trains(plan) ? "training" : "inference",
+                         plan_option(plan, "target"), plan_option(plan, "recipe"));
+    if (plan_team_size(plan, TEAM_ALL) > 1)
+        phrase_append(&text, ", tp %d, dp %d", plan_team_size(plan, TEAM_TENSOR), plan_team_size(plan, TEAM_DATA));
+    for (const PlanDim *dim = plan->dims.items; dim < plan->dims.items + plan_given_dims(plan); dim++)
+        phrase_append(&text, ", %s <= %" PRId64, plan_text(plan, dim->name), dim->bound);
+    return text;
+}
+
 int kernel_number(const Plan *plan, const PlanKernel *kernel) {
     int index = (int)(kernel - plan->kernels.items);
     const PlanVariant *variant = plan->variants.items;
@@ -44,6 +54,14 @@ Phrase kernel_title(const Plan *plan, const PlanKernel *kernel) {
     if (kernel->chunk.count > 1)
         phrase_append(&title, " [chunk %d of %d]", kernel->chunk.index + 1, kernel->chunk.count);
     return title;
+}
+
+Phrase gemm_text(const Plan *plan, const PlanGemm *gemm) {
+    return phrase("%s: %s x %s, %s accumulation; m = %s, n = %s, k = %s%s", plan_text(plan, gemm->linear),
+                  dtype_names[gemm->a_type], dtype_names[gemm->b_type], gemm->fast_accumulation ? "fast" : "precise",
+                  plan_extent_text(plan, gemm->m).text, plan_extent_text(plan, gemm->n).text,
+                  plan_extent_text(plan, gemm->k).text,
+                  gemm->groups.count ? phrase(", in %d groups", gemm->groups.count).text : "");
 }
 
 Phrase stream_title(const PlanKernel *kernel) {

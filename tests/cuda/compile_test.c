@@ -125,3 +125,26 @@ Test(compile, every_kind_of_kernel_compiles_for_every_chip) {
         for (int i = 0; i < COUNT_OF(cases); i++)
             f8_plan_destroy(compile_spec(cases[i][0], text_of("%s %s", cases[i][1], chips[chip])));
 }
+
+static void append_source(void *all, const char *kernel, const char *source) {
+    *(const char **)all = text_of("%s%s%s", *(const char **)all, kernel, source);
+}
+
+static const char *sources_under_name(const char *name) {
+    const char *all = "";
+    f8_compile_options options = options_of("sm_90 none");
+    options.defines = (const char *[]){text_of("tag=%s", name)};
+    options.define_count = 1;
+    options.emit = append_source;
+    options.emit_context = &all;
+    f8_plan *plan;
+    CHECK(f8_compile_text(named_spec, name, &options, &plan, error));
+    f8_plan_destroy(plan);
+    return all;
+}
+
+Test(compile, no_name_reaches_the_generated_source) {
+    const char *plain = sources_under_name("plain");
+    EXPECT_HAS(plain, "f8_gelu");
+    cr_expect(!strcmp(plain, sources_under_name(HOSTILE_NAME)));
+}

@@ -149,3 +149,10 @@ const char stacked_spec[] =
     "  z = stack([x, h * h, relu(x)])\n"
     "  pair = stack([shift, shift * shift])\n"
     "}\n";
+
+const char named_spec[] = "const tag = \"plain\"\n"
+                          "layer inner(x) -> y {\n"
+                          "  param w: bf16[16, 16]\n"
+                          "  y = gelu(linear(x, w))\n"
+                          "}\n"
+                          "layer outer(x: bf16[16, 16]) -> y { y = inner(x, name = tag) }\n";

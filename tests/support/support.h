@@ -117,6 +117,10 @@ void expect_close_files(const char *got_file, const char *want_file, double tole
 
 /* ---- specs.c */
 
+/* Its const `tag` names a layer. This name means something in HTML, DOT, JSON, C and printf, and is not UTF-8. */
+extern const char named_spec[];
+#define HOSTILE_NAME "</script><img>\"'&lt;\\N*/\n#error \xFF\xC3\xA9%s"
+
 extern const char linear_spec[], norm_linear_spec[], mlp_spec[], block_spec[], language_model_spec[], small_ops_spec[],
     broadcast_spec[], packed_spec[], grouped_spec[], experts_spec[], stacked_spec[];
 

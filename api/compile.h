@@ -1,0 +1,11 @@
+#ifndef FUSE8_API_COMPILE_H
+#define FUSE8_API_COMPILE_H
+
+#include "passes/passes.h"
+#include "runtime/plan.h"
+
+/* Runs the front end on what a plan was compiled from, and gives `use` its graph and the settings of the passes. */
+typedef Status GraphUse(const Graph *forward, PassContext cx, void *context);
+MUST_USE Status with_source_graph(const PlanSource *source, GraphUse *use, void *context, Diag *diag);
+
+#endif

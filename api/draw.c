@@ -1,0 +1,50 @@
+/* A plan holds no graph, so the passes run again on its source. That needs no CUDA compiler. */
+#include <string.h>
+
+#include "api/boundary.h"
+#include "api/compile.h"
+#include "picture/picture.h"
+
+typedef struct Request {
+    const Plan *plan;
+const char *title;
+f8_error_table errors;
+    char **html;
+} Request;
+
+static Status read_errors(Arena *arena, const f8_error_table *given, ErrorTable *errors, Diag *diag) {
+    bool is_whole = (given->columns || !given->column_count) && (given->rows || !given->row_count);
+    ErrorRow *rows = NEW(arena, ErrorRow, is_whole ? given->row_count : 0);
+    for (size_t i = 0; is_whole && i < given->column_count; i++)
+        is_whole = given->columns[i];
+    for (size_t i = 0; is_whole && i < given->row_count; i++) {
+        const f8_error_row *row = &given->rows[i];
+        rows[i] = (ErrorRow){row->name, row->file, row->figures, row->remark, row->line};
+        is_whole = row->name && (row->figures || !given->column_count);
+    }
+    *errors = (ErrorTable){given->summary, given->columns, given->column_count, rows, given->row_count};
+    return is_whole ? OK : FAIL(diag, ERR_ARGUMENT, "f8_plan_draw: a column, a row, its name or its figures are NULL");
+}
+
+static Status draw_from(const Graph *forward, PassContext cx, void *context) {
+    const Request *request = context;
+    ErrorTable errors;
+    TRY(read_errors(forward->arena, &request->errors, &errors, forward->diag));
+    Graph *fused = graph_clone(forward);
+    cx.steady = true;
+    TRY(run_passes(fused, &cx));
+    const char *html;
+    const char *title = request->title ? request->title : plan_option(request->plan, "file");
+TRY(draw_page(request->plan, title, forward, fused, &errors, &html));
+    *request->html = strdup(html);
+    return *request->html ? OK : FAIL_MEMORY(forward->diag);
+}
+
+static Status draw(Request request, const f8_error_table *errors, Diag *diag) {
+    TRY(read_sized(&request.errors, sizeof request.errors, errors, diag));
+    return with_source_graph(&request.plan->source, draw_from, &request, diag);
+}
+
+f8_status f8_plan_draw(const f8_plan *plan, const char *title, const f8_error_table *errors, char **html, f8_error *error) {
+    RETURN_STATUS(plan && html, draw((Request){(const Plan *)plan, title, .html = html}, errors, diag));
+}
