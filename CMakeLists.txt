@@ -34,7 +34,7 @@ find_package(FLEX 2.6 REQUIRED)
 find_package(OpenMP REQUIRED)
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson>=2.13)
+pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET GLOBAL jansson>=2.13)
 include(cmake/libraries.cmake)
 
 add_library(fuse8_dependencies INTERFACE)
@@ -96,26 +96,18 @@ add_sealed_library(fuse8_runtime fuse8_runtime no_compiler_objects runtime_objec
 
 add_library(fuse8_shared SHARED)
 target_link_libraries(fuse8_shared PRIVATE ${all_parts} fuse8_dependencies)
-target_include_directories(fuse8_shared INTERFACE api)
+target_include_directories(fuse8_shared INTERFACE "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/api>")
 set_target_properties(fuse8_shared PROPERTIES OUTPUT_NAME fuse8 VERSION ${PROJECT_VERSION} SOVERSION 0)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
 add_executable(fuse8 ${cli_sources})
 target_link_libraries(fuse8 PRIVATE fuse8_static PkgConfig::JANSSON m)
 
-add_executable(serve examples/serve.c)
-target_link_libraries(serve PRIVATE fuse8_runtime)
-add_executable(batching examples/batching.c)
-target_link_libraries(batching PRIVATE fuse8_shared)
-add_executable(train  examples/train.c)
-target_link_libraries(train PRIVATE fuse8_shared m)
+include(cmake/install.cmake)
 
-# Only this example is linked with MPI. The library opens it at run time.
-pkg_check_modules(OPEN_MPI QUIET IMPORTED_TARGET ompi-c)
-if(OPEN_MPI_FOUND)
-  add_executable(parallel examples/parallel.c)
-  target_link_libraries(parallel PRIVATE fuse8_static PkgConfig::OPEN_MPI)
-endif()
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
+add_subdirectory(examples)
+unset(CMAKE_RUNTIME_OUTPUT_DIRECTORY)
 
 if(FUSE8_TESTS)
   add_subdirectory(tests)

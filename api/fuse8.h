@@ -422,6 +422,9 @@ F8_API f8_status f8_instance_set_stream(f8_instance *instance, void *cuda_stream
  * replica. They do not depend on the back end, the threads or tp. */
 F8_API void f8_instance_seed(f8_instance *instance, uint64_t seed);
 
+/* Turns dropout off for later forwards, or on again. Unlike after f8_evaluate, a backward can follow. */
+F8_API void f8_instance_set_dropout(f8_instance *instance, bool active);
+
 /* Binds the caller's buffer to an input, a result or a gradient, until the next bind of that name; NULL unbinds.
  * The shapes of the inputs give the dims of a step. A buffer that is written needs only room for that step's elements,
  * which it receives densely; it must not overlap another of the same call, so copy a result before you bind it as an
@@ -433,6 +436,10 @@ F8_API f8_status f8_instance_bind(f8_instance *instance, const char *name, const
 /* Where a tensor is, other than a param that the plan only reads, with the shape that the last call gave it. On a GPU,
  * one that is not bound is copied to the host now, and the copy lasts until the next get of that name. */
 F8_API f8_status f8_instance_get(f8_instance *instance, const char *name, f8_tensor *tensor, f8_error *error);
+
+/* The type and shape that a step on the bound inputs would give a tensor, as for allocating a result. `data` is NULL.
+ */
+F8_API f8_status f8_instance_shape(f8_instance *instance, const char *name, f8_tensor *tensor, f8_error *error);
 
 /* Does now what the next step would do first: casts and packs changed weights and, if all inputs are bound, takes the
  * dims from them, and on a GPU builds the graph of f8_step for those sizes and buffers. */

@@ -78,6 +78,17 @@ f8_status f8_instance_get(f8_instance *instance, const char *name, f8_tensor *te
     RETURN_STATUS(instance && name && tensor, get((Instance *)instance, name, tensor, diag));
 }
 
+static Status shape(Instance *instance, const char *name, f8_tensor *theirs, Diag *diag) {
+    Tensor tensor;
+    TRY(instance_shape(instance, name, &tensor, diag));
+    *theirs = public_tensor(&tensor);
+    return OK;
+}
+
+f8_status f8_instance_shape(f8_instance *instance, const char *name, f8_tensor *tensor, f8_error *error) {
+    RETURN_STATUS(instance && name && tensor, shape((Instance *)instance, name, tensor, diag));
+}
+
 f8_status f8_instance_prepare(f8_instance *instance, f8_error *error) {
     RETURN_STATUS(instance, instance_prepare((Instance *)instance, diag));
 }

@@ -15,6 +15,11 @@ void f8_instance_seed(f8_instance *instance, uint64_t seed) {
     }
 }
 
+void f8_instance_set_dropout(f8_instance *instance, bool active) {
+    if (instance)
+        ((Instance *)instance)->skips_dropout = !active;
+}
+
 static Status check_amount(const char *what, double value, double beyond, Diag *diag) {
     if (value >= 0 && value < beyond)
         return OK;

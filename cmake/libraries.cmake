@@ -14,7 +14,7 @@ function(add_sealed_library name file_name)
     COMMAND_EXPAND_LISTS VERBATIM)
   add_library(${name} STATIC "${sealed}")
   set_target_properties(${name} PROPERTIES OUTPUT_NAME ${file_name} LINKER_LANGUAGE C)
-  target_include_directories(${name} INTERFACE "${PROJECT_SOURCE_DIR}/api")
+  target_include_directories(${name} INTERFACE "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/api>")
   target_link_libraries(${name} INTERFACE fuse8_dependencies)
 endfunction()
 

@@ -165,6 +165,14 @@ Status instance_infer_dims(Instance *instance, Diag *diag) {
     return instance_set_dims(instance, solver.dims, diag);
 }
 
+Status instance_shape(Instance *instance, const char *name, Tensor *tensor, Diag *diag) {
+    int index;
+    TRY(find_tensor(instance->plan, name, &index, diag));
+    TRY(instance_infer_dims(instance, diag));
+    *tensor = plan_tensor_at(instance->plan, &instance->plan->tensors.items[index], instance->extents);
+    return OK;
+}
+
 /* What is read must have exactly its shape. What is written needs only the room. */
 static Status check_size(const Instance *instance, const PlanTensor *wanted, const Tensor *given, Diag *diag) {
     Tensor needed = plan_tensor_at(instance->plan, wanted, instance->extents);

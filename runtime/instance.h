@@ -48,6 +48,7 @@ struct Instance {
     int dropout_key, dropout_active, settings, progress; /* tensors, or NONE */
     bool has_micro_batch; /* a training forward has run since the last update, so the alarm counts */
     bool has_gradients;   /* and a backward, which has summed them over the replicas */
+    bool skips_dropout;
 };
 
 typedef struct Settings {
@@ -71,6 +72,7 @@ void tape_destroy(Tape *tape);
 /* bindings.c. A NULL tensor unbinds. */
 MUST_USE Status instance_bind(Instance *instance, const char *name, const Tensor *tensor, Diag *diag);
 MUST_USE Status instance_get(Instance *instance, const char *name, Tensor *tensor, Diag *diag);
+MUST_USE Status instance_shape(Instance *instance, const char *name, Tensor *tensor, Diag *diag);
 MUST_USE Status instance_set_dims(Instance *instance, const int64_t *dims, Diag *diag);
 MUST_USE Status instance_infer_dims(Instance *instance, Diag *diag); /* from the inputs */
 

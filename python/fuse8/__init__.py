@@ -1,0 +1,81 @@
+"""A compiler and runtime for FP8 transformer layers. `fuse8.torch` has the PyTorch module."""
+
+from ._abi import Events, Role, Verdict
+from ._library import library as _loaded_library
+from .devices import Communicator, GpuInfo, describe_gpu
+from .errors import (
+    ArgumentError,
+    DataError,
+    DeviceError,
+    Error,
+    FileError,
+    FormatError,
+    InternalError,
+    OptionError,
+    OrderError,
+    OutOfMemoryError,
+    SpecError,
+    TensorError,
+    UnsupportedError,
+)
+from .folders import bundled_spec, export, import_spec, quantize
+from .generation import LanguageModel, Sampling
+from .instance import AdamW, Instance, Progress, Tape
+from .plan import CompileOptions, LayerOptions, Plan, PlanInfo, TensorInfo, compile, compile_text
+from .tensor import Tensor, TensorLike, as_tensor, load_tensors, save_tensors
+from .token_file import write_token_file
+from .tokenizer import Tokenizer
+from .weights import Weights
+
+__all__ = [
+    "AdamW",
+    "ArgumentError",
+    "Communicator",
+    "CompileOptions",
+    "DataError",
+    "DeviceError",
+    "Error",
+    "Events",
+    "FileError",
+    "FormatError",
+    "GpuInfo",
+    "Instance",
+    "InternalError",
+    "LanguageModel",
+    "LayerOptions",
+    "OptionError",
+    "OrderError",
+    "OutOfMemoryError",
+    "Plan",
+    "PlanInfo",
+    "Progress",
+    "Role",
+    "Sampling",
+    "SpecError",
+    "Tape",
+    "Tensor",
+    "TensorError",
+    "TensorInfo",
+    "TensorLike",
+    "Tokenizer",
+    "UnsupportedError",
+    "Verdict",
+    "Weights",
+    "as_tensor",
+    "bundled_spec",
+    "compile",
+    "compile_text",
+    "describe_gpu",
+    "export",
+    "import_spec",
+    "load_tensors",
+    "quantize",
+    "save_tensors",
+    "version",
+    "write_token_file",
+]
+
+
+def version() -> str:
+    """The version of the library."""
+    return str(_loaded_library().f8_version().decode())

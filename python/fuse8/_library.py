@@ -1,0 +1,125 @@
+"""Loads libfuse8, calls it, and destroys its handles in order."""
+
+import ctypes
+import functools
+import operator
+import os
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeAlias, TypeVar
+
+from . import _abi
+from .errors import BY_STATUS, ArgumentError, Error, FileError, OptionError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+_Self = TypeVar("_Self", bound="Resource")
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """Loaded at first use and not at import, so that it binds to PyTorch's OpenMP runtime in either order of imports.
+
+    ctypes resolves every symbol at once, so the library never mixes that runtime's calls with another's.
+    """
+    path = os.environ.get("FUSE8_LIBRARY") or str(Path(__file__).with_name("libfuse8.so"))
+    try:
+        loaded = ctypes.CDLL(path)
+        for name, (result, *arguments) in _abi.PROTOTYPES.items():
+            function = getattr(loaded, name)
+            function.restype, function.argtypes = result, arguments
+    except (OSError, AttributeError) as problem:
+        raise FileError(f"cannot load the fuse8 library: {problem}") from None
+    return loaded
+
+
+def call(name: str, *arguments: object) -> None:
+    """Calls a function that returns a status, without the GIL."""
+    error = _abi.f8_error()
+    if status := getattr(library(), name)(*arguments, error):
+        raise BY_STATUS.get(status, Error)(error.message.decode(errors="replace"))
+
+
+def call_for_text(name: str, *arguments: object) -> str:
+    text = ctypes.c_void_p()
+    call(name, *arguments, ctypes.byref(text))
+    try:
+        return ctypes.string_at(text).decode(errors="replace")
+    finally:
+        library().f8_text_destroy(text)
+
+
+def encode(text: PathLike) -> bytes:
+    encoded = os.fsencode(text) if isinstance(text, os.PathLike) else text.encode(errors="surrogateescape")
+    if b"\0" in encoded:
+        raise ArgumentError(f"{os.fspath(text)[:80]!r} holds a NUL character")
+    return encoded
+
+
+def decode(text: bytes) -> str:
+    return text.decode(errors="surrogateescape")
+
+
+def int32(name: str, value: int) -> int:
+    """ctypes would wrap a larger one around."""
+    if not -(2**31) <= operator.index(value) < 2**31:
+        raise OptionError(f"{name} is out of range: {value}")
+    return value
+
+
+def _destroy(destroy: Callable[[int], None], pointer: int, _parents: tuple["Handle", ...]) -> None:
+    destroy(pointer)
+
+
+class Handle:
+    """Owns a C handle, which is destroyed before its parents.
+
+    The finalizer holds the parents, so the collector sees them as reachable even when all are in one dead cycle.
+    """
+
+    def __init__(
+        self, kind: str, create: str, *arguments: object, parents: tuple["Handle", ...] = (), at_exit: bool = False
+    ) -> None:
+        created = ctypes.c_void_p()
+        call(create, *arguments, ctypes.byref(created))
+        self._pointer = created.value or 0
+        self._finalizer = weakref.finalize(
+            self, _destroy, getattr(library(), f"f8_{kind}_destroy"), self._pointer, parents
+        )
+        # Most are left to the end of the process, since other exit handlers and daemon threads may still use them.
+        self._finalizer.atexit = at_exit or any(parent._finalizer.atexit for parent in parents)
+
+    @property
+    def _as_parameter_(self) -> int:
+        """What ctypes passes. A call's own reference keeps the handle alive until it returns."""
+        return self._pointer
+
+    @property
+    def alive(self) -> bool:
+        return self._finalizer.alive
+
+
+class Resource:
+    """An object with memory in the library, which is freed when nothing refers to it or depends on it."""
+
+    _owned: Handle | None = None
+
+    @property
+    def _handle(self) -> Handle:
+        handle = self._owned
+        if handle is None or not handle.alive:
+            raise ArgumentError(f"this {type(self).__name__} is closed")
+        return handle
+
+    def close(self) -> None:
+        """Gives up this object's use of the memory. Whatever was made from it stays valid."""
+        self._owned = None
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        raise TypeError(f"a fuse8.{type(self).__name__} cannot be copied or pickled")

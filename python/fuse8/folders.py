@@ -1,0 +1,38 @@
+"""Hugging Face model folders, and the specs that come with the package."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from . import _abi
+from ._library import PathLike, call, call_for_text, encode
+from .errors import FileError
+from .tensor import TensorLike, TensorSet
+
+
+def bundled_spec(name: str) -> Path:
+    """The path of a spec that is installed with the package, such as "mlp.f8" or "llama.f8"."""
+    specs = {path.name: path for path in Path(__file__).with_name("specs").glob("*.f8")}
+    if name not in specs:
+        raise FileError(f"'{name}' is not one of the bundled specs: {', '.join(sorted(specs))}")
+    return specs[name]
+
+
+def import_spec(folder: PathLike) -> str:
+    """The spec that a model folder is compiled from."""
+    return call_for_text("f8_import", encode(folder))
+
+
+def quantize(
+    folder: PathLike, output: PathLike, *, recipe: str = "rowwise", mx_rounding: str | None = None, shard_bytes: int = 0
+) -> None:
+    """Writes an FP8 checkpoint of a model folder."""
+    options = _abi.f8_quantize_options(
+        recipe=encode(recipe), mx_rounding=encode(mx_rounding) if mx_rounding else None, shard_bytes=shard_bytes
+    )
+    call("f8_quantize", encode(folder), encode(output), options)
+
+
+def export(folder: PathLike, weights: Mapping[str, TensorLike], output: PathLike) -> None:
+    """Writes a model folder that is `folder`, with those of its weights replaced that `weights` has."""
+    replacements = TensorSet(weights)
+    call("f8_export", encode(folder), replacements.handle, encode(output))

@@ -1,0 +1,299 @@
+"""Running and training a plan."""
+
+import ctypes
+import dataclasses
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import TypeAlias
+
+from . import _abi
+from ._abi import Events, Role, Verdict
+from ._library import Handle, Resource, call, encode, int32, library
+from .devices import Communicator
+from .errors import ArgumentError, OrderError, TensorError
+from .plan import Plan
+from .tensor import Tensor, TensorLike, TensorSet, as_tensor, from_struct, to_struct
+from .weights import Weights
+
+Bindings: TypeAlias = Mapping[str, "TensorLike | None"]
+_READ = (Role.INPUT, Role.RESULT_GRAD)
+
+
+@dataclasses.dataclass(frozen=True)
+class AdamW:
+    """The settings of an update. Weight decay is for params with two axes or more, and a norm of 0 does not clip."""
+
+    beta1: float = 0.9
+    beta2: float = 0.999
+    epsilon: float = 1e-8
+    weight_decay: float = 0.0
+    max_gradient_norm: float = 0.0
+
+    def _struct(self) -> _abi.f8_optimizer_options:
+        # In C a 0 means the default, and the smallest double acts as a true 0.
+        return _abi.f8_optimizer_options(
+            beta1=self.beta1 or 5e-324,
+            beta2=self.beta2 or 5e-324,
+            epsilon=self.epsilon or 5e-324,
+            weight_decay=self.weight_decay,
+            max_gradient_norm=self.max_gradient_norm,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    applied: int  # updates so far
+    skipped: int
+    loss_scale: float  # of the next step
+    loss: float  # this and the rest are of the last update, over all its micro-batches and replicas
+    labels: float
+    gradient_norm: float  # before clipping
+    verdict: Verdict
+
+
+class Tape:
+    """What a forward saves for its backward, from `Instance.new_tape`. It holds the inputs until then."""
+
+    def __init__(self, spares: list[Handle], handle: Handle | None) -> None:
+        self._spares = spares  # also tells whose tape this is
+        self._handle = handle
+        self._inputs: list[Tensor] | None = None
+        if handle:
+            # Handed back, since the collector's thread must not destroy it while another runs the instance.
+            weakref.finalize(self, spares.append, handle).atexit = False
+
+
+def _flags(accumulate: bool, defer_reduction: bool) -> int:
+    return (_abi.ACCUMULATE if accumulate else 0) | (_abi.DEFER_REDUCTION if defer_reduction else 0)
+
+
+class Instance(Resource):
+    """A plan with its memory and FP8 state. Calls release the GIL, and those from several threads take turns.
+
+    A method that takes `tensors` binds them first. On a GPU, a step lasts until `wait`.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        weights: Weights | Mapping[str, TensorLike],
+        *,
+        threads: int = 0,
+        cpu_kernels: str | None = None,
+        cuda_device: int = 0,
+        cuda_stream: int = 0,
+        communicator: Communicator | None = None,
+    ) -> None:
+        self.plan = plan
+        self.weights = weights if isinstance(weights, Weights) else Weights(weights)
+        self._cuda_device = None if plan.info.target == "cpu" else cuda_device
+        for name, tensor in self.weights.tensors.items():
+            self._check_device(name, tensor)
+        parents = (plan._handle, self.weights._handle, *([communicator._handle] if communicator else []))
+        options = _abi.f8_instance_options(
+            cpu_kernels=encode(cpu_kernels) if cpu_kernels else None,
+            threads=int32("threads", threads),
+            cuda_stream=cuda_stream,
+            cuda_device=int32("cuda_device", cuda_device),
+            communicator=communicator._handle._as_parameter_ if communicator else None,
+        )
+        self._owned = Handle("instance", "f8_instance_create", *parents[:2], options, parents=parents)
+        self._lock = threading.RLock()
+        self._bound: dict[str, Tensor] = {}
+        self._spare_tapes: list[Handle] = []
+        self._tape = Tape(self._spare_tapes, None)
+
+    def close(self) -> None:
+        with self._lock:
+            self._spare_tapes.clear()
+            super().close()
+            self._bound.clear()
+            self._tape._inputs = None
+
+    def _call(self, name: str, *arguments: object) -> None:
+        with self._lock:
+            call(name, self._handle, *arguments)
+
+    def _check_device(self, name: str, tensor: Tensor) -> None:
+        if None not in (tensor.gpu, self._cuda_device) and tensor.gpu != self._cuda_device:
+            raise TensorError(f"'{name}' is on GPU {tensor.gpu}, and the instance on GPU {self._cuda_device}")
+
+    # ---- Tensors
+
+    def bind(self, tensors: Bindings) -> None:
+        """Binds buffers to inputs, results, gradients or layer states, without copying. None unbinds."""
+        with self._lock:
+            for name, source in tensors.items():
+                if source is None:
+                    self._call("f8_instance_bind", encode(name), None)
+                    self._bound.pop(name, None)
+                    continue
+                tensor, wanted = as_tensor(source, f"'{name}'"), self.plan.tensors.get(name)
+                if wanted and wanted.role not in _READ and not tensor.writable:
+                    raise TensorError(f"'{name}' is read-only, and a step writes to it")
+                self._check_device(name, tensor)
+                self._call("f8_instance_bind", encode(name), to_struct(tensor, name))
+                self._bound[name] = tensor
+
+    def __getitem__(self, name: str) -> Tensor:
+        """A view of a result, a gradient or a state, which the next step overwrites."""
+        struct = _abi.f8_tensor()
+        with self._lock:
+            self._call("f8_instance_get", encode(name), struct)
+            found, bound = from_struct(struct, self._handle), self._bound.get(name)
+        if not bound:
+            return found
+        return bound if bound.shape == found.shape else dataclasses.replace(bound, shape=found.shape, owner=bound)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """The shape that a step on the bound inputs would give a tensor."""
+        struct = _abi.f8_tensor()
+        self._call("f8_instance_shape", encode(name), struct)
+        return tuple(struct.shape[: struct.rank])
+
+    def gather(self, name: str) -> Tensor:
+        """A copy of the whole of a tensor, such as a trained param. All ranks call this together."""
+        into = TensorSet()
+        self._call("f8_instance_gather", encode(name), None, into.handle)
+        return into.views()[name]
+
+    # ---- Steps
+
+    def new_tape(self) -> Tape:
+        """Another tape, so that several forwards can precede their backwards. A dropped tape's memory is reused."""
+        with self._lock:
+            if self._spare_tapes:
+                return Tape(self._spare_tapes, self._spare_tapes.pop())
+            return Tape(self._spare_tapes, Handle("tape", "f8_tape_create", self._handle, parents=(self._handle,)))
+
+    def _choose(self, tape: Tape | None) -> Tape:
+        if tape and tape._spares is not self._spare_tapes:
+            raise ArgumentError("the tape belongs to another instance")
+        return tape or self._tape
+
+    def prepare(self, tensors: Bindings | None = None) -> None:
+        """Does now what the next step would do first: casts weights, and on a GPU builds the graph."""
+        with self._lock:
+            self.bind(tensors or {})
+            self._call("f8_instance_prepare")
+
+    def forward(self, tensors: Bindings | None = None, *, tape: Tape | None = None) -> None:
+        """The inputs must stay unchanged until the tape's backward, though others may be bound meanwhile."""
+        with self._lock:
+            chosen = self._choose(tape)
+            self.bind(tensors or {})
+            inputs = [tensor for name, tensor in self._bound.items() if self.plan.tensors[name].role == Role.INPUT]
+            earlier, chosen._inputs = chosen._inputs, None
+            try:
+                self._call("f8_forward", chosen._handle)
+            except (TensorError, OrderError):  # refused before it touched the tape
+                chosen._inputs = earlier
+                raise
+            chosen._inputs = inputs
+
+    def evaluate(self, tensors: Bindings | None = None, *, tape: Tape | None = None) -> None:
+        """Forward without dropout, for a validation loss. No backward can follow on this tape."""
+        with self._lock:
+            chosen = self._choose(tape)
+            self.bind(tensors or {})
+            self._call("f8_evaluate", chosen._handle)
+            chosen._inputs = None
+
+    def backward(
+        self,
+        tensors: Bindings | None = None,
+        *,
+        tape: Tape | None = None,
+        accumulate: bool = False,
+        defer_reduction: bool = False,
+    ) -> None:
+        """Also records the step's amaxes in the FP8 state. `accumulate` adds to the gradients of params."""
+        with self._lock:
+            chosen = self._choose(tape)
+            if chosen._inputs is None and self.plan.info.mode == "train":
+                raise OrderError("each backward needs a forward of its own before it, on the same tape")
+            self.bind(tensors or {})
+            self._call("f8_backward", chosen._handle, _flags(accumulate, defer_reduction))
+            chosen._inputs = None
+
+    def step(self, tensors: Bindings | None = None, *, accumulate: bool = False, defer_reduction: bool = False) -> None:
+        """Forward, and for a training plan backward too."""
+        with self._lock:
+            self.bind(tensors or {})
+            self._call("f8_step", _flags(accumulate, defer_reduction))
+
+    def wait(self) -> Events:
+        """Returns when the steps have finished, with what they met. On a GPU, this is where bad data raise."""
+        events = ctypes.c_uint32()
+        self._call("f8_wait", events)
+        return Events(events.value)
+
+    def set_stream(self, cuda_stream: int) -> None:
+        """Later calls run on this CUstream, after the work of earlier ones."""
+        self._call("f8_instance_set_stream", cuda_stream)
+
+    def seed(self, seed: int) -> None:
+        """Starts the dropout masks again, from this seed."""
+        with self._lock:
+            library().f8_instance_seed(self._handle, seed)
+
+    def set_dropout(self, active: bool) -> None:
+        """Turns dropout off, or on again, for later forwards."""
+        with self._lock:
+            library().f8_instance_set_dropout(self._handle, active)
+
+    def agree(self, value: int) -> int:
+        """Waits for all ranks, and gives each the largest of their values."""
+        largest = ctypes.c_int32(int32("the value", value))
+        self._call("f8_instance_agree", largest)
+        return largest.value
+
+    def fp8_state(self) -> dict[str, Tensor]:
+        """A copy of the amax histories."""
+        into = TensorSet()
+        self._call("f8_instance_read_state", into.handle)
+        return into.views()
+
+    def load_fp8_state(self, state: Mapping[str, TensorLike]) -> None:
+        """A history that `state` lacks becomes empty."""
+        given = TensorSet(state)
+        self._call("f8_instance_write_state", given.handle)
+
+    # ---- Training, for a plan with an optimizer
+
+    def optimize(self, learning_rate: float, settings: AdamW | None = None) -> None:
+        """Updates the params from the micro-batches since the last update. All but the first of those accumulate."""
+        self._call("f8_optimize", learning_rate, settings._struct() if settings else None)
+
+    def train_step(
+        self,
+        tensors: Bindings | None = None,
+        *,
+        learning_rate: float,
+        settings: AdamW | None = None,
+        accumulate: bool = False,
+    ) -> None:
+        """`step` and `optimize` in one, which on a GPU is one graph."""
+        with self._lock:
+            self.bind(tensors or {})
+            self._call(
+                "f8_train_step", _flags(accumulate, False), learning_rate, settings._struct() if settings else None
+            )
+
+    def progress(self) -> Progress:
+        """Waits for the steps."""
+        now = _abi.f8_progress()
+        self._call("f8_instance_progress", now)
+        verdict = Verdict(now.verdict)
+        return Progress(now.applied, now.skipped, now.loss_scale, now.loss, now.labels, now.gradient_norm, verdict)
+
+    def checkpoint(self) -> dict[str, Tensor]:
+        """A copy of all that the run needs to go on, for `save_tensors`. All ranks call this together."""
+        into = TensorSet()
+        self._call("f8_instance_read_checkpoint", into.handle)
+        return into.views()
+
+    def load_checkpoint(self, checkpoint: Mapping[str, TensorLike]) -> None:
+        given = TensorSet(checkpoint)
+        self._call("f8_instance_write_checkpoint", given.handle)

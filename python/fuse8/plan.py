@@ -1,0 +1,206 @@
+"""Compiling, and what a plan says of itself."""
+
+import ctypes
+import dataclasses
+import json
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, TypedDict
+
+from typing_extensions import Unpack
+
+from . import _abi
+from ._abi import Role
+from ._library import Handle, PathLike, Resource, call, call_for_text, decode, encode, int32, library
+from .tensor import Tensor, TensorLike, TensorSet
+
+
+class LayerOptions(TypedDict, total=False):
+    """The options that say what is computed."""
+
+    defines: Mapping[str, int | float | bool | str]
+    recipe: str | None
+    format: str | None
+    amax_compute_algo: str | None
+    amax_history_len: int
+    margin: int
+    mx_rounding: str | None
+    no_fast_accum: bool
+    no_fuse: bool
+    no_use_gmm_fp8: bool
+    strict: bool
+    zero_redundancy_weights: bool
+    recompute: Sequence[str]
+
+
+class CompileOptions(LayerOptions, total=False):
+    """The fields of f8_compile_options. `dump(pass, ir)` and `emit(kernel, source)` get what was written."""
+
+    mode: str | None
+    target: str | None
+    weights: Mapping[str, TensorLike] | None
+    tp: int
+    dp: int
+    sequence_parallel: bool
+    overlap_chunks: int
+    optimizer: str | None
+    freeze: Sequence[str]
+    dump_after: str | None
+    dump: Callable[[str, str], object]
+    emit: Callable[[str, str], object]
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    role: Role
+    dtype: str
+    shape: tuple[int, ...]  # at the dims' bounds
+    varies: tuple[bool, ...]  # whether each axis depends on a dim
+    frozen: bool  # a param with no gradient
+    optional: bool  # the gradient of a result that has a default
+    split_axis: int | None  # if the shape is that of one rank's share
+    index_limit: int | None  # what ids or labels must be below
+
+
+@dataclasses.dataclass(frozen=True)
+class PlanInfo:
+    """The figures are one rank's, at the dims' bounds."""
+
+    spec: str = dataclasses.field(repr=False)
+    mode: str
+    target: str
+    recipe: str
+    optimizer: str
+    kernel_count: int
+    flops: float
+    workspace_bytes: int
+    saved_bytes: int
+    prepared_bytes: int
+    tp: int
+    dp: int
+
+
+class Plan(Resource):
+    """A compiled model, from `compile`, `compile_text`, `Plan.load` or `Plan.from_bytes`. Threads can share it."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._owned = handle
+        info = _abi.f8_plan_info()
+        call("f8_plan_describe", handle, info)
+        values: list[Any] = [getattr(info, field.name) for field in dataclasses.fields(PlanInfo)]
+        self.info = PlanInfo(*(decode(value) if isinstance(value, bytes) else value for value in values))  # type: ignore[arg-type]
+        described = map(self._describe_tensor, range(info.tensor_count))
+        self.tensors: Mapping[str, TensorInfo] = MappingProxyType({tensor.name: tensor for tensor in described})
+        self.dims: Mapping[str, int] = MappingProxyType(dict(map(self._describe_dim, range(info.dim_count))))
+
+    @staticmethod
+    def load(path: PathLike) -> "Plan":
+        return Plan(Handle("plan", "f8_plan_load", encode(path)))
+
+    @staticmethod
+    def from_bytes(data: bytes) -> "Plan":
+        return Plan(Handle("plan", "f8_plan_load_bytes", data, len(data)))
+
+    def save(self, path: PathLike) -> None:
+        """Writes a plan file, atomically."""
+        call("f8_plan_save", self._handle, encode(path))
+
+    def __bytes__(self) -> bytes:
+        handle, size = self._handle, ctypes.c_size_t()
+        return ctypes.string_at(library().f8_plan_bytes(handle, size), size.value)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Plan.from_bytes, (bytes(self),)
+
+    def __repr__(self) -> str:
+        return f"<fuse8.Plan: {self.info.mode} on {self.info.target}, recipe {self.info.recipe}>"
+
+    def explain(self) -> str:
+        """The kernels, what was fused and what was not, and the memory."""
+        return call_for_text("f8_plan_explain", self._handle, _abi.EXPLAIN_TEXT)
+
+    def explain_json(self) -> dict[str, Any]:
+        return dict(json.loads(call_for_text("f8_plan_explain", self._handle, _abi.EXPLAIN_JSON)))
+
+    def with_role(self, role: Role) -> list[TensorInfo]:
+        return [tensor for tensor in self.tensors.values() if tensor.role == role]
+
+    def initial_params(self, seed: int = 0, given: Mapping[str, TensorLike] | None = None) -> dict[str, Tensor]:
+        """The tensors that are given, and the spec's first values for the params that they lack."""
+        return self._fill(TensorSet(given), seed, Role.PARAM)
+
+    def random_inputs(self, seed: int = 0) -> dict[str, Tensor]:
+        """Valid data at the dims' bounds, for the inputs and the gradients of results."""
+        return self._fill(TensorSet(), seed, Role.INPUT, Role.RESULT_GRAD)
+
+    def _fill(self, tensors: TensorSet, seed: int, *roles: Role) -> dict[str, Tensor]:
+        for role in roles:
+            call("f8_tensors_fill", tensors.handle, self._handle, role, seed)
+        return tensors.views()
+
+    def _describe_tensor(self, index: int) -> TensorInfo:
+        info = _abi.f8_tensor_info()
+        call("f8_plan_tensor", self._handle, index, info)
+        return TensorInfo(
+            name=decode(info.name),
+            role=Role(info.role),
+            dtype=_abi.DType(info.dtype).name.lower(),
+            shape=tuple(info.shape[: info.rank]),
+            varies=tuple(info.varies[: info.rank]),
+            frozen=info.frozen,
+            optional=info.optional,
+            split_axis=info.split_axis if info.is_share else None,
+            index_limit=info.index_limit or None,
+        )
+
+    def _describe_dim(self, index: int) -> tuple[str, int]:
+        name, bound = ctypes.c_char_p(), ctypes.c_int64()
+        call("f8_plan_dim", self._handle, index, name, bound)
+        return decode(name.value or b""), bound.value
+
+
+_COUNT_FIELDS = {"defines": "define_count", "freeze": "freeze_count", "recompute": "recompute_count"}
+
+
+def _spell(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _compile(function: str, texts: Sequence[PathLike], options: Mapping[str, Any]) -> Plan:
+    struct, weights = _abi.f8_compile_options(), TensorSet(options.get("weights"))
+    # An exception cannot cross C, so the callbacks wait until it has returned.
+    deferred: list[tuple[Callable[[str, str], object], bytes, bytes]] = []
+    for name, value in options.items():
+        if name not in CompileOptions.__annotations__:
+            raise TypeError(f"'{name}' is not a compile option; they are {', '.join(CompileOptions.__annotations__)}")
+        if value is None:
+            continue
+        if name == "weights":
+            struct.weights = weights.handle._as_parameter_
+        elif name in _COUNT_FIELDS:
+            words = [f"{key}={_spell(item)}" for key, item in value.items()] if name == "defines" else value
+            words = [words] if isinstance(words, str) else list(words)
+            setattr(struct, name, (ctypes.c_char_p * len(words))(*map(encode, words)) if words else None)
+            setattr(struct, _COUNT_FIELDS[name], len(words))
+        elif name in ("dump", "emit"):
+            setattr(struct, name, _abi.TextCallback(lambda _, key, text, to=value: deferred.append((to, key, text))))
+        elif isinstance(getattr(struct, name), int):
+            setattr(struct, name, int32(name, value))
+        else:
+            setattr(struct, name, encode(value))
+    try:
+        return Plan(Handle("plan", function, *map(encode, texts), struct))
+    finally:
+        for callback, key, text in deferred:
+            callback(decode(key), decode(text))
+
+
+def compile(path: PathLike, **options: Unpack[CompileOptions]) -> Plan:
+    """Compiles a spec or a Hugging Face model folder."""
+    return _compile("f8_compile", [path], options)
+
+
+def compile_text(spec: str, name: PathLike = "<spec>", **options: Unpack[CompileOptions]) -> Plan:
+    """`name` stands for the file: in messages, and as the path that relative imports start from."""
+    return _compile("f8_compile_text", [spec, name], options)

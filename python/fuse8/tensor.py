@@ -1,0 +1,241 @@
+"""Views of arrays that fuse8, NumPy, PyTorch or another DLPack library owns."""
+
+import ctypes
+import dataclasses
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from . import _abi, _dlpack
+from ._abi import DType
+from ._library import Handle, PathLike, call, decode, encode, library
+from .errors import TensorError
+
+if TYPE_CHECKING:
+    import torch
+
+# The names in PyTorch, and in NumPy with ml_dtypes.
+LONG_NAMES = {
+    "f32": "float32",
+    "bf16": "bfloat16",
+    "f16": "float16",
+    "i32": "int32",
+    "e4m3": "float8_e4m3fn",
+    "e5m2": "float8_e5m2",
+    "e8m0": "float8_e8m0fnu",
+    "f64": "float64",
+    "i64": "int64",
+    "i16": "int16",
+    "i8": "int8",
+    "u64": "uint64",
+    "u32": "uint32",
+    "u16": "uint16",
+    "u8": "uint8",
+    "bool": "bool",
+}
+_SHORT_NAMES = {long: short for short, long in LONG_NAMES.items()}
+_DLPACK_NAMES = {code: dtype.name.lower() for dtype, code in _dlpack.TYPES.items()}
+# The types that NumPy lacks, and integers of their size.
+_STAND_INS = {"bf16": "uint16", "e4m3": "uint8", "e5m2": "uint8", "e8m0": "uint8"}
+
+
+class SupportsDLPack(Protocol):
+    def __dlpack_device__(self) -> tuple[Any, int]: ...
+
+
+TensorLike: TypeAlias = "Tensor | NDArray[Any] | np.generic | SupportsDLPack"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tensor:
+    """A dense, row-major array. It keeps its memory alive, and so does every view that is made from it."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    address: int = dataclasses.field(repr=False)
+    gpu: int | None = None
+    writable: bool = dataclasses.field(default=True, repr=False)
+    owner: object = dataclasses.field(default=None, repr=False)
+
+    def numpy(self) -> NDArray[Any]:
+        """A view. NumPy has no bf16 or FP8, so those give a read-only copy in float32."""
+        if self.dtype not in _STAND_INS:
+            return self._bits()
+        widened = self.astype("f32").numpy()
+        widened.flags.writeable = False
+        return widened
+
+    def torch(self) -> "torch.Tensor":
+        """A view, in any type."""
+        import torch
+
+        if isinstance(self.owner, torch.Tensor):
+            return self.owner
+        dtype = getattr(torch, LONG_NAMES[self.dtype])
+        return torch.from_numpy(self._bits() if self.writable else self._bits().copy()).view(dtype)
+
+    def item(self) -> float:
+        """The value of a tensor of one element."""
+        return float(self.numpy().item())
+
+    def copy(self) -> "Tensor":
+        return dataclasses.replace(as_tensor(self._bits().copy()), dtype=self.dtype)
+
+    def astype(self, dtype: str) -> "Tensor":
+        """Any float as "f32", "bf16" or "f16", and any integer that fits as "i32". Only a new type makes a copy."""
+        if dtype not in LONG_NAMES:
+            raise TensorError(f"{dtype!r} is not a type; the types are {', '.join(LONG_NAMES)}")
+        if dtype == self.dtype:
+            return self
+        converted = TensorSet({"tensor": self})
+        call("f8_tensors_convert", converted.handle, b"tensor", DType[dtype.upper()])
+        return converted.get("tensor", converted.handle)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False and self.dtype in _STAND_INS:
+            raise TensorError(f"NumPy has no {self.dtype}, so it needs a copy")
+        return np.array(self.numpy(), dtype, copy=True) if copy else np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(self, **options: Any) -> object:
+        capsule = self._bits().__dlpack__(**options)
+        _dlpack.look_into(capsule)[0].code = _dlpack.TYPES[DType[self.dtype.upper()]][0]
+        return capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (_dlpack.CPU, 0) if self.gpu is None else (_dlpack.CUDA, self.gpu)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _from_bits, (self._bits(), self.dtype)
+
+    def _bits(self) -> NDArray[Any]:
+        if self.gpu is not None:
+            raise TensorError("this tensor is on a GPU; read it through the library that allocated it")
+        dtype = np.dtype(_STAND_INS.get(self.dtype) or LONG_NAMES[self.dtype])
+        if not math.prod(self.shape):
+            return np.empty(self.shape, dtype)
+        interface = {"version": 3, "shape": self.shape, "typestr": dtype.str, "data": (self.address, not self.writable)}
+        return np.asarray(SimpleNamespace(__array_interface__=interface, tensor=self))
+
+
+def _from_bits(bits: NDArray[Any], dtype: str) -> Tensor:
+    return dataclasses.replace(as_tensor(bits), dtype=dtype)
+
+
+def _check_layout(name: str, dtype: str | None, spelling: object, is_dense: bool) -> str:
+    if dtype is None:
+        raise TensorError(f"{name} has the type {spelling}, which fuse8 does not know")
+    if not is_dense:
+        raise TensorError(f"{name} is not dense and row-major; pass a contiguous copy")
+    return dtype
+
+
+def _from_numpy(array: NDArray[Any], name: str) -> Tensor:
+    known = _SHORT_NAMES.get(array.dtype.name) if array.dtype.isnative else None
+    dtype = _check_layout(name, known, array.dtype, array.flags.c_contiguous)
+    return Tensor(dtype, array.shape, array.ctypes.data, None, array.flags.writeable, array)
+
+
+def _from_torch(tensor: "torch.Tensor", name: str) -> Tensor:
+    """Not by DLPack, which refuses params and would order the streams."""
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise TensorError(f"{name} is on the device '{tensor.device}', and fuse8 runs on the CPU and on CUDA")
+    is_dense = str(tensor.layout) == "torch.strided" and tensor.is_contiguous() and not tensor.is_neg()
+    dtype = _check_layout(name, _SHORT_NAMES.get(str(tensor.dtype).removeprefix("torch.")), tensor.dtype, is_dense)
+    gpu = tensor.device.index if tensor.is_cuda else None
+    # The detached twin holds the storage even if the tensor is later given another.
+    return Tensor(dtype, tuple(tensor.shape), tensor.data_ptr(), gpu, True, tensor.detach())
+
+
+def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return 0 in shape or all(
+        size == 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape)
+    )
+
+
+def _from_dlpack(source: Any, name: str) -> Tensor:
+    try:
+        capsule = source.__dlpack__(max_version=(1, 1))
+    except TypeError:  # a library from before DLPack 1.0
+        capsule = source.__dlpack__()
+    found, writable = _dlpack.look_into(capsule)
+    on_gpu = found.device_type in (_dlpack.CUDA, _dlpack.CUDA_MANAGED)
+    if not on_gpu and found.device_type not in (_dlpack.CPU, _dlpack.CUDA_PINNED):
+        raise TensorError(f"{name} is on DLPack device type {found.device_type}, and fuse8 runs on the CPU and on CUDA")
+    shape = tuple(found.shape[: found.ndim])
+    dtype = _check_layout(
+        name,
+        _DLPACK_NAMES.get((found.code, found.bits)) if found.lanes == 1 else None,
+        f"of DLPack code {found.code} and {found.lanes} x {found.bits} bits",
+        not found.strides or _is_dense(shape, found.strides[: found.ndim]),
+    )
+    address = (found.data or 0) + found.byte_offset
+    return Tensor(dtype, shape, address, found.device_id if on_gpu else None, writable, capsule)
+
+
+def as_tensor(source: TensorLike, name: str = "the tensor") -> Tensor:
+    """Views a NumPy array, a PyTorch tensor or anything with `__dlpack__`. It never copies."""
+    if isinstance(source, Tensor):
+        return source
+    if isinstance(source, np.ndarray | np.generic):
+        return _from_numpy(np.asarray(source), name)
+    pytorch = sys.modules.get("torch")
+    if pytorch and isinstance(source, pytorch.Tensor):
+        return _from_torch(source, name)
+    if hasattr(source, "__dlpack__"):
+        return _from_dlpack(source, name)
+    raise TypeError(f"{name} must be a NumPy array, a PyTorch tensor or have __dlpack__, but it is a {type(source)}")
+
+
+def to_struct(tensor: Tensor, name: str) -> _abi.f8_tensor:
+    if len(tensor.shape) > _abi.MAX_RANK:
+        raise TensorError(f"'{name}' has {len(tensor.shape)} axes, and the limit is {_abi.MAX_RANK}")
+    shape = (ctypes.c_int64 * _abi.MAX_RANK)(*tensor.shape)
+    device = _abi.HOST if tensor.gpu is None else _abi.CUDA
+    return _abi.f8_tensor(tensor.address, DType[tensor.dtype.upper()], len(tensor.shape), shape, device)
+
+
+def from_struct(struct: _abi.f8_tensor, owner: object) -> Tensor:
+    """For host memory."""
+    return Tensor(DType(struct.dtype).name.lower(), tuple(struct.shape[: struct.rank]), struct.data or 0, owner=owner)
+
+
+class TensorSet:
+    """An f8_tensors. Nothing that it owns is replaced once it has been viewed, so no view can dangle."""
+
+    def __init__(self, tensors: Mapping[str, TensorLike] | None = None) -> None:
+        self.handle = Handle("tensors", "f8_tensors_create")
+        self.borrowed: dict[str, Tensor] = {}
+        for name, source in (tensors or {}).items():
+            self.put(name, as_tensor(source, f"'{name}'"))
+
+    def put(self, name: str, tensor: Tensor) -> None:
+        call("f8_tensors_put", self.handle, encode(name), to_struct(tensor, name))
+        self.borrowed[name] = tensor
+
+    def get(self, name: str, owner: object) -> Tensor:
+        struct = _abi.f8_tensor()
+        call("f8_tensors_get", self.handle, encode(name), struct)
+        return from_struct(struct, owner)
+
+    def views(self) -> dict[str, Tensor]:
+        count = library().f8_tensors_count(self.handle)
+        names = (decode(library().f8_tensors_name(self.handle, index)) for index in range(count))
+        return {name: self.borrowed.get(name) or self.get(name, self.handle) for name in names}
+
+
+def load_tensors(path: PathLike) -> dict[str, Tensor]:
+    """Maps a safetensors file, a .json index or a model folder. Writing to a tensor never changes the files."""
+    loaded = TensorSet()
+    call("f8_tensors_load", loaded.handle, encode(path))
+    return loaded.views()
+
+
+def save_tensors(tensors: Mapping[str, TensorLike], path: PathLike) -> None:
+    """Writes a safetensors file, atomically."""
+    saved = TensorSet(tensors)
+    call("f8_tensors_save", saved.handle, encode(path))

@@ -1,0 +1,104 @@
+"""Token files for `fuse8 train`, from text of any size."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ._library import PathLike
+from .errors import DataError, FileError, FormatError
+from .tokenizer import Tokenizer
+
+PIECE_CHARACTERS = 1 << 20
+
+
+def _pieces(lines: Iterable[str]) -> Iterator[str]:
+    """A tokenizer needs a hundred times the text's memory. The cuts are where no run of white space is divided."""
+    held: list[str] = []
+    size = 0
+    for line in lines:
+        if size >= PIECE_CHARACTERS and not line[0].isspace() and held[-1][-2:-1].strip():
+            yield "".join(held)
+            held, size = [], 0
+        held.append(line)
+        size += len(line)
+    if held:
+        yield "".join(held)
+
+
+def _text_of_record(line: str, place: str) -> str:
+    try:
+        text = json.loads(line)["text"]
+    except (ValueError, KeyError, TypeError):
+        text = None
+    if not isinstance(text, str):
+        raise FormatError(f'{place} is not a JSON object with a string "text"')
+    return text
+
+
+def _documents(path: Path) -> Iterator[Iterable[str]]:
+    with path.open(encoding="utf-8-sig") as file:
+        if path.suffix != ".jsonl":
+            yield file
+            return
+        for number, line in enumerate(file, 1):
+            if line.strip():
+                yield _text_of_record(line, f"{path}:{number}").splitlines(keepends=True)
+
+
+def _encode(tokenizer: Tokenizer, path: Path) -> Iterator[list[int]]:
+    end = tokenizer.end_token
+    try:
+        for document in _documents(path):
+            ids = None
+            for piece in _pieces(document):
+                ids = tokenizer.encode(piece, add_special_tokens=ids is None)
+                yield ids
+            if ids and end is not None and ids[-1] != end:
+                yield [end]
+    except UnicodeDecodeError:
+        raise FormatError(f"{path} is not UTF-8 text") from None
+    except OSError as problem:
+        raise FileError(f"cannot read {path}: {problem.strerror}") from None
+
+
+def _write_header(file: BinaryIO, dtype: DTypeLike, count: int) -> None:
+    """It is padded to 128 bytes for any count, so the true one can replace it."""
+    file.seek(0)
+    header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": (count,)}
+    np.lib.format.write_array_header_1_0(file, header)  # type: ignore[no-untyped-call]
+
+
+def write_token_file(tokenizer: Tokenizer, texts: Iterable[PathLike] | PathLike, output: PathLike) -> int:
+    """Writes one .npy vector, atomically, and returns its length.
+
+    A text file is one document, and so is the "text" of each line of a .jsonl file. The end token follows each.
+    """
+    paths = [texts] if isinstance(texts, str | os.PathLike) else texts
+    dtype = np.uint16 if tokenizer.vocabulary_size <= 2**16 else np.int32
+    temporary, count = Path(f"{output}.{uuid.uuid4().hex}.tmp"), 0
+    try:
+        with temporary.open("xb") as file:
+            _write_header(file, dtype, 0)
+            for path in paths:
+                for ids in _encode(tokenizer, Path(path)):
+                    file.write(np.array(ids, dtype).tobytes())
+                    count += len(ids)
+            if not count:
+                raise DataError("there is no text to make tokens of")
+            _write_header(file, dtype, count)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(output)
+    except FileError:
+        raise
+    except OSError as problem:
+        raise FileError(f"cannot write {output}: {problem.strerror}") from None
+    finally:
+        temporary.unlink(missing_ok=True)
+    return count

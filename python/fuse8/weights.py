@@ -1,0 +1,33 @@
+"""Tensors in use as params."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from ._library import Handle, Resource, library
+from .tensor import Tensor, TensorLike, TensorSet, as_tensor
+
+
+class Weights(Resource):
+    """The params of any number of instances, which share the casts and the packing made from them.
+
+    The tensors are borrowed, not copied. Change them only while no step is under way.
+    """
+
+    def __init__(self, tensors: Mapping[str, TensorLike]) -> None:
+        self._set = TensorSet(tensors)
+        self._owned = Handle("weights", "f8_weights_create", self._set.handle, parents=(self._set.handle,))
+
+    @property
+    def tensors(self) -> Mapping[str, Tensor]:
+        return MappingProxyType(self._set.borrowed)
+
+    def changed(self) -> None:
+        """Call this after writing to a tensor."""
+        library().f8_weights_changed(self._handle)
+
+    def update(self, tensors: Mapping[str, TensorLike]) -> None:
+        """Adds or replaces tensors."""
+        viewed = {name: as_tensor(source, f"'{name}'") for name, source in tensors.items()}
+        self.changed()  # first, so that no instance keeps a replaced address if a later tensor is refused
+        for name, tensor in viewed.items():
+            self._set.put(name, tensor)

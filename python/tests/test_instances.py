@@ -1,0 +1,220 @@
+import gc
+import itertools
+import os
+import pickle
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytest
+from numpy.typing import NDArray
+
+import fuse8
+from fuse8 import _library
+
+LINEAR = """
+dim rows <= 16
+layer linear_layer(x: f32[rows, 32]) -> y {
+  param w: f32[8, 32]
+  y = linear(x, w)
+}"""
+TINY = {"hidden": 32, "depth": 1, "heads": 2, "batch": 2, "seq": 16, "drop": 0.1}
+
+
+def normal(*shape: int) -> NDArray[np.float32]:
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def linear_instance(mode: str = "train") -> fuse8.Instance:
+    return fuse8.Instance(fuse8.compile_text(LINEAR, mode=mode, target="cpu", recipe="none"), {"w": normal(8, 32)})
+
+
+def test_a_step_reads_and_writes_the_callers_arrays() -> None:
+    instance, x, dy, y = linear_instance(), normal(5, 32), normal(5, 8), np.zeros((16, 8), np.float32)
+    instance.bind({"x": x, "y.grad": dy, "y": y})
+    x *= 2
+    assert instance.shape("y") == (5, 8)
+    instance.step()
+    assert instance.wait() == 0
+    np.testing.assert_allclose(y[:5], x @ normal(8, 32).T, atol=1e-4)
+    assert instance["y"].shape == (5, 8) and np.shares_memory(instance["y"].numpy(), y)
+    instance.step(accumulate=True)
+    np.testing.assert_allclose(instance["w.grad"].numpy(), 2 * dy.T @ x, atol=1e-4)
+
+
+def test_tapes_hold_their_inputs_and_a_reused_one_starts_empty() -> None:
+    instance = linear_instance()
+    tapes = [instance.new_tape() for _ in range(3)]
+    for rows, tape in enumerate(tapes, 1):
+        instance.forward({"x": normal(rows, 32)}, tape=tape)
+    for rows in (1, 2):
+        instance.backward({"y.grad": normal(rows, 8)}, tape=tapes[rows - 1])
+        np.testing.assert_allclose(instance["w.grad"].numpy(), normal(rows, 8).T @ normal(rows, 32), atol=1e-5)
+    del tapes, tape
+    with pytest.raises(fuse8.OrderError, match="forward of its own"):
+        instance.backward({"y.grad": normal(3, 8)}, tape=instance.new_tape())
+    with pytest.raises(fuse8.ArgumentError, match="another instance"):
+        instance.forward(tape=linear_instance().new_tape())
+
+
+def test_replaced_weights_are_seen() -> None:
+    instance = linear_instance("infer")
+    instance.forward({"x": normal(2, 32)})
+    before = instance["y"].copy()
+    instance.weights.update({"w": -normal(8, 32)})
+    instance.forward()
+    assert np.array_equal(instance["y"].numpy(), -before.numpy())
+
+
+def test_plans_describe_themselves_and_are_stored(tmp_path: Path) -> None:
+    passes = []
+    plan = fuse8.compile_text(
+        LINEAR, target="cpu", defines={"rows": 4}, dump_after="all", dump=lambda name, _: passes.append(name)
+    )
+    assert "fuse" in passes
+    assert plan.dims == {"rows": 4} and plan.info.flops == 2 * 4 * 32 * 8
+    assert (plan.tensors["x"].role, plan.tensors["x"].varies) == (fuse8.Role.INPUT, (True, False))
+    assert "rowwise" in plan.explain() and plan.explain_json()["recipe"] == "rowwise"
+    plan.save(tmp_path / "plan")
+    assert bytes(fuse8.Plan.load(tmp_path / "plan")) == bytes(pickle.loads(pickle.dumps(plan))) == bytes(plan)
+
+
+def test_errors_are_exceptions(tmp_path: Path) -> None:
+    with pytest.raises(fuse8.SpecError, match=r"bad\.f8:5:.*linaer"):
+        fuse8.compile_text(LINEAR.replace("= linear", "= linaer"), "bad.f8")
+    with pytest.raises(fuse8.OptionError, match="rowwise"):
+        fuse8.compile_text(LINEAR, recipe="rowwize")
+    with pytest.raises(fuse8.OptionError, match="margin is out of range"):
+        fuse8.compile_text(LINEAR, margin=2**32)
+    with pytest.raises(TypeError, match="recipie"):
+        fuse8.compile_text(LINEAR, recipie="none")  # type: ignore[call-arg]
+    with pytest.raises(fuse8.ArgumentError, match="NUL"):
+        fuse8.compile_text(LINEAR + "\0")
+    with pytest.raises(OSError, match="absent"):
+        fuse8.load_tensors(tmp_path / "absent")
+    with pytest.raises(fuse8.FormatError):
+        fuse8.Plan.from_bytes(b"not a plan")
+    with pytest.raises(fuse8.TensorError, match=r"'x' is f64\[2, 32\]"):
+        linear_instance().bind({"x": np.zeros((2, 32))})
+    with pytest.raises(fuse8.TensorError, match="'y' is read-only"):
+        linear_instance().bind({"y": np.frombuffer(bytes(32), np.float32).reshape(1, 8)})
+    with pytest.raises(fuse8.OrderError, match="'x' is not bound"):
+        linear_instance().shape("y")
+
+
+@pytest.mark.parametrize("in_a_cycle", [False, True])
+def test_handles_die_before_their_parents(monkeypatch: pytest.MonkeyPatch, in_a_cycle: bool) -> None:
+    plan_bytes = bytes(fuse8.compile_text(LINEAR, mode="train", target="cpu"))
+    destroyed: list[str] = []
+    destroy = _library._destroy
+
+    def record(function: Any, *rest: Any) -> None:
+        destroyed.append(function.__name__.split("_")[1])
+        destroy(function, *rest)
+
+    monkeypatch.setattr(_library, "_destroy", record)
+    for order in itertools.permutations(range(4)):
+        plan, weights = fuse8.Plan.from_bytes(plan_bytes), fuse8.Weights({"w": normal(8, 32)})
+        instance = fuse8.Instance(plan, weights)
+        everything = [plan, weights, instance, instance.new_tape()]
+        held: list[object] = [everything[at] for at in order]
+        held += [held] if in_a_cycle else []
+        del plan, weights, instance, everything
+        assert not destroyed
+        del held
+        gc.collect(1)
+        assert sorted(destroyed) == ["instance", "plan", "tape", "tensors", "weights"]
+        assert [kind for kind in destroyed if kind != "plan"] == ["tape", "instance", "weights", "tensors"]
+        assert destroyed.index("plan") > destroyed.index("instance")
+        destroyed.clear()
+
+
+def test_closing_leaves_views_and_instances_valid() -> None:
+    with linear_instance() as instance:
+        instance.plan.close()
+        instance.forward({"x": normal(16, 32)})
+        view = instance["y"].numpy()
+    with pytest.raises(fuse8.ArgumentError, match="closed"):
+        instance.forward()
+    del instance
+    gc.collect()
+    np.testing.assert_allclose(view, normal(16, 32) @ normal(8, 32).T, atol=1e-4)
+
+
+def test_threads_take_turns_at_one_instance() -> None:
+    instance = linear_instance("infer")
+
+    def run(rows: int) -> None:
+        y = np.zeros((rows, 8), np.float32)
+        instance.forward({"x": normal(rows, 32), "y": y})
+        np.testing.assert_allclose(y, normal(rows, 32) @ normal(8, 32).T, atol=1e-4)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(run, [*range(1, 17)] * 4))
+
+
+def test_training_lowers_the_loss_and_resumes_bit_for_bit(tmp_path: Path) -> None:
+    plan = fuse8.compile(fuse8.bundled_spec("tiny-lm.f8"), mode="train", target="cpu", optimizer="adamw", defines=TINY)
+    batch = plan.random_inputs()
+
+    def train(instance: fuse8.Instance, steps: int) -> fuse8.Progress:
+        for _ in range(steps):
+            instance.train_step(batch, learning_rate=1e-2, settings=fuse8.AdamW(max_gradient_norm=1))
+        return instance.progress()
+
+    unbroken, resumed = (fuse8.Instance(plan, plan.initial_params(seed)) for seed in (0, 1))
+    first = train(unbroken, 1)
+    fuse8.save_tensors(unbroken.checkpoint(), tmp_path / "checkpoint")
+    resumed.load_checkpoint(fuse8.load_tensors(tmp_path / "checkpoint"))
+    last = train(unbroken, 19)
+    assert train(resumed, 19) == last
+    assert (last.applied, last.verdict) == (20, fuse8.Verdict.APPLIED) and last.loss < first.loss / 2
+    assert np.array_equal(resumed.gather("table").numpy(), unbroken.gather("table").numpy())
+    with pytest.raises(fuse8.DataError, match="256"):
+        unbroken.evaluate({"input_ids": np.full((2, 16), 256, np.int32)})
+
+
+def test_folders_are_exported_and_quantized(folder: Path, tmp_path: Path) -> None:
+    assert "const hidden = 32" in fuse8.import_spec(folder)
+    fuse8.export(folder, {"model.norm.weight": normal(32)}, tmp_path / "tuned")
+    assert np.array_equal(fuse8.load_tensors(tmp_path / "tuned")["model.norm.weight"].numpy(), normal(32))
+    fuse8.quantize(folder, tmp_path / "fp8")
+    assert fuse8.load_tensors(tmp_path / "fp8")["model.layers.0.mlp.up_proj.weight"].dtype == "e4m3"
+    logits = [fuse8.LanguageModel(each, target="cpu").logits([5, 6]) for each in (folder, tmp_path / "fp8")]
+    assert np.array_equal(logits[0], logits[1])
+
+
+ONE_RUNTIME = """
+import ctypes, fuse8, torch
+torch.set_num_threads(3)
+print(fuse8._library.library().f8_cpu_threads())
+"""
+
+
+def test_the_library_shares_pytorchs_openmp_even_if_imported_first() -> None:
+    assert subprocess.check_output([sys.executable, "-c", ONE_RUNTIME], text=True) == "3\n"
+
+
+TWO_RANKS = """
+import fuse8, numpy
+ranks = fuse8.Communicator()
+results = []
+for tp in (1, 2):
+    plan = fuse8.compile(fuse8.bundled_spec("mlp.f8"), target="cpu", recipe="none", tp=tp,
+                         defines={"dtype": "f32", "hidden": 64, "tokens": 4})
+    instance = fuse8.Instance(plan, plan.initial_params(), communicator=ranks if tp > 1 else None)
+    instance.forward(plan.random_inputs())
+    results.append(instance["y"].numpy())
+numpy.testing.assert_allclose(*results, atol=1e-5)
+assert instance.agree(ranks.rank) == 1
+"""
+
+
+def test_two_ranks_agree_with_one_and_exit_cleanly() -> None:
+    environment = os.environ | {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    subprocess.run(
+        ["mpirun", "--oversubscribe", "-n", "2", sys.executable, "-c", TWO_RANKS], env=environment, check=True
+    )

@@ -1,0 +1,291 @@
+import copy
+import gc
+import io
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fuse8
+from fuse8.torch import Layer
+
+MLP = """
+const dtype = f32
+const drop = 0.0
+dim tokens <= 128
+
+layer mlp(x: dtype[tokens, 32]) -> y {
+  param up.weight: dtype[64, 32] = normal(0.2)
+  param up.bias: dtype[64]
+  param down.weight: dtype[32, 64] = normal(0.2)
+  y = dropout(linear(gelu(linear(x, up.weight, up.bias)), down.weight), drop)
+}"""
+
+
+class Mlp(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.up, self.down = nn.Linear(32, 64), nn.Linear(64, 32, bias=False)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return self.down(nn.functional.gelu(self.up(x)))
+
+
+class Transformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(16, 32), nn.Linear(32, 16)
+        self.attentions = nn.ModuleList(nn.MultiheadAttention(32, 2, batch_first=True) for _ in range(2))
+        self.mlps = nn.ModuleList(Mlp() for _ in range(2))
+
+    def forward(self, ids: torch.Tensor) -> Any:
+        h, future = self.embedding(ids), torch.ones(ids.shape[1], ids.shape[1], dtype=torch.bool).triu(1)
+        for attention, mlp in zip(self.attentions, self.mlps, strict=True):
+            h = h + attention(h, h, h, attn_mask=future)[0]
+            h = h + mlp(nn.functional.layer_norm(h, [32]))
+        return self.head(h)
+
+
+@pytest.fixture(autouse=True)
+def seed() -> None:
+    torch.manual_seed(0)
+
+
+def twins(**options: Any) -> tuple[Layer, Mlp]:
+    reference = Mlp()
+    return Layer(MLP, reference.state_dict(), **{"recipe": "none", **options}), reference
+
+
+def assert_same_gradients(layer: Layer, reference: Mlp) -> None:
+    torch.testing.assert_close(*({name: p.grad for name, p in each.named_parameters()} for each in (layer, reference)))
+
+
+def train(model: nn.Module, optimizer: torch.optim.Optimizer, batches: Iterable[torch.Tensor]) -> None:
+    for x in batches:
+        optimizer.zero_grad()
+        model(x).float().square().mean().backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "tensorwise", "blockwise", "mxfp8"])
+def test_a_model_with_swapped_mlps_trains(recipe: str) -> None:
+    original = Transformer()
+    swapped = copy.deepcopy(original)
+    for at, mlp in enumerate(original.mlps):
+        swapped.mlps[at] = Layer(MLP, mlp.state_dict(), recipe=recipe, defines={"dtype": "bf16"})
+    ids = torch.randint(16, (6, 17))
+    curves = []
+    for model in (original, swapped):
+        # Only the MLPs learn, so the loss cannot fall without them.
+        optimizer, losses = torch.optim.AdamW(model.mlps.parameters(), lr=1e-2), []
+        for _ in range(30):
+            loss = nn.functional.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+        curves.append(torch.tensor(losses))
+    assert curves[1][-1] < curves[1][0] / 3
+    assert not curves[0].equal(curves[1])
+    assert (curves[1] - curves[0]).abs().max() < 0.05 * curves[0][0]
+
+
+@pytest.mark.parametrize("shape", [(7, 32), (2, 3, 5, 32), (0, 32), (128, 32)])
+def test_results_and_gradients_match_pytorch(shape: tuple[int, ...]) -> None:
+    layer, reference = twins()
+    x = torch.randn(shape[::-1]).permute(*reversed(range(len(shape)))).requires_grad_()
+    outcomes = []
+    for model in (layer, reference):
+        y = model(x=x).mul_(2)
+        outcomes.append((y, *torch.autograd.grad(y.sum(), (x, *model.parameters()))))  # its gradient has stride 0
+    torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-5)
+
+
+def test_several_calls_before_backward_and_several_backwards() -> None:
+    layer, reference = twins()
+    a, b = torch.randn(3, 32), torch.randn(9, 32)
+    for model in (layer, reference):
+        loss = model(model(a)).square().sum() + model(b).sum()
+        with torch.no_grad():
+            model(torch.randn(5, 32))
+        loss.backward(retain_graph=True)
+        loss.backward()
+    assert_same_gradients(layer, reference)
+
+
+def test_dropped_graphs_give_their_tapes_back() -> None:
+    layer, _ = twins()
+    for _ in range(10):
+        layer(layer(torch.randn(3, 32)))
+    gc.collect()
+    assert layer._engine and len(layer._engine.instance._spare_tapes) == 1
+
+
+def test_a_param_written_before_backward_is_refused() -> None:
+    layer, _ = twins()
+    y = layer(torch.randn(3, 32))
+    nn.init.zeros_(layer.get_parameter("up.weight"))
+    with pytest.raises(RuntimeError, match="inplace"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_params_written_through_data_are_seen(dtype: str) -> None:
+    layer, x = Layer(MLP, defines={"dtype": dtype}, recipe="tensorwise"), torch.randn(3, 32)
+    waiting = layer(x)
+    layer.get_parameter("down.weight").data.neg_()
+    assert layer(x).equal(-waiting)
+    layer.get_parameter("down.weight").data = torch.zeros(32, 64)
+    assert not layer(x).any()
+
+
+def test_functional_calls_with_other_params_keep_their_own_gradients() -> None:
+    layer, reference = twins()
+    x = torch.randn(3, 32)
+    for model in (layer, reference):
+        doubled = {name: 2 * param for name, param in model.named_parameters()}
+        (model(x).sum() + torch.func.functional_call(model, doubled, x).sum()).backward()
+    assert_same_gradients(layer, reference)
+
+
+def test_dropout_follows_the_mode_and_each_call_keeps_its_mask() -> None:
+    layer, reference = twins(defines={"drop": 0.5})
+    x = torch.randn(16, 32)
+    torch.manual_seed(1)
+    first, second = layer(x), layer(x)
+    torch.manual_seed(1)
+    with torch.no_grad():
+        assert layer(x).equal(first) and not first.equal(second)
+    assert 0.4 < (first == 0).float().mean() < 0.6
+    plain = layer.eval()(x)
+    torch.testing.assert_close(plain, reference(x))
+    (first.sum() + 3 * second.sum() + plain.sum()).backward()
+    (reference(x) * (2 * (first != 0) + 6 * (second != 0) + 1)).sum().backward()
+    torch.testing.assert_close(layer.get_parameter("up.weight").grad, reference.up.weight.grad, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_changes_nothing(reentrant: bool) -> None:
+    layer, x = Layer(MLP, defines={"drop": 0.5}), torch.randn(4, 32, requires_grad=True)
+    twin = copy.deepcopy(layer)
+    torch.manual_seed(1)
+    layer(x).sum().backward()
+    torch.manual_seed(1)
+    checkpoint(twin, x, use_reentrant=reentrant).sum().backward()
+    torch.testing.assert_close(
+        layer.get_parameter("up.weight").grad, twin.get_parameter("up.weight").grad, atol=0, rtol=0
+    )
+    torch.testing.assert_close(layer.state_dict(), twin.state_dict(), atol=0, rtol=0)
+
+
+def test_only_backward_records_amaxes() -> None:
+    layer = Layer(MLP)
+    with torch.inference_mode():
+        layer(torch.randn(4, 32))
+    y = layer(torch.randn(4, 32))
+    assert len(layer.fp8_state()) == 6 and not any(history.any() for history in layer.fp8_state().values())
+    y.sum().backward()
+    assert all(history.count_nonzero() == 1 for history in layer.fp8_state().values())
+
+
+def test_every_kind_of_copy_goes_on_bit_for_bit() -> None:
+    layer, batches = nn.Sequential(Layer(MLP)), torch.randn(6, 8, 32) * torch.arange(6.0, 0, -1)[:, None, None]
+    train(layer, torch.optim.SGD(layer.parameters(), lr=0.01), batches[:3])
+    stored = io.BytesIO()
+    torch.save(layer, stored)
+    loaded, assigned, forgetful = (nn.Sequential(Layer(MLP, device=device)) for device in ("cpu", "meta", "cpu"))
+    loaded(batches[0]).sum().backward()
+    loaded.load_state_dict(layer.state_dict())
+    assigned.load_state_dict(copy.deepcopy(layer.state_dict()), assign=True)
+    forgetful.load_state_dict(dict(layer.named_parameters()))
+    copies = [loaded, assigned, copy.deepcopy(layer), torch.load(io.BytesIO(stored.getvalue()), weights_only=False)]
+    for model in (layer, forgetful, *copies):
+        train(model, torch.optim.SGD(model.parameters(), lr=0.01), batches[3:])
+    for model in copies:
+        torch.testing.assert_close(model.state_dict(), layer.state_dict(), atol=0, rtol=0)
+    assert not forgetful.get_parameter("0.up.weight").equal(layer.get_parameter("0.up.weight"))
+
+
+def test_a_bad_state_dict_is_refused() -> None:
+    layer = Layer(MLP)
+    state, name = layer.state_dict(), "fp8_state." + next(iter(layer.fp8_state()))
+    for wrong, message in (
+        (state | {name: torch.tensor([-1.0])}, "negative"),
+        (state | {"fp8_state.other": torch.zeros(1)}, "Unexpected"),
+        ({key: value for key, value in state.items() if key != name}, "Missing"),
+    ):
+        with pytest.raises(RuntimeError, match=message):
+            layer.load_state_dict(wrong)
+
+
+def test_a_frozen_param_costs_no_gradient_and_can_thaw() -> None:
+    layer, reference = twins()
+    x, flops = torch.randn(4, 32), []
+    for trains in (False, True):
+        for model in (layer, reference):
+            model.get_parameter("down.weight").requires_grad_(trains)
+            train(model, torch.optim.SGD(model.parameters(), lr=0.1), [x])
+            with torch.no_grad():
+                model.get_parameter("down.weight").mul_(2)
+            model(x).sum().backward()
+        assert_same_gradients(layer, reference)
+        flops.append(layer.plan.info.flops)
+    assert flops[0] < flops[1]
+
+
+def test_zero_redundancy_weights_follow_the_optimizer() -> None:
+    layers = [Layer(MLP, recipe="tensorwise", zero_redundancy_weights=once) for once in (False, True)]
+    layers[1].load_state_dict(layers[0].state_dict())
+    batches = torch.randn(3, 8, 32)
+    for layer in layers:
+        train(layer, torch.optim.AdamW(layer.parameters(), lr=0.01, fused=True), batches)
+    torch.testing.assert_close(layers[0].state_dict(), layers[1].state_dict(), atol=0, rtol=0)
+
+
+def test_to_changes_the_params_and_leaves_the_fp8_state() -> None:
+    layer, x = Layer(MLP, defines={"dtype": "bf16"}), torch.randn(4, 32)
+    layer(x).sum().backward()
+    before, state = layer(x), layer.fp8_state()
+    after = layer.to(torch.bfloat16)(x.bfloat16())
+    assert (before.dtype, after.dtype) == (torch.float32, torch.bfloat16) and after.float().equal(before)
+    torch.testing.assert_close(layer.fp8_state(), state, atol=0, rtol=0)
+    with pytest.raises(fuse8.TensorError, match="'x' is on cpu, and the layer on meta"):
+        layer.to("meta")(x)
+    layer.to_empty(device="cpu").reset_parameters()
+    assert layer(x).isfinite().all() and not any(history.any() for history in layer.fp8_state().values())
+
+
+def test_several_inputs_and_results() -> None:
+    layer = Layer("""
+        dim rows <= 8
+        layer lookup(ids: i32[rows], scale: f32[rows, 1]) -> (y, total, again) {
+          param table: f32[4, 2]
+          y = embedding(ids, table) * scale
+          total = sum(y, 0)
+          again = cast(scale, i32)
+        }""")
+    ids, scale, table = (
+        torch.tensor([3, 1]),
+        torch.tensor([[2.0], [5.0]], requires_grad=True),
+        layer.get_parameter("table"),
+    )
+    y, total, again = layer(ids, scale=scale)
+    total.sum().backward()
+    torch.testing.assert_close((y, scale.grad), (table[ids] * scale, table[ids].sum(1, keepdim=True)))
+    assert again.tolist() == [[2], [5]]
+    with pytest.raises(fuse8.DataError):
+        layer(ids + 2**32, scale)
+    with pytest.raises(TypeError, match="ids, scale"):
+        layer(ids)
+    with pytest.raises(fuse8.TensorError, match="rows <= 8"):
+        layer(torch.zeros(9, dtype=torch.int32), torch.ones(9, 1))
+
+
+def test_a_model_folder_brings_its_weights(folder: Path) -> None:
+    layer = Layer(folder, recipe="none", defines={"seq": 4})
+    logits = fuse8.LanguageModel(folder, target="cpu", recipe="none").logits([5, 7])
+    torch.testing.assert_close(layer(torch.tensor([[5, 7]]))[0, 1], torch.from_numpy(logits))
