@@ -9,19 +9,18 @@
 enum { COURIER_STREAM = 1 };
 
 void run_tasks(const Cpu *cpu, int64_t count, Task *task, const void *context) {
-    if (count <= 1 || cpu->threads == 1) {
+    if (count > 1 && cpu->threads > 1)
+        crew_share(cpu->crew, count, task, context, cpu->scratch);
+    else
         for (int64_t index = 0; index < count; index++)
             task(context, index, cpu->scratch);
-        return;
-    }
-    /* The team is always the same size, since OpenMP allocates a new one whenever that changes. */
-    _Atomic int64_t next = 0;
-#pragma omp parallel num_threads(cpu->threads)
-    {
-        float *scratch = cpu->scratch + omp_get_thread_num() * cpu->scratch_floats;
-        for (int64_t index; (index = atomic_fetch_add_explicit(&next, 1, memory_order_relaxed)) < count;)
-            task(context, index, scratch);
-    }
+}
+
+static void with_crew(Cpu *cpu, void (*lead)(void *), void *context) {
+    Crew crew = {0};
+    cpu->crew = &crew;
+    crew_run(&crew, cpu->threads, cpu->scratch, cpu->scratch_floats, lead, context);
+    cpu->crew = NULL;
 }
 
 int cpu_default_threads(void) {
@@ -52,8 +51,8 @@ static Status choose_kernels(const char *name, const SimdKernels **simd, Diag *d
     return FAIL(diag, ERR_OPTION, "this machine cannot run the kernels '%s'; it has %s", name, choices.text);
 }
 
-static void idle_task(const void *context, int64_t index, float *scratch) {
-    (void)context, (void)index, (void)scratch;
+static void do_nothing(void *context) {
+    (void)context;
 }
 
 static void launch(const Job *job) {
@@ -120,8 +119,8 @@ static void take_rank_into_sizes(Cpu *cpu, Frame *frame) {
 }
 
 /* Allocates nothing. Stops after a stage that meets a fault. */
-static Status backend_run(Device *device, const Call *call, Diag *diag) {
-    Cpu *cpu = (Cpu *)device;
+static Status run_stages(Cpu *cpu, const Call *call, Diag *diag) {
+    Device *device = &cpu->device;
     const PlanVariant *variant = &device->plan->variants.items[call->variant];
     Frame frame = {device->plan, call, call->dims, call->extents};
     TRY(link_require_whole(device->link, diag));
@@ -136,6 +135,24 @@ static Status backend_run(Device *device, const Call *call, Diag *diag) {
     }
     cpu->met_nonfinite |= atomic_load(&frame.met_nonfinite);
     return fault_status(device->plan, &frame.fault, diag);
+}
+
+typedef struct Errand {
+    Cpu *cpu;
+    const Call *call;
+    Diag *diag;
+    Status status;
+} Errand;
+
+static void lead_call(void *context) {
+    Errand *errand = context;
+    errand->status = run_stages(errand->cpu, errand->call, errand->diag);
+}
+
+static Status backend_run(Device *device, const Call *call, Diag *diag) {
+    Errand errand = {(Cpu *)device, call, diag};
+    with_crew(errand.cpu, lead_call, &errand);
+    return errand.status;
 }
 
 static Status backend_wait(Device *device, bool *met_nonfinite, Diag *diag) {
@@ -224,7 +241,7 @@ Status cpu_open(const Plan *plan, const DeviceOptions *options, Device **device,
                  threads,
                  (float *)scratch,
                  bytes / (int64_t)sizeof(float)};
-    run_tasks(cpu, threads, idle_task, NULL); /* starts the team now, so that the first step does not */
+    with_crew(cpu, do_nothing, NULL); /* starts the threads now, so that the first step does not */
     Status status = plan_team_size(plan, TEAM_ALL) > 1 ? join_ranks(cpu, options->communicator, diag) : OK;
     if (status == OK)
         *device = &cpu->device;

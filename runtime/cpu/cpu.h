@@ -3,6 +3,7 @@
 #define FUSE8_RUNTIME_CPU_CPU_H
 
 #include "runtime/cpu/courier.h"
+#include "runtime/cpu/crew.h"
 #include "runtime/cpu/frame.h"
 #include "runtime/cpu/simd.h"
 
@@ -16,6 +17,7 @@ typedef struct Cpu {
     int64_t scratch_floats;
     bool met_nonfinite; /* since the last wait */
     int32_t alarm;
+    Crew *crew; /* during a call */
 
     /* With several ranks. */
     Courier *courier;

@@ -5,14 +5,16 @@
  * k, and runs the epilogue. No sum is ever split between threads.
  *
  * With groups, a band lies within one, and takes that group's part of each operand. */
-#include <sched.h>
+
+#include <math.h>
 
 #include "runtime/cpu/launch.h"
 
 enum {
-    TILES_PER_THREAD = 4,
+
     SMALLEST_SHARED_GEMM = 1 << 15, /* multiply-adds; less is not worth waking a thread */
-    SPINS_BEFORE_YIELD = 1000,
+    STREAMED_TASK_WEIGHTS = 1 << 20,
+    MICRO_TILE_COLUMNS = 64, /* the widest of any set of kernels */
 };
 
 typedef struct GemmTasks {
@@ -20,7 +22,8 @@ typedef struct GemmTasks {
     const TileProgram *prologue, *epilogue;
     Groups tokens, bands; /* the second are of the result's rows */
     int64_t n, k;
-    int64_t band_rows, tile_columns, piece_rows;
+    int64_t band_rows, piece_rows;
+    int64_t tile_columns;      /* of a task, which takes up to EPILOGUE_COLUMNS of them at a time */
     int64_t pieces, tiles;     /* of a band */
     _Atomic int32_t *finished; /* pieces, for each band */
 } GemmTasks;
@@ -34,33 +37,61 @@ int64_t gemm_scratch_floats(const Plan *plan, const PlanGemm *gemm) {
            max64(GEMM_DECODED_FLOATS, plan->programs.items[gemm->epilogue].scratch_floats);
 }
 
-/* Larger tiles decode less for each product, so they shrink only until every thread has a few. */
+typedef struct Tiling {
+    int64_t rows, columns;
+} Tiling;
+
+/* In multiply-adds for each k. A tile also decodes its rows of a and its columns of b, and threads never end together.
+ */
+static double time_of(Tiling tile, int64_t tasks, int threads) {
+    enum { ROWS_WORTH_DECODING_B = 16, COLUMNS_WORTH_DECODING_A = 10 };
+    return ((double)ceil_div(tasks, threads) + 0.15) * (double)(tile.rows + ROWS_WORTH_DECODING_B) *
+           (double)(tile.columns + COLUMNS_WORTH_DECODING_A);
+}
+
+/* Larger tiles decode less for each product, and smaller ones keep the threads even. */
+static Tiling quickest_tiling(int64_t groups, int64_t m, int64_t n, int64_t unit, int threads) {
+    Tiling best = {0};
+    double least = INFINITY;
+    int64_t fewest_bands = ceil_div(m, GEMM_TILE_ROWS / unit * unit);
+    for (int64_t bands = fewest_bands; bands < fewest_bands + threads && (bands == 1 || m > (bands - 1) * unit);
+         bands += 1 + bands / 8)
+        for (int64_t columns = EPILOGUE_COLUMNS; columns > 0;
+             columns -= columns > MICRO_TILE_COLUMNS ? MICRO_TILE_COLUMNS : PANEL_WIDTH) {
+            Tiling tile = {round_up(ceil_div(m, bands), unit), columns};
+            double time = time_of((Tiling){min64(tile.rows, m), min64(columns, n)},
+                                  groups * ceil_div(m, tile.rows) * ceil_div(n, columns), threads);
+            if (time < least) {
+                least = time;
+                best = tile;
+            }
+        }
+    return best;
+}
+
+/* A few rows stream through the weight, so each thread should have long runs of it to itself. */
+static int64_t streamed_columns(int64_t n, int64_t k, int threads) {
+    int64_t tasks = round_up(ceil_div(n * k + 1, STREAMED_TASK_WEIGHTS), threads), columns = ceil_div(n, tasks);
+    return round_up(max64(columns, 1), columns > 4 * EPILOGUE_COLUMNS ? EPILOGUE_COLUMNS : PANEL_WIDTH);
+}
+
 static void choose_tiles(GemmTasks *tasks, int threads) {
     int64_t rows = tasks->bands.rows, n = tasks->n, groups = min64(tasks->bands.count, rows),
             m = ceil_div(rows, groups);
-    int64_t unit = tasks->prologue && tasks->prologue->block_rows > 1 ? tasks->prologue->block_rows : GEMM_ROW_UNIT;
-    int64_t tallest = GEMM_TILE_ROWS / unit * unit, bands = ceil_div(m, tallest), tiles = ceil_div(n, EPILOGUE_COLUMNS);
-    bool is_shared = threads > 1 && (double)rows * (double)n * (double)tasks->k >= SMALLEST_SHARED_GEMM;
-    while (is_shared && groups * bands * tiles < (int64_t)TILES_PER_THREAD * threads) {
-        bool can_cut_rows = m / bands >= 2 * unit, can_cut_columns = n / tiles > PANEL_WIDTH;
-        if (can_cut_rows && (m / bands >= n / tiles || !can_cut_columns))
-            bands++;
-        else if (can_cut_columns)
-            tiles++;
-        else
-            break;
-    }
+    int64_t unit = tasks->prologue && tasks->prologue->block_rows > 1 ? tasks->prologue->block_rows : SUM_RUN_ROWS;
+    int64_t tallest = GEMM_TILE_ROWS / unit * unit;
+    threads = (double)rows * (double)n * (double)tasks->k >= SMALLEST_SHARED_GEMM ? threads : 1;
+    Tiling tile = m <= FEW_ROWS ? (Tiling){unit, streamed_columns(n, tasks->k, threads)}
+                                : quickest_tiling(groups, m, max64(n, 1), unit, threads);
     /* A group may be far larger than the mean, and each further band decodes its weights again. */
-    tasks->band_rows =
-        tasks->bands.offsets && bands <= ceil_div(m, tallest) ? tallest : round_up(ceil_div(m, bands), unit);
-    tasks->tile_columns = round_up(ceil_div(max64(n, 1), max64(tiles, 1)), PANEL_WIDTH);
+    tasks->band_rows = tasks->bands.offsets && ceil_div(m, tile.rows) <= ceil_div(m, tallest) ? tallest : tile.rows;
+    tasks->tile_columns = tile.columns;
     tasks->tiles = ceil_div(n, tasks->tile_columns);
 }
 
 static void wait_for_prologue(const GemmTasks *tasks, int64_t band) {
     for (int64_t spins = 0; atomic_load_explicit(&tasks->finished[band], memory_order_acquire) < tasks->pieces; spins++)
-        if (spins > SPINS_BEFORE_YIELD)
-            sched_yield();
+        back_off(spins);
 }
 
 /* Each operand is a matrix whose rows the groups divide, and either that or a padded, transposed copy of it. */
@@ -134,8 +165,11 @@ static void gemm_task(const void *context, int64_t index, float *scratch) {
     if (tasks->prologue)
         wait_for_prologue(tasks, band);
     patch.column = (place - tasks->pieces) * tasks->tile_columns;
-    patch.columns = min64(tasks->tile_columns, tasks->n - patch.column);
-    run_tile(tasks, patch, scratch);
+    for (int64_t end = min64(patch.column + tasks->tile_columns, tasks->n); patch.column < end;
+         patch.column += patch.columns) {
+        patch.columns = min64(EPILOGUE_COLUMNS, end - patch.column);
+        run_tile(tasks, patch, scratch);
+    }
 }
 
 static void run_gemm(GemmTasks *tasks) {

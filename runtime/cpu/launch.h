@@ -11,8 +11,6 @@ typedef struct Job {
     const PlanKernel *kernel;
 } Job;
 
-typedef void Task(const void *context, int64_t index, float *scratch);
-
 /* Threads claim tasks in the order of their indices, so a task may wait for one with a lower index. */
 void run_tasks(const Cpu *cpu, int64_t count, Task *task, const void *context);
 

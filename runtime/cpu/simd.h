@@ -54,7 +54,7 @@ typedef struct HeadRows {
     int64_t pitch; /* elements a token */
 } HeadRows;
 
-enum { ATTENTION_BLOCK = 64, ATTENTION_STREAM = 48 };
+enum { ATTENTION_BLOCK = 64, ATTENTION_STREAM = 64 };
 
 /* Up to ATTENTION_BLOCK tokens of one head of one sequence. */
 typedef struct AttentionBlock {
@@ -76,8 +76,13 @@ typedef struct AttentionBlock {
     float *scratch; /* of attention_scratch_floats */
 } AttentionBlock;
 
+/* Of a token's row in scratch: whole pairs of vectors. */
+static inline int64_t attention_pitch(int64_t head_size) {
+    return round_up(head_size, 2 * (int64_t)REGISTER_ALIGN);
+}
+
 static inline int64_t attention_scratch_floats(int64_t head_size) {
-    int64_t padded = round_up(head_size, REGISTER_ALIGN);
+    int64_t padded = attention_pitch(head_size);
     return padded * (5 * ATTENTION_BLOCK + 2 * ATTENTION_STREAM) +
            (int64_t)(2 * ATTENTION_STREAM + 4) * ATTENTION_BLOCK;
 }

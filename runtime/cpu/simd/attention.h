@@ -31,7 +31,7 @@ INLINE int64_t position_of(const AttentionBlock *b, int64_t lane) {
 }
 
 static Workbench set_up(const AttentionBlock *b, bool keys_resident) {
-    Workbench w = {b, round_up(b->head_size, REGISTER_ALIGN), round_up(b->count, PAIR)};
+    Workbench w = {b, attention_pitch(b->head_size), round_up(b->count, PAIR)};
     int64_t past = b->window - 1, future = b->causal ? 0 : past;
     w.behind = keys_resident ? future : past;
     w.ahead = keys_resident ? past : future;
@@ -48,8 +48,11 @@ static Workbench set_up(const AttentionBlock *b, bool keys_resident) {
     }
     w.scores = w.statistics[1] + ATTENTION_BLOCK;
     w.slopes = w.scores + (int64_t)ATTENTION_STREAM * ATTENTION_BLOCK;
-    memset(w.sums[0], 0, 2 * (size_t)square * sizeof(float));
     return w;
+}
+
+static void clear_sums(const Workbench *w, int count, int64_t lanes) {
+    memset(w->sums[0], 0, (size_t)(count * w->pitch * lanes) * sizeof(float));
 }
 
 INLINE char *head_at(const Workbench *w, HeadRows tensor, int64_t token, int64_t head) {
@@ -61,11 +64,33 @@ INLINE char *resident_at(const Workbench *w, HeadRows tensor, int64_t lane, int6
     return head_at(w, tensor, (b->first + lane) / b->fold, head * b->fold + (b->first + lane) % b->fold);
 }
 
+INLINE const char *token_at(const Workbench *w, HeadRows tensor, int64_t token, int64_t head) {
+    const AttentionBlock *b = w->block;
+    return head_at(w, tensor, b->pages ? b->pages[token / b->page_size] * b->page_size + token % b->page_size : token,
+                   head);
+}
+
+/* The tokens of one page, at most. The next call's are fetched meanwhile, since a head is a short piece of a long row.
+ */
+INLINE void load_run(const Workbench *w, float *out, const char *from, const char *later, int64_t pitch, int64_t count,
+                     DType dtype) {
+    const int64_t size = w->block->head_size, step = pitch * element_size(dtype);
+    for (int64_t i = 0; i < count; i++) {
+        for (int64_t at = 0; at < size * element_size(dtype); at += CACHE_LINE)
+            __builtin_prefetch(later + i * step + at, 0, 2);
+        convert_in_cache((char *)(out + i * w->pitch), DTYPE_F32, from + i * step, dtype, size);
+    }
+}
+
 static void load_tokens(const Workbench *w, float *out, HeadRows tensor, int64_t head, int64_t first, int64_t count) {
     const AttentionBlock *b = w->block;
-    for (int64_t token = first; token < first + count; token++, out += w->pitch) {
-        int64_t row = b->pages ? b->pages[token / b->page_size] * b->page_size + token % b->page_size : token;
-        decode(out, head_at(w, tensor, row, head), tensor.dtype, b->head_size);
+    for (int64_t token = first, run; token < first + count; token += run) {
+        run = min64(first + count - token, b->pages ? b->page_size - token % b->page_size : count);
+        const char *from = token_at(w, tensor, token, head);
+        const char *later =
+            token + ATTENTION_STREAM < w->end ? token_at(w, tensor, token + ATTENTION_STREAM, head) : from;
+        WITH_CONSTANT_DTYPE(tensor.dtype,
+                            load_run(w, out + (token - first) * w->pitch, from, later, tensor.pitch, run, DTYPE))
     }
 }
 
@@ -144,8 +169,9 @@ static void softmax_step(const Workbench *w, int64_t first, int64_t count) {
     }
 }
 
-static void attend(const AttentionBlock *b) {
+static void attend_many(const AttentionBlock *b) {
     Workbench w = set_up(b, false);
+    clear_sums(&w, 1, ATTENTION_BLOCK);
     float *tops = w.statistics[0], *totals = w.statistics[1];
     for (int64_t lane = 0; lane < w.lanes; lane++) {
         tops[lane] = -FLT_MAX; /* finite, so that a lane which has met no key yet subtracts no infinities */
@@ -217,6 +243,7 @@ static void store_deltas(const Workbench *w) {
 
 static void attend_grad_queries(const AttentionBlock *b) {
     Workbench w = set_up(b, false);
+    clear_sums(&w, 1, ATTENTION_BLOCK);
     load_resident(&w, w.resident[1], b->dy, b->head);
     store_deltas(&w);
     load_statistics(&w, b->head, b->first, b->count);
@@ -233,6 +260,7 @@ static void attend_grad_queries(const AttentionBlock *b) {
 
 static void attend_grad_keys(const AttentionBlock *b) {
     Workbench w = set_up(b, true);
+    clear_sums(&w, 2, ATTENTION_BLOCK);
     load_resident(&w, w.resident[0], b->k, b->head);
     load_resident(&w, w.resident[1], b->v, b->head);
     for (int64_t head = b->head * b->heads_per_key; head < (b->head + 1) * b->heads_per_key; head++)

@@ -8,7 +8,7 @@ typedef int8_t PairOfBytes __attribute__((vector_size(PAIR)));
 typedef uint16_t PairOfWords __attribute__((vector_size(2 * PAIR)));
 typedef uint16_t Words __attribute__((vector_size(2 * LANES)));
 
-enum { PREFETCHED_BYTES = 8192 };
+enum { CACHE_LINE = 64, PREFETCHED_BYTES = 8192 };
 
 typedef struct Pair {
     F32 half[2];
@@ -180,6 +180,12 @@ INLINE float decode_factor(DType dtype) {
     return dtype == DTYPE_E4M3 ? 256 : 1;
 }
 
+INLINE PairOfWords fp8_as_f16(const char *from, DType dtype) {
+    PairOfWords words = sign_extend_bytes(from) << (dtype == DTYPE_E4M3 ? 7 : 8);
+    /* The top exponent bit now repeats the sign. It must be clear, except in a NaN, whose seven ones carry into it. */
+    return dtype == DTYPE_E4M3 ? words ^ ((words + 0x80) & 0x4000) : words;
+}
+
 /* PAIR elements, each divided by decode_factor. */
 INLINE Pair load_pair_unscaled(const char *from, DType dtype) {
     if (element_size(dtype) == 4)
@@ -199,10 +205,7 @@ INLINE Pair load_pair_unscaled(const char *from, DType dtype) {
             dtype == DTYPE_HIF8 ? from_hif8(codes) : byte << 7 | ((PairOfWords)((byte == 0) | (byte == 0xFF)) & 0x40);
         return (Pair){{(F32)(widen_words(half_of(bf16, 0)) << 16), (F32)(widen_words(half_of(bf16, 1)) << 16)}};
     }
-    PairOfWords words = sign_extend_bytes(from) << (dtype == DTYPE_E4M3 ? 7 : 8);
-    /* The top exponent bit now repeats the sign. It must be clear, except in a NaN, whose seven ones carry into it. */
-    if (dtype == DTYPE_E4M3)
-        words ^= (words + 0x80) & 0x4000;
+    PairOfWords words = fp8_as_f16(from, dtype);
     return (Pair){{from_f16(half_of(words, 0)), from_f16(half_of(words, 1))}};
 }
 
@@ -244,16 +247,25 @@ INLINE void store_partial_pair(void *to, Pair pair, DType dtype, int64_t count) 
     memcpy(to, &padded, (size_t)(count * element_size(dtype)));
 }
 
-INLINE void convert(char *out, DType to, const char *in, DType from, int64_t count) {
+INLINE void convert_pairs(char *out, DType to, const char *in, DType from, int64_t count, bool prefetches) {
     int64_t i = 0;
     for (; i + PAIR <= count; i += PAIR) {
-        if (element_size(from) == 2) /* a tile program reads in bursts, between which the hardware's prefetcher stops */
-            __builtin_prefetch(in + i * 2 + PREFETCHED_BYTES, 0, 2);
+        for (int64_t at = 0; prefetches && at < PAIR * element_size(from); at += CACHE_LINE)
+            __builtin_prefetch(in + i * element_size(from) + at + PREFETCHED_BYTES, 0, 2);
         store_pair(out + i * element_size(to), load_pair(in + i * element_size(from), from), to);
     }
     if (i < count)
         store_partial_pair(out + i * element_size(to), load_partial_pair(in + i * element_size(from), from, count - i),
                            to, count - i);
+}
+
+INLINE void convert_in_cache(char *out, DType to, const char *in, DType from, int64_t count) {
+    convert_pairs(out, to, in, from, count, false);
+}
+
+/* A tile program reads in bursts, between which the hardware's prefetcher stops. */
+INLINE void convert(char *out, DType to, const char *in, DType from, int64_t count) {
+    convert_pairs(out, to, in, from, count, to == DTYPE_F32 && element_size(from) > 1);
 }
 
 static void decode(float *out, const void *in, DType dtype, int64_t count) {

@@ -2,11 +2,11 @@
  * them.
  *
  * For each GEMM_DEPTH of k, the block of b is decoded once and stays in L2, and a few rows of a at a time are decoded
- * into L1. With one or two rows there is nothing to reuse, so a packed weight is decoded straight into registers. */
+ * into L1.  */
 #ifndef FUSE8_RUNTIME_CPU_SIMD_GEMM_H
 #define FUSE8_RUNTIME_CPU_SIMD_GEMM_H
 
-#include "runtime/cpu/simd/convert.h"
+#include "runtime/cpu/simd/few_rows.h"
 #include "runtime/cpu/simd/multiply.h"
 #include "runtime/cpu/simd/transpose.h"
 
@@ -15,61 +15,8 @@ enum {
     STRIP_PITCH = GEMM_DEPTH + REGISTER_ALIGN,
     PANEL_FLOATS = GEMM_DEPTH * PAIR + REGISTER_ALIGN,
     STRIP_OFFSET = STRIP_PITCH * EPILOGUE_COLUMNS,
-    CACHE_LINE = 64,
-    STREAMED_ROWS = 2,
+
 };
-
-INLINE const char *element_at(const GemmOperand *operand, int64_t outer, int64_t k) {
-    int64_t index = operand->layout == LAYOUT_K_INNER ? outer * operand->pitch + k
-                    : operand->layout == LAYOUT_K_OUTER
-                        ? k * operand->pitch + outer
-                        : (outer / PANEL_WIDTH * operand->pitch + k) * PANEL_WIDTH + outer % PANEL_WIDTH;
-    return operand->data + index * element_size(operand->dtype);
-}
-
-INLINE const char *scale_at(const GemmOperand *operand, int64_t outer, int64_t k) {
-    return operand->scales + (k / operand->block_depth * operand->scale_pitch + outer * operand->scale_stride) *
-                                 element_size(operand->scale_type);
-}
-
-/* Those of some of b's columns at one k, with zeros up to a whole panel. */
-static void decode_scales(float *scales, const GemmTile *t, int64_t column, int64_t count, int64_t k) {
-    count = min64(count, t->columns - column);
-    decode(scales, scale_at(&t->b, t->column + column, k), t->b.scale_type, count);
-    for (; count % PANEL_WIDTH; count++)
-        scales[count] = 0;
-}
-
-INLINE Pair times_scales(Pair x, const float *scales) {
-    return scales ? multiply_pairs(x, load_pair((const char *)scales, DTYPE_F32)) : x;
-}
-
-INLINE void decode_blocks(float *out, const GemmOperand *operand, int64_t outer, int64_t k, int64_t depth,
-                          DType dtype) {
-    const char *from = element_at(operand, outer, k), *scale = scale_at(operand, outer, k);
-    const int64_t scale_step = operand->scale_pitch * element_size(operand->scale_type), span = operand->block_depth;
-    for (int64_t i = 0; i < depth; scale += scale_step) {
-        int32_t code = *(const uint8_t *)scale, bits = code << 23 | (code == 0 || code == 0xFF) << 22;
-        if (operand->scale_type == DTYPE_F32)
-            memcpy(&bits, scale, sizeof bits);
-        Pair factor = {{(F32)splat_int(bits), (F32)splat_int(bits)}};
-        for (int64_t end = min64(i + span, depth); i < end; i += PAIR)
-            store_pair(out + i,
-                       multiply_pairs(i + PAIR <= depth ? load_pair(from + i, dtype)
-                                                        : load_partial_pair(from + i, dtype, depth - i),
-                                      factor),
-                       DTYPE_F32);
-    }
-}
-
-/* Part of one line of a LAYOUT_K_INNER operand. `out` has room up to a multiple of PAIR. */
-static void decode_line(float *out, const GemmOperand *operand, int64_t outer, int64_t k, int64_t depth) {
-    if (operand->block_depth) {
-        WITH_CONSTANT_FP8(operand->dtype, decode_blocks(out, operand, outer, k, depth, DTYPE))
-    } else {
-        decode(out, element_at(operand, outer, k), operand->dtype, depth);
-    }
-}
 
 INLINE void prefetch_bytes(const char *from, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += CACHE_LINE)
@@ -167,7 +114,7 @@ static void multiply_k_inner(const GemmTile *t, int64_t k, int64_t depth) {
                 prefetch_bytes(element_at(&t->a, t->row + r + MICRO_ROWS, k), depth * element_size(t->a.dtype));
         }
         Product product = block_product(t, row, k, depth, STRIP_PITCH, 1);
-        multiply_as(&product, rows, t->columns);
+        multiply(&product, rows, t->columns);
     }
 }
 
@@ -182,66 +129,8 @@ static void multiply_k_outer(const GemmTile *t, int64_t k, int64_t depth) {
                    rows);
         }
         Product product = block_product(t, row, k, depth, 1, GEMM_ROW_UNIT);
-        multiply_as(&product, rows, t->columns);
+        multiply(&product, rows, t->columns);
     }
-}
-
-/* One panel of the weight, read once from start to end. An FP8 weight without blocks is left too small by
- * decode_factor, and `a`, which is then FP8 too, is made that much larger, so that every product is exactly the same.
- */
-INLINE void stream_panel(const GemmTile *t, int64_t column, int rows, bool has_blocks, DType dtype) {
-    enum { PAIRS = PANEL_WIDTH / PAIR, PREFETCH_BYTES = 1024 };
-    const int64_t size = element_size(dtype);
-    const char *from = element_at(&t->b, t->column + column, 0);
-    Pair sums[STREAMED_ROWS][PAIRS] = {{{{{0}}}}};
-    float scales[PANEL_WIDTH];
-    for (int64_t k = 0; k < t->depth; k++, from += PANEL_WIDTH * size) {
-        __builtin_prefetch(from + PREFETCH_BYTES);
-        if (has_blocks && (k & (t->b.block_depth - 1)) == 0)
-            decode_scales(scales, t, column, PANEL_WIDTH, k);
-        UNROLL
-        for (int64_t p = 0; p < PAIRS; p++) {
-            Pair weights = has_blocks ? times_scales(load_pair(from + p * PAIR, dtype), scales + p * PAIR)
-                                      : load_pair_unscaled(from + p * PAIR * size, dtype);
-            UNROLL
-            for (int r = 0; r < rows; r++) {
-                F32 factor = splat(t->decoded[r * t->depth + k]);
-                sums[r][p].half[0] = mul_add(factor, weights.half[0], sums[r][p].half[0]);
-                sums[r][p].half[1] = mul_add(factor, weights.half[1], sums[r][p].half[1]);
-            }
-        }
-    }
-    UNROLL
-    for (int64_t r = 0; r < rows; r++) {
-        UNROLL
-        for (int64_t p = 0; p < PAIRS; p++)
-            store_pair(t->sums + r * GEMM_SUM_PITCH + column + p * PAIR, sums[r][p], DTYPE_F32);
-    }
-}
-
-INLINE void stream_panels(const GemmTile *t, bool has_blocks, DType dtype) {
-    for (int64_t column = 0; column < t->columns; column += PANEL_WIDTH)
-        if (t->rows == 1)
-            stream_panel(t, column, 1, has_blocks, dtype);
-        else
-            stream_panel(t, column, STREAMED_ROWS, has_blocks, dtype);
-}
-
-static void stream_weights(const GemmTile *t) {
-    for (int64_t r = 0; r < t->rows; r++)
-        decode_line(t->decoded + r * t->depth, &t->a, t->row + r, 0, t->depth);
-    if (t->b.block_depth) {
-        WITH_CONSTANT_FP8(t->b.dtype, stream_panels(t, true, DTYPE))
-        return;
-    }
-    for (int64_t i = 0; i < t->rows * t->depth && t->b.dtype == DTYPE_E4M3; i += LANES)
-        store(t->decoded + i, load(t->decoded + i) * decode_factor(DTYPE_E4M3));
-    WITH_CONSTANT_DTYPE(t->b.dtype, stream_panels(t, false, DTYPE))
-}
-
-static bool can_stream_weights(const GemmTile *t) {
-    return t->rows <= STREAMED_ROWS && t->a.layout == LAYOUT_K_INNER && t->b.layout == LAYOUT_PANELS &&
-           t->rows * t->depth + PAIR <= GEMM_DECODED_FLOATS && element_size(t->a.dtype) <= element_size(t->b.dtype);
 }
 
 static void gemm_tile(const GemmTile *t) {

@@ -1,6 +1,6 @@
 /* One set of vector kernels. The build compiles this file once for each instruction set, with SIMD_NAME and LANES
  * defined, and SIMD_X86 where the set uses AVX2 or AVX-512 intrinsics. */
-#include "runtime/cpu/simd/attention.h"
+#include "runtime/cpu/simd/few_queries.h"
 #include "runtime/cpu/simd/gemm.h"
 #include "runtime/cpu/simd/quantize.h"
 #include "runtime/cpu/simd/rows.h"

@@ -1,15 +1,12 @@
-/* The micro-kernel: a few rows of FP32 by a PAIR of columns, held in registers. Each sum takes its terms in the order
- * of k, one FMA each, so its bits do not depend on how a product is cut into blocks. */
+/* The micro-kernel: a few rows of FP32 by a few vectors of columns, held in registers. Each sum takes its terms in the
+ * order of k, one FMA each, so its bits do not depend on how a product is cut into blocks. */
 #ifndef FUSE8_RUNTIME_CPU_SIMD_MULTIPLY_H
 #define FUSE8_RUNTIME_CPU_SIMD_MULTIPLY_H
 
 #include "runtime/cpu/simd/vector.h"
 
-#if LANES == 16 || defined(__aarch64__)
-enum { MICRO_ROWS = 8 }; /* 16 sums in 32 registers */
-#else
-enum { MICRO_ROWS = 6 }; /* 12 sums in 16 registers */
-#endif
+/* Wide beats tall: each row costs a broadcast, and with one for every two FMAs an Ice Lake stays at 85% of its peak. */
+enum { MICRO_ROWS = 6, MICRO_PAIRS = VECTOR_REGISTERS / 16 };
 
 /* c[r][j] (+)= sum over k of a[r * a_row + k * a_step] * b[j / PAIR * b_panel + k * b_step + j % PAIR] */
 typedef struct Product {
@@ -23,50 +20,58 @@ typedef struct Product {
     bool accumulate;
 } Product;
 
-INLINE void micro_kernel(const Product *p, float *c, const float *a, const float *b, int rows) {
-    const int64_t a_row = p->a_row, a_step = p->a_step, b_step = p->b_step, c_pitch = p->c_pitch;
-    F32 sums[MICRO_ROWS][2];
+INLINE void micro_kernel(const Product *p, float *c, const float *a, const float *b, int rows, int pairs) {
+    const int64_t a_row = p->a_row, a_step = p->a_step, b_step = p->b_step, b_panel = p->b_panel, c_pitch = p->c_pitch;
+    F32 sums[MICRO_ROWS][2 * MICRO_PAIRS];
     UNROLL
-    for (int r = 0; r < rows; r++) {
-        sums[r][0] = p->accumulate ? load(c + r * c_pitch) : splat(0);
-        sums[r][1] = p->accumulate ? load(c + r * c_pitch + LANES) : splat(0);
-    }
-    _Pragma("GCC unroll 4") for (int64_t k = p->depth; k > 0; k--, a += a_step, b += b_step) {
-        F32 low = load(b), high = load(b + LANES);
+    for (int64_t r = 0; r < rows; r++) {
         UNROLL
-        for (int r = 0; r < rows; r++) {
+        for (int64_t v = 0; v < 2 * (int64_t)pairs; v++)
+            sums[r][v] = p->accumulate ? load(c + r * c_pitch + v * LANES) : splat(0);
+    }
+    _Pragma("GCC unroll 2") for (int64_t k = p->depth; k > 0; k--, a += a_step, b += b_step) {
+        F32 columns[2 * MICRO_PAIRS];
+        UNROLL
+        for (int64_t v = 0; v < 2 * (int64_t)pairs; v++)
+            columns[v] = load(b + v / 2 * b_panel + v % 2 * LANES);
+        UNROLL
+        for (int64_t r = 0; r < rows; r++) {
             F32 factor = splat(a[r * a_row]);
-            sums[r][0] = mul_add(factor, low, sums[r][0]);
-            sums[r][1] = mul_add(factor, high, sums[r][1]);
+            UNROLL
+            for (int v = 0; v < 2 * pairs; v++)
+                sums[r][v] = mul_add(factor, columns[v], sums[r][v]);
         }
     }
     UNROLL
-    for (int r = 0; r < rows; r++) {
-        store(c + r * c_pitch, sums[r][0]);
-        store(c + r * c_pitch + LANES, sums[r][1]);
+    for (int64_t r = 0; r < rows; r++) {
+        UNROLL
+        for (int64_t v = 0; v < 2 * (int64_t)pairs; v++)
+            store(c + r * c_pitch + v * LANES, sums[r][v]);
     }
 }
 
 INLINE void multiply_strip(const Product *p, int64_t row, int rows, int64_t columns) {
-    for (int64_t j = 0; j < columns; j += PAIR)
-        micro_kernel(p, p->c + row * p->c_pitch + j, p->a + row * p->a_row, p->b + j / PAIR * p->b_panel, rows);
+    float *c = p->c + row * p->c_pitch;
+    const float *a = p->a + row * p->a_row;
+    int64_t pair = 0, pairs = ceil_div(columns, PAIR);
+    for (; pair + MICRO_PAIRS <= pairs; pair += MICRO_PAIRS)
+        micro_kernel(p, c + pair * PAIR, a, p->b + pair * p->b_panel, rows, MICRO_PAIRS);
+    if (MICRO_PAIRS > 1 && pair < pairs)
+        micro_kernel(p, c + pair * PAIR, a, p->b + pair * p->b_panel, rows, 1);
 }
 
 /* Columns are rounded up to a PAIR, for which b and c must have room. */
-INLINE void multiply_as(const Product *p, int64_t rows, int64_t columns) {
+static void multiply(const Product *given, int64_t rows, int64_t columns) {
+    const Product own = *given, *p = &own; /* which no store can then alias */
     int64_t row = 0;
     for (; row + MICRO_ROWS <= rows; row += MICRO_ROWS)
         multiply_strip(p, row, MICRO_ROWS, columns);
     UNROLL
-    for (int part = 4; part; part /= 2)
+    for (int part = 4; part; part--)
         if (rows - row >= part) {
             multiply_strip(p, row, part, columns);
             row += part;
         }
-}
-
-static void multiply(const Product *p, int64_t rows, int64_t columns) {
-    multiply_as(p, rows, columns);
 }
 
 #endif

@@ -50,6 +50,50 @@ INLINE void transpose_square(char *out, int64_t out_pitch, const char *in, int64
         memcpy(out + i * out_pitch, &lines[rounds % 2][i], LINE_BYTES);
 }
 
+#ifdef SIMD_X86
+/* The same for squares that lie one below another, one in each 16 bytes of a vector. */
+enum { STACKED_SQUARES = sizeof(X86Int) / LINE_BYTES };
+
+INLINE X86Int load_lines(const char *in, int64_t pitch) {
+#define LINE_AT(index) _mm_loadu_si128((const void *)(in + (index)*pitch))
+#if LANES == 16
+    X86Int lines = _mm512_inserti32x4(_mm512_castsi128_si512(LINE_AT(0)), LINE_AT(1), 1);
+    return _mm512_inserti32x4(_mm512_inserti32x4(lines, LINE_AT(2), 2), LINE_AT(3), 3);
+#else
+    return _mm256_inserti128_si256(_mm256_castsi128_si256(LINE_AT(0)), LINE_AT(1), 1);
+#endif
+#undef LINE_AT
+}
+
+INLINE void transpose_stack(char *out, int64_t out_pitch, const char *in, int64_t in_pitch, int size) {
+    const int64_t side = LINE_BYTES / size;
+    const int rounds = size == 1 ? 4 : size == 2 ? 3 : 2;
+    X86Int lines[2][LINE_BYTES];
+    UNROLL
+    for (int64_t i = 0; i < side; i++)
+        lines[0][i] = load_lines(in + i * in_pitch, side * in_pitch);
+    UNROLL
+    for (int round = 0; round < rounds; round++) {
+        UNROLL
+        for (int64_t i = 0; i < side / 2; i++) {
+            X86Int a = lines[round % 2][i], b = lines[round % 2][i + side / 2], *to = &lines[1 - round % 2][2 * i];
+            to[0] = size == 1   ? X86(unpacklo_epi8)(a, b)
+                    : size == 2 ? X86(unpacklo_epi16)(a, b)
+                                : X86(unpacklo_epi32)(a, b);
+            to[1] = size == 1   ? X86(unpackhi_epi8)(a, b)
+                    : size == 2 ? X86(unpackhi_epi16)(a, b)
+                                : X86(unpackhi_epi32)(a, b);
+        }
+    }
+    UNROLL
+    for (int64_t i = 0; i < side; i++)
+        memcpy(out + i * out_pitch, &lines[rounds % 2][i], sizeof(X86Int));
+}
+#else
+enum { STACKED_SQUARES = 1 };
+#define transpose_stack transpose_square
+#endif
+
 INLINE void transpose_as(char *out, int64_t out_pitch, const char *in, int64_t in_pitch, int64_t rows, int64_t columns,
                          int size) {
     const int64_t side = LINE_BYTES / size, whole_rows = rows - rows % side, whole_columns = columns - columns % side;
@@ -58,11 +102,15 @@ INLINE void transpose_as(char *out, int64_t out_pitch, const char *in, int64_t i
         for (int64_t ahead = c + 2 * side; ahead < min64(c + 3 * side, columns) && out_pitch * size > PAGE_BYTES / 8;
              ahead++)
             __builtin_prefetch(out + ahead * out_pitch * size, 1);
-        for (int64_t r = 0; r < whole_rows; r += side)
+        int64_t r = 0;
+        for (; r + STACKED_SQUARES * side <= whole_rows; r += STACKED_SQUARES * side)
+            transpose_stack(out + (c * out_pitch + r) * size, out_pitch * size, in + (r * in_pitch + c) * size,
+                            in_pitch * size, size);
+        for (; STACKED_SQUARES > 1 && r < whole_rows; r += side)
             transpose_square(out + (c * out_pitch + r) * size, out_pitch * size, in + (r * in_pitch + c) * size,
                              in_pitch * size, size);
     }
-    for (int64_t r = 0; r < rows; r++)
+    for (int64_t r = whole_columns == columns ? whole_rows : 0; r < rows; r++)
         for (int64_t c = r < whole_rows ? whole_columns : 0; c < columns; c++)
             memcpy(out + (c * out_pitch + r) * size, in + (r * in_pitch + c) * size, (size_t)size);
 }

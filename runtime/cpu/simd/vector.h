@@ -30,6 +30,12 @@ typedef __m128i X86HalfInt;
 #define HAS_FMA false /* a software FMA would be many times slower */
 #endif
 
+#if (LANES == 16 && defined(SIMD_X86)) || defined(SIMD_NEON)
+enum { VECTOR_REGISTERS = 32 };
+#else
+enum { VECTOR_REGISTERS = 16 };
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 

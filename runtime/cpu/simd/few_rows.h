@@ -1,0 +1,105 @@
+/* A GEMM of a few rows, as in decoding. There is little to reuse, so a packed weight is read once and decoded straight
+ * into registers. Several panels are read side by side, since one stream leaves a fifth of a core's bandwidth unused.
+ */
+#ifndef FUSE8_RUNTIME_CPU_SIMD_FEW_ROWS_H
+#define FUSE8_RUNTIME_CPU_SIMD_FEW_ROWS_H
+
+#include "runtime/cpu/simd/operands.h"
+
+enum { STREAMED_SUMS = VECTOR_REGISTERS / 4, MOST_STREAMS = 4 }; /* both in pairs of vectors */
+
+/* An FP8 weight without blocks is left too small by decode_factor, and `a`, which is then FP8 too, is made that much
+ * larger, so that every product is exactly the same. */
+INLINE Pair load_weights(const char *from, const float *scales, DType dtype) {
+    if (scales)
+        return times_scales(load_pair(from, dtype), scales);
+#ifdef SIMD_X86
+    if (dtype == DTYPE_E4M3) { /* from memory, the conversion leaves the shuffle unit to the FMAs that share its port */
+        PairOfWords words = fp8_as_f16(from, dtype);
+        __asm__("" : "+m"(words));
+        return load_pair((const char *)&words, DTYPE_F16);
+    }
+#endif
+    return load_pair_unscaled(from, dtype);
+}
+
+INLINE void stream_pairs(const GemmTile *t, int64_t column, int rows, int pairs, bool has_blocks, DType dtype) {
+    const int64_t size = element_size(dtype), depth = t->depth, panel_bytes = depth * PANEL_WIDTH * size;
+    const int64_t ahead = ceil_div(pairs * (int64_t)PAIR, PANEL_WIDTH) * panel_bytes; /* to what the next call reads */
+    const char *from = element_at(&t->b, t->column + column, 0);
+    const float *a = t->decoded;
+    Pair sums[STREAMED_SUMS][MOST_STREAMS] = {{{{{0}}}}};
+    float scales[MOST_STREAMS * PAIR + PANEL_WIDTH];
+    for (int64_t k = 0; k < depth; k++, from += PANEL_WIDTH * size) {
+        if (has_blocks && (k & (t->b.block_depth - 1)) == 0)
+            decode_scales(scales, t, column, pairs * (int64_t)PAIR, k);
+        UNROLL
+        for (int64_t p = 0; p < pairs; p++) {
+            const char *own = from + p * PAIR / PANEL_WIDTH * panel_bytes + p * PAIR % PANEL_WIDTH * size;
+            if (p * PAIR % PANEL_WIDTH * size % CACHE_LINE == 0)
+                __builtin_prefetch(own + ahead, 0, 2);
+            Pair weights = load_weights(own, has_blocks ? scales + p * PAIR : NULL, dtype);
+            UNROLL
+            for (int64_t r = 0; r < rows; r++) {
+                F32 factor = splat(a[r * depth + k]);
+                sums[r][p].half[0] = mul_add(factor, weights.half[0], sums[r][p].half[0]);
+                sums[r][p].half[1] = mul_add(factor, weights.half[1], sums[r][p].half[1]);
+            }
+        }
+    }
+    UNROLL
+    for (int64_t r = 0; r < rows; r++) {
+        UNROLL
+        for (int64_t p = 0; p < pairs; p++)
+            if (r < t->rows)
+                store_pair(t->sums + r * GEMM_SUM_PITCH + column + p * PAIR, sums[r][p], DTYPE_F32);
+    }
+}
+
+INLINE void stream_rows(const GemmTile *t, int rows, bool has_blocks, DType dtype) {
+    const int pairs = (int)min64(STREAMED_SUMS / rows, MOST_STREAMS);
+    int64_t column = 0;
+    for (; column + (pairs - 1) * (int64_t)PAIR < t->columns; column += pairs * (int64_t)PAIR)
+        stream_pairs(t, column, rows, pairs, has_blocks, dtype);
+    for (; pairs > 1 && column < t->columns; column += PAIR)
+        stream_pairs(t, column, rows, 1, has_blocks, dtype);
+}
+
+/* To a power of two. */
+static int64_t streamed_rows(const GemmTile *t) {
+    return t->rows <= 2 ? t->rows : t->rows <= 4 ? 4 : 8;
+}
+
+INLINE void stream_panels(const GemmTile *t, bool has_blocks, DType dtype) {
+    UNROLL
+    for (int rows = 1; rows <= STREAMED_SUMS; rows *= 2)
+        if (rows == streamed_rows(t))
+            stream_rows(t, rows, has_blocks, dtype);
+}
+
+static void stream_weights(const GemmTile *t) {
+    for (int64_t r = 0; r < t->rows; r++)
+        decode_line(t->decoded + r * t->depth, &t->a, t->row + r, 0, t->depth);
+    for (int64_t i = 0; i < t->rows * t->depth && t->b.dtype == DTYPE_E4M3 && !t->b.block_depth; i += LANES)
+        store(t->decoded + i, load(t->decoded + i) * decode_factor(DTYPE_E4M3));
+    memset(t->decoded + t->rows * t->depth, 0, (size_t)((streamed_rows(t) - t->rows) * t->depth) * sizeof(float));
+    if (t->b.block_depth)
+        stream_panels(t, true, DTYPE_E4M3);
+    else if (t->b.dtype == DTYPE_E4M3)
+        stream_panels(t, false, DTYPE_E4M3);
+    else if (t->b.dtype == DTYPE_BF16)
+        stream_panels(t, false, DTYPE_BF16);
+    else if (t->b.dtype == DTYPE_F16)
+        stream_panels(t, false, DTYPE_F16);
+    else
+        stream_panels(t, false, DTYPE_F32);
+}
+
+/* Weights in the other 8-bit formats are rare, and take the general way. */
+static bool can_stream_weights(const GemmTile *t) {
+    return t->rows <= STREAMED_SUMS && t->a.layout == LAYOUT_K_INNER && t->b.layout == LAYOUT_PANELS &&
+           t->b.dtype <= DTYPE_E4M3 && element_size(t->a.dtype) <= element_size(t->b.dtype) &&
+           streamed_rows(t) * t->depth + PAIR <= GEMM_DECODED_FLOATS;
+}
+
+#endif
