@@ -42,6 +42,8 @@ static const Option options[] = {
      "time a language model on a prompt of N tokens (default: 512)"},
     {OPTIONS_TIMING, "--generate", "M", POSITIVE, AT(new_tokens),
      "and on M more (default: 128), in --steps rounds (default: 3)"},
+    {OPTIONS_TIMING, "--sequences", "N", POSITIVE, AT(sequences),
+     "and with N such sequences, which decode together (default: 1)"},
     {OPTIONS_GENERATE, "--prompt", "IDS", WORD, AT(prompt),
      "token ids with commas or spaces (default: standard input)"},
     {OPTIONS_GENERATE, "--generate", "M", POSITIVE, AT(new_tokens), "the most new tokens (default: 128)"},
@@ -235,7 +237,7 @@ static bool is_same_output(const char *a, const char *b) {
 /* Only the FP8 state is meant to be replaced by its successor. */
 static const char *overwritten_input(const Arguments *arguments) {
     const char *outputs[] = {arguments->output, arguments->state_out, arguments->trace, arguments->html};
-    
+
     const Words inputs[] = {{(const char **)&arguments->model, 1},
                             {(const char **)&arguments->compile.precision, 1},
                             arguments->weights,

@@ -107,6 +107,7 @@ static f8_status bench(Model *model, const Arguments *arguments) {
 }
 
 int command_bench(const Arguments *arguments) {
-    return arguments->prompt_tokens || arguments->new_tokens ? bench_tokens(arguments)
-                                                             : with_model(arguments, WEIGHTS_OR_INIT, bench);
+    return arguments->prompt_tokens || arguments->new_tokens || arguments->sequences
+               ? bench_tokens(arguments)
+               : with_model(arguments, WEIGHTS_OR_INIT, bench);
 }

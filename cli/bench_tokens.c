@@ -1,4 +1,4 @@
-/* Times a language model on one sequence: a random prompt, and then greedy tokens. */
+/* Times a language model on random prompts, one after another, and then on greedy tokens for all of them together. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -7,22 +7,76 @@
 enum { DEFAULT_PROMPT = 512, DEFAULT_NEW_TOKENS = 128, DEFAULT_ROUNDS = 3 };
 
 typedef struct Rounds {
-    int32_t count, prompt_tokens, new_tokens;
+    int32_t count, prompt_tokens, new_tokens, sequences;
     int32_t *prompt;
-    double *prefill_ms, *decode_ms; /* the first of each only warms up */
+    int32_t *pages, *ids, *positions, *rows; /* for each sequence; the last counts from 0, and has one more */
+    double *prefill_ms, *decode_ms;          /* the first of each only warms up */
 } Rounds;
 
-static f8_status time_round(Sequence *s, const Rounds *rounds, int round) {
-    s->length = 0;
-    double start = now_ms();
-    TRY(sequence_feed(s, rounds->prompt, rounds->prompt_tokens));
-    rounds->prefill_ms[round] = now_ms() - start;
-    start = now_ms();
-    for (int32_t i = 0; i < rounds->new_tokens; i++) {
-        int32_t id = sample(&(Sampler){0}, s->logits, s->vocabulary);
-        TRY(sequence_feed(s, &(int32_t){id < 0 ? 0 : id}, 1));
+static int32_t likeliest(const Sequence *s, const float *logits) {
+    int32_t id = sample(&(Sampler){0}, logits, s->vocabulary);
+    return id < 0 ? 0 : id;
+}
+
+static f8_status prefill(Sequence own, const Rounds *rounds, int64_t index) {
+    own.pages = rounds->pages + index * own.table_width;
+    own.length = 0;
+    TRY(sequence_feed(&own, rounds->prompt + index, rounds->prompt_tokens));
+    rounds->ids[index] = likeliest(&own, own.logits);
+    rounds->positions[index] = own.length;
+    return F8_OK;
+}
+
+static f8_status decode(const Sequence *s, const Rounds *rounds) {
+    f8_instance *instance = s->model->instance;
+    f8_error *error = &s->model->error;
+    int64_t count = rounds->sequences;
+    TRY(f8_instance_bind(instance, "input_ids", &(f8_tensor){rounds->ids, F8_I32, 1, {count}}, error));
+    TRY(f8_instance_bind(instance, "positions", &(f8_tensor){rounds->positions, F8_I32, 1, {count}}, error));
+    TRY(f8_instance_bind(instance, "offsets", &(f8_tensor){rounds->rows, F8_I32, 1, {count + 1}}, error));
+    TRY(f8_instance_bind(instance, "logit_rows", &(f8_tensor){rounds->rows, F8_I32, 1, {count}}, error));
+    TRY(f8_instance_bind(instance, "pages", &(f8_tensor){rounds->pages, F8_I32, 2, {count, s->table_width}}, error));
+    for (int32_t token = 0; token < rounds->new_tokens; token++) {
+        f8_tensor logits;
+        TRY(f8_forward(instance, NULL, error));
+        TRY(f8_wait(instance, NULL, error));
+        TRY(f8_instance_get(instance, "logits", &logits, error));
+        for (int64_t i = 0; i < count; i++) {
+            rounds->ids[i] = likeliest(s, (const float *)logits.data + i * s->vocabulary);
+            rounds->positions[i]++;
+        }
     }
+    return F8_OK;
+}
+
+static f8_status time_round(const Sequence *s, const Rounds *rounds, int round) {
+    double start = now_ms();
+    for (int32_t index = 0; index < rounds->sequences; index++)
+        TRY(prefill(*s, rounds, index));
+    rounds->prefill_ms[round] = (now_ms() - start) / rounds->sequences;
+    start = now_ms();
+    TRY(decode(s, rounds));
     rounds->decode_ms[round] = (now_ms() - start) / rounds->new_tokens;
+    return F8_OK;
+}
+
+/* Each sequence has its own run of the cache's pages. */
+static f8_status share_cache(const Sequence *s, Rounds *rounds) {
+    int64_t count = rounds->sequences,
+            own = ((int64_t)rounds->prompt_tokens + rounds->new_tokens - 1) / s->page_size + 1;
+    if (count * own > s->page_count)
+        return model_fail(s->model, F8_ERROR_DATA, "the cache is full: %d such sequences need -D cache_tokens=%lld",
+                          rounds->sequences, (long long)(count * own * s->page_size));
+    if (!(rounds->pages = calloc((size_t)(count * (s->table_width + 3) + 1), sizeof *rounds->pages)))
+        return model_fail(s->model, F8_ERROR_MEMORY, "out of memory");
+    rounds->ids = rounds->pages + count * s->table_width;
+    rounds->positions = rounds->ids + count;
+    rounds->rows = rounds->positions + count;
+    for (int64_t index = 0; index < count; index++) {
+        rounds->rows[index + 1] = (int32_t)index + 1;
+        for (int64_t page = 0; page < own; page++)
+            rounds->pages[index * s->table_width + page] = (int32_t)(index * own + page);
+    }
     return F8_OK;
 }
 
@@ -34,28 +88,31 @@ static void print_rates(const Model *model, const Arguments *arguments, const Ro
     if (arguments->json)
         printf("{\"prefill_tokens_per_s\": %.2f, \"decode_tokens_per_s\": %.2f, \"median_ms\": %.4f, \"prompt\": %d, "
                "\"generate\": %d, \"steps\": %d, \"compile_ms\": %.3f, \"recipe\": \"%s\", \"target\": \"%s\", "
-               "\"device\": \"%s\", \"tp\": %d}\n",
-               prefill, 1e3 / token_ms, token_ms, rounds->prompt_tokens, rounds->new_tokens, rounds->count,
-               model->compile_ms, model->info.recipe, model->info.target, device, model->info.tp);
+               "\"device\": \"%s\", \"tp\": %d, \"sequences\": %d}\n",
+               prefill, rounds->sequences * 1e3 / token_ms, token_ms, rounds->prompt_tokens, rounds->new_tokens,
+               rounds->count, model->compile_ms, model->info.recipe, model->info.target, device, model->info.tp,
+               rounds->sequences);
     else
-        printf("one sequence on %s (%s), recipe %s; medians of %d rounds\n"
+        printf("%d sequence%s on %s (%s), recipe %s; medians of %d rounds\n"
                "compile  %.1f ms\n"
                "prefill  %.1f tokens/s, over %d\n"
                "decode   %.1f tokens/s, over %d more\n",
-               model->info.target, device, model->info.recipe, rounds->count, model->compile_ms, prefill,
-               rounds->prompt_tokens, 1e3 / token_ms, rounds->new_tokens);
+               rounds->sequences, rounds->sequences == 1 ? "" : "s", model->info.target, device, model->info.recipe,
+               rounds->count, model->compile_ms, prefill, rounds->prompt_tokens, rounds->sequences * 1e3 / token_ms,
+               rounds->new_tokens);
 }
 
 static f8_status time_rounds(Sequence *s, Model *model, const Arguments *arguments, Rounds *rounds) {
     TRY(sequence_open(s, model, arguments, true));
     TRY(sequence_need_room(s, (int64_t)rounds->prompt_tokens + rounds->new_tokens));
-    rounds->prompt = calloc((size_t)rounds->prompt_tokens, sizeof *rounds->prompt);
+    TRY(share_cache(s, rounds));
+    rounds->prompt = calloc((size_t)rounds->prompt_tokens + (size_t)rounds->sequences, sizeof *rounds->prompt);
     rounds->prefill_ms = calloc((size_t)rounds->count + 1, sizeof(double));
     rounds->decode_ms = calloc((size_t)rounds->count + 1, sizeof(double));
     if (!rounds->prompt || !rounds->prefill_ms || !rounds->decode_ms)
         return model_fail(model, F8_ERROR_MEMORY, "out of memory");
     uint64_t state = arguments->seed;
-    for (int32_t i = 0; i < rounds->prompt_tokens; i++)
+    for (int64_t i = 0; i < (int64_t)rounds->prompt_tokens + rounds->sequences; i++)
         rounds->prompt[i] = (int32_t)(next_random(&state) % (uint64_t)s->vocabulary);
     for (int round = 0; round <= rounds->count; round++)
         TRY(time_round(s, rounds, round));
@@ -71,13 +128,15 @@ static f8_status time_rounds(Sequence *s, Model *model, const Arguments *argumen
 static f8_status time_tokens(Model *model, const Arguments *arguments) {
     Rounds rounds = {arguments->steps ? arguments->steps : DEFAULT_ROUNDS,
                      arguments->prompt_tokens ? arguments->prompt_tokens : DEFAULT_PROMPT,
-                     arguments->new_tokens ? arguments->new_tokens : DEFAULT_NEW_TOKENS};
+                     arguments->new_tokens ? arguments->new_tokens : DEFAULT_NEW_TOKENS,
+                     arguments->sequences ? arguments->sequences : 1};
     Sequence sequence;
     f8_status status = time_rounds(&sequence, model, arguments, &rounds);
     sequence_close(&sequence);
     free(rounds.decode_ms);
     free(rounds.prefill_ms);
     free(rounds.prompt);
+    free(rounds.pages);
     return status;
 }
 

@@ -57,7 +57,7 @@ typedef struct Arguments {
     double timeout;
 
     const char *prompt, *end_tokens;
-    int32_t prompt_tokens, new_tokens;
+    int32_t prompt_tokens, new_tokens, sequences;
     double temperature, top_p;
     Training training;
 

@@ -13,12 +13,15 @@ uint64_t next_random(uint64_t *state) {
 
 static int32_t most_likely(const float *logits, int64_t count) {
     int32_t best = 0;
+    float top = -INFINITY;
     for (int32_t id = 0; id < count; id++) {
+        if (logits[id] <= top)
+            continue;
         if (isnan(logits[id]))
             return -1;
-        best = logits[id] > logits[best] ? id : best;
+        top = logits[best = id];
     }
-    return isfinite(logits[best]) ? best : -1;
+    return isfinite(top) ? best : -1;
 }
 
 static int by_falling_weight(const void *left, const void *right) {

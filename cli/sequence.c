@@ -40,6 +40,8 @@ f8_status sequence_open(Sequence *s, Model *model, const Arguments *arguments, b
     s->most_tokens = ids.shape[0];
     s->capacity = smaller(s->table_width, cache.shape[0]) * cache.shape[1];
     s->vocabulary = logits.shape[1];
+    s->page_count = cache.shape[0];
+    s->page_size = cache.shape[1];
     s->pages = calloc((size_t)s->table_width + 1, sizeof *s->pages);
     s->positions = calloc((size_t)s->most_tokens, sizeof *s->positions);
     if (!s->pages || !s->positions)

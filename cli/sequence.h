@@ -7,7 +7,7 @@
 
 typedef struct Sequence {
     Model *model;
-    int64_t capacity, most_tokens, table_width, vocabulary;
+    int64_t capacity, most_tokens, table_width, vocabulary, page_size, page_count;
     int32_t length;      /* of what is cached; lower it to go back */
     const float *logits; /* of the token after the last that was fed */
     int32_t *pages, *positions, offsets[2], last_row;

@@ -27,7 +27,7 @@ static int64_t extent(const Tile *t, Extent index) {
     return t->frame->extents[index];
 }
 
-static View view_of(const Tile *t, int32_t index) {
+static inline __attribute__((always_inline)) View view_of(const Tile *t, int32_t index) {
     if (index == NONE)
         return (View){0};
     const TileRegister *reg = &t->frame->plan->registers.items[index];
@@ -294,8 +294,9 @@ static void raise_amax(const Tile *t, const TileInstr *instr, const View *x) {
 
 static void run_instr(const Tile *t, const TileInstr *instr) {
     View out = view_of(t, instr->result), in[TILE_OPERANDS];
-    for (int i = 0; i < TILE_OPERANDS; i++)
-        in[i] = view_of(t, instr->operands[i]);
+    in[0] = view_of(t, instr->operands[0]);
+    in[1] = view_of(t, instr->operands[1]);
+    in[2] = view_of(t, instr->operands[2]);
     switch (instr->op) {
     case TILE_LOAD:
     case TILE_LOAD_REPEATED:

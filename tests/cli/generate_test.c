@@ -69,6 +69,8 @@ Test(generate, bad_input_is_named) {
 
 Test(generate, bench_reports_tokens_a_second) {
     EXPECT_HAS(output("fuse8 bench m --prompt 9 --generate 3 --json"), "\"decode_tokens_per_s\": ");
+    EXPECT_HAS(output("fuse8 bench m --prompt 9 --generate 30 --sequences 5 --json"), "\"sequences\": 5");
+    expect_failure("fuse8 bench m --sequences 5", 1, "need -D cache_tokens=3200");
 }
 
 Test(generate, the_batching_example_gives_each_request_its_own_tokens) {

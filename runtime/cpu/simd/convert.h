@@ -73,6 +73,15 @@ INLINE void store_narrowed(void *to, I32 low, I32 high, int64_t size) {
         _mm256_storeu_si256(to, words);
     else
         _mm_storeu_si128(to, _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
+#elif defined(SIMD_X86)
+    /* Packing works within each 16 bytes, so a permutation follows. */
+    __m512i words = _mm512_packus_epi32((__m512i)low, (__m512i)high);
+    if (size == 2)
+        _mm512_storeu_si512(to, _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), words));
+    else
+        _mm256_storeu_si256(to, _mm512_castsi512_si256(_mm512_permutexvar_epi32(
+                                    _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 0, 0, 0, 0, 0, 0, 0, 0),
+                                    _mm512_packus_epi16(words, words))));
 #else
     typedef uint8_t Bytes __attribute__((vector_size(LANES)));
     Words words[2] = {__builtin_convertvector(low, Words), __builtin_convertvector(high, Words)};
@@ -154,8 +163,12 @@ INLINE I32 to_fp8(F32 x, DType dtype) {
         return to_hif8(x);
     if (dtype == DTYPE_E8M0)
         return (I32)x >> 23 & 0xFF;
-    I32 code = dtype == DTYPE_E4M3 ? round_magnitude(x, 448, 3, 7) : round_magnitude(x, 57344, 2, 15);
-    return pick_int(is_nan(x), splat_int(0x7F), code | (I32)((U32)x >> 24 & 0x80));
+    /* As round_magnitude, but the rounder's low bits bring the code's exponent along. They are even, so ties hold. */
+    const int dropped = dtype == DTYPE_E4M3 ? 20 : 21, lowest = (dtype == DTYPE_E4M3 ? 121 : 113) << 23;
+    I32 size = smaller_int(magnitude_bits(x), (I32)splat(dtype == DTYPE_E4M3 ? 448 : 57344));
+    I32 exponent = larger_int(size & FLOAT_INFINITY_BITS, splat_int(lowest));
+    I32 code = (I32)((F32)size + (F32)(exponent + (exponent >> dropped) + ((dropped << 23) - (lowest >> dropped))));
+    return unless_nan(x, (code & 0x7F) | ((I32)((U32)x >> 24) & ~0x7F), 0x7F);
 }
 
 INLINE I32 to_f16(F32 x) {
@@ -164,7 +177,7 @@ INLINE I32 to_f16(F32 x) {
 
 INLINE F32 round_to_bf16(F32 x) {
     U32 rounded = ((U32)x + 0x7FFF + ((U32)x >> 16 & 1)) & 0xFFFF0000;
-    return pick(is_nan(x), (F32)splat_int(0x7FC00000), (F32)rounded);
+    return (F32)unless_nan(x, (I32)rounded, 0x7FC00000);
 }
 
 INLINE F32 round_to_f16(F32 x) {

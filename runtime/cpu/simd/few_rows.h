@@ -7,6 +7,7 @@
 #include "runtime/cpu/simd/operands.h"
 
 enum { STREAMED_SUMS = VECTOR_REGISTERS / 4, MOST_STREAMS = 4 }; /* both in pairs of vectors */
+enum { STREAMED_AHEAD = 2048 };                                  /* bytes */
 
 /* An FP8 weight without blocks is left too small by decode_factor, and `a`, which is then FP8 too, is made that much
  * larger, so that every product is exactly the same. */
@@ -25,12 +26,15 @@ INLINE Pair load_weights(const char *from, const float *scales, DType dtype) {
 
 INLINE void stream_pairs(const GemmTile *t, int64_t column, int rows, int pairs, bool has_blocks, DType dtype) {
     const int64_t size = element_size(dtype), depth = t->depth, panel_bytes = depth * PANEL_WIDTH * size;
-    const int64_t ahead = ceil_div(pairs * (int64_t)PAIR, PANEL_WIDTH) * panel_bytes; /* to what the next call reads */
+    const int64_t other_panels = (ceil_div(pairs * (int64_t)PAIR, PANEL_WIDTH) - 1) * panel_bytes;
+    const int64_t lead = STREAMED_AHEAD / (PANEL_WIDTH * size) * (rows > 2 ? 2 : 1);
     const char *from = element_at(&t->b, t->column + column, 0);
     const float *a = t->decoded;
     Pair sums[STREAMED_SUMS][MOST_STREAMS] = {{{{{0}}}}};
     float scales[MOST_STREAMS * PAIR + PANEL_WIDTH];
     for (int64_t k = 0; k < depth; k++, from += PANEL_WIDTH * size) {
+        /* From the end of a panel, the next call goes on in another. */
+        const int64_t ahead = lead * PANEL_WIDTH * size + (k + lead < depth ? 0 : other_panels);
         if (has_blocks && (k & (t->b.block_depth - 1)) == 0)
             decode_scales(scales, t, column, pairs * (int64_t)PAIR, k);
         UNROLL

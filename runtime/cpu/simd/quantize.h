@@ -17,8 +17,15 @@ INLINE Pair load_floats(const float *from, int64_t count) {
 
 INLINE bool quantize_as(char *out, const float *x, const float *scales, int64_t span, DType dtype, int64_t count) {
     I32 largest = {0};
-    Pair scale = {{{0}}};
-    for (int64_t i = 0, next = 0; i < count; i += PAIR) {
+    Pair scale = {{splat(*scales), splat(*scales)}};
+    int64_t i = 0;
+    for (; span >= count && i + PAIR <= count; i += PAIR) { /* the usual case, with nothing to decide in the loop */
+        __builtin_prefetch(out + i + PREFETCHED_BYTES / 2, 1, 2);
+        Pair values = load_pair((const char *)(x + i), DTYPE_F32);
+        largest = larger_magnitudes(largest, values);
+        store_pair(out + i, multiply_pairs(values, scale), dtype);
+    }
+    for (int64_t next = 0; i < count; i += PAIR) {
         if (span == 1) {
             scale = load_floats(scales + i, count - i);
         } else if (i == next) {
@@ -38,6 +45,8 @@ INLINE bool quantize_as(char *out, const float *x, const float *scales, int64_t 
 }
 
 static bool quantize(void *out, const float *x, const float *scales, int64_t span, DType dtype, int64_t count) {
+    if (!count)
+        return false;
     bool met_nonfinite;
     WITH_CONSTANT_FP8(dtype, met_nonfinite = quantize_as(out, x, scales, span, DTYPE, count))
     return met_nonfinite;

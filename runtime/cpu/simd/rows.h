@@ -125,9 +125,11 @@ INLINE float sum_as(const float *x, const float *factor, int64_t count) {
             totals[v] += totals[v + half];
     F32 total = totals[0];
     UNROLL
-    for (int half = LANES / 2; half; half /= 2)
+    for (int half = LANES / 2; half; half /= 2) {
+        UNROLL
         for (int i = 0; i < half; i++)
             total[i] += total[i + half];
+    }
     return total[0];
 }
 
@@ -138,8 +140,11 @@ static float row_sum(const float *x, const float *factor, int64_t count) {
 /* Passes over a NaN, which still reaches a softmax through its exponential. */
 static float row_max(const float *x, int64_t count) {
     F32 tops = splat(-INFINITY);
-    for (int64_t i = 0; i < count; i += LANES)
-        tops = larger(load_first(x + i, count - i, -INFINITY), tops);
+    int64_t at = 0;
+    for (; at + PAIR <= count; at += PAIR)
+        tops = larger(larger(load(x + at), larger(load(x + at + LANES), splat(-INFINITY))), tops);
+    for (; at < count; at += LANES)
+        tops = larger(load_first(x + at, count - at, -INFINITY), tops);
     float top = tops[0];
     for (int i = 1; i < LANES; i++)
         top = tops[i] > top ? tops[i] : top;

@@ -84,6 +84,14 @@ INLINE I32 is_nan(F32 x) {
     return magnitude_bits(x) > FLOAT_INFINITY_BITS;
 }
 
+INLINE I32 unless_nan(F32 x, I32 bits, int32_t if_nan) {
+#if defined(SIMD_X86) && LANES == 16
+    return (I32)_mm512_mask_mov_epi32((X86Int)bits, _mm512_cmp_ps_mask(x, x, _CMP_UNORD_Q), (X86Int)splat_int(if_nan));
+#else
+    return pick_int(is_nan(x), splat_int(if_nan), bits);
+#endif
+}
+
 INLINE F32 to_float(I32 x) {
     return __builtin_convertvector(x, F32);
 }
@@ -140,10 +148,14 @@ INLINE I32 smaller_int(I32 a, I32 b) {
 #endif
 
 INLINE int32_t largest_lane(I32 x) {
+#if defined(SIMD_X86) && LANES == 16
+    return _mm512_reduce_max_epi32((X86Int)x);
+#else
     int32_t top = x[0];
     for (int i = 1; i < LANES; i++)
         top = x[i] > top ? x[i] : top;
     return top;
+#endif
 }
 
 /* The first `count` lanes from memory, and `filler` in the rest. */

@@ -1,0 +1,82 @@
+"""A Hugging Face Llama in llama.cpp, with Q8_0 weights."""
+
+import ctypes
+import json
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gguf
+import llama_cpp
+import numpy as np
+from safetensors.torch import load_file
+
+_SILENT = llama_cpp.llama_log_callback(lambda *_: None)
+
+
+def write_gguf(folder: Path, path: Path) -> None:
+    config = json.loads((folder / "config.json").read_text())
+    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    out = gguf.GGUFWriter(path, "llama")
+    out.add_tokenizer_model("none")
+    for setting, key in (
+        (out.add_vocab_size, "vocab_size"),
+        (out.add_context_length, "max_position_embeddings"),
+        (out.add_embedding_length, "hidden_size"),
+        (out.add_feed_forward_length, "intermediate_size"),
+        (out.add_block_count, "num_hidden_layers"),
+        (out.add_head_count, "num_attention_heads"),
+        (out.add_head_count_kv, "num_key_value_heads"),
+        (out.add_layer_norm_rms_eps, "rms_norm_eps"),
+        (out.add_rope_freq_base, "rope_theta"),
+    ):
+        setting(config[key])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        values, theirs = tensor.float().numpy(), names.get_name(name, try_suffixes=(".weight",))
+        if count := heads.get(name.split(".")[-2]):  # its rope pairs neighbours, and not the halves of a head
+            values = values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
+        if values.ndim == 1:
+            out.add_tensor(theirs, values)
+        else:
+            kind = gguf.GGMLQuantizationType.Q8_0
+            out.add_tensor(theirs, gguf.quantize(values, kind), raw_dtype=kind)
+    out.write_header_to_file()
+    out.write_kv_data_to_file()
+    out.write_tensors_to_file()
+    out.close()
+
+
+class Llama:
+    def __init__(self, path: Path, *, flash_attention: bool) -> None:
+        llama_cpp.llama_log_set(_SILENT, ctypes.c_void_p())
+        llama_cpp.llama_backend_init()
+        model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+        settings = llama_cpp.llama_context_default_params()
+        settings.n_ctx = 1024
+        settings.n_threads = settings.n_threads_batch = int(os.environ.get("OMP_NUM_THREADS", len(os.sched_getaffinity(0))))
+        settings.flash_attn_type = int(flash_attention)
+        self.context = llama_cpp.llama_init_from_model(model, settings)
+        self.vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+
+    def feed(self, ids: Sequence[int]) -> Any:
+        """The logits after the last."""
+        tokens = (llama_cpp.llama_token * len(ids))(*ids)
+        if llama_cpp.llama_decode(self.context, llama_cpp.llama_batch_get_one(tokens, len(ids))):
+            raise RuntimeError("llama_decode failed")
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self.context, -1), (self.vocabulary,))
+
+    def forget(self) -> None:
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), False)
+
+    def tokens_per_s(self, prompt: Sequence[int], new_tokens: int) -> tuple[float, float]:
+        """Of prefill and of greedy decoding."""
+        self.forget()
+        start = time.perf_counter()
+        logits = self.feed(prompt)
+        middle = time.perf_counter()
+        for _ in range(new_tokens):
+            logits = self.feed([int(logits.argmax())])
+        return len(prompt) / (middle - start), new_tokens / (time.perf_counter() - middle)
