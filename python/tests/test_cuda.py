@@ -1,0 +1,111 @@
+"""The CUDA back end, on a real or a simulated device. PyTorch's tensors stay on the host here."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+import pytest
+import torch
+
+import fuse8
+from fuse8 import _dlpack
+from fuse8.torch import Layer, _engine, layer
+
+LINEAR = """
+const drop = 0.0
+dim rows <= 16
+layer projection(x: f32[rows, 32]) -> y {
+  param w: f32[16, 32]
+  y = dropout(linear(x, w), drop)
+}"""
+NON_BLOCKING = 1
+
+
+class Driver:
+    def __init__(self) -> None:
+        self._library = ctypes.CDLL("libcuda.so.1")
+        self.call("cuInit", 0)
+        self.call("cuCtxPushCurrent_v2", self.create("cuDevicePrimaryCtxRetain", 0))
+
+    def call(self, name: str, *arguments: int) -> None:
+        assert getattr(self._library, name)(*map(ctypes.c_size_t, arguments)) == 0, name
+
+    def create(self, name: str, *arguments: int) -> int:
+        created = ctypes.c_size_t()
+        self.call(name, ctypes.addressof(created), *arguments)
+        return created.value
+
+
+class DeviceArray:
+    """As an array of a GPU library."""
+
+    def __init__(self, driver: Driver, values: Any, gpu: int = 0) -> None:
+        self._driver, self._host, self._gpu = driver, values.copy(), gpu
+        self._address = driver.create("cuMemAlloc_v2", values.nbytes)
+        self._copy("cuMemcpyHtoDAsync_v2", self._address, self._host.ctypes.data)
+
+    def _copy(self, function: str, to: int, source: int) -> None:
+        self._driver.call(function, to, source, self._host.nbytes, 0)
+        self._driver.call("cuStreamSynchronize", 0)
+
+    def read(self) -> Any:
+        self._copy("cuMemcpyDtoHAsync_v2", self._host.ctypes.data, self._address)
+        return self._host
+
+    def __dlpack__(self) -> object:
+        capsule = self._host.__dlpack__()
+        tensor, _ = _dlpack.look_into(capsule)
+        tensor.data, (tensor.device_type, tensor.device_id) = self._address, self.__dlpack_device__()
+        return capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _dlpack.CUDA, self._gpu
+
+
+@pytest.fixture(scope="module")
+def driver() -> Driver:
+    try:
+        fuse8.describe_gpu()
+    except fuse8.DeviceError as problem:
+        pytest.skip(str(problem))
+    return Driver()
+
+
+def test_device_arrays_are_used_in_place_on_changing_streams(driver: Driver) -> None:
+    random = np.random.default_rng(0)
+    x, w, dy = (random.integers(-3, 4, shape).astype(np.float32) for shape in ((5, 32), (16, 32), (5, 16)))
+    y, dw = DeviceArray(driver, 0 * dy), DeviceArray(driver, 0 * w)
+    plan = fuse8.compile_text(LINEAR, mode="train", target="cuda", recipe="none")
+    instance = fuse8.Instance(
+        plan, {"w": DeviceArray(driver, w)}, cuda_stream=driver.create("cuStreamCreate", NON_BLOCKING)
+    )
+    instance.forward({"x": DeviceArray(driver, x), "y": y})
+    instance.set_stream(driver.create("cuStreamCreate", NON_BLOCKING))
+    instance.backward({"y.grad": DeviceArray(driver, dy), "w.grad": dw})
+    instance.wait()
+    assert np.array_equal(y.read(), x @ w.T) and np.array_equal(dw.read(), dy.T @ x)
+    assert np.array_equal(instance["x.grad"].numpy(), dy @ w)
+    with pytest.raises(fuse8.TensorError, match="on a GPU"):
+        instance["y"].numpy()
+    with pytest.raises(fuse8.TensorError, match="on GPU 1, and the instance on GPU 0"):
+        instance.bind({"x": DeviceArray(driver, x, gpu=1)})
+
+
+def test_a_layer_on_a_cuda_plan_agrees_with_the_cpu(driver: Driver, monkeypatch: pytest.MonkeyPatch) -> None:
+    """Small integers, so that every sum is exact on both."""
+
+    def run() -> tuple[str, list[torch.Tensor]]:
+        torch.manual_seed(0)
+        w, a, b = (torch.randint(-3, 4, (rows, 32)).float().requires_grad_() for rows in (16, 3, 7))
+        module = Layer(LINEAR, {"w": w}, recipe="none", defines={"drop": 0.5})
+        results = [module(a), module(b), module.eval()(a)]
+        gradients = torch.autograd.grad(torch.cat(results).square().sum(), (a, b, *module.parameters()))
+        module.wait()
+        return module.plan.info.target, [*results, *gradients]
+
+    _, expected = run()
+    monkeypatch.setattr(layer, "_target_of", lambda _: fuse8.describe_gpu().target)
+    monkeypatch.setattr(_engine.Engine, "_stream", lambda _: driver.create("cuStreamCreate", NON_BLOCKING))
+    target, found = run()
+    assert target.startswith("sm_")
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
