@@ -29,7 +29,13 @@ class Score:
         spread = f" ({min(self.values):.2f} to {max(self.values):.2f})" if len(self.values) > 1 else ""
         is_met = middle <= self.target if self.is_ceiling else middle >= self.target
         target = f"{'at most ' if self.is_ceiling else ''}{self.target:g}"
-        return [self.work, self.figures, f"{middle:.2f}{spread} {self.measure}", target, "met" if is_met else "**missed**"]
+        return [
+            self.work,
+            self.figures,
+            f"{middle:.2f}{spread} {self.measure}",
+            target,
+            "met" if is_met else "**missed**",
+        ]
 
 
 @dataclass

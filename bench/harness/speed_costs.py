@@ -23,7 +23,9 @@ def _output_and_peak(command: Sequence[str]) -> tuple[str, int]:
     """With malloc's own settings, since those of the timed peers keep what is freed."""
     plain = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
     # A process starts with the peak of the one that it was forked from, and this one holds PyTorch.
-    with subprocess.Popen(["time", "-f", "%M", *command], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=plain) as process:
+    with subprocess.Popen(
+        ["time", "-f", "%M", *command], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=plain
+    ) as process:
         output, errors = process.communicate()
     if process.returncode:
         raise Failure(errors.strip())
@@ -41,7 +43,9 @@ def memory(bench: Bench) -> Iterator[Score]:
     tape, weights = (_explain(STACK_SPEC, defines | own)["saved_bytes"] for own in ({}, {"batch": 0}))
     ours = tape - weights + 2 * sizes.batch * sizes.seq * sizes.hidden  # backward also reads the input
     _, peak = _output_and_peak(fuse8.command("bench", STACK_SPEC, *TRAINING, "--steps", 1, *fuse8.defines(defines)))
-    output, their_peak = _output_and_peak([sys.executable, "-m", f"{__package__}.saved_by_pytorch", *map(str, (depth, *astuple(sizes)))])
+    output, their_peak = _output_and_peak(
+        [sys.executable, "-m", f"{__package__}.saved_by_pytorch", *map(str, (depth, *astuple(sizes)))]
+    )
     figures = (
         f"{ours / 1e6:.0f} MB, beside {weights / 1e6:.0f} MB of FP8 weights; PyTorch: {int(output) / 1e6:.0f} MB. "
         f"Peaks: {peak / 1e6:.0f} and {their_peak / 1e6:.0f} MB"
@@ -55,10 +59,23 @@ def compiling(bench: Bench) -> Iterator[Score]:
 
     def seconds(target: str) -> float:
         start = time.perf_counter()
-        fuse8.call("compile", spec, "--mode", "train", "--optimizer", "adamw", "--target", target, "-o", bench.folder / "llama.f8plan")
+        fuse8.call(
+            "compile",
+            spec,
+            "--mode",
+            "train",
+            "--optimizer",
+            "adamw",
+            "--target",
+            target,
+            "-o",
+            bench.folder / "llama.f8plan",
+        )
         return time.perf_counter() - start
 
-    yield Score("Compiling a 32-layer Llama with AdamW, CPU", "", "s", [seconds("cpu") for _ in range(bench.rounds)], 0.3, True)
+    yield Score(
+        "Compiling a 32-layer Llama with AdamW, CPU", "", "s", [seconds("cpu") for _ in range(bench.rounds)], 0.3, True
+    )
     os.environ["FUSE8_CACHE"] = str(bench.folder / "kernels")
     yield Score("The same for sm_90, cold", "", "s", [seconds("sm_90")], 10, True)
     yield Score("The same, cached", "", "s", [seconds("sm_90") for _ in range(bench.rounds)], 0.5, True)
@@ -69,10 +86,16 @@ def _growth(bench: Bench, what: str, spec: Path, fixed: Mapping[str, int], growi
         sizes = {**fixed, **{name: times * value for name, value in growing.items()}}
         report = json.loads(fuse8.call("bench", spec, "--json", *TRAINING, "--steps", 3, *fuse8.defines(sizes)))
         held = _explain(spec, sizes)
-        return {f"step {times}": report["median_ms"], f"compile {times}": report["compile_ms"], f"memory {times}": held["saved_bytes"] + held["workspace_bytes"]}
+        return {
+            f"step {times}": report["median_ms"],
+            f"compile {times}": report["compile_ms"],
+            f"memory {times}": held["saved_bytes"] + held["workspace_bytes"],
+        }
 
     series = bench.take_turns([lambda: costs(1), lambda: costs(10)])
-    step, compile_time, held = (ratios(series[f"{cost} 10"], series[f"{cost} 1"]) for cost in ("step", "compile", "memory"))
+    step, compile_time, held = (
+        ratios(series[f"{cost} 10"], series[f"{cost} 1"]) for cost in ("step", "compile", "memory")
+    )
     figures = f"memory {median(held):.1f} times, compile time {median(compile_time):.1f} times"
     return Score(f"Ten times the {what}", figures, "times the step", step, 10, True)
 
@@ -80,4 +103,10 @@ def _growth(bench: Bench, what: str, spec: Path, fixed: Mapping[str, int], growi
 def growth(bench: Bench) -> Iterator[Score]:
     yield _growth(bench, "layers", STACK_SPEC, {"batch": 1}, {"depth": 2})
     yield _growth(bench, "tokens", STACK_SPEC, {"depth": 1}, {"batch": 2})
-    yield _growth(bench, "experts, each with as many tokens", fuse8.MOE_SPEC, {"hidden": 512, "ffn": 512}, {"experts": 8, "tokens": 256})
+    yield _growth(
+        bench,
+        "experts, each with as many tokens",
+        fuse8.MOE_SPEC,
+        {"hidden": 512, "ffn": 512},
+        {"experts": 8, "tokens": 256},
+    )

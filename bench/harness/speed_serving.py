@@ -75,4 +75,6 @@ def serving(bench: Bench) -> Iterator[Score]:
     yield Score("The same", f"{median(gbps):.1f} GB/s", "of the read ceiling", ratios(gbps, series["read_gbps"]), 0.7)
     gflops = [rate * 2 * weights / 1e9 for rate in series["fuse8 together"]]
     figures = f"{median(series['fuse8 together']):.0f} tokens/s, {median(gflops):.0f} GFLOP/s"
-    yield Score(f"Decode of {SEQUENCES} sequences", figures, "of the FMA ceiling", ratios(gflops, series["fma_gflops"]), 0.6)
+    yield Score(
+        f"Decode of {SEQUENCES} sequences", figures, "of the FMA ceiling", ratios(gflops, series["fma_gflops"]), 0.6
+    )

@@ -43,7 +43,9 @@ def _contenders(sizes: options.BlockSizes, steps: int) -> list[Callable[[], Figu
     first = {name: median_ms(step, 1) for name, step in ways.items()}
     print_series({f"{name}, in a first trial": [ms] for name, ms in first.items()})
     best_fp8 = min((name for name in ways if name.startswith("FP8")), key=first.__getitem__)
-    kept = [name for name in ways if name == best_fp8 or name.startswith("FP32") or first[name] < 2 * min(first.values())]
+    kept = [
+        name for name in ways if name == best_fp8 or name.startswith("FP32") or first[name] < 2 * min(first.values())
+    ]
     return [partial(_timed, name, partial(median_ms, ways[name], steps)) for name in kept]
 
 
@@ -77,7 +79,13 @@ def gemms(bench: Bench) -> Iterator[Score]:
 
     series = bench.take_turns([rate, bench.read_ceilings])
     figures = f"{median(series['fuse8']):.0f} GFLOP/s"
-    yield Score("The step's GEMMs, decoding included", figures, "of the FMA ceiling", ratios(series["fuse8"], series["fma_gflops"]), 0.88)
+    yield Score(
+        "The step's GEMMs, decoding included",
+        figures,
+        "of the FMA ceiling",
+        ratios(series["fuse8"], series["fma_gflops"]),
+        0.88,
+    )
 
 
 def casts(bench: Bench) -> Iterator[Score]:
@@ -96,4 +104,6 @@ def casts(bench: Bench) -> Iterator[Score]:
     series = bench.take_turns([rates, bench.read_ceilings])
     for work in ("Norm + cast + amax", "Cast + transpose"):
         figures = f"{median(series[work]):.1f} GB/s"
-        yield Score(f"{work}, 256 MiB", figures, "of a copy's bandwidth", ratios(series[work], series["copy_gbps"]), 0.7)
+        yield Score(
+            f"{work}, 256 MiB", figures, "of a copy's bandwidth", ratios(series[work], series["copy_gbps"]), 0.7
+        )

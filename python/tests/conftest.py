@@ -1,4 +1,4 @@
-"""The tests run on an installed package, on the CPU; see scripts/test-packages."""
+"""The tests run on an installed package; see scripts/test-packages."""
 
 import json
 from pathlib import Path
@@ -9,13 +9,6 @@ import fuse8
 
 WORDS = ["<s>", "</s>", "<unk>", "user", "assistant"]
 WORDS += ["the", "a", "cat", "dog", "sat", "ran", "on", "under", "mat", "tree", "and"]
-    "<s>",
-    "</s>",
-    "<unk>",
-    "user",
-    "assistant",
-    *["the", "a", "cat", "dog", "sat", "ran", "on", "under", "mat", "tree", "and"],
-]
 TEMPLATE = """{{ bos_token }}{% for message in messages %}
 {% if message.role == 'tool' %}{{ raise_exception('no tools') }}{% endif %}
  {{ message.role }} {{ message.content }} {{ eos_token }}{% endfor %}
