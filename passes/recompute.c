@@ -11,12 +11,15 @@
 #include "ir/build.h"
 #include "passes/passes.h"
 
-static bool waits_for_all_rows(const Graph *g, Ref scale) {
+/* A replayed layer takes its amaxes from forward, so there nothing waits. */
+static bool waits_for_all_rows(const Graph *g, Ref scale, Stage stage) {
     const Node *node = node_at(g, scale);
+    if (node->stage != stage)
+        return false;
     if (node->op == OP_SPREAD || node->op == OP_RESHAPE || node->op == OP_ALL_MAX)
-        return waits_for_all_rows(g, node->operands[0]);
+        return waits_for_all_rows(g, node->operands[0], stage);
     if (node->op == OP_SCALE || node->op == OP_POSITIVE_OR)
-        return waits_for_all_rows(g, node->operands[0]) || waits_for_all_rows(g, node->operands[1]);
+        return waits_for_all_rows(g, node->operands[0], stage) || waits_for_all_rows(g, node->operands[1], stage);
     return node_class(node) == CLASS_COLUMN;
 }
 
@@ -46,8 +49,8 @@ void pass_recompute(Graph *g, PassContext *cx) {
     const bool *stored = find_stored_anyway(g);
     for (Ref ref = 1, count = g->nodes.count; ref < count; ref++) {
         Node cast = *node_at(g, ref);
-        if (cast.op != OP_QUANTIZE || !waits_for_all_rows(g, cast.operands[1]) ||
-            node_at(g, cast.operands[1])->stage != cast.stage || !node_streams_operand(g, &cast, 0))
+        if (cast.op != OP_QUANTIZE || !waits_for_all_rows(g, cast.operands[1], cast.stage) ||
+            !node_streams_operand(g, &cast, 0))
             continue;
         Ref source = graph_storage(g, cast.operands[0]);
         Node again = *node_at(g, source);

@@ -26,6 +26,14 @@ Test(compile, a_cast_that_waits_for_its_amax_recomputes_its_input_if_nothing_els
         "relu is stored for its cast: something else reads it too");
 }
 
+/* A second copy would leave the first with no reader, as a kernel with nothing to do. */
+Test(compile, a_replayed_cast_has_its_amax_and_computes_its_input_once) {
+const char *spec = "layer experts(x, counts) -> y {\n  param w: f32[2, 16, 16]\n  y = grouped_linear(relu(x), w, counts)\n}\n"
+"layer f(x: f32[9, 16], counts: i32[2]) -> y { y = experts(x, counts, recompute = true) }";
+const char *backward = strstr(dump_after("recompute", spec, "train tensorwise sm_90"), "backward:");
+cr_expect_eq(count_words(backward, "= relu("), 1, "%s", backward);
+}
+
 Test(compile, only_what_needs_it_is_padded) {
     const char *spec = "const n = 32\nlayer f(x: bf16[9, 64]) -> y {\n  param w: bf16[n, 64]\n  y = linear(x, w)\n}";
     cr_expect_str_eq(kernels_of(spec, "sm_90", NULL), "amax scale quantize\nlinear (fprop)\n");
