@@ -1,5 +1,6 @@
 #include "base/json.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -11,8 +12,11 @@ Status json_read_object(const char *path, json_t **object, Diag *diag) {
     TRY(file_map(path, &file, diag));
     size_t mark = file.size >= 3 && !memcmp(file.bytes, "\xEF\xBB\xBF", 3) ? 3 : 0;
     json_error_t error;
-    *object = json_loadb(file.bytes + mark, file.size - mark, 0, &error);
+    *object = json_parse(file.bytes + mark, file.size - mark, 0, &error);
+    bool ran_out = !*object && errno == ENOMEM;
     file_unmap(&file);
+    if (ran_out)
+        return FAIL_MEMORY(diag);
     if (!*object)
         return FAIL(diag, ERR_FORMAT, "%s:%d:%d: not valid JSON: %s", path, error.line, error.column, error.text);
     if (json_is_object(*object))
@@ -23,14 +27,15 @@ Status json_read_object(const char *path, json_t **object, Diag *diag) {
 
 /* With all 17 digits 1e-05 would be 1.0000000000000001e-5, so they are used only if fewer change a number. */
 static char *readable_text(const json_t *object) {
-    char *text = json_dumps(object, JSON_INDENT(2) | JSON_REAL_PRECISION(15));
-    json_t *read_back = text ? json_loads(text, 0, NULL) : NULL;
+    char *text = json_print(object, JSON_INDENT(2) | JSON_REAL_PRECISION(15));
+    json_t *read_back = text ? json_parse(text, strlen(text), 0, NULL) : NULL;
+    bool ran_out = !read_back && errno == ENOMEM;
     bool is_same = json_equal(object, read_back);
     json_decref(read_back);
     if (is_same)
         return text;
     free(text);
-    return json_dumps(object, JSON_INDENT(2));
+    return ran_out ? NULL : json_print(object, JSON_INDENT(2));
 }
 
 Status json_write(const char *path, const json_t *object, Diag *diag) {

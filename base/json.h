@@ -5,6 +5,7 @@
 #include <jansson.h>
 
 #include "base/diag.h"
+#include "base/json_checked.h"
 
 /* The caller owns `object`. */
 MUST_USE Status json_read_object(const char *path, json_t **object, Diag *diag);

@@ -160,7 +160,7 @@ static Status explain_in_arena(Arena *arena, void *request) {
     const Request *r = request;
     Estimate estimate = estimate_plan(arena, r->plan);
     json_t *root = describe_plan(r->plan, &estimate);
-    *r->text = root ? json_dumps(root, JSON_INDENT(2) | JSON_REAL_PRECISION(15)) : NULL;
+    *r->text = root ? json_print(root, JSON_INDENT(2) | JSON_REAL_PRECISION(15)) : NULL;
     json_decref(root);
     return *r->text ? OK : FAIL_MEMORY(r->diag);
 }

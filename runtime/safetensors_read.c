@@ -1,3 +1,4 @@
+#include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -134,7 +135,9 @@ static Status load_file(Tensors *tensors, const char *path, Shard shard, Diag *d
     TRY(tensors_map_file(tensors, path, &file, diag));
     TRY(read_header_size(path, &file, &size, diag));
     json_error_t error;
-    json_t *header = json_loadb(file.bytes + sizeof size, size, JSON_REJECT_DUPLICATES, &error);
+    json_t *header = json_parse(file.bytes + sizeof size, size, JSON_REJECT_DUPLICATES, &error);
+    if (!header && errno == ENOMEM)
+        return FAIL_MEMORY(diag);
     if (!header)
         return FAIL(diag, ERR_FORMAT, "%s: the header is not valid JSON: %s", path, error.text);
     Entry *entries = calloc(json_object_size(header) + 1, sizeof *entries);

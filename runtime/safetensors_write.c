@@ -1,7 +1,8 @@
-#include <jansson.h>
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/json.h"
 #include "runtime/safetensors.h"
 
 enum { HEADER_PARTS = 3, WIDEST_ELEMENT = 8 }; /* the parts are the header's size, its text and its padding */
@@ -27,10 +28,12 @@ static Status list_tensors(const Tensors *tensors, json_t *header, Span *data, D
                 continue;
             if (item->tensor.on_device)
                 return FAIL(diag, ERR_TENSOR, "cannot store '%s': it is on a GPU", item->name);
+            errno = 0;
             if (json_object_get(header, item->name) ||
                 json_object_set_new(header, item->name, describe(&item->tensor, offset)))
-                return FAIL(diag, ERR_TENSOR, "cannot store '%s': the name is reserved or not UTF-8, or memory ran out",
-                            item->name);
+                return errno == ENOMEM
+                           ? FAIL_MEMORY(diag)
+                           : FAIL(diag, ERR_TENSOR, "cannot store '%s': the name is reserved or not UTF-8", item->name);
             *data++ = (Span){item->tensor.data, (size_t)tensor_bytes(&item->tensor)};
             offset += tensor_bytes(&item->tensor);
         }
@@ -40,7 +43,7 @@ static Status list_tensors(const Tensors *tensors, json_t *header, Span *data, D
 static Status stage_parts(const Tensors *tensors, const char *path, json_t *header, Span *parts, StagedFile *staged,
                           Diag *diag) {
     TRY(list_tensors(tensors, header, parts + HEADER_PARTS, diag));
-    char *text = json_dumps(header, JSON_COMPACT);
+    char *text = json_print(header, JSON_COMPACT);
     if (!text)
         return FAIL_MEMORY(diag);
     uint64_t length = strlen(text), padded = (uint64_t)round_up((int64_t)length, WIDEST_ELEMENT);
