@@ -89,14 +89,6 @@ bool paths_are_same(const char *a, const char *b) {
     return !stat(a, &left) && !stat(b, &right) && left.st_dev == right.st_dev && left.st_ino == right.st_ino;
 }
 
-char *path_of_temporary(const char *path, int attempt) {
-    size_t size = strlen(path) + 48;
-    char *name = malloc(size);
-    if (name)
-        snprintf(name, size, "%s.%ld-%d.partial", path, (long)getpid(), attempt);
-    return name;
-}
-
 char *path_join(const char *folder, const char *name) {
     size_t length = strlen(folder), size = length + strlen(name) + 2;
     char *path = malloc(size);
@@ -116,21 +108,6 @@ static bool write_parts(int descriptor, const Span *parts, size_t count) {
     return true;
 }
 
-static int create_temporary(StagedFile *staged) {
-    for (int attempt = 0; attempt < TEMPORARY_NAME_TRIES; attempt++) {
-        char *name = path_of_temporary(staged->path, attempt);
-        int descriptor = name ? open(name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666) : -1;
-        if (descriptor >= 0) {
-            staged->temporary = name;
-            return descriptor;
-        }
-        free(name);
-        if (errno != EEXIST)
-            break;
-    }
-    return -1;
-}
-
 /* Spelled in the one way that lets two destinations be compared. */
 static char *canonical_new_path(const char *path) {
     const char *slash = strrchr(path, '/');
@@ -142,46 +119,44 @@ static char *canonical_new_path(const char *path) {
     return joined;
 }
 
-/* A device or a pipe is written to directly, since a rename would replace it. A link to a file stays a link. */
-static int open_destination(const char *path, StagedFile *staged) {
+/* A rename would replace a device or a pipe. */
+static Status write_directly(const char *path, const Span *parts, size_t count, Diag *diag) {
+    int descriptor = open(path, O_WRONLY | O_CLOEXEC);
+    Status status = descriptor >= 0 && write_parts(descriptor, parts, count) ? OK : fail_errno(diag, "write", path);
+    if (descriptor >= 0 && close(descriptor) && status == OK)
+        status = fail_errno(diag, "write", path);
+    return status;
+}
+
+/* A link to a file stays a link. */
+Status file_stage(const char *path, const Span *parts, size_t count, StagedFile *staged, Diag *diag) {
+    *staged = (StagedFile){0};
     struct stat old;
     bool exists = !stat(path, &old);
     if (exists && !S_ISREG(old.st_mode))
-        return open(path, O_WRONLY | O_CLOEXEC);
+        return write_directly(path, parts, count, diag);
     staged->path = exists ? realpath(path, NULL) : canonical_new_path(path);
-    int descriptor = staged->path ? create_temporary(staged) : -1;
-    if (descriptor >= 0 && exists)
+    bool is_open = staged->path && temporary_create_file(staged->path, &staged->temporary);
+    int descriptor = staged->temporary.descriptor;
+    if (is_open && exists)
         (void)fchmod(descriptor, old.st_mode & 0777);
-    return descriptor;
-}
-
-Status file_stage(const char *path, const Span *parts, size_t count, StagedFile *staged, Diag *diag) {
-    *staged = (StagedFile){0};
-    int descriptor = open_destination(path, staged);
-    bool written =
-        descriptor >= 0 && write_parts(descriptor, parts, count) && !(staged->temporary && fsync(descriptor));
-    Status status = written ? OK : fail_errno(diag, "write", path);
-    if (descriptor >= 0 && close(descriptor) && status == OK)
-        status = fail_errno(diag, "write", path);
-    if (status != OK)
-        file_discard(staged);
+    if (is_open && write_parts(descriptor, parts, count) && !fsync(descriptor))
+        return OK;
+    Status status = fail_errno(diag, "write", path);
+    file_discard(staged);
     return status;
 }
 
 Status file_commit(StagedFile *staged, Diag *diag) {
-    if (staged->temporary && rename(staged->temporary, staged->path))
-        return fail_errno(diag, "write", staged->path);
-    free(staged->temporary);
-    staged->temporary = NULL;
-    return OK;
+    return !staged->path || temporary_commit(&staged->temporary, staged->path)
+               ? OK
+               : fail_errno(diag, "write", staged->path);
 }
 
 void file_discard(StagedFile *staged) {
-    if (staged->temporary)
-        unlink(staged->temporary);
-    free(staged->temporary);
+    temporary_discard(&staged->temporary);
     free(staged->path);
-    *staged = (StagedFile){0};
+    staged->path = NULL;
 }
 
 Status file_replace(const char *path, const Span *parts, size_t count, Diag *diag) {

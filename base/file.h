@@ -3,6 +3,7 @@
 #define FUSE8_BASE_FILE_H
 
 #include "base/diag.h"
+#include "base/temporary.h"
 
 typedef struct MappedFile {
     char *bytes; /* private: a write changes this copy and never the file */
@@ -20,10 +21,7 @@ MUST_USE Status fail_errno(Diag *diag, const char *verb, const char *path);
 bool path_is_folder(const char *path);
 bool path_exists(const char *path);
 bool paths_are_same(const char *a, const char *b);
-char *path_join(const char *folder, const char *name);  /* to be freed; NULL when out of memory */
-char *path_of_temporary(const char *path, int attempt); /* likewise; beside `path` */
-
-enum { TEMPORARY_NAME_TRIES = 1000 };
+char *path_join(const char *folder, const char *name); /* to be freed; NULL when out of memory */
 
 typedef struct Span {
     const void *bytes;
@@ -33,7 +31,8 @@ typedef struct Span {
 /* A complete file on disk beside its destination. Staging several and then committing them all means that a failure
  * to write one touches none. */
 typedef struct StagedFile {
-    char *path, *temporary;
+    char *path; /* NULL for a device or a pipe, which has been written to already */
+    Temporary temporary;
 } StagedFile;
 
 MUST_USE Status file_stage(const char *path, const Span *parts, size_t count, StagedFile *staged, Diag *diag);

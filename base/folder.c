@@ -35,20 +35,6 @@ static char *without_final_slashes(const char *path) {
     return strndup(path, length);
 }
 
-static bool create_temporary(StagedFolder *staged) {
-    for (int attempt = 0; attempt < TEMPORARY_NAME_TRIES; attempt++) {
-        char *name = path_of_temporary(staged->path, attempt);
-        if (name && !mkdir(name, 0777)) {
-            staged->temporary = name;
-            return true;
-        }
-        free(name);
-        if (errno != EEXIST)
-            break;
-    }
-    return false;
-}
-
 Status folder_stage(const char *path, StagedFolder *staged, Diag *diag) {
     *staged = (StagedFolder){0};
     struct stat old;
@@ -56,34 +42,22 @@ Status folder_stage(const char *path, StagedFolder *staged, Diag *diag) {
     if (exists || !*path)
         TRY(check_empty(path, diag));
     staged->path = exists ? realpath(path, NULL) : without_final_slashes(path);
-    if (!staged->path || !create_temporary(staged))
+    if (!staged->path || !temporary_create_folder(staged->path, &staged->temporary))
         return fail_errno(diag, "write", path);
     if (exists)
-        (void)chmod(staged->temporary, old.st_mode & 07777);
+        (void)fchmod(staged->temporary.descriptor, old.st_mode & 07777);
     return OK;
 }
 
 /* A rename replaces an empty folder and no other, so one that was filled meanwhile is safe. */
 Status folder_commit(StagedFolder *staged, Diag *diag) {
-    if (rename(staged->temporary, staged->path))
-        return fail_errno(diag, "write", staged->path);
-    free(staged->temporary);
-    staged->temporary = NULL;
-    return OK;
+    return temporary_commit(&staged->temporary, staged->path) ? OK : fail_errno(diag, "write", staged->path);
 }
 
 void folder_discard(StagedFolder *staged) {
-    DIR *listing = staged->temporary ? opendir(staged->temporary) : NULL;
-    if (listing) {
-        for (const char *name; (name = next_name(listing));)
-            unlinkat(dirfd(listing), name, 0);
-        closedir(listing);
-    }
-    if (staged->temporary)
-        rmdir(staged->temporary);
-    free(staged->temporary);
+    temporary_discard(&staged->temporary);
     free(staged->path);
-    *staged = (StagedFolder){0};
+    staged->path = NULL;
 }
 
 static Status copy_file(const char *from, const char *to, const char *name, Diag *diag) {

@@ -3,10 +3,12 @@
 #define FUSE8_BASE_FOLDER_H
 
 #include "base/diag.h"
+#include "base/temporary.h"
 
 /* Files are written into `temporary`, which lies beside the destination. */
 typedef struct StagedFolder {
-    char *path, *temporary;
+    char *path;
+    Temporary temporary;
 } StagedFolder;
 
 /* `path` must not exist, or be an empty folder. Discard `staged` even if this fails. */

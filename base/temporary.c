@@ -1,0 +1,148 @@
+#define _GNU_SOURCE // NOLINT(bugprone-reserved-identifier): for O_TMPFILE
+#include "base/temporary.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { NAME_TRIES = 1000 };
+
+/* Gives the name within the folder. */
+static const char *split_path(const char *path, char folder[PATH_MAX]) {
+    const char *slash = strrchr(path, '/');
+    snprintf(folder, PATH_MAX, "%.*s.", slash ? (int)(slash + 1 - path) : 0, path);
+    return slash ? slash + 1 : path;
+}
+
+static bool is_temporary_of(const char *name, const char *destination) {
+    size_t length = strlen(destination);
+    int end = 0;
+    return !strncmp(name, destination, length) && sscanf(name + length, ".%*[0-9]-%*[0-9].partial%n", &end) != EOF &&
+           end && !name[length + (size_t)end];
+}
+
+/* A folder of ours holds only files. */
+static void remove_entry(int parent, const char *name, int descriptor) {
+    if (!unlinkat(parent, name, 0))
+        return;
+    int own = openat(descriptor, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    DIR *listing = own < 0 ? NULL : fdopendir(own);
+    for (const struct dirent *entry; listing && (entry = readdir(listing));)
+        unlinkat(own, entry->d_name, 0);
+    if (listing)
+        closedir(listing);
+    else if (own >= 0)
+        close(own);
+    unlinkat(parent, name, AT_REMOVEDIR);
+}
+
+/* Where the file system has no locks, nothing counts as abandoned. */
+static void remove_abandoned(const char *destination) {
+    char folder[PATH_MAX];
+    const char *name = split_path(destination, folder);
+    DIR *listing = opendir(folder);
+    if (!listing)
+        return;
+    for (const struct dirent *entry; (entry = readdir(listing));) {
+        int descriptor = is_temporary_of(entry->d_name, name)
+                             ? openat(dirfd(listing), entry->d_name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC)
+                             : -1;
+        if (descriptor < 0)
+            continue;
+        if (!flock(descriptor, LOCK_SH | LOCK_NB))
+            remove_entry(dirfd(listing), entry->d_name, descriptor);
+        close(descriptor);
+    }
+    closedir(listing);
+}
+
+/* Between the making of a name and the lock, another writer may take it for abandoned. */
+static bool hold(Temporary *temporary, int descriptor, const char *name) {
+    if (descriptor < 0)
+        return false;
+    struct stat info;
+    if ((flock(descriptor, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK) || (name && lstat(name, &info))) {
+        close(descriptor);
+        errno = EEXIST;
+        return false;
+    }
+    temporary->descriptor = descriptor;
+    return temporary->is_open = true;
+}
+
+static bool make_file(Temporary *temporary, const char *name) {
+    return hold(temporary, open(name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666), name);
+}
+
+static bool make_folder(Temporary *temporary, const char *name) {
+    if (mkdir(name, 0777))
+        return false;
+    if (hold(temporary, open(name, O_RDONLY | O_DIRECTORY | O_CLOEXEC), name))
+        return true;
+    int reason = errno == ENOENT ? EEXIST : errno;
+    rmdir(name);
+    errno = reason;
+    return false;
+}
+
+static bool link_file(Temporary *temporary, const char *name) {
+    char self[32];
+    snprintf(self, sizeof self, "/proc/self/fd/%d", temporary->descriptor);
+    return !linkat(AT_FDCWD, self, AT_FDCWD, name, AT_SYMLINK_FOLLOW);
+}
+
+static bool take_name(Temporary *temporary, const char *destination, bool (*make)(Temporary *, const char *name)) {
+    size_t size = strlen(destination) + 48;
+    char *name = malloc(size);
+    for (int attempt = 0; name && attempt < NAME_TRIES; attempt++) {
+        snprintf(name, size, "%s.%ld-%d.partial", destination, (long)getpid(), attempt);
+        if (make(temporary, name)) {
+            temporary->name = name;
+            return true;
+        }
+        if (errno != EEXIST)
+            break;
+    }
+    free(name);
+    return false;
+}
+
+bool temporary_create_file(const char *destination, Temporary *temporary) {
+    *temporary = (Temporary){0};
+    remove_abandoned(destination);
+    char folder[PATH_MAX];
+    split_path(destination, folder);
+    return (!access("/proc/self/fd", X_OK) &&
+            hold(temporary, open(folder, O_WRONLY | O_TMPFILE | O_CLOEXEC, 0666), NULL)) ||
+           take_name(temporary, destination, make_file);
+}
+
+bool temporary_create_folder(const char *destination, Temporary *temporary) {
+    *temporary = (Temporary){0};
+    remove_abandoned(destination);
+    return take_name(temporary, destination, make_folder);
+}
+
+bool temporary_commit(Temporary *temporary, const char *destination) {
+    if ((!temporary->name && !take_name(temporary, destination, link_file)) || rename(temporary->name, destination))
+        return false;
+    free(temporary->name);
+    temporary->name = NULL;
+    return true;
+}
+
+void temporary_discard(Temporary *temporary) {
+    if (temporary->name)
+        remove_entry(AT_FDCWD, temporary->name, temporary->descriptor);
+    if (temporary->is_open)
+        close(temporary->descriptor);
+    free(temporary->name);
+    *temporary = (Temporary){0};
+}

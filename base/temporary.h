@@ -1,0 +1,24 @@
+/* Files and folders that are on their way to a destination, and what becomes of them if their process is killed.
+ *
+ * A file has no name until it is complete, where the file system allows that, and so dies with its process. All else is
+ * called DESTINATION.PID-N.partial, and is locked while its writer lives. The next write to that destination removes
+ * those that are not locked. */
+#ifndef FUSE8_BASE_TEMPORARY_H
+#define FUSE8_BASE_TEMPORARY_H
+
+#include "base/common.h"
+
+typedef struct Temporary {
+    char *name; /* NULL while it has none */
+    int descriptor;
+    bool is_open;
+} Temporary;
+
+/* These leave the reason for a failure in errno. Discard the temporary whether they fail or not. */
+MUST_USE bool temporary_create_file(const char *destination, Temporary *temporary);
+MUST_USE bool temporary_create_folder(const char *destination, Temporary *temporary);
+MUST_USE bool temporary_commit(Temporary *temporary, const char *destination);
+
+void temporary_discard(Temporary *temporary); /* harmless after a commit */
+
+#endif
