@@ -16,8 +16,7 @@ static bool is_generated_for(const Node *node, Extent rows) {
     return node->attrs.few_rows && node->rows == rows;
 }
 
-/* The rows of the first linear that has few of them in some steps and many in others, as in decoding and prefill. */
-static Extent find_varying_rows(const Graph *g, const PassContext *cx) {
+Extent find_varying_rows(const Graph *g, const PassContext *cx) {
     for (Ref ref = 1; ref < g->nodes.count && cx->target->has_library_gemm && !cx->train; ref++) {
         const Node *node = node_at(g, ref);
         if (node->op == OP_MATMUL && !node->attrs.groups && !extent_is_constant(g->sizes, node->rows) &&

@@ -39,6 +39,8 @@ Status reference_run(Reference *reference) {
         loops[node->op](&e);
         if (e.fault)
             return FAIL(g->diag, ERR_DATA, "%s at line %d: %s", node_label(node), node->loc.line, e.fault);
+        if (reference->watch)
+            reference->watch(reference->context, &e);
         if (!reference->unrounded || !dtype_is_float(node->dtype))
             FOR_ELEMENTS(e.out, r, c)
                 *at(e.out, r, c) = dtype_round(node->dtype, *at(e.out, r, c));

@@ -5,6 +5,8 @@
 
 #include "ir/graph.h"
 
+struct Eval;
+
 typedef struct Reference {
     const Graph *graph;
     int64_t dims[MAX_DIMS];
@@ -15,6 +17,9 @@ typedef struct Reference {
     void *context;
 
     double **values; /* filled by the run, for each node, in the graph's arena. An FP8 value is its decoded code */
+
+    /* If set, sees each node's result before it is rounded, and may replace it. See ir/reference_ops.h. */
+    void (*watch)(void *context, const struct Eval *eval);
 } Reference;
 
 /* Fails with ERR_DATA on an id, a label or offsets out of range. */

@@ -85,5 +85,6 @@ extern const char *const dump_points[]; /* what `dump_after` can name; ends with
 
 /* From the front end's graph to regions, with the verifier after every pass. */
 MUST_USE Status run_passes(Graph *g, PassContext *cx);
+MUST_USE Status run_passes_after(Graph *g, PassContext *cx, const char *done); /* only those after the pass `done` */
 
 #endif

@@ -45,11 +45,14 @@ static Status inspect(const Graph *g, const PassContext *cx, const char *after) 
     return graph_verify(g, after);
 }
 
-Status run_passes(Graph *g, PassContext *cx) {
+Status run_passes_after(Graph *g, PassContext *cx, const char *done) {
     cx->remarks = (Remarks){g->arena};
     cx->reported_unread = false;
-    TRY(inspect(g, cx, "frontend"));
-    for (const Pass *pass = pipeline; pass < pipeline + COUNT_OF(pipeline); pass++) {
+    TRY(inspect(g, cx, done));
+    const Pass *pass = pipeline;
+    while (strcmp(done, "frontend") != 0 && strcmp(pass++->name, done) != 0)
+        continue;
+    for (; pass < pipeline + COUNT_OF(pipeline); pass++) {
         cx->remarks.pass = pass->name;
         pass->run(g, cx);
         if (cx->amend && g->diag->status == OK)
@@ -57,4 +60,8 @@ Status run_passes(Graph *g, PassContext *cx) {
         TRY(inspect(g, cx, pass->name));
     }
     return OK;
+}
+
+Status run_passes(Graph *g, PassContext *cx) {
+    return run_passes_after(g, cx, "frontend");
 }

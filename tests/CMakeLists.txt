@@ -9,6 +9,8 @@ file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.c)
 list(FILTER test_sources EXCLUDE REGEX "/tests/(simulator|cuda|programs)/")
 add_executable(fuse8_tests ${test_sources})
 target_link_libraries(fuse8_tests PRIVATE ${all_parts} fuse8_dependencies PkgConfig::CRITERION)
+# See faults/disk.c.
+target_link_options(fuse8_tests PRIVATE LINKER:--wrap=open,--wrap=write,--wrap=fsync,--wrap=mkdir,--wrap=rename,--wrap=linkat)
 target_compile_definitions(fuse8_tests PRIVATE BACK_END="cpu" SOURCE_DIR="${PROJECT_SOURCE_DIR}" BUILD_DIR="${PROJECT_BINARY_DIR}")
 add_dependencies(fuse8_tests fuse8 fuse8_shared fuse8_static fuse8_runtime serve batching parallel collectives)
 
@@ -19,7 +21,7 @@ if(CUDAToolkit_FOUND AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   find_path(FUSE8_NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
   add_subdirectory(simulator)
 
-  file(GLOB cuda_test_sources CONFIGURE_DEPENDS conformance/*.c cuda/*.c support/*.c)
+  file(GLOB cuda_test_sources CONFIGURE_DEPENDS conformance/*.c cuda/*.c random/*.c support/*.c)
   add_executable(fuse8_cuda_tests ${cuda_test_sources})
   if(FUSE8_NCCL_INCLUDE_DIR)
     target_include_directories(fuse8_cuda_tests SYSTEM PRIVATE "${FUSE8_NCCL_INCLUDE_DIR}")
@@ -27,6 +29,7 @@ if(CUDAToolkit_FOUND AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   endif()
   target_include_directories(fuse8_cuda_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   target_link_libraries(fuse8_cuda_tests PRIVATE ${all_parts} fuse8_dependencies PkgConfig::CRITERION)
+  target_link_options(fuse8_cuda_tests PRIVATE LINKER:--wrap=library_find) # see cuda/calls.c
   list(GET CUDAToolkit_INCLUDE_DIRS 0 cuda_include_dir)
   target_compile_definitions(fuse8_cuda_tests PRIVATE SOURCE_DIR="${PROJECT_SOURCE_DIR}" BUILD_DIR="${PROJECT_BINARY_DIR}"
     BACK_END="cuda" CUDA_INCLUDE_DIR="${cuda_include_dir}" NVCC="${CUDAToolkit_NVCC_EXECUTABLE}")

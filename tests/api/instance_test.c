@@ -1,4 +1,4 @@
-#include <pthread.h>
+
 
 #include "tests/support/support.h"
 
@@ -214,45 +214,6 @@ Test(api, structs_of_other_releases_are_understood) {
     CHECK_FAILS(f8_compile_text(linear_spec, NULL, &options.known, &plan, error), F8_ERROR_UNSUPPORTED,
                 "after this release");
     CHECK_FAILS(f8_compile_text(linear_spec, NULL, &(f8_compile_options){0}, &plan, error), F8_ERROR_ARGUMENT, "_INIT");
-}
-
-typedef struct Worker {
-    Run run;
-    f8_tensor x;
-    f8_status status;
-} Worker;
-
-static void *work(void *context) {
-    Worker *worker = context;
-    Run *run = &worker->run;
-    worker->status =
-        f8_instance_create(run->plan, run->weights, &(f8_instance_options){sizeof(f8_instance_options), .threads = 2},
-                           &run->instance, NULL);
-    if (worker->status == F8_OK)
-        worker->status = f8_instance_bind(run->instance, "x", &worker->x, NULL);
-    for (int step = 0; step < 5 && worker->status == F8_OK; step++)
-        worker->status = f8_step(run->instance, 0, NULL);
-    return NULL;
-}
-
-Test(api, instances_of_one_plan_run_in_different_threads) {
-    Run *run = run_open((Run){block_spec, ""});
-    f8_weights_changed(run->weights); /* so that the threads also race to prepare them */
-    Worker workers[6];
-    pthread_t threads[6];
-    for (int i = 0; i < COUNT_OF(workers); i++) {
-        workers[i] = (Worker){*run, tensor_in(run->inputs, "x")};
-        workers[i].x.shape[1] -= 9L * i;
-        cr_assert(!pthread_create(&threads[i], NULL, work, &workers[i]));
-    }
-    for (int i = 0; i < COUNT_OF(workers); i++) {
-        cr_assert(!pthread_join(threads[i], NULL) && workers[i].status == F8_OK);
-        CHECK(f8_instance_bind(run->instance, "x", &workers[i].x, error));
-        run_step(run);
-        expect_same_bits(outputs_of(run), outputs_of(&workers[i].run), "another thread");
-        f8_instance_destroy(workers[i].run.instance);
-    }
-    run_close(run);
 }
 
 Test(api, a_result_cannot_be_fed_back_in_place) {

@@ -1,46 +1,6 @@
-#include "ir/reference.h"
-#include "runtime/instance.h"
 #include "tests/support/support.h"
 
-/* One tensor is moved along a direction, and the reference evaluator runs without rounding. */
-typedef struct Probe {
-    const Run *run;
-    const char *moved;
-    double distance;
-} Probe;
-
-static double direction(int64_t index) {
-    return sin((double)(index * index) + 1);
-}
-
-static void read_moved(void *context, const Node *node, double *values, int64_t count) {
-    const Probe *probe = context;
-    f8_tensor tensor = tensor_of(probe->run, node->name);
-    const double *stored = values_of(&tensor);
-    for (int64_t i = 0; i < count; i++)
-        if (node->attrs.role == ROLE_RESULT_GRAD)
-            values[i] = direction(i + 7);
-        else
-            values[i] = stored[i] + (!strcmp(node->name, probe->moved) ? probe->distance * direction(i) : 0);
-}
-
-/* The results against their seeds; or, given a name, that gradient against the direction. */
-static double project(Graph *g, Probe probe, const char *gradient) {
-    Reference reference = {g, .unrounded = true, .read = read_moved, .context = &probe};
-    memcpy(reference.dims, ((const Instance *)probe.run->instance)->dims, sizeof reference.dims);
-    cr_assert_eq(reference_run(&reference), OK);
-    double sum = 0;
-    for (Ref ref = 1; ref < g->nodes.count; ref++) {
-        const Node *node = node_at(g, ref);
-        if (node->op == OP_OUTPUT && (gradient ? !strcmp(node->name, gradient) : node->attrs.role == ROLE_RESULT))
-            for (int64_t i = 0; i < reference_count(&reference, node); i++)
-                sum += reference.values[ref][i] * direction(gradient ? i : i + 7);
-    }
-    return sum;
-}
-
 static void check_every_gradient(Graph *g, PassContext *cx, void *run) {
-    const double step = 1e-6;
     Graph *forward = graph_clone(g);
     pass_differentiate(g, cx);
     int checked = 0;
@@ -48,12 +8,7 @@ static void check_every_gradient(Graph *g, PassContext *cx, void *run) {
         const Node *leaf = node_at(forward, ref);
         if ((leaf->op != OP_INPUT && leaf->op != OP_PARAM) || leaf->attrs.frozen || leaf->dtype == DTYPE_I32)
             continue;
-        double derived = project(g, (Probe){run, ""}, text_of("%s.grad", leaf->name));
-        double measured = (project(forward, (Probe){run, leaf->name, step}, NULL) -
-                           project(forward, (Probe){run, leaf->name, -step}, NULL)) /
-                          (2 * step);
-        cr_expect(fabs(derived - measured) <= 1e-5 * fabs(measured) + 1e-8 && measured != 0,
-                  "%s: %.9g, but differences give %.9g", leaf->name, derived, measured);
+        cr_expect_neq(expect_gradients_match(forward, g, run, leaf->name), 0, "%s", leaf->name);
         checked++;
     }
     cr_assert_gt(checked, 0);

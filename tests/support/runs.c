@@ -44,7 +44,7 @@ void scale_values(Run *run, const char *name, double factor) {
 }
 
 /* Gains of one and biases of zero would hide a skipped tensor, and weights of 0.02 a wrong softmax. */
-static void roughen_params(f8_tensors *params) {
+void roughen_params(f8_tensors *params) {
     uint32_t state = 1;
     const char *name;
     for (size_t t = 0; (name = f8_tensors_name(params, t)); t++) {
@@ -153,15 +153,21 @@ typedef struct Evaluation {
 
 /* Only the passes that give a graph its meaning run here, and always the cold schedule. So a comparison also checks the
  * passes that must change nothing, and the steady schedule. */
-static void evaluate_step(Graph *g, PassContext *cx, void *context) {
-    Evaluation *evaluation = context;
+void define_step(Graph *g, PassContext *cx, bool updates_params) {
     pass_cse(g, cx);
     pass_dce(g, cx);
     pass_freeze(g, cx);
     pass_differentiate(g, cx);
+    cx->steady = updates_params;
     pass_optimize(g, cx);
+    cx->steady = false;
     pass_quantize(g, cx);
     pass_dce(g, cx);
+}
+
+static void evaluate_step(Graph *g, PassContext *cx, void *context) {
+    Evaluation *evaluation = context;
+    define_step(g, cx, false);
     Reference reference = {g, .read = read_from_run, .context = (void *)evaluation->run};
     memcpy(reference.dims, ((const Instance *)evaluation->run->instance)->dims, sizeof reference.dims);
     Status status = reference_run(&reference);

@@ -85,6 +85,7 @@ typedef struct Run {
 
 /* Compiles, makes random params and inputs, and binds the inputs. */
 Run *run_open(Run settings);
+void roughen_params(f8_tensors *params);
 void run_close(Run *run);
 void run_step(Run *run);
 void run_bind(Run *run, const char *name);
@@ -100,11 +101,30 @@ f8_tensors *outputs_of(const Run *run); /* copies of the results, the gradients 
 double relative_distance(const double *got, const double *want, int64_t count);
 void expect_same_bits(const f8_tensors *a, const f8_tensors *b, const char *what);
 
+/* Turns the front end's graph into the one that says what a step means. */
+void define_step(Graph *g, PassContext *cx, bool updates_params);
+
 /* What the reference evaluator gives for the run's next step, as f64 tensors, under the given compile options. */
 f8_tensors *reference_step(const Run *run, const char *options);
 
 /* Takes a step, and holds every output against the reference. */
 void expect_step_agrees(Run *run, double tolerance);
+
+/* ---- differences.c */
+
+/* Along a random direction of one input or param, or with NULL of all. Gives the slope. */
+double expect_gradients_match(const Graph *forward, const Graph *differentiated, const Run *run, const char *moved);
+
+/* ---- errands.c. None of these asserts, so they can run in any thread or process, and while allocations fail. */
+
+#define THEN(call) (status = status == F8_OK ? (call) : status)
+
+void digest_bytes(uint64_t *digest, const void *bytes, size_t size);
+void digest_tensors(uint64_t *digest, const f8_tensors *tensors);
+
+/* A new instance takes a step on the run's inputs; with an optimizer, two and a checkpoint. `shared` may be NULL. */
+f8_status use_instance(const Run *run, f8_weights *shared, const f8_instance_options *options, uint64_t *digest,
+                       f8_error *error);
 
 /* ---- ranks.c */
 

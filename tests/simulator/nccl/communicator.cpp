@@ -296,6 +296,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
     std::shared_ptr<Communicator> found = find(comm);
     if (!found)
         return comm ? refuse_communicator() : ncclSuccess;
+    found->pending = nullptr; // a collective that was still on its way into a capture
     ncclResult_t result = check_no_graphs(*found, "ncclCommAbort");
     remove(found);
     return result;

@@ -1,0 +1,18 @@
+/* The test program has a malloc of its own. It sees every allocation of a watched thread, those inside libc, OpenMP and
+ * Jansson included. Criterion's own threads are not watched. */
+#ifndef FUSE8_TESTS_FAULTS_HEAP_H
+#define FUSE8_TESTS_FAULTS_HEAP_H
+
+#include <stdbool.h>
+
+void heap_watch_thread(void);
+long heap_allocations(void);
+
+/* Allocated less freed. Always 0 under AddressSanitizer, which has its own strdup and finds leaks by itself. */
+long heap_live_blocks(void);
+
+/* The one after so many more fails. The second says whether it has, and calls it off. */
+void heap_fail_after(long allocations);
+bool heap_has_failed(void);
+
+#endif

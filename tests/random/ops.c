@@ -1,0 +1,315 @@
+/* One function for each kind of op. It writes a few lines that use x, or returns false if x does not suit it. */
+#include "tests/random/writer.h"
+
+static int columns_of(const Variable *x) {
+    return last_axis(x->axes).bound;
+}
+
+static bool has_fixed_row(const Variable *x) {
+    return x->axes.rank && !last_axis(x->axes).varies;
+}
+
+static bool fits(const Writer *w, Axes axes, int times) {
+    return (int64_t)axes_bound(axes) * times <= w->most_elements;
+}
+
+/* For a new last axis in x's place, of which there will also be a matrix with x's. */
+static Axis draw_width(Writer *w, const Variable *x) {
+    int most = w->most_elements / (int)max64(axes_bound(leading_axes(x->axes)), columns_of(x));
+    return fixed_axis(one_in(w, 60) ? 0 : draw_size(w, most));
+}
+
+static int draw_divisor(Writer *w, int number) {
+    int divisor = 1 + draw(w, (int)min64(number, 6));
+    while (number % divisor)
+        divisor--;
+    return divisor;
+}
+
+static Variable *last_named(Writer *w, const char *name) {
+    Variable *value = w->values;
+    while (value->name != name)
+        value++;
+    return value;
+}
+
+/* Each keeps its argument where the function is finite. */
+static bool write_unary(Writer *w, Variable *x) {
+    const char *name = use(w, x), *positive = text_of("%s * %s + 0.5", name, name);
+    const char *op = ONE_OF(w, "gelu", "gelu_tanh", "silu", "relu", "tanh", "sigmoid", "softmax", "softmax", "-",
+                            "stop_gradient", "exp", "log", "sqrt");
+    const char *argument = !strcmp(op, "exp")                          ? text_of("tanh(%s)", name)
+                           : !strcmp(op, "log") || !strcmp(op, "sqrt") ? positive
+                                                                       : name;
+    return assign(w, x->dtype, x->axes, "%s(%s)", op, argument);
+}
+
+static bool write_with_number(Writer *w, Variable *x) {
+    const char *sign = ONE_OF(w, "+", "-", "*", "/"), *number = ONE_OF(w, "2", "0.3", "1", "-1.7");
+    if (x->axes.rank && x->axes.items[0].varies && one_in(w, 3))
+        return assign(w, x->dtype, x->axes, "%s / (%s + 1)", use(w, x), x->axes.items[0].text);
+    if (*sign != '/' && one_in(w, 2))
+        return assign(w, x->dtype, x->axes, "%s %s %s", number, sign, use(w, x));
+    return assign(w, x->dtype, x->axes, "%s %s %s", use(w, x), sign, number);
+}
+
+/* A shape that broadcasts to this one. */
+static Axes draw_narrower(Writer *w, Axes axes) {
+    Axes narrow = {0};
+    for (int i = draw(w, axes.rank + 1); i < axes.rank; i++)
+        narrow = with_last_axis(narrow, one_in(w, 3) ? fixed_axis(1) : axes.items[i]);
+    return narrow;
+}
+
+static bool write_binary(Writer *w, Variable *x) {
+    Axes axes = x->axes;
+    if (axes.rank && !last_axis(axes).varies && columns_of(x) == 1 && one_in(w, 2))
+        axes = with_columns(axes, draw_width(w, x));
+    bool grows = strcmp(axes_text(axes), axes_text(x->axes)) != 0;
+    const char *other = draw_partner(w, grows          ? vector_of(last_axis(axes))
+                                        : one_in(w, 2) ? axes
+                                                       : draw_narrower(w, axes));
+    DType dtype = last_named(w, other)->dtype == x->dtype ? x->dtype : DTYPE_F32;
+    const char *sides[] = {use(w, x), other}, *sign = ONE_OF(w, "+", "+", "-", "*", "*", "/");
+    int first = draw(w, 2);
+    return assign(w, dtype, axes, *sign == '/' ? "%s %s (0.5 + sigmoid(%s))" : "%s %s %s", sides[first], sign,
+                  sides[!first]);
+}
+
+static bool write_cast(Writer *w, Variable *x) {
+    DType dtype = one_in(w, 2) ? w->dtype : (DType)draw(w, DTYPE_I32);
+    return assign(w, dtype, x->axes, one_in(w, 8) ? "cast(cast(3 * %s, i32), %s)" : "cast(%s, %s)", use(w, x),
+                  dtype_names[dtype]);
+}
+
+static bool write_dropout(Writer *w, Variable *x) {
+    return assign(w, x->dtype, x->axes, "dropout(%s, %s)", use(w, x), ONE_OF(w, "0.1", "0.5"));
+}
+
+static bool write_norm(Writer *w, Variable *x) {
+    if (!x->axes.rank)
+        return false;
+    const char *gain = draw_partner(w, vector_of(last_axis(x->axes)));
+    const char *bias = one_in(w, 2) ? text_of(", %s", draw_partner(w, vector_of(last_axis(x->axes)))) : "";
+    const char *eps = perhaps(w, 2, ", eps = 0.01");
+    return assign(w, x->dtype, x->axes, "%s(%s, %s%s%s%s)", *bias ? "layernorm" : "rmsnorm", use(w, x), gain, bias, eps,
+                  perhaps(w, 3, ", zero_centered = true"));
+}
+
+static bool write_gated(Writer *w, Variable *x) {
+    return has_fixed_row(x) && columns_of(x) % 2 == 0 &&
+           assign(w, x->dtype, with_columns(x->axes, fixed_axis(columns_of(x) / 2)), "%s(%s)",
+                  ONE_OF(w, "swiglu", "geglu"), use(w, x));
+}
+
+static bool write_reduction(Writer *w, Variable *x) {
+    if (!x->axes.rank)
+        return false;
+    Axes axes = x->axes;
+    int axis = draw(w, axes.rank);
+    axes.items[axis] = fixed_axis(1);
+    Variable *total = assign(w, x->dtype, axes, "%s(%s, %d)", ONE_OF(w, "sum", "mean", "mean"), use(w, x), axis);
+    return one_in(w, 2) || assign(w, x->dtype, x->axes, "%s - %s", x->name, use(w, total));
+}
+
+/* Merges two axes, or divides one in two. */
+static bool write_reshape(Writer *w, Variable *x) {
+    Axes axes = {0};
+    int at = draw(w, x->axes.rank + 1);
+    for (int i = 0; i < x->axes.rank; i++) {
+        Axis axis = x->axes.items[i];
+        if (i == at && i + 1 < x->axes.rank && one_in(w, 2)) {
+            axis = join_axes(axis, '*', x->axes.items[++i]);
+        } else if (i == at && x->axes.rank < MOST_AXES) {
+            int divisor = axis.varies || !axis.bound ? 1 : draw_divisor(w, axis.bound);
+            axes = with_last_axis(axes, fixed_axis(divisor));
+            axis = divisor == 1 ? axis : fixed_axis(axis.bound / divisor);
+        }
+        axes = with_last_axis(axes, axis);
+    }
+    if (at == x->axes.rank && axes.rank < MOST_AXES)
+        axes = with_last_axis(axes, fixed_axis(1));
+    return assign(w, x->dtype, axes, "reshape(%s, %s)", use(w, x), axes_text(axes));
+}
+
+static bool write_transpose(Writer *w, Variable *x) {
+    if (x->axes.rank < 2)
+        return false;
+    Axes axes = with_columns(x->axes, x->axes.items[x->axes.rank - 2]);
+    axes.items[axes.rank - 2] = last_axis(x->axes);
+    return assign(w, x->dtype, axes, "transpose(%s)", use(w, x));
+}
+
+static bool write_split(Writer *w, Variable *x) {
+    if (!has_fixed_row(x) || columns_of(x) < 2)
+        return false;
+    int left = draw_size(w, columns_of(x) - 1), gap = draw(w, columns_of(x) - left), right = columns_of(x) - left - gap;
+    Variable *first = add_variable(w, x->dtype, with_columns(x->axes, fixed_axis(left)));
+    Variable *last = add_variable(w, x->dtype, with_columns(x->axes, fixed_axis(right)));
+    write_line(w, "%s, unread, %s = split(%s, [%d, %d, %d])", first->name, last->name, use(w, x), left, gap, right);
+    return true;
+}
+
+static bool write_concat(Writer *w, Variable *x) {
+    if (!x->axes.rank || !fits(w, x->axes, 2))
+        return false;
+    Axis more = one_in(w, 2) ? last_axis(x->axes) : fixed_axis(draw_size(w, columns_of(x)));
+    const char *other = draw_partner(w, with_columns(x->axes, more));
+    return assign(w, x->dtype, with_columns(x->axes, join_axes(last_axis(x->axes), '+', more)), "concat(%s, %s)",
+                  use(w, x), other);
+}
+
+static bool write_stack(Writer *w, Variable *x) {
+    if (x->axes.rank == MOST_AXES || !fits(w, x->axes, 2))
+        return false;
+    Axes axes = vector_of(fixed_axis(2));
+    for (int i = 0; i < x->axes.rank; i++)
+        axes = with_last_axis(axes, x->axes.items[i]);
+    const char *other = draw_partner(w, x->axes);
+    return assign(w, x->dtype, axes, "stack([%s, cast(%s, %s)])", use(w, x), other, dtype_names[x->dtype]);
+}
+
+const char *draw_precision(Writer *w) {
+    const char *recipe = ONE_OF(w, "none", "delayed", "tensorwise", "rowwise", "blockwise", "mxfp8", "\"mxfp8-32x32\"");
+    const char *format = !strcmp(recipe, "tensorwise") && one_in(w, 2) ? "hif8" : ONE_OF(w, "e4m3", "hybrid");
+    const char *own = perhaps(w, 5, text_of(", recipe = %s, format = %s", recipe, format));
+    return text_of("%s%s", own, perhaps(w, 8, ", accumulate = precise"));
+}
+
+static const char *draw_weight(Writer *w, Axis outputs, Axis inputs) {
+    if (one_in(w, 8))
+        return text_of("transpose(%s)", draw_partner(w, matrix_of(inputs, outputs)));
+    return draw_partner(w, matrix_of(outputs, inputs));
+}
+
+static Variable *project(Writer *w, Variable *x, Axis width) {
+    const char *weight = draw_weight(w, width, last_axis(x->axes));
+    const char *bias = one_in(w, 3) ? draw_partner(w, vector_of(width)) : "none";
+    return assign(w, x->dtype, with_columns(x->axes, width), "linear(%s, %s, %s%s)", use(w, x), weight, bias,
+                  draw_precision(w));
+}
+
+/* Now and then against its own rows, as attention's scores are. */
+static bool write_linear(Writer *w, Variable *x) {
+    if (x->axes.rank == 2 && fits(w, vector_of(x->axes.items[0]), x->axes.items[0].bound) && one_in(w, 12))
+        return project(w, x, x->axes.items[0]);
+    return x->axes.rank && project(w, x, draw_width(w, x));
+}
+
+static Variable *multiply_groups(Writer *w, Variable *x, const char *counts, Axis groups) {
+    Axis width = draw_width(w, x);
+    const char *weight = draw_partner(w, with_last_axis(matrix_of(groups, width), last_axis(x->axes)));
+    const char *bias = one_in(w, 3) ? draw_partner(w, matrix_of(groups, width)) : "none";
+    return assign(w, x->dtype, with_columns(x->axes, width), "grouped_linear(%s, %s, %s, %s%s)", use(w, x), weight,
+                  counts, bias, draw_precision(w));
+}
+
+static bool write_grouped_linear(Writer *w, Variable *x) {
+    if (!has_fixed_row(x))
+        return false;
+    Axis groups = fixed_axis(1 + draw(w, 4));
+    return multiply_groups(w, x, use(w, add_input(w, "counts", DTYPE_I32, vector_of(groups))), groups);
+}
+
+static bool write_experts(Writer *w, Variable *x) {
+    Axis groups = fixed_axis(1 + draw(w, 5)), choices = fixed_axis(1 + draw(w, (int)min64(groups.bound, 3)));
+    if (!has_fixed_row(x) || !fits(w, x->axes, choices.bound))
+        return false;
+    const char *logits = use(w, project(w, x, groups));
+    Axis routed = choices;
+    for (int i = 0; i < x->axes.rank - 1; i++)
+        routed = join_axes(routed, '*', x->axes.items[i]);
+    Variable *weights = add_variable(w, x->dtype, with_columns(x->axes, choices));
+    Variable *experts = add_variable(w, DTYPE_I32, weights->axes),
+             *counts = add_variable(w, DTYPE_I32, vector_of(groups));
+    Variable *rows = add_variable(w, x->dtype, matrix_of(routed, last_axis(x->axes)));
+    write_line(w, "%s, %s = route(%s, k = %s%s)", weights->name, experts->name, logits, choices.text,
+               perhaps(w, 2, ", normalize = false"));
+    write_line(w, "%s, %s = dispatch(%s, %s, groups = %s)", rows->name, counts->name, x->name, use(w, experts),
+               groups.text);
+    rows = multiply_groups(w, rows, use(w, counts), groups);
+    if (one_in(w, 2))
+        rows = assign(w, x->dtype, rows->axes, "silu(%s)", use(w, rows));
+    return assign(w, x->dtype, with_columns(x->axes, last_axis(rows->axes)), "combine(%s, %s, %s)", use(w, rows),
+                  experts->name, use(w, weights));
+}
+
+static bool write_rope(Writer *w, Variable *x) {
+    if (x->axes.rank < 2 || !has_fixed_row(x) || !columns_of(x) || columns_of(x) % 2)
+        return false;
+    int heads = draw_divisor(w, columns_of(x) / 2);
+    const char *positions = one_in(w, 2) ? use(w, add_input(w, "positions", DTYPE_I32, leading_axes(x->axes))) : "none";
+    const char *slower = text_of(", frequency_scale = 1 / (1 + cast(iota([%d]), f32))", columns_of(x) / heads / 2);
+    return assign(w, x->dtype, x->axes, "rope(%s, heads = %d, positions = %s, theta = 100%s)", use(w, x), heads,
+                  positions, perhaps(w, 4, slower));
+}
+
+static bool write_attention(Writer *w, Variable *x) {
+    if (x->axes.rank < 2 || !has_fixed_row(x) || !columns_of(x) || x->axes.items[x->axes.rank - 2].bound > 150)
+        return false;
+    if (one_in(w, 4) && fits(w, with_columns(x->axes, fixed_axis(64)), 1))
+        x = project(w, x, fixed_axis(64)); /* heads that tensor cores take */
+    int heads = draw_divisor(w, columns_of(x));
+    Axes shared = with_columns(x->axes, fixed_axis(columns_of(x) / draw_divisor(w, heads)));
+    const char *k = one_in(w, 3) ? use(w, project(w, x, last_axis(shared))) : draw_partner(w, shared);
+    const char *v = draw_partner(w, shared), *options = perhaps(w, 2, ", causal = false");
+    if (one_in(w, 3))
+        options = text_of("%s, window = %d", options, draw_size(w, 40));
+    if (x->axes.rank == 2 && one_in(w, 2))
+        options = text_of("%s, offsets = %s", options,
+                          use(w, add_input(w, "offsets", DTYPE_I32, vector_of(fixed_axis(2 + draw(w, 4))))));
+    return assign(w, x->dtype, x->axes, "attention(%s, %s, %s, heads = %d%s%s)", use(w, x), k, v, heads, options,
+                  ONE_OF(w, "", "", ", softcap = 1.5", ", scale = 0.3"));
+}
+
+static bool write_embedding(Writer *w, Variable *x) {
+    if (!x->axes.rank)
+        return false;
+    const char *table = draw_partner(w, matrix_of(fixed_axis(draw_size(w, 40)), last_axis(x->axes)));
+    const char *ids = use(w, add_input(w, "ids", DTYPE_I32, leading_axes(x->axes)));
+    DType dtype = last_named(w, table)->dtype;
+    Variable *rows = assign(w, dtype, x->axes, "embedding(%s, %s)", ids, table);
+    return assign(w, dtype == x->dtype ? dtype : DTYPE_F32, x->axes, "%s + %s", use(w, x), use(w, rows));
+}
+
+static bool write_cross_entropy(Writer *w, Variable *x) {
+    if (!has_fixed_row(x) || !columns_of(x))
+        return false;
+    const char *labels = use(w, add_input(w, "labels", DTYPE_I32, leading_axes(x->axes)));
+    return assign(w, DTYPE_F32, (Axes){0}, "cross_entropy(%s, %s%s)", use(w, x), labels,
+                  perhaps(w, 4, ", reduction = \"sum\""));
+}
+
+/* Its old value stays in use after the new one is assigned. */
+static bool write_state(Writer *w, Variable *x) {
+    for (int i = 0; i < x->axes.rank; i++)
+        if (x->axes.items[i].varies)
+            return false;
+    if (w->trains)
+        return false;
+    const char *name = text_of("s%d", w->count);
+    write_line(w, "state %s: %s%s = 0.5", name, dtype_names[x->dtype], axes_text(x->axes));
+    assign(w, x->dtype, x->axes, "%s", name);
+    write_line(w, one_in(w, 2) ? "%s = %s" : "%s = %s + %s", name, use(w, x), name);
+    return true;
+}
+
+void write_op(Writer *w) {
+    static const struct {
+        bool (*write)(Writer *, Variable *);
+        int weight;
+    } kinds[] = {
+        {write_unary, 12},  {write_with_number, 4}, {write_binary, 12},        {write_cast, 3},
+        {write_dropout, 4}, {write_norm, 7},        {write_gated, 5},          {write_reduction, 6},
+        {write_reshape, 5}, {write_transpose, 5},   {write_split, 4},          {write_concat, 4},
+        {write_stack, 2},   {write_linear, 20},     {write_grouped_linear, 3}, {write_experts, 3},
+        {write_rope, 4},    {write_attention, 5},   {write_embedding, 2},      {write_cross_entropy, 3},
+        {write_state, 4},
+    };
+    enum { MOST_WEIGHT = 20 };
+    for (;;) {
+        int kind = draw(w, COUNT_OF(kinds));
+        if (draw(w, MOST_WEIGHT) < kinds[kind].weight && kinds[kind].write(w, draw_operand(w)))
+            return;
+    }
+}

@@ -1,0 +1,24 @@
+/* Random valid programs. The seed and the size class decide all: the spec, its options, and the dims of its steps. */
+#ifndef FUSE8_TESTS_RANDOM_PROGRAM_H
+#define FUSE8_TESTS_RANDOM_PROGRAM_H
+
+#include "tests/support/support.h"
+
+enum { PROGRAM_STEPS = 2 };
+
+typedef struct Program {
+    const char *spec, *options;
+    int64_t dims[PROGRAM_STEPS][MAX_DIMS];
+} Program;
+
+/* A brief program has about a third of the ops, for a back end on which each kernel takes long to compile. */
+Program random_program(uint64_t seed, bool is_brief);
+
+/* Params, or one step's inputs and result gradients, for a plan of any target. */
+f8_tensors *random_params(const f8_plan *plan, uint64_t seed);
+f8_tensors *random_inputs(const f8_plan *plan, const int64_t *dims, uint64_t seed);
+
+/* From 0 up to, and without, `count`. */
+int random_below(uint64_t *state, int count);
+
+#endif

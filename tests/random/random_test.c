@@ -1,0 +1,244 @@
+/* Random programs, on the back end that this is built for. FUSE8_SEEDS=FIRST:COUNT chooses others than the usual few,
+ * and scripts/campaign runs thousands. */
+#include <signal.h>
+#include <unistd.h>
+
+#include "api/variants.h"
+#include "runtime/cpu/simd.h"
+#include "runtime/instance.h"
+#include "tests/conformance/conformance.h"
+#include "tests/random/program.h"
+#include "tests/random/witness.h"
+
+static const char *volatile under_test;
+
+static void name_the_program(void) {
+    if (under_test && write(STDERR_FILENO, under_test, strlen(under_test)) > 0)
+        under_test = NULL;
+}
+
+static struct sigaction earlier_actions[NSIG];
+
+static void name_the_program_and_crash(int number) {
+    name_the_program();
+    sigaction(number, &earlier_actions[number], NULL);
+    raise(number);
+}
+
+static void catch_crashes(void) {
+    static const int crashes[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGALRM};
+    for (int i = 0; i < COUNT_OF(crashes); i++)
+        sigaction(crashes[i], &(struct sigaction){.sa_handler = name_the_program_and_crash},
+                  &earlier_actions[crashes[i]]);
+}
+
+TestSuite(random, .init = catch_crashes, .fini = name_the_program);
+
+typedef struct Trial {
+    uint64_t seed;
+    Program program;
+    const char *options; /* with the target */
+    bool optimizes;
+    Run subject;
+    f8_tensors *inputs[PROGRAM_STEPS], *after[PROGRAM_STEPS];
+    bool overflowed, needed_witness;
+} Trial;
+
+static bool on_gpu(void) {
+    return strcmp(BACK_END, "cpu") != 0;
+}
+
+/* From its first value, the loss scale of f16 would overflow in all the steps that a program takes. */
+static void lower_loss_scale(const Run *run) {
+    f8_tensors *checkpoint;
+    CHECK(f8_tensors_create(&checkpoint, error));
+    CHECK(f8_instance_read_checkpoint(run->instance, checkpoint, error));
+    ((float *)tensor_in(checkpoint, PROGRESS_NAME).data)[PROGRESS_LOSS_SCALE] = 4;
+    CHECK(f8_instance_write_checkpoint(run->instance, checkpoint, error));
+    f8_tensors_destroy(checkpoint);
+}
+
+/* All plans of a program share its weights. */
+static Run start(const Trial *t, f8_plan *plan, int threads, const char *cpu_kernels) {
+    Run run = {.plan = plan, t->subject.params, .weights = t->subject.weights};
+    f8_instance_options options = {sizeof options, cpu_kernels, threads};
+    CHECK(f8_instance_create(plan, run.weights, &options, &run.instance, error));
+    if (t->optimizes)
+        lower_loss_scale(&run);
+    return run;
+}
+
+static void finish(const Run *run) {
+    f8_instance_destroy(run->instance);
+    f8_plan_destroy(run->plan);
+}
+
+static void bind_inputs(const Trial *t, Run *run, int step) {
+    run->inputs = t->inputs[step];
+    for (size_t i = 0; i < f8_tensors_count(run->inputs); i++)
+        run_bind(run, f8_tensors_name(run->inputs, i));
+}
+
+static void take_step(const Trial *t, const Run *run) {
+    f8_optimizer_options options = {sizeof options, .weight_decay = 0.1, .max_gradient_norm = (double)(t->seed % 2)};
+    if (strstr(t->options, "zero_redundancy") && !t->optimizes)
+        f8_weights_changed(run->weights); /* or their casts would rightly keep the scales of the first step */
+    CHECK(t->optimizes ? f8_train_step(run->instance, 0, 0.05, &options, error) : f8_step(run->instance, 0, error));
+    CHECK(f8_wait(run->instance, NULL, error));
+}
+
+/* Any NaN stands for any other. */
+static void expect_subjects_bits(const Trial *t, const Run *run, int step, const char *who) {
+    f8_tensors *after = snapshot_of(run);
+    cr_assert_eq(f8_tensors_count(after), f8_tensors_count(t->after[step]), "%s has other tensors", who);
+    const char *name;
+    for (size_t n = 0; (name = f8_tensors_name(after, n)); n++) {
+        f8_tensor theirs = tensor_in(after, name), ours = tensor_in(t->after[step], name);
+        cr_assert_eq(f8_tensor_count(&theirs), f8_tensor_count(&ours), "%s", name);
+        for (int64_t i = 0, count = f8_tensor_count(&ours); i < count; i++) {
+            double a = dtype_load((DType)ours.dtype, ours.data, i), b = dtype_load((DType)theirs.dtype, theirs.data, i);
+            if (memcmp(&a, &b, sizeof a) != 0 && !(isnan(a) && isnan(b)))
+                cr_assert_fail("step %d: element %lld of '%s' is %.9g, but %s gives %.9g", step, (long long)i, name, a,
+                               who, b);
+        }
+    }
+    f8_tensors_destroy(after);
+}
+
+static void expect_twin(const Trial *t, Run twin, const char *who) {
+    for (int step = 0; step < PROGRAM_STEPS; step++) {
+        bind_inputs(t, &twin, step);
+        take_step(t, &twin);
+        expect_subjects_bits(t, &twin, step, who);
+    }
+    finish(&twin);
+}
+
+static void expect_twins(const Trial *t) {
+    expect_twin(t, start(t, compile_spec(t->program.spec, text_of("%s no_fuse", t->options)), 1, NULL), "no_fuse");
+    size_t size, set = t->seed % 4;
+    const void *bytes = f8_plan_bytes(t->subject.plan, &size);
+    f8_plan *loaded;
+    CHECK(f8_plan_load_bytes(bytes, size, &loaded, error));
+    if (!f8_cpu_kernels(set) || simd_supported((int)set)->fuses_multiply_add != simd_supported(0)->fuses_multiply_add)
+        set = 0;
+    expect_twin(t, start(t, loaded, 3, f8_cpu_kernels(set)),
+                text_of("the saved plan on 3 threads of %s", f8_cpu_kernels(set)));
+}
+
+/* Gives whether the outputs alone, with no witness, were close enough to the reference's. */
+static bool run_subject(Trial *t, const Graph *meaning) {
+    bool agrees = on_gpu();
+    for (int step = 0; step < PROGRAM_STEPS; step++) {
+        bind_inputs(t, &t->subject, step);
+        f8_tensors *before = agrees ? snapshot_of(&t->subject) : NULL;
+        take_step(t, &t->subject);
+        t->after[step] = snapshot_of(&t->subject);
+        agrees = agrees && !judge_step(meaning, &t->subject, before).objection;
+        f8_tensors_destroy(before);
+    }
+    return agrees;
+}
+
+static bool has_few_rows(const Trial *t, const Graph *g, Extent rows, int step) {
+    int64_t count;
+    return rows && poly_evaluate(&g->sizes->extents.items[rows], t->program.dims[step], &count) && count <= FEW_ROWS;
+}
+
+/* A GPU has other kernels for few rows, and so needs another witness for those steps. */
+static void hear_witness(Trial *t, const Graph *tapped, PassContext cx, Extent varying_rows, bool for_few_rows) {
+    Run witness = {0};
+    cx.few_rows = for_few_rows ? varying_rows : EXTENT_ZERO;
+    for (int step = 0; step < PROGRAM_STEPS; step++)
+        if (!witness.plan && has_few_rows(t, tapped, varying_rows, step) == for_few_rows)
+            witness = start(t, compile_witness(tapped, cx, t->program.spec, t->options), 1, NULL);
+    for (int step = 0; witness.plan && step < PROGRAM_STEPS; step++) {
+        bind_inputs(t, &witness, step);
+        f8_tensors *before = snapshot_of(&witness);
+        take_step(t, &witness);
+        Testimony testimony = judge_step(tapped, &witness, before);
+        cr_assert_null(testimony.objection, "step %d: %s", step, testimony.objection);
+        t->overflowed |= testimony.overflowed;
+        if (has_few_rows(t, tapped, varying_rows, step) == for_few_rows)
+            expect_subjects_bits(t, &witness, step, "the witness");
+        f8_tensors_destroy(before);
+    }
+    finish(&witness);
+}
+
+static void check_gradients(const Trial *t, const Graph *source, PassContext cx) {
+    Graph *forward = graph_clone(source);
+    pass_freeze(forward, &cx);
+    Graph *differentiated = graph_clone(forward);
+    pass_differentiate(differentiated, &cx);
+    expect_gradients_match(forward, differentiated, &t->subject, NULL);
+}
+
+/* On a GPU each further plan costs seconds, so a witness is called only where the outputs differ. */
+static void try_graph(Graph *g, PassContext *cx, void *context) {
+    Trial *t = context;
+    Graph *meaning = graph_clone(g);
+    define_step(meaning, cx, true);
+    t->needed_witness = !run_subject(t, meaning);
+    if (t->needed_witness) {
+        add_taps(meaning);
+        cx->fuse = on_gpu();
+        for (int for_few_rows = false; for_few_rows <= true; for_few_rows++)
+            hear_witness(t, meaning, *cx, find_varying_rows(g, cx), for_few_rows);
+    }
+    if (!on_gpu())
+        expect_twins(t);
+    if (!on_gpu() && cx->train)
+        check_gradients(t, g, *cx);
+}
+
+static const char *describe(const Trial *t) {
+    const char *dims = "";
+    for (int step = 0; step < PROGRAM_STEPS; step++)
+        dims = text_of("%s (%d, %d)", dims, (int)t->program.dims[step][0], (int)t->program.dims[step][1]);
+    const char *chip = on_gpu() && !on_real_gpu() ? text_of(" on sm_%s", getenv("FUSE8_SIM_ARCH")) : "";
+    return text_of("Seed %llu failed%s, with the options \"%s\" and the dims%s:\n%s\n", (unsigned long long)t->seed,
+                   chip, t->options, dims, t->program.spec);
+}
+
+static Trial try_program(uint64_t seed) {
+    static const char *const chips[] = {"90", "120", "90", "89", "90", "100", "80"};
+    setenv("FUSE8_SIM_ARCH", chips[seed % COUNT_OF(chips)], true);
+    Trial t = {seed, random_program(seed, on_gpu())};
+    t.options = text_of("%s " BACK_END, t.program.options);
+    t.optimizes = strstr(t.options, "adamw");
+    under_test = describe(&t);
+
+    f8_plan *plan = compile_spec(t.program.spec, t.options);
+    t.subject.params = random_params(plan, seed);
+    CHECK(f8_weights_create(t.subject.params, &t.subject.weights, error));
+    for (int step = 0; step < PROGRAM_STEPS; step++)
+        t.inputs[step] = random_inputs(plan, t.program.dims[step], seed * PROGRAM_STEPS + (uint64_t)step);
+    t.subject = start(&t, plan, 1, NULL);
+    with_graph(t.program.spec, t.options, try_graph, &t);
+
+    finish(&t.subject);
+    f8_weights_destroy(t.subject.weights);
+    f8_tensors_destroy(t.subject.params);
+    for (int step = 0; step < PROGRAM_STEPS; step++) {
+        f8_tensors_destroy(t.inputs[step]);
+        f8_tensors_destroy(t.after[step]);
+    }
+    under_test = NULL;
+    return t;
+}
+
+Test(random, programs_agree_with_the_reference) {
+    uint64_t first = 1, count = on_gpu() ? 2 : 150;
+    char *chosen = getenv("FUSE8_SEEDS");
+    if (chosen) {
+        first = strtoull(chosen, &chosen, 10);
+        count = *chosen == ':' ? strtoull(chosen + 1, NULL, 10) : 1;
+    }
+    for (uint64_t seed = first; seed < first + count; seed++) {
+        Trial t = try_program(seed);
+        if (chosen)
+            dprintf(STDOUT_FILENO, "Seed %llu passed%s%s\n", (unsigned long long)seed,
+                    t.needed_witness ? ", op by op" : "", t.overflowed ? ", but for ops after an overflow" : "");
+    }
+}

@@ -1,0 +1,133 @@
+/* Each rounding in FP32 errs by 2^-24 of the value that it rounds. So an op errs by a few such units of its largest
+ * intermediate values, which can be far larger than a result that comes from their difference. The rules below give the
+ * size of those values. An op with no rule is a move or a single operation, and gets one rounding. */
+#include "tests/random/slack.h"
+
+#include <float.h>
+
+#include "tests/conformance/conformance.h"
+
+static const double one_rounding = 0x1p-24, several_roundings = 0x1p-19;
+
+double largest_of(Matrix m) {
+    double largest = 0;
+    for (int64_t i = 0; m.data && i < m.rows * m.columns; i++)
+        largest = raised_amax(largest, m.data[i]);
+    return largest;
+}
+
+static double largest_in_row(Matrix m, int64_t row) {
+    return m.data && m.columns && m.rows ? largest_of((Matrix){at(m, row, 0), 1, m.columns}) : 0;
+}
+
+/* The sum of the terms' magnitudes is the same sum over the operands' magnitudes. */
+static Matrix sum_magnitudes(const Eval *e, void (*loop)(Eval *)) {
+    Eval twin = *e;
+    for (int i = 0; i < MAX_OPERANDS; i++) {
+        twin.in[i] = e->in[i].data ? reference_matrix(e, e->in[i].rows, e->in[i].columns) : e->in[i];
+        for (int64_t j = 0; e->in[i].data && j < e->in[i].rows * e->in[i].columns; j++)
+            twin.in[i].data[j] = fabs(e->in[i].data[j]);
+    }
+    twin.out = reference_matrix(e, e->out.rows, e->out.columns);
+    loop(&twin);
+    return twin.out;
+}
+
+static double inverse_deviation(const Eval *e, Matrix x, int64_t row) {
+    double mean = 0, variance = 0;
+    if (e->node->op == OP_LAYERNORM || e->attrs->of == OP_LAYERNORM)
+        FOR_COLUMNS(x, c)
+            mean += *at(x, row, c) / (double)x.columns;
+    FOR_COLUMNS(x, c)
+        variance += (*at(x, row, c) - mean) * (*at(x, row, c) - mean) / (double)x.columns;
+    return 1 / sqrt(variance + e->attrs->eps);
+}
+
+/* NONE for an op that has no rule here. */
+static double size_within_row(const Eval *e, int64_t row) {
+    double a = largest_in_row(e->in[0], row), b = largest_in_row(e->in[1], row);
+    switch (e->node->op) {
+    case OP_EXP:
+    case OP_TANH:
+    case OP_SIGMOID:
+    case OP_SILU:
+    case OP_SOFTMAX: return largest_in_row(e->out, row) * (1 + a / 8);
+    case OP_LOG: return 1;
+    case OP_GELU:
+    case OP_GELU_TANH:
+    case OP_ROPE: return a;
+    case OP_GATED: return a * a;
+    case OP_UNARY_GRAD:
+    case OP_SOFTMAX_GRAD: return a * (1 + b / 8);
+    case OP_GATED_GRAD: return a * b * (1 + b / 8);
+    case OP_RMSNORM:
+    case OP_LAYERNORM: return a * inverse_deviation(e, e->in[0], row) * (1 + b) + largest_of(e->in[2]);
+    case OP_NORM_GAIN_TERMS: return a * b * inverse_deviation(e, e->in[1], row);
+    case OP_NORM_GRAD: {
+        double inverse = inverse_deviation(e, e->in[1], row);
+        return a * (1 + largest_of(e->in[2])) * inverse * (1 + b * inverse);
+    }
+    case OP_CROSS_ENTROPY: return 1 + a;
+    case OP_CROSS_ENTROPY_GRAD: return largest_in_row(e->in[2], row) * (1 + a / 8);
+    case OP_ROPE_TABLE: return 1 + a / 8;
+    case OP_MOMENT: return a;
+    case OP_ADAMW: return a + largest_of(e->in[4]);
+    case OP_DROPOUT:
+    case OP_PROGRESS: return 0;
+    default: return NONE;
+    }
+}
+
+static double longest_head(const Reference *reference, const Node *node, int operand) {
+    Ref ref = node->operands[operand];
+    int64_t size = reference_size(reference, node->columns) / node->attrs.heads;
+    double longest = 0, squares = 0;
+    for (int64_t i = 0, count = reference_count(reference, node_at(reference->graph, ref)); i < count; i++) {
+        squares = (i % size ? squares : 0) + reference->values[ref][i] * reference->values[ref][i];
+        longest = fmax(longest, squares);
+    }
+    return sqrt(longest);
+}
+
+/* A weight errs in proportion to its score. Tensor cores also round weights and slopes to the operands' 16 bits. */
+static double attention_slack(const Eval *e, const Node *node, bool on_gpu) {
+    double q = longest_head(e->reference, node, ATTEND_Q), k = longest_head(e->reference, node, ATTEND_K);
+    double size = longest_head(e->reference, node, ATTEND_V), scores = 1 + node->attrs.scale * q * k / 8;
+    if (node->op == OP_ATTENTION && e->node != node)
+        return several_roundings * 8 * scores;
+    if (node->op == OP_ATTENTION_GRAD)
+        size = longest_head(e->reference, node, ATTEND_DY) * (1 + size * node->attrs.scale * fmax(q, k));
+    DType narrow = on_gpu ? node_at(e->reference->graph, node->operands[ATTEND_Q])->dtype : DTYPE_F32;
+    double rounding = narrow == DTYPE_BF16 ? 0x1p-8 : narrow == DTYPE_F16 ? 0x1p-11 : 0;
+    return (several_roundings * size * scores) + 2 * rounding * largest_of(e->out);
+}
+
+Matrix slack_of(const Eval *e, bool on_gpu) {
+    static void (*const sums[OP_COUNT])(Eval *) = {[OP_MATMUL] = ref_matmul,
+                                                   [OP_ROW_SUM] = ref_reduce,
+                                                   [OP_COLUMN_SUM] = ref_reduce,
+                                                   [OP_COMBINE] = ref_combine,
+                                                   [OP_COMBINE_GRAD] = ref_combine_grad,
+                                                   [OP_EMBEDDING_GRAD] = ref_embedding_grad};
+    const Graph *g = e->reference->graph;
+    const Node *node = e->node->op == OP_RESULT ? node_at(g, e->node->operands[0]) : e->node;
+    if (sums[node->op]) {
+        Matrix slack = sum_magnitudes(e, sums[node->op]);
+        bool sums_fp8 = dtype_is_fp8(node_at(g, node->operands[0])->dtype) && on_gpu;
+        double unit = sums_fp8 ? with_fp8_sums(several_roundings) : several_roundings;
+        FOR_ELEMENTS(slack, r, c)
+            *at(slack, r, c) = unit * *at(slack, r, c) + FLT_MIN;
+        return slack;
+    }
+    Matrix slack = reference_matrix(e, e->out.rows, e->out.columns);
+    bool attends = node_class(node) == CLASS_ATTENTION;
+    double everywhere = FLT_MIN + (attends ? attention_slack(e, node, on_gpu) : 0);
+    bool has_rule = slack.rows && slack.columns && (attends || size_within_row(e, 0) != NONE);
+    FOR_ROWS(slack, r) {
+        double size = has_rule && !attends ? size_within_row(e, r) : 0;
+        FOR_COLUMNS(slack, c)
+            *at(slack, r, c) =
+                everywhere + (has_rule ? several_roundings : one_rounding) * (fabs(*at(e->out, r, c)) + size);
+    }
+    return slack;
+}
