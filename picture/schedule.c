@@ -65,15 +65,15 @@ static void draw_bar(const Chart *c, int index) {
     const PlanKernel *kernel = &p->plan->kernels.items[index];
     double x = x_of(c, c->starts[index - c->first]), width = x_of(c, c->ends[index - c->first]) - x;
     int y = y_of(c, index);
-Phrase label = phrase("%d %s", kernel_number(p->plan, kernel), kernel_title(p->plan, kernel).text);
-markup_print(p->html,
+    Phrase label = phrase("%d %s", kernel_number(p->plan, kernel), kernel_title(p->plan, kernel).text);
+    markup_print(p->html,
                  "<g class=\"%s r%d\"><title>%s</title><rect x=\"%.1f\" y=\"%d\" width=\"%.1f\" height=\"%d\" "
                  "rx=\"3\"/><text x=\"%.1f\" y=\"%d\">%s</text></g>\n",
                  hue_names[kernel_hue(p, kernel)], kernel->region, label.text, x, y, fmax(width, 0.5), BAR_HEIGHT,
-                 x + 3, y + 17,
-                 words_that_fit(label, width).text);
+                 x + 3, y + 17, words_that_fit(label, width).text);
     for (const int32_t *awaited = kernel->waits; awaited < kernel->waits + MAX_STREAMS; awaited++) {
-        if (*awaited < c->first || p->hiding_kernel[*awaited] != NONE || c->ends[*awaited - c->first] < c->starts[index - c->first])
+        if (*awaited < c->first || p->hiding_kernel[*awaited] != NONE ||
+            c->ends[*awaited - c->first] < c->starts[index - c->first])
             continue;
         int from = y_of(c, *awaited), side = from < y ? BAR_HEIGHT : 0;
         markup_print(
@@ -136,7 +136,7 @@ static void draw_row(const Picture *p, int index) {
     const PlanKernel *kernel = &plan->kernels.items[index];
     const KernelEstimate *cost = &p->estimate.kernels[index];
     markup_print(p->html,
-                 "<tr class=\"r%d\" data-code=\"%s\"><td class=\"n\">%d<td><i class=\"%s\"></i><b>%s</b> "
+                 "<tr class=\"r%d\" data-code=\"%s\"><td class=\"n\">%d<td><i class=\"%s\"></i><b>%s</b>"
                  "<small>%s</small><td class=\"place\">%s"
                  "<td class=\"n\">%d<td class=\"n\">%s<td class=\"n\">%s<td class=\"n\">%s<td>%s\n",
                  kernel->region, quote_line(plan->source.spec, kernel->line).text, kernel_number(plan, kernel),
@@ -164,7 +164,8 @@ void draw_schedule(const Picture *p) {
     markup_print(
         p->html,
         "<section id=\"schedule\"><h2>Schedule</h2><p>Times are <b>roofline estimates, not measurements</b>, for %s. "
-        "A bar starts as soon as its stream is free and the kernels that it waits for have ended. A line marks a wait that delays it.</p>\n",
+        "A bar starts as soon as its stream is free and the kernels that it waits for have ended. A line marks a wait "
+        "that delays it.</p>\n",
         machine_text(p->estimate.machine).text);
     for (int i = 0; i < p->estimate.unpaid.count; i++)
         markup_print(p->html, "<p class=\"warning\"><b>FP8 will not pay in time</b> at %s, for %s.</p>\n",

@@ -1,6 +1,7 @@
 /* How the CUDA runtime uses NVTX and an old cuBLASLt, as their simulated stand-ins see it. */
 #include <dlfcn.h>
 
+#include "runtime/cuda/abi.h"
 #include "tests/support/support.h"
 
 static const char *(*ranges_so_far)(void);
@@ -61,4 +62,19 @@ Test(libraries, only_rowwise_needs_cublaslt_12_9) {
     Run *tensorwise = run_open((Run){linear_spec, "cuda train tensorwise", "tokens=9"});
     expect_step_agrees(tensorwise, 2e-5);
     run_close(tensorwise);
+}
+
+/* Beside what it lists, an instance has only its status word. */
+Test(libraries, explain_counts_the_devices_memory_to_the_byte) {
+    enum { EMPTY_BLOCKS = 2 }; /* the tape and the prepared weights, which take a byte each */
+    write_text("m.f8", linear_spec);
+    Outcome compiled = shell(
+        "fuse8 compile m.f8 --target cuda --mode train --fp8-recipe none -o m.f8plan && fuse8 explain m.f8plan --json");
+    cr_assert_eq(compiled.status, 0, "%s", compiled.err);
+    long long needed =
+        strtoll(strstr(compiled.out, "\"total\":") + strlen("\"total\":"), NULL, 10) + (long long)sizeof(Control);
+    Outcome outcome = shell(text_of("FUSE8_SIM_MEMORY=%lld fuse8 bench m.f8plan --steps 1", needed + EMPTY_BLOCKS));
+    cr_expect_eq(outcome.status, 0, "%s", outcome.err);
+    EXPECT_HAS(shell(text_of("FUSE8_SIM_MEMORY=%lld fuse8 bench m.f8plan --steps 1", needed - 1)).err,
+               "is out of memory");
 }
