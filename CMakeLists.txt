@@ -81,7 +81,7 @@ foreach(text IN LISTS texts)
 endforeach()
 
 file(GLOB compiler_sources CONFIGURE_DEPENDS ir/*.c frontend/*.c passes/*.c codegen/*.c codegen/cuda/*.c picture/*.c
-  api/draw.c)
+  api/draw.c audit/*.c api/audit.c)
 add_library(compiler_objects OBJECT ${compiler_sources} api/compile.c api/export.c api/options.c api/quantize.c
   api/quantized_folder.c api/stored.c api/variants.c
   ${BISON_parser_OUTPUTS}

@@ -564,6 +564,35 @@ F8_API f8_status f8_instance_progress(f8_instance *instance, f8_progress *progre
 F8_API f8_status f8_instance_read_checkpoint(f8_instance *instance, f8_tensors *into, f8_error *error);
 F8_API f8_status f8_instance_write_checkpoint(f8_instance *instance, const f8_tensors *from, f8_error *error);
 
+/* ---- Audits. These need the library that has the compiler. */
+
+typedef struct f8_audit f8_audit;
+
+typedef struct f8_audit_options {
+    size_t size;
+    const f8_tensors *state; /* the FP8 state to start from, or NULL */
+    const char *measure;     /* of the results' error: "relative", or "kl", the default for a result named logits */
+    double budget;           /* if not 0, a precision is chosen that keeps that error, or the gradients', under it */
+    int32_t static_scales;   /* if not 0, a precision is chosen whose tensorwise inputs have calibrated scales */
+    int32_t no_comparison;   /* if not 0, the other recipes are not run */
+    uint64_t seed;
+    int64_t threads; /* these two as for an instance */
+    const char *cpu_kernels;
+    void (*progress)(void *context, const char *stage, int64_t done, int64_t total); /* may be NULL */
+    void *progress_context;
+} f8_audit_options;
+
+#define F8_AUDIT_OPTIONS_INIT F8_SIZED(f8_audit_options)
+
+/* Takes a step of the plan's model beside its twin in FP32, on the CPU whatever the plan's target, and measures what
+ * each cast and GEMM does. `inputs` also holds the gradients of results. All tensors are on the host, and are used only
+ * during the call. `options` may be NULL. */
+F8_API f8_status f8_audit_create(const f8_plan *plan, const f8_tensors *weights, const f8_tensors *inputs,
+                                 const f8_audit_options *options, f8_audit **audit, f8_error *error);
+F8_API void f8_audit_destroy(f8_audit *audit);
+F8_API f8_status f8_audit_report(const f8_audit *audit, f8_explanation kind, char **text, f8_error *error);
+F8_API f8_status f8_audit_save_precision(const f8_audit *audit, const char *path, f8_error *error); /* atomically */
+
 /* ---- Shares. The weights may hold a param that the plan splits either whole, in host memory, or as the rank's share.
  * An instance copies its share out of a whole one, and again after each f8_weights_changed. */
 

@@ -9,7 +9,18 @@
 
 #include "cli/cli.h"
 
-typedef enum OptionKind { FLAG, WORD, REPEATED_WORD, POSITIVE, NATURAL, SEED, SECONDS, AMOUNT, SHARE } OptionKind;
+typedef enum OptionKind {
+    FLAG,
+    WORD,
+    REPEATED_WORD,
+    POSITIVE,
+    NATURAL,
+    SEED,
+    SECONDS,
+    AMOUNT,
+    SHARE,
+    LIMIT
+} OptionKind;
 
 typedef struct Option {
     OptionGroup group;
@@ -36,6 +47,18 @@ static const Option options[] = {
     {OPTIONS_QUANTIZE, "--fp8-recipe", "RECIPE", WORD, AT(compile.recipe),
      "tensorwise, rowwise (default), blockwise, mxfp8 or mxfp8-32x32"},
     {OPTIONS_QUANTIZE, "--mx-rounding", "RULE", WORD, AT(compile.mx_rounding), "of MX scales: up (default) or floor"},
+    {OPTIONS_AUDIT, "--input", "FILE", REPEATED_WORD, AT(inputs),
+     "the inputs, and for training RESULT.grad; can be repeated (default: random)"},
+    {OPTIONS_AUDIT, "--state-in", "FILE", WORD, AT(state_in), "the FP8 state to start from"},
+    {OPTIONS_AUDIT, "--measure", "NAME", WORD, AT(measure),
+     "of the results' error: relative, or kl (default for logits)"},
+    {OPTIONS_AUDIT, "--budget", "E", LIMIT, AT(budget),
+     "choose the cheapest precision with at most that error, in training of the gradients"},
+    {OPTIONS_AUDIT, "--static-scales", NULL, FLAG, AT(static_scales),
+     "calibrate the scales of tensorwise inputs, for serving"},
+    {OPTIONS_AUDIT, "-o", "FILE", WORD, AT(output), "gets what those two choose, for --precision"},
+    {OPTIONS_AUDIT, "--output", "FILE", WORD, AT(output), "the same"},
+    {OPTIONS_AUDIT, "--no-comparison", NULL, FLAG, AT(no_comparison), "do not run the other recipes"},
     {OPTIONS_JSON, "--json", NULL, FLAG, AT(json), "print JSON"},
     {OPTIONS_TIMING, "--steps", "N", POSITIVE, AT(steps), "how many steps to time (default: about 5 seconds of them)"},
     {OPTIONS_TIMING, "--prompt", "N", POSITIVE, AT(prompt_tokens),

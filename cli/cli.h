@@ -21,6 +21,7 @@ typedef enum OptionGroup {
     OPTIONS_TRACE = 1 << 14,
     OPTIONS_HTML = 1 << 15,
 
+    OPTIONS_AUDIT = 1 << 12,
 } OptionGroup;
 
 typedef struct Words {
@@ -61,6 +62,9 @@ typedef struct Arguments {
     double temperature, top_p;
     Training training;
 
+    const char *measure;
+    double budget;
+    int32_t static_scales, no_comparison;
 } Arguments;
 
 typedef struct Command {
@@ -115,6 +119,7 @@ f8_status model_keep_own_batches(Model *model); /* of the inputs, which hold one
 int with_model(const Arguments *arguments, WeightsNeed need, f8_status (*work)(Model *, const Arguments *));
 f8_status model_instantiate(Model *model, const Arguments *arguments, bool init_missing);
 f8_status model_bind_inputs(Model *model);
+void model_warn_of_unused_inputs(const Model *model);
 bool model_has_tensor(const Model *model, f8_role role, const char *name); /* of any name, if that is NULL */
 f8_status model_fail(Model *model, f8_status status, const char *format, ...) __attribute__((format(printf, 3, 4)));
 int report(const f8_error *error);
@@ -142,6 +147,7 @@ int command_run(const Arguments *arguments);
 int command_generate(const Arguments *arguments);
 int command_train(const Arguments *arguments);
 int command_bench(const Arguments *arguments);
+int command_audit(const Arguments *arguments);
 int command_info(const Arguments *arguments);
 
 #endif

@@ -132,6 +132,14 @@ f8_status model_instantiate(Model *model, const Arguments *arguments, bool init_
     return status;
 }
 
+/* A misspelt optional gradient would otherwise count as zeros, in silence. */
+void model_warn_of_unused_inputs(const Model *model) {
+    const char *name;
+    for (size_t i = 0; (name = f8_tensors_name(model->inputs, i)); i++)
+        if (!model_has_tensor(model, F8_INPUT, name) && !model_has_tensor(model, F8_RESULT_GRAD, name))
+            fprintf(stderr, "fuse8: warning: the model does not read '%s' of --input\n", name);
+}
+
 static f8_status bind_input(Model *model, const f8_tensor_info *wanted) {
     f8_tensor tensor;
     f8_error absent;

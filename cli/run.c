@@ -2,14 +2,6 @@
 
 #include "cli/cli.h"
 
-/* A misspelt optional gradient would otherwise count as zeros, in silence. */
-static void warn_of_unused_inputs(const Model *model) {
-    const char *name;
-    for (size_t i = 0; (name = f8_tensors_name(model->inputs, i)); i++)
-        if (!model_has_tensor(model, F8_INPUT, name) && !model_has_tensor(model, F8_RESULT_GRAD, name))
-            fprintf(stderr, "fuse8: warning: the model does not read '%s' of --input\n", name);
-}
-
 static f8_status collect_outputs(Model *model) {
     for (size_t i = 0; i < model->info.tensor_count; i++) {
         f8_tensor_info info = F8_TENSOR_INFO_INIT;
@@ -61,7 +53,7 @@ static f8_status run(Model *model, const Arguments *arguments) {
     const char *paths[] = {arguments->output, arguments->state_out};
     TRY(f8_tensors_save_all(sets, paths, arguments->state_out ? 2 : 1, error));
 
-    warn_of_unused_inputs(model);
+    model_warn_of_unused_inputs(model);
     if ((arguments->state_in || arguments->state_out) && !model_has_tensor(model, F8_STATE, NULL))
         fprintf(stderr, "fuse8: warning: only the delayed recipe has FP8 state, and this model runs with %s\n",
                 model->info.recipe);

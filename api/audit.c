@@ -1,0 +1,104 @@
+#include "audit/audit.h"
+
+#include <float.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "api/boundary.h"
+#include "api/plain_locale.h"
+#include "runtime/cpu/cpu.h"
+
+/* An audit's trials are large, so only what it has to say outlives it. */
+struct f8_audit {
+    char *reports[F8_EXPLAIN_JSON + 1];
+    char *precision;
+};
+
+typedef struct Job {
+    Audit audit;
+    f8_audit *outcome;
+} Job;
+
+void f8_audit_destroy(f8_audit *audit) {
+    if (!audit)
+        return;
+    for (int kind = 0; kind < COUNT_OF(audit->reports); kind++)
+        free(audit->reports[kind]);
+    free(audit->precision);
+    free(audit);
+}
+
+static Status audit_in_arena(Arena *arena, void *context) {
+    Audit *audit = &((Job *)context)->audit;
+    f8_audit *outcome = ((Job *)context)->outcome;
+    audit->arena = arena;
+    TRY(audit_run(audit));
+    bool is_written = (outcome->reports[F8_EXPLAIN_TEXT] = audit_text(audit)) &&
+                      (outcome->reports[F8_EXPLAIN_JSON] = audit_json(audit)) &&
+                      (!audit->selection.text || (outcome->precision = strdup(audit->selection.text)));
+    return is_written ? OK : FAIL_MEMORY(audit->diag);
+}
+
+static Status read_options(const f8_audit_options *theirs, Audit *audit) {
+    Diag *diag = audit->diag;
+    f8_audit_options *options = &audit->options;
+    TRY(read_sized(options, sizeof *options, theirs, diag));
+    TRY(choose_word("measure", options->measure, measure_names, &(int){0}, diag));
+    if (!(options->budget >= 0 && options->budget <= DBL_MAX))
+        return FAIL(diag, ERR_OPTION, "the budget must be a finite number above 0, but it is %g", options->budget);
+    if (options->threads < 0 || options->threads > MAX_THREADS)
+        return FAIL(diag, ERR_OPTION, "the number of threads must be from 1 to %d, but it is %lld", MAX_THREADS,
+                    (long long)options->threads);
+    audit->model.state = (const Tensors *)options->state;
+    audit->model.device = (DeviceOptions){(int)options->threads, options->cpu_kernels};
+    audit->model.seed = options->seed;
+    return OK;
+}
+
+static Status run_audit(Model model, const f8_audit_options *options, f8_audit **audit, Diag *diag) {
+    Job job = {{.diag = diag, .model = model}};
+    TRY(read_options(options, &job.audit));
+    if (!(job.outcome = calloc(1, sizeof *job.outcome)))
+        return FAIL_MEMORY(diag);
+    PlainLocale locale = enter_plain_locale();
+    Status status = arena_run(audit_in_arena, &job, diag);
+    leave_plain_locale(locale);
+    audit_close(&job.audit);
+    if (status == OK)
+        *audit = job.outcome;
+    else
+        f8_audit_destroy(job.outcome);
+    return status;
+}
+
+f8_status f8_audit_create(const f8_plan *plan, const f8_tensors *weights, const f8_tensors *inputs,
+                          const f8_audit_options *options, f8_audit **audit, f8_error *error) {
+    RETURN_STATUS(plan && weights && inputs && audit,
+                  run_audit((Model){(const Plan *)plan, (const Tensors *)weights, (const Tensors *)inputs}, options,
+                            audit, diag));
+}
+
+static Status copy_report(const f8_audit *audit, f8_explanation kind, char **text, Diag *diag) {
+    if ((unsigned)kind >= COUNT_OF(audit->reports))
+        return FAIL(diag, ERR_ARGUMENT, "there is no report of the kind %d", (int)kind);
+    char *copy = strdup(audit->reports[kind]);
+    if (!copy)
+        return FAIL_MEMORY(diag);
+    *text = copy;
+    return OK;
+}
+
+f8_status f8_audit_report(const f8_audit *audit, f8_explanation kind, char **text, f8_error *error) {
+    RETURN_STATUS(audit && text, copy_report(audit, kind, text, diag));
+}
+
+static Status save_precision(const f8_audit *audit, const char *path, Diag *diag) {
+    if (!audit->precision)
+        return FAIL(diag, ERR_ORDER,
+                    "the audit chose no precision: it had no budget, and was asked for no static scales");
+    return file_replace(path, &(Span){audit->precision, strlen(audit->precision)}, 1, diag);
+}
+
+f8_status f8_audit_save_precision(const f8_audit *audit, const char *path, f8_error *error) {
+    RETURN_STATUS(audit && path, save_precision(audit, path, diag));
+}

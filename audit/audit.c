@@ -1,0 +1,214 @@
+/* The order of an audit's work, and what counts as a bad tensor. */
+#include "audit/audit.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "runtime/cpu/cpu.h"
+
+/* A sound cast has 25 dB in E5M2 and 31 dB in E4M3. An outlier hides in that ratio, since it is most of the signal, and
+ * shows in the share that underflows. */
+#define LEAST_DECIBELS 15
+#define MOST_UNDERFLOW 0.1
+#define MOST_DRIFT 0.5
+
+void audit_progress(const Audit *audit, const char *stage, int64_t done, int64_t total) {
+    if (audit->options.progress)
+        audit->options.progress(audit->options.progress_context, stage, done, total);
+}
+
+double decibels(double noise) {
+    return 0 - 10 * log10(noise);
+}
+
+double sum_of_costs(const Audit *audit, bool backward) {
+    double sum = 0;
+    for (int i = 0; i < audit->subject.site_count; i++)
+        sum += (audit->subject.sites[i].role != GEMM_FPROP) == backward ? audit->gemms[i].cost : 0;
+    return sum;
+}
+
+Status audit_try(Audit *audit, Trial *trial, Setup setup) {
+    TRY(trial_compile(trial, audit->arena, &audit->model, setup, audit->diag));
+    TRY(trial_open(trial, &audit->model, NULL, audit->diag));
+    return trial_step(trial, &audit->model, audit->diag);
+}
+
+static CastFigures measure_cast(Audit *audit, const Trial *trial, const Site *site, int side) {
+    CastFigures figures = {0};
+    Casting how = casting_of(&audit->model, site->recipe, site->format, site->operands[side].part);
+    for (int group = 0; group < max64(site->groups, 1); group++) {
+        how.scale = site->operands[side].has_outside_scale ? trial_scale(trial, site, side, group) : 0;
+        Lines lines = load_lines(audit->arena, audit->simd, trial, site, side, group, audit->sides);
+        cast_lines(audit->arena, audit->simd, lines, &how, audit->sides, &figures);
+    }
+    return figures;
+}
+
+/* Empty for a sound cast. */
+static Phrase complaint_about(const CastFigures *cast) {
+    double ratio = decibels(noise_share(cast->noise, cast->signal));
+    if (!isfinite(cast->amax))
+        return phrase("it holds %s", isnan(cast->amax) ? "a NaN" : "an infinity");
+    if (underflow_share(cast) > MOST_UNDERFLOW)
+        return phrase("%.0f%% of it underflows to zero; its amax is %.3g", 100 * underflow_share(cast), cast->amax);
+    if (!(ratio >= LEAST_DECIBELS) && cast->saturated)
+        return phrase("%.2g%% of it saturates, which leaves %.1f dB; its amax is %.3g", 100 * saturated_share(cast),
+                      ratio, cast->amax);
+    return ratio >= LEAST_DECIBELS ? (Phrase){""}
+                                   : phrase("its cast leaves %.1f dB; its amax is %.3g", ratio, cast->amax);
+}
+
+/* Once a token goes to another expert than in the twin, their rows no longer pair up. */
+static bool is_routed_alike(const Audit *audit, int index) {
+    if (!audit->subject.sites[index].groups)
+        return true;
+    Tensor ours = trial_tensor(&audit->subject, audit->subject.sites[index].offsets);
+    return !memcmp(ours.data, trial_tensor(&audit->twin, audit->twin.sites[index].offsets).data,
+                   (size_t)tensor_bytes(&ours));
+}
+
+static void measure_operand(Audit *audit, int index, int side) {
+    const Site *site = &audit->subject.sites[index];
+    OperandFigures *figures = &audit->gemms[index].operands[side];
+    Tensor ours = trial_tensor(&audit->subject, site->operands[side].tensor);
+    figures->drift = NAN;
+    if (site->operands[side].part != PART_WEIGHT && is_routed_alike(audit, index)) {
+        Tensor theirs = trial_tensor(&audit->twin, audit->twin.sites[index].operands[side].tensor);
+        Distance distance = tensor_distance(audit->simd, &ours, &theirs);
+        figures->drift = sqrt(noise_share(distance.noise, distance.signal));
+    }
+    if (site->recipe == RECIPE_NONE)
+        figures->cast.amax = tensor_amax(audit->simd, &ours);
+    else
+        figures->cast = measure_cast(audit, &audit->subject, site, side);
+    Phrase complaint = complaint_about(&figures->cast);
+    figures->complaint = *complaint.text ? arena_format(audit->arena, "%s", complaint.text) : NULL;
+}
+
+/* What only follows from an earlier finding is none: drift after it, or a bad tensor of forward that backward casts
+ * too. */
+static void note_finding(Audit *audit, int index, int side) {
+    const Site *site = &audit->subject.sites[index];
+    OperandFigures *figures = &audit->gemms[index].operands[side];
+    bool backward = site->role != GEMM_FPROP;
+    Finding *first = &audit->first_bad[backward];
+    if (!figures->complaint && figures->drift > MOST_DRIFT && first->site == NONE &&
+        audit->first_bad[false].site == NONE)
+        figures->complaint =
+            arena_format(audit->arena, "it is %.0f%% away from the twin's before any cast; its amax is %.3g",
+                         100 * figures->drift, figures->cast.amax);
+    Part part = site->operands[side].part;
+    bool is_known =
+        backward && part != PART_GRADIENT && audit->gemms[site->fprop].operands[part == PART_WEIGHT].complaint;
+    if (figures->complaint && !is_known && first->site == NONE)
+        *first = (Finding){index, side};
+}
+
+static Status measure_gemms(Audit *audit) {
+    audit->gemms = NEW(audit->arena, GemmFigures, audit->subject.site_count);
+    for (int i = 0; i < audit->subject.site_count; i++) {
+        audit_progress(audit, "casts and GEMMs", i, audit->subject.site_count);
+        for (int side = MATMUL_A; side <= MATMUL_B; side++) {
+            measure_operand(audit, i, side);
+            note_finding(audit, i, side);
+        }
+        audit->gemms[i].fast_noise = audit->gemms[i].precise_noise = NAN;
+        if (audit->subject.sites[i].recipe != RECIPE_NONE)
+            TRY(measure_product(audit, i, &audit->gemms[i]));
+    }
+    return OK;
+}
+
+static bool is_finite(const Audit *audit, const Trial *trial) {
+    for (int i = 0; i < trial->plan->tensors.count; i++) {
+        const PlanTensor *tensor = &trial->plan->tensors.items[i];
+        bool counts = tensor->role == ROLE_RESULT || tensor->role == ROLE_INPUT_GRAD || tensor->role == ROLE_PARAM_GRAD;
+        if (counts && dtype_is_float(tensor->dtype) &&
+            !isfinite(tensor_amax(audit->simd, (Tensor[]){trial_tensor_at(trial, i)})))
+            return false;
+    }
+    return true;
+}
+
+/* An infinity that reaches no GEMM and no output, as that of a mask, is harmless, so only harm starts the search. */
+static Status find_nonfinite(Audit *audit) {
+    bool is_harmed = !is_finite(audit, &audit->subject);
+    for (int i = 0; i < audit->subject.site_count; i++)
+        is_harmed |= !isfinite(audit->gemms[i].operands[MATMUL_B].cast.amax);
+    if (!is_harmed)
+        return OK;
+    audit_progress(audit, "the first NaN or Inf", 0, 1);
+    TRY(audit_try(audit, &audit->other, (Setup){TRIAL_AMAXES}));
+    for (int i = 0; i < audit->other.watch_count && !audit->first_nonfinite; i++) {
+        audit->nonfinite_value =
+            tensor_amax(audit->simd, (Tensor[]){trial_tensor(&audit->other, audit->other.watches[i].tensor)});
+        audit->first_nonfinite = isfinite(audit->nonfinite_value) ? NULL : &audit->other.watches[i];
+    }
+    return OK;
+}
+
+static Status compare_recipe(Audit *audit, Recipe recipe) {
+    const Trial *trial = &audit->other;
+    TRY(audit_try(audit, &audit->other, (Setup){TRIAL_OPERANDS, recipe}));
+    Comparison row = {recipe, trial_costs(audit, trial)};
+    for (const Site *site = trial->sites; site < trial->sites + trial->site_count; site++)
+        for (int side = MATMUL_A; side <= MATMUL_B && site->recipe != RECIPE_NONE; side++) {
+            CastFigures cast = measure_cast(audit, trial, site, side);
+            row.worst_noise = fmax(row.worst_noise, noise_share(cast.noise, cast.signal));
+            row.worst_underflow = fmax(row.worst_underflow, underflow_share(&cast));
+            row.bad_casts += *complaint_about(&cast).text != 0;
+        }
+    PUSH(audit->arena, audit->comparisons, row);
+    return OK;
+}
+
+/* With no history, delayed scaling is tensorwise. A spec's own format hif8 works with no other recipe. */
+static bool is_worth_comparing(const Audit *audit, Recipe recipe) {
+    for (const Site *site = audit->subject.sites; site < audit->subject.sites + audit->subject.site_count; site++)
+        if (site->format == FORMAT_HIF8 && audit->model.format != FORMAT_HIF8 && recipe != RECIPE_TENSORWISE)
+            return recipe == RECIPE_NONE;
+    return recipe != RECIPE_DELAYED || audit->model.recipe == RECIPE_DELAYED || audit->model.state;
+}
+
+static Status choose_measure(Audit *audit) {
+    int measure = plan_find_tensor(audit->twin.plan, "logits") == NONE ? MEASURE_RELATIVE : MEASURE_KL;
+    if (measure == MEASURE_KL &&
+        audit->twin.plan->tensors.items[plan_find_tensor(audit->twin.plan, "logits")].role != ROLE_RESULT)
+        measure = MEASURE_RELATIVE;
+    audit->measure = audit->options.measure ? names_find(measure_names, audit->options.measure) : measure;
+    if (audit->model.trains && audit->options.static_scales)
+        return FAIL(audit->diag, ERR_OPTION, "static scales are only for inference");
+    return OK;
+}
+
+Status audit_run(Audit *audit) {
+    audit->first_bad[0].site = audit->first_bad[1].site = NONE;
+    audit_progress(audit, "the plan and its twin", 0, 2);
+    TRY(audit_try(audit, &audit->subject, (Setup){TRIAL_OPERANDS}));
+    audit->simd = ((const Cpu *)audit->subject.instance->device)->simd;
+    audit_progress(audit, "the plan and its twin", 1, 2);
+    TRY(audit_try(audit, &audit->twin, (Setup){TRIAL_TWIN}));
+    if (audit->twin.site_count != audit->subject.site_count)
+        return FAIL(audit->diag, ERR_INTERNAL, "the twin has other GEMMs than the plan");
+    TRY(choose_measure(audit));
+    audit->costs = trial_costs(audit, &audit->subject);
+    audit->twin_is_finite = is_finite(audit, &audit->twin);
+    TRY(find_sensitivities(audit));
+    TRY(measure_gemms(audit));
+    TRY(find_nonfinite(audit));
+    trial_close(&audit->subject);
+    for (Recipe recipe = RECIPE_NONE; recipe <= RECIPE_MXFP8_32X32 && !audit->options.no_comparison; recipe++) {
+        audit_progress(audit, "recipes", recipe - RECIPE_NONE, RECIPE_MXFP8_32X32);
+        if (is_worth_comparing(audit, recipe))
+            TRY(compare_recipe(audit, recipe));
+    }
+    return audit->options.budget > 0 || audit->options.static_scales ? choose_precision(audit) : OK;
+}
+
+void audit_close(Audit *audit) {
+    trial_close(&audit->other); /* first, since it may borrow from the twin */
+    trial_close(&audit->multiplier);
+    trial_close(&audit->twin);
+    trial_close(&audit->subject);
+}

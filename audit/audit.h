@@ -1,0 +1,129 @@
+/* An audit runs a model beside its twin, which is the same graph in FP32 with no casts to FP8.
+ *
+ * Every run is a *trial*: an ordinary plan for the CPU, whose graph has gained outputs for what the audit looks at. The
+ * audit lives in one arena. Trials are its only other resource, and audit_close frees them. */
+#ifndef FUSE8_AUDIT_AUDIT_H
+#define FUSE8_AUDIT_AUDIT_H
+
+#include "audit/casts.h"
+#include "audit/trial.h"
+
+/* How far results are from the twin's. */
+typedef enum Measure { MEASURE_RELATIVE, MEASURE_KL } Measure;
+
+extern const char *const measure_names[];
+
+/* A *cost* is an error in the form in which independent ones add up: a KL divergence, or a relative error squared. */
+typedef struct Costs {
+    double results, gradients;
+} Costs;
+
+typedef struct OperandFigures {
+    CastFigures cast;
+    double drift; /* the relative error that the tensor has before its cast; NaN where that is not known */
+    double cost;
+
+    const char *complaint; /* NULL for a sound tensor */
+} OperandFigures;
+
+/* A GEMM of forward has its cost in the results, and one of backward in the gradients. The noises are shares of the
+ * product's energy, and are NaN where they do not apply. */
+typedef struct GemmFigures {
+    OperandFigures operands[2];
+    double noise, cost;
+    double fast_noise, precise_noise; /* of Hopper's accumulator */
+} GemmFigures;
+
+/* An operand of a site; the site is NONE if there is none. */
+typedef struct Finding {
+    int site, side;
+} Finding;
+
+typedef struct Comparison {
+    Recipe recipe;
+    Costs costs;
+    double worst_noise, worst_underflow; /* of any cast */
+    int bad_casts;
+} Comparison;
+
+/* What a budget has chosen. */
+typedef struct Selection {
+    const char *text; /* the precision file; NULL if none was asked for */
+    double error, fp8_share;
+    int linears[RECIPE_MXFP8_32X32 + 1];
+    int static_linears, fast_linears;
+} Selection;
+
+enum { PROBES = 4 };
+
+/* For each probe, how much the final error's projection grows with each element of a GEMM's product; in bf16. */
+typedef struct Sensitivity {
+    uint16_t *probes[PROBES];
+    int count;
+} Sensitivity;
+
+typedef struct Audit {
+    Arena *arena;
+    Diag *diag;
+    f8_audit_options options;
+    Model model;
+    const SimdKernels *simd;
+    Measure measure;
+
+    Trial subject, twin, other, multiplier;
+    Sensitivity *sensitivities; /* by site of the twin, whose sites are the subject's too */
+    double gradient_energy;     /* of all the twin's gradients */
+    Scratch sides[2];
+    Room exact, halfway, product, line; /* three forms of a GEMM's product, and room for a few lines */
+
+    Costs costs;
+    bool twin_is_finite;
+    GemmFigures *gemms;
+    Finding first_bad[2]; /* in forward and in backward */
+    const Watch *first_nonfinite;
+    double nonfinite_value;
+    VEC(Comparison) comparisons;
+    Selection selection;
+} Audit;
+
+/* audit.c */
+MUST_USE Status audit_run(Audit *audit);
+MUST_USE Status audit_try(Audit *audit, Trial *trial, Setup setup); /* compiles it, and takes a step on the inputs */
+void audit_close(Audit *audit);
+void audit_progress(const Audit *audit, const char *stage, int64_t done, int64_t total);
+
+/* distances.c */
+typedef struct Distance {
+    double noise, signal; /* energies */
+} Distance;
+
+Distance tensor_distance(const SimdKernels *simd, const Tensor *got, const Tensor *want);
+double tensor_amax(const SimdKernels *simd, const Tensor *tensor); /* NaN if it holds one */
+bool is_measured_result(const Audit *audit, const PlanTensor *tensor);
+bool is_gradient(const Plan *plan, const PlanTensor *tensor);
+Costs trial_costs(const Audit *audit, const Trial *trial);
+double error_of_cost(const Audit *audit, double cost, bool in_gradients);
+const char *error_name(const Audit *audit, bool in_gradients);
+
+/* sensitivity.c */
+MUST_USE Status find_sensitivities(Audit *audit);
+
+/* products.c. Both work on the twin's operands, so what they find is the site's own doing. */
+typedef struct Effect {
+    double noise, cost, fast_noise, precise_noise; /* as in GemmFigures */
+} Effect;
+
+MUST_USE Status measure_product(Audit *audit, int site, GemmFigures *figures);
+MUST_USE Status try_recipes(Audit *audit, int site, const Recipe *recipes, int count, Effect *effects);
+
+/* budget.c */
+MUST_USE Status choose_precision(Audit *audit);
+
+/* report_text.c and report_json.c. NULL when out of memory; the caller frees them. */
+char *audit_text(const Audit *audit);
+char *audit_json(const Audit *audit);
+
+double decibels(double noise);                          /* the signal-to-noise ratio of a share of noise */
+double sum_of_costs(const Audit *audit, bool backward); /* of the GEMMs */
+
+#endif

@@ -1,0 +1,300 @@
+/* Turns the model's graph into a trial's, while it is compiled. The passes that fuse and lay out see the probes as
+ * ordinary nodes, and since those passes change no bit, a trial computes what the model's own plan does. */
+#include <string.h>
+
+#include "api/compile.h"
+#include "api/targets.h"
+#include "api/variants.h"
+#include "audit/trial.h"
+#include "ir/build.h"
+#include "runtime/plan_file.h"
+
+typedef struct Prober {
+    Trial *trial;
+    Arena *lasting;
+    Model *model;
+    const PassContext *cx;
+    Target target;
+    Graph *g;
+    Map exposed;      /* the number of each value's output */
+    bool is_recorded; /* later variants get the same probes, and tell nothing new */
+} Prober;
+
+Phrase nudge_name(int site, bool of_gradient) {
+    return phrase(PROBE_PREFIX "nudge:%d%s", site, of_gradient ? ".grad" : "");
+}
+
+/* The audit's arena must not jump past the compiler's. */
+static void *keep(const Prober *p, size_t count, size_t size) {
+    void *kept = arena_try_alloc(p->lasting, count * size);
+    if (!kept)
+        arena_exhausted(p->g->arena);
+    return kept;
+}
+
+static const char *keep_text(const Prober *p, const char *text) {
+    return text ? memcpy(keep(p, strlen(text) + 1, 1), text, strlen(text) + 1) : NULL;
+}
+
+static Place place_of(const Prober *p, Loc loc) {
+    const char *layer = p->g->calls.count ? p->g->calls.items[loc.call].name : NULL;
+    PlanPlace written = plan_place(p->model->plan, loc.line);
+    return (Place){written.file, keep_text(p, layer ? layer : ""), (int)written.line};
+}
+
+static void move_after(Graph *g, Ref ref) {
+    g->cursor = (Cursor){node_at(g, ref)->loc, NULL, node_at(g, ref)->stage, ref + 1};
+}
+
+static const char *add_output(const Prober *p, Ref ref, const char *kind, int number) {
+    Graph *g = p->g;
+    const char *name = arena_format(g->arena, PROBE_PREFIX "%s:%d", kind, number);
+    TensorRole role = g->cursor.stage == STAGE_FORWARD ? ROLE_RESULT : ROLE_INPUT_GRAD;
+    graph_add(g, (Node){OP_OUTPUT, node_at(g, ref)->dtype, {ref}, .attrs.role = role, .name = name});
+    return name;
+}
+
+/* The name of a tensor that will hold the value. */
+static const char *expose(Prober *p, Ref ref) {
+    Graph *g = p->g;
+    const Node *source = node_at(g, graph_storage(g, ref));
+    if (source->op == OP_PARAM && source->columns == node_at(g, ref)->columns)
+        return keep_text(p, source->name);
+    int32_t key[] = {graph_storage(g, ref), node_at(g, ref)->columns}, next = (int32_t)p->exposed.count;
+    int32_t *number = map_slot(g->arena, &p->exposed, key, sizeof key);
+    if (*number == NONE) {
+        move_after(g, ref);
+        add_output(p, ref, "value", *number = next);
+    }
+    return keep_text(p, phrase(PROBE_PREFIX "value:%d", *number).text);
+}
+
+static Site describe_site(Prober *p, Node gemm) {
+    const char *source;
+    Site site = {keep_text(p, gemm.name), place_of(p, gemm.loc), gemm.attrs.gemm,
+                 .recipe = linear_recipe(p->cx, &gemm, &source), .groups = gemm.attrs.groups};
+    site.format = linear_format(p->cx, &gemm, site.recipe);
+    site.asked_format = gemm.attrs.format ? (Format)gemm.attrs.format : p->cx->format;
+    site.is_settled = gemm.attrs.recipe || (site.groups && !p->cx->fp8_experts);
+    site.offsets = site.groups ? expose(p, gemm.operands[MATMUL_OFFSETS]) : NULL;
+    for (int side = MATMUL_A; side <= MATMUL_B; side++) {
+        Operand operand = matmul_operand(&gemm, side);
+        bool is_static = operand.part == PART_INPUT && gemm.attrs.value > 0;
+        site.operands[side] = (SiteOperand){expose(p, operand.tensor), operand.part, operand.layout,
+                                            is_static || site.recipe == RECIPE_DELAYED};
+    }
+    return site;
+}
+
+static void expose_operands(Prober *p) {
+    Graph *g = p->g;
+    int count = g->nodes.count, found = 0, gemms = 0;
+    for (Ref ref = 1; ref < count; ref++)
+        gemms += node_at(g, ref)->op == OP_MATMUL;
+    Site *sites = keep(p, (size_t)gemms, sizeof *sites);
+    Map fprops = {0};
+    p->exposed = (Map){0};
+    for (Ref ref = 1; ref < count; ref++) {
+        if (node_at(g, ref)->op != OP_MATMUL)
+            continue;
+        Site *site = &sites[found];
+        *site = describe_site(p, *node_at(g, ref));
+        int32_t *fprop = map_name_slot(g->arena, &fprops, site->linear);
+        site->fprop = *fprop = *fprop == NONE ? found : *fprop;
+        found++;
+    }
+    if (!p->is_recorded) {
+        p->trial->sites = sites;
+        p->trial->site_count = found;
+    }
+}
+
+static void note_accumulation(Prober *p) {
+    Site *site = p->trial->sites, *end = site + p->trial->site_count;
+    for (const Node *node = p->g->nodes.items; node < p->g->nodes.items + p->g->nodes.count; node++)
+        if (node->op == OP_MATMUL && site < end)
+            site++->is_fast = node->attrs.accumulate == ACCUMULATE_FAST;
+    p->is_recorded = true;
+}
+
+static void watch_values(Prober *p) {
+    Graph *g = p->g;
+    int count = g->nodes.count, found = 0;
+    Watch *watches = keep(p, (size_t)count, sizeof *watches);
+    for (Ref ref = 1; ref < count; ref++) {
+        Node node = *node_at(g, ref);
+        bool is_given = node.op == OP_PARAM || (node.op == OP_INPUT && node.attrs.role != ROLE_SETTING);
+        if (!dtype_is_float(node.dtype) || node.op == OP_OUTPUT || !(is_given || node_does_work(&node)))
+            continue;
+        move_after(g, ref);
+        Ref amax = build_unary(g, OP_AMAX, DTYPE_F32, build_reshape(g, ref, shape_2d(node.rows, node.columns)));
+        const char *op = node.op == OP_MATMUL ? gemm_role_names[node.attrs.gemm]
+                         : is_given           ? op_names[node.op]
+                                              : node_label(&node);
+        watches[found] = (Watch){keep_text(p, add_output(p, amax, "amax", found)), keep_text(p, op),
+                                 keep_text(p, node.name), place_of(p, node.loc), node.stage};
+        found++;
+    }
+    p->trial->watches = watches;
+    p->trial->watch_count = found;
+}
+
+/* A small step of the params must not change the routing, and backward does not see past a stopped gradient. */
+static void pin_values(Prober *p) {
+    Graph *g = p->g;
+    for (Ref ref = 1, count = g->nodes.count, pins = 0; ref < count; ref++) {
+        Node node = *node_at(g, ref);
+        if (node.op != OP_TOP_K && node.op != OP_STOP_GRADIENT)
+            continue;
+        if (p->trial->setup.purpose == TRIAL_TWIN) {
+            move_after(g, ref);
+            add_output(p, ref, "pin", pins++);
+            continue;
+        }
+        Node *pin = node_at(g, ref);
+        memset(pin->operands, 0, sizeof pin->operands);
+        pin->op = OP_INPUT;
+        pin->attrs = (Attrs){.role = ROLE_INPUT};
+        pin->name = arena_format(g->arena, PROBE_PREFIX "pin:%d", pins++);
+    }
+}
+
+/* An input of zeros is added to each product, so that differentiation gives the product's gradient. */
+static void add_nudges(Graph *g) {
+    for (Ref ref = 1, count = g->nodes.count, site = 0; ref < count; ref++) {
+        Node *node = node_at(g, ref), gemm = *node;
+        node->attrs.frozen |= node->op == OP_PARAM;
+        node->op = node->op == OP_STOP_GRADIENT ? OP_RESHAPE : node->op; /* an error does pass through it */
+        if (node->op != OP_MATMUL)
+            continue;
+        graph_cursor_at(g, ref);
+        const char *name = arena_format(g->arena, "%s", nudge_name(site++, false).text);
+        Ref product = graph_add(g, gemm),
+            nudge = graph_add(g, (Node){OP_INPUT, DTYPE_F32, .shape = gemm.shape, .name = name});
+        node = node_at(g, ref);
+        memset(node->operands, 0, sizeof node->operands);
+        node->op = OP_ADD;
+        node->operands[0] = product;
+        node->operands[1] = nudge;
+        node->attrs = (Attrs){0};
+        node->name = NULL;
+    }
+}
+
+static void widen(Graph *g) {
+    for (Node *node = g->nodes.items; node < g->nodes.items + g->nodes.count; node++) {
+        node->dtype = node->dtype == DTYPE_BF16 || node->dtype == DTYPE_F16 ? DTYPE_F32 : node->dtype;
+        node->attrs.recipe = node->op == OP_MATMUL ? RECIPE_NONE : node->attrs.recipe;
+    }
+}
+
+static void amend(void *context, const char *pass, Graph *g) {
+    Prober *p = context;
+    Purpose purpose = p->trial->setup.purpose;
+    p->g = g;
+    if (!strcmp(pass, "freeze") && purpose >= TRIAL_TWIN) { /* after cse, so that every trial has the same GEMMs */
+        widen(g);
+        if (purpose == TRIAL_ADJOINT)
+            add_nudges(g);
+        graph_reorder(g, NULL);
+    } else if (!strcmp(pass, "differentiate") && purpose != TRIAL_OUTCOME && purpose != TRIAL_ADJOINT) {
+        (purpose == TRIAL_AMAXES ? watch_values : expose_operands)(p);
+        if (purpose >= TRIAL_TWIN)
+            pin_values(p);
+        graph_reorder(g, NULL);
+    } else if (!strcmp(pass, "accumulate") && !p->is_recorded) {
+        note_accumulation(p);
+    }
+}
+
+static Status learn_options(Prober *p, const PassContext *cx) {
+    for (const Node *node = p->g->nodes.items; node < p->g->nodes.items + p->g->nodes.count; node++)
+        if (node->op == OP_LAYER_STATE)
+            return FAIL(p->g->diag, ERR_UNSUPPORTED,
+                        "a model with a state, such as '%s', cannot be audited; audit it without its cache, as the "
+                        "mode infer has a folder: the linears keep their names, so a precision file serves both",
+                        node->name);
+    Model *model = p->model;
+    model->trains = cx->train;
+    model->target = cx->target;
+    model->recipe = cx->recipe;
+    model->format = cx->format;
+    model->margin = cx->margin;
+    model->fast_accumulation = cx->fast_accumulation;
+    model->mx_rule = cx->mx_rule;
+    model->precision = keep_text(p, cx->precision.text);
+    return OK;
+}
+
+static Status adjust_options(Prober *p, Graph *forward, PassContext *cx) {
+
+    Setup setup = p->trial->setup;
+    p->g = forward;
+    p->cx = cx;
+    if (!p->model->target)
+        TRY(learn_options(p, cx));
+    if (setup.recipe) {
+        cx->recipe = setup.recipe;
+        cx->format = cx->format == FORMAT_HIF8 && setup.recipe != RECIPE_TENSORWISE ? FORMAT_UNSET : cx->format;
+        cx->precision.text = NULL;
+    }
+    if (setup.precision)
+        cx->precision = (SourceFile){"<chosen precision>", setup.precision};
+    pass_precision(forward, cx); /* now, while the mode is the model's */
+    TRY(forward->diag->status);
+
+    const Target *cpu;
+    TRY(target_choose("cpu", &cpu, forward->diag));
+    p->target = *cpu;
+    p->target.packs_weights &= setup.purpose < TRIAL_TWIN; /* that would be a second copy of all weights in FP32 */
+    *cx = (PassContext){&p->target,
+                        setup.purpose == TRIAL_ADJOINT || (cx->train && setup.purpose != TRIAL_TANGENT),
+                        cx->recipe,
+                        cx->format,
+                        cx->margin,
+                        cx->history_length,
+                        cx->amax_rule,
+                        .fast_accumulation = cx->fast_accumulation,
+                        .fuse = true,
+                        .mx_rule = cx->mx_rule,
+                        .fp8_experts = cx->fp8_experts,
+                        .frozen = cx->frozen,
+                        .health = setup.purpose == TRIAL_OPERANDS,
+                        .tp = 1,
+                        .dp = 1,
+                        .amend = amend,
+                        .amend_context = p};
+    return OK;
+}
+
+/* The first of equal options counts, so these go before the plan's own. */
+static const char *override_options(Arena *arena, const char *own, bool trains) {
+    static const char fixed[] = "target=cpu\0tp=1\0dp=1\0zero_redundancy_weights=0";
+    const char *mode = trains ? "mode=train" : "mode=infer", *end = own;
+    while (*end)
+        end += strlen(end) + 1;
+    size_t mode_size = strlen(mode) + 1, own_size = (size_t)(end - own);
+    char *options = NEW(arena, char, mode_size + sizeof fixed + own_size + 1);
+    memcpy(options, mode, mode_size);
+    memcpy(options + mode_size, fixed, sizeof fixed);
+    memcpy(options + mode_size + sizeof fixed, own, own_size);
+    return options;
+}
+
+static Status compile_probed(const Graph *written, PassContext cx, void *context) {
+    Prober *p = context;
+    Graph *forward = graph_clone(written);
+    TRY(adjust_options(p, forward, &cx));
+    PlanBuilder *builder = builder_create(forward->sizes);
+    TRY(build_variants(builder, forward, cx));
+    PlanSource source = p->model->plan->source;
+    source.options = override_options(forward->arena, source.options, cx.train);
+    Plan draft = builder_draft(builder, source);
+    return plan_seal(&draft, &p->trial->plan, forward->diag);
+}
+
+Status trial_compile(Trial *trial, Arena *arena, Model *model, Setup setup, Diag *diag) {
+    trial_close(trial);
+    *trial = (Trial){setup};
+    return with_source_graph(&model->plan->source, compile_probed, &(Prober){trial, arena, model}, diag);
+}

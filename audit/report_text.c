@@ -1,0 +1,181 @@
+/* The report for people. The long table comes first, so that a terminal ends on the findings. */
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "audit/audit.h"
+
+enum { LARGEST_SHOWN = 5, NARROWEST_NAME = 24, WIDEST_NAME = 100 };
+
+static Phrase figure(const char *format, double value) {
+    return isnan(value) ? phrase("-") : phrase(format, value);
+}
+
+static Phrase ratio(double noise) {
+    return noise == 0 ? phrase("exact") : figure("%.1f", decibels(noise));
+}
+
+static Phrase percent(double share) {
+    return share == 0 ? phrase("0") : figure(share < 1e-4 ? "%.1g%%" : "%.2f%%", 100 * share);
+}
+
+static void print_place(FILE *out, const Place *place) {
+    fprintf(out, "%s:%d", place->file, place->line);
+}
+
+static void print_operand(FILE *out, const Audit *audit, int index, int side, int width, double total) {
+    const Site *site = &audit->subject.sites[index];
+    const OperandFigures *figures = &audit->gemms[index].operands[side];
+    const CastFigures *cast = &figures->cast;
+    Part part = site->operands[side].part;
+    bool casts = site->recipe != RECIPE_NONE;
+    fprintf(out, "    %-*s %-11s %6s %9s %6s %9.3g %9s %9s %7s", width - 4, part_names[part],
+            casts ? dtype_names[format_elements[site->format][part].dtype] : "",
+            casts ? ratio(noise_share(cast->noise, cast->signal)).text : "",
+            casts ? figure("%.2e", error_of_cost(audit, figures->cost, site->role != GEMM_FPROP)).text : "",
+            casts ? figure("%.1f%%", 100 * noise_share(figures->cost, total)).text : "", cast->amax,
+            casts ? percent(underflow_share(cast)).text : "", casts ? percent(saturated_share(cast)).text : "",
+            percent(figures->drift).text);
+    fprintf(out, "%s\n", figures->complaint ? "  BAD" : "");
+}
+
+static void print_gemms(FILE *out, const Audit *audit) {
+    int width = NARROWEST_NAME;
+    for (int i = 0; i < audit->subject.site_count; i++)
+        width = (int)min64(max64(width, (int64_t)strlen(audit->subject.sites[i].linear) + 6), WIDEST_NAME);
+    fprintf(out, "%-*s %-11s %6s %9s %6s %9s %9s %9s %7s\n", width, "GEMMs and their casts", "recipe", "SNR dB",
+            "own error", "share", "amax", "underflow", "saturated", "drift");
+    const double totals[] = {sum_of_costs(audit, false), sum_of_costs(audit, true)};
+    for (int i = 0; i < audit->subject.site_count; i++) {
+        const Site *site = &audit->subject.sites[i];
+        const GemmFigures *gemm = &audit->gemms[i];
+        bool backward = site->role != GEMM_FPROP;
+        fprintf(out, "%s %-*s %-11s ", gemm_role_names[site->role], width - 6, site->linear,
+                recipe_names[site->recipe]);
+        if (site->recipe == RECIPE_NONE)
+            fprintf(out, "%23s  ", "");
+        else
+            fprintf(out, "%6s %9s %6s  ", ratio(gemm->noise).text,
+                    figure("%.2e", error_of_cost(audit, gemm->cost, backward)).text,
+                    figure("%.1f%%", 100 * noise_share(gemm->cost, totals[backward])).text);
+        print_place(out, &site->place);
+        if (!isnan(gemm->precise_noise))
+            fprintf(out, "; Hopper's sums: %s dB %s",
+                    ratio(site->is_fast ? gemm->fast_noise : gemm->precise_noise).text,
+                    site->is_fast ? "fast" : "precise");
+        if (!isnan(gemm->fast_noise))
+            fprintf(out, ", %s if %s", ratio(site->is_fast ? gemm->precise_noise : gemm->fast_noise).text,
+                    site->is_fast ? "precise" : "fast");
+        fprintf(out, "\n");
+        for (int side = MATMUL_A; side <= MATMUL_B; side++)
+            print_operand(out, audit, i, side, width, totals[backward]);
+    }
+}
+
+static void print_recipes(FILE *out, const Audit *audit) {
+    bool trains = audit->model.trains;
+    fprintf(out, "\n%-12s %10s%s %10s %15s %9s\n", "Recipes", audit->measure == MEASURE_KL ? "KL" : "results",
+            trains ? "  gradients" : "", "lowest SNR", "most underflow", "bad casts");
+    for (const Comparison *row = audit->comparisons.items; row < audit->comparisons.items + audit->comparisons.count;
+         row++) {
+        fprintf(out, "%-12s %10.2e", recipe_names[row->recipe], error_of_cost(audit, row->costs.results, false));
+        if (trains)
+            fprintf(out, " %10.2e", error_of_cost(audit, row->costs.gradients, true));
+        fprintf(out, " %10s %15s %9d\n", ratio(row->worst_noise).text, percent(row->worst_underflow).text,
+                row->bad_casts);
+    }
+}
+
+static bool comes_before(const Audit *audit, int a, int b) {
+    double left = audit->gemms[a].cost, right = audit->gemms[b].cost;
+    return left > right || (left == right && a < b);
+}
+
+static void print_error(FILE *out, const Audit *audit, bool backward) {
+    double total = sum_of_costs(audit, backward);
+    fprintf(out, "\nThe %s is %.3g.", error_name(audit, backward),
+            error_of_cost(audit, backward ? audit->costs.gradients : audit->costs.results, backward));
+    if (total > 0)
+        fprintf(out, " The casts of %s alone would give about %.2g:", backward ? "backward" : "forward",
+                error_of_cost(audit, total, backward));
+    fprintf(out, "\n");
+    for (int shown = 0, last = NONE; shown < LARGEST_SHOWN && total > 0; shown++) {
+        int next = NONE;
+        for (int i = 0; i < audit->subject.site_count; i++)
+            if ((audit->subject.sites[i].role != GEMM_FPROP) == backward && audit->gemms[i].cost > 0 &&
+                (last == NONE || comes_before(audit, last, i)) && (next == NONE || comes_before(audit, i, next)))
+                next = i;
+        if ((last = next) == NONE)
+            break;
+        fprintf(out, "  %5.1f%%  %s %s\n", 100 * audit->gemms[next].cost / total,
+                gemm_role_names[audit->subject.sites[next].role], audit->subject.sites[next].linear);
+    }
+}
+
+static void print_finding(FILE *out, const Audit *audit, bool backward) {
+    Finding finding = audit->first_bad[backward];
+    fprintf(out, "First to go bad in %s: ", backward ? "backward" : "forward");
+    if (finding.site == NONE) {
+        fprintf(out, "none\n");
+        return;
+    }
+    const Site *site = &audit->subject.sites[finding.site];
+    fprintf(out, "the %s of %s, at ", part_names[site->operands[finding.side].part], site->linear);
+    print_place(out, &site->place);
+    fprintf(out, "\n  %s\n", audit->gemms[finding.site].operands[finding.side].complaint);
+}
+
+static void print_nonfinite(FILE *out, const Audit *audit) {
+    const Watch *watch = audit->first_nonfinite;
+    fprintf(out, "First NaN or Inf: %s", !watch ? "none\n" : isnan(audit->nonfinite_value) ? "a NaN" : "an infinity");
+    if (!watch)
+        return;
+    const char *name = watch->name ? watch->name : watch->place.layer;
+    fprintf(out, " in %s, from %s%s%s, at ", stage_names[watch->stage], watch->op,
+            !*name        ? ""
+            : watch->name ? " "
+                          : " in ",
+            name);
+    print_place(out, &watch->place);
+    fprintf(out, "\n  %s\n",
+            audit->twin_is_finite ? "the twin stays finite, so precision is the cause"
+                                  : "the twin has one too, so precision is not the cause");
+}
+
+static void print_selection(FILE *out, const Audit *audit) {
+    const Selection *selection = &audit->selection;
+    fprintf(out, "\nChosen:");
+    for (Recipe recipe = RECIPE_NONE; recipe <= RECIPE_MXFP8_32X32; recipe++)
+        if (selection->linears[recipe])
+            fprintf(out, " %d %s,", selection->linears[recipe],
+                    recipe == RECIPE_NONE ? "out of FP8" : recipe_names[recipe]);
+    fprintf(out, " of which %d accumulate fast and %d have a static scale.\n", selection->fast_linears,
+            selection->static_linears);
+    fprintf(out, "The %s is then %.3g, with %.1f%% of those linears' FLOPs in FP8.\n",
+            error_name(audit, audit->model.trains), selection->error, 100 * selection->fp8_share);
+}
+
+char *audit_text(const Audit *audit) {
+    char *text = NULL;
+    size_t size;
+    FILE *out = open_memstream(&text, &size);
+    if (!out)
+        return NULL;
+    print_gemms(out, audit);
+    if (audit->comparisons.count)
+        print_recipes(out, audit);
+    for (int backward = false; backward <= audit->model.trains; backward++)
+        print_error(out, audit, backward);
+    fprintf(out, "\n");
+    for (int backward = false; backward <= audit->model.trains; backward++)
+        print_finding(out, audit, backward);
+    print_nonfinite(out, audit);
+    if (audit->selection.text)
+        print_selection(out, audit);
+    bool failed = ferror(out);
+    if (!fclose(out) && !failed)
+        return text;
+    free(text);
+    return NULL;
+}

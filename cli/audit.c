@@ -1,0 +1,91 @@
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "cli/cli.h"
+
+enum { QUIET_MS = 2000, TERMINAL_PAUSE_MS = 100, LOG_PAUSE_MS = 5000 };
+
+typedef struct Progress {
+    double start, next;
+    bool on_terminal, has_shown;
+} Progress;
+
+/* A terminal gets one line that changes, and a log a line now and then. A short audit shows nothing. */
+static void show_progress(void *context, const char *stage, int64_t done, int64_t total) {
+    Progress *progress = context;
+    double now = now_ms();
+    if (now < progress->next)
+        return;
+    progress->next = now + (progress->on_terminal ? TERMINAL_PAUSE_MS : LOG_PAUSE_MS);
+    progress->has_shown = true;
+    fprintf(stderr, "%s%4.0f s  %s: %lld of %lld%s", progress->on_terminal ? "\r" : "", (now - progress->start) / 1e3,
+            stage, (long long)done + 1, (long long)total, progress->on_terminal ? "\033[K" : "\n");
+}
+
+static f8_status load_data(Model *model, const Arguments *arguments) {
+    for (size_t i = 0; i < arguments->inputs.count; i++)
+        TRY(f8_tensors_load(model->inputs, arguments->inputs.items[i], &model->error));
+    if (arguments->state_in)
+        TRY(f8_tensors_load(model->state, arguments->state_in, &model->error));
+    if (arguments->init)
+        TRY(f8_tensors_fill(model->params, model->plan, F8_PARAM, arguments->seed, &model->error));
+    model_warn_of_unused_weights(model, arguments);
+    model_warn_of_unused_inputs(model);
+    if (arguments->inputs.count)
+        return F8_OK;
+    fprintf(stderr,
+            "fuse8: warning: with no --input the data are random, and have none of the outliers of real data\n");
+    TRY(f8_tensors_fill(model->inputs, model->plan, F8_INPUT, arguments->seed, &model->error));
+    return f8_tensors_fill(model->inputs, model->plan, F8_RESULT_GRAD, arguments->seed, &model->error);
+}
+
+static f8_status deliver(const f8_audit *audit, const Arguments *arguments, f8_error *error) {
+    char *text;
+    TRY(f8_audit_report(audit, arguments->json ? F8_EXPLAIN_JSON : F8_EXPLAIN_TEXT, &text, error));
+    printf("%s%s", text, arguments->json ? "\n" : "");
+    f8_text_destroy(text);
+    return arguments->output ? f8_audit_save_precision(audit, arguments->output, error) : F8_OK;
+}
+
+static f8_status audit_model(Model *model, const Arguments *arguments) {
+    TRY(load_data(model, arguments));
+    Progress progress = {now_ms(), now_ms() + QUIET_MS, isatty(STDERR_FILENO)};
+    f8_audit_options options = {sizeof options,
+                                .state = arguments->state_in ? model->state : NULL,
+                                .measure = arguments->measure,
+                                .budget = arguments->budget,
+                                .static_scales = arguments->static_scales,
+                                .no_comparison = arguments->no_comparison,
+                                .seed = arguments->seed,
+                                .threads = arguments->threads,
+                                .cpu_kernels = arguments->cpu_kernels,
+                                .progress = show_progress,
+                                .progress_context = &progress};
+    f8_audit *audit = NULL;
+    f8_status status = f8_audit_create(model->plan, model->params, model->inputs, &options, &audit, &model->error);
+    if (progress.on_terminal && progress.has_shown)
+        fputs("\r\033[K", stderr);
+    if (status == F8_OK)
+        status = deliver(audit, arguments, &model->error);
+    f8_audit_destroy(audit);
+    return status;
+}
+
+int command_audit(const Arguments *given) {
+    bool chooses = given->budget > 0 || given->static_scales;
+    if (given->output && !chooses)
+        return usage_error("audit", "-o writes a precision file, which needs --budget or --static-scales");
+    if (chooses && !given->output)
+        return usage_error("audit", "--budget and --static-scales need a file to write: give it with -o");
+
+    /* A folder has its loss, and the input `labels`, only with an optimizer. */
+    Arguments arguments = *given;
+    f8_compile_options *compile = &arguments.compile;
+    struct stat info;
+    if (!stat(arguments.model, &info) && S_ISDIR(info.st_mode) && compile->mode && !strcmp(compile->mode, "train") &&
+        !compile->optimizer)
+        compile->optimizer = "adamw";
+    return with_model(&arguments, arguments.init ? WEIGHTS_OR_INIT : WEIGHTS_REQUIRED, audit_model);
+}

@@ -1,0 +1,271 @@
+#include <jansson.h>
+
+#include "tests/support/support.h"
+
+TestSuite(audit, .fini = remove_scratch);
+
+static const char stack_spec[] = "const dtype = bf16\nconst quiet = 1.0\ndim tokens <= 96\n"
+                                 "layer mlp(x, weight) -> y {\n"
+                                 "  param gain: dtype[64] = 1\n  param up: dtype[128, 64]\n  param down: dtype[64, 64]\n"
+                                 "  h = swiglu(linear(rmsnorm(x, gain), up))\n"
+                                 "  y = x + linear(h, down) * weight\n}\n"
+                                 "layer stack(x: dtype[tokens, 64]) -> y {\n  y = x\n  for i in 0..8 {\n"
+                                 "    y = mlp(y, if i == 5 { quiet } else { 1.0 }, name = \"layers.{i}\")\n  }\n}\n";
+
+static f8_audit *audit_of(const Run *run, f8_audit_options options) {
+    options.size = sizeof options;
+    options.threads = 1;
+    f8_audit *audit;
+    CHECK(f8_audit_create(run->plan, run->params, run->inputs, &options, &audit, error));
+    return audit;
+}
+
+static json_t *parsed(f8_audit *audit) {
+    char *text;
+    CHECK(f8_audit_report(audit, F8_EXPLAIN_JSON, &text, error));
+    json_t **report = kept(sizeof(json_t *));
+    *report = json_loads(text, 0, NULL);
+    f8_text_destroy(text);
+    f8_audit_destroy(audit);
+    return *report;
+}
+
+static json_t *report_of(const Run *run) {
+    return parsed(audit_of(run, (f8_audit_options){.no_comparison = true}));
+}
+
+/* Keys and indices, separated by dots. */
+static json_t *field(json_t *value, const char *path) {
+    char *rest = text_of("%s", path);
+    for (char *key; (key = strtok_r(rest, ".", &rest));)
+        value = json_is_array(value) ? json_array_get(value, strtoul(key, NULL, 10)) : json_object_get(value, key);
+    cr_assert(value, "the report has no %s", path);
+    return value;
+}
+
+static double number(json_t *value, const char *path) {
+    cr_assert(json_is_number(field(value, path)), "%s is not a number", path);
+    return json_number_value(field(value, path));
+}
+
+#define EXPECT_WORD(report, path, word) cr_expect_str_eq(json_string_value(field(report, path)), word)
+
+static void expect_near(double got, double want, double share, const char *what) {
+    cr_expect(fabs(got - want) <= share * fabs(want), "%s is %g, and should be near %g", what, got, want);
+}
+
+static void set_one(Run *run, const char *name, int64_t index, double value) {
+    double *values = values_named(run, name);
+    values[index] = value;
+    set_values(run, name, values);
+}
+
+Test(audit, an_outlier_and_an_underflowing_gradient_are_each_named_first) {
+    Run *sound = run_open((Run){stack_spec, "train delayed"});
+    json_t *report = report_of(sound);
+    cr_expect(json_is_null(field(report, "first_bad.forward")) && json_is_null(field(report, "first_bad.backward")));
+    cr_expect(json_is_null(field(report, "first_nonfinite")));
+
+    /* Layer 2 gets a channel that its weights ignore, and layer 5's gradient falls far below its history. */
+    Run *run = run_open((Run){stack_spec, "train delayed"}), *faded = run_open((Run){stack_spec, "train delayed quiet=1e-10"});
+    for (int i = 0; i < 2; i++) {
+        set_one(i ? run : faded, "layers.2.gain", 7, 1e6);
+        for (int row = 0; row < 128; row++)
+            set_one(i ? run : faded, "layers.2.up", row * 64 + 7, 0);
+    }
+    run_step(run);
+    f8_tensors *state;
+    CHECK(f8_tensors_create(&state, error));
+    CHECK(f8_instance_read_state(run->instance, state, error));
+    report = parsed(audit_of(faded, (f8_audit_options){.state = state, .no_comparison = true}));
+    EXPECT_WORD(report, "first_bad.forward.linear", "layers.2.up");
+    EXPECT_WORD(report, "first_bad.forward.tensor", "input");
+    EXPECT_WORD(report, "first_bad.forward.layer", "layers.2");
+    cr_expect_eq(number(report, "first_bad.forward.line"), 8);
+    EXPECT_WORD(report, "first_bad.backward.linear", "layers.5.down");
+    EXPECT_WORD(report, "first_bad.backward.tensor", "grad_output");
+    EXPECT_HAS(json_string_value(field(report, "first_bad.backward.why")), "underflows");
+    cr_expect(number(report, "gemms.4.operands.0.share") > 0.8, "the outlier's cast is most of the error");
+    f8_tensors_destroy(state);
+    run_close(faded);
+    run_close(run);
+    run_close(sound);
+}
+
+Test(audit, a_gradient_that_f16_loses_before_any_cast_is_named) {
+    Run *run = run_open((Run){stack_spec, "train none dtype=f16 quiet=1e-9"});
+    json_t *report = report_of(run);
+    cr_expect(json_is_null(field(report, "first_bad.forward")));
+    EXPECT_WORD(report, "first_bad.backward.linear", "layers.5.down");
+    EXPECT_HAS(json_string_value(field(report, "first_bad.backward.why")), "before any cast");
+    run_close(run);
+}
+
+Test(audit, the_first_nan_or_inf_is_traced_to_its_op) {
+    const char *spec = "const dtype = f16\nlayer f(x: dtype[16, 32]) -> y {\n  param w: dtype[32, 32]\n"
+                       "  h = exp(x)\n  y = linear(h, w)\n}\n";
+    Run *run = run_open((Run){spec, "train tensorwise"});
+    set_one(run, "x", 40, 20); /* the cast saturates the infinity, so the result hides it */
+    json_t *report = report_of(run);
+    EXPECT_WORD(report, "first_nonfinite.value", "inf");
+    EXPECT_WORD(report, "first_nonfinite.op", "exp");
+    cr_expect(number(report, "first_nonfinite.line") == 4 && json_is_false(field(report, "first_nonfinite.in_twin")));
+    set_one(run, "x", 40, 0);
+    set_one(run, "y.grad", 3, NAN);
+    report = report_of(run);
+    EXPECT_WORD(report, "first_nonfinite.name", "y.grad");
+    EXPECT_WORD(report, "first_nonfinite.stage", "backward");
+    cr_expect(json_is_true(field(report, "first_nonfinite.in_twin")));
+    f8_audit *audit;
+    CHECK_FAILS(f8_audit_create(run->plan, run->params, run->inputs, &(f8_audit_options){sizeof(f8_audit_options), .budget = 1}, &audit, error), F8_ERROR_DATA, "even in FP32");
+    run_close(run);
+}
+
+static double error_against(const Run *run, const Run *exact, const char *name) {
+    f8_tensor tensor = tensor_of(run, name);
+    return relative_distance(values_of(&tensor), values_named(exact, name), f8_tensor_count(&tensor));
+}
+
+/* A lone linear in FP32 has no error but that of its GEMMs, which the audit's own casts must then repeat. */
+Test(audit, each_gemm_has_the_noise_that_the_plan_gives_it) {
+    static const char *const recipes[] = {"delayed", "tensorwise hif8", "rowwise", "blockwise", "mxfp8 floor", "mxfp8-32x32"};
+    for (int i = 0; i < 2 * COUNT_OF(recipes); i++) {
+        const char *spec = i % 2 ? grouped_spec : linear_spec, *options = text_of("train %s k=200 n=140", recipes[i / 2]);
+        Run *run = run_open((Run){spec, options}), *exact = run_open((Run){spec, "train none k=200 n=140"});
+        scale_values(run, "bias", 0);
+        scale_values(exact, "bias", 0);
+        json_t *report = report_of(run);
+        run_step(run);
+        run_step(exact);
+        static const char *const products[] = {"y", "x.grad", "weight.grad"};
+        for (int role = 0; role < GEMM_ROLE_COUNT; role++)
+            expect_near(pow(10, number(report, text_of("gemms.%d.snr_db", role)) / -20), error_against(run, exact, products[role]), 1e-3, options);
+        expect_near(number(report, "error.results"), error_against(run, exact, "y"), 1e-5, options);
+        run_close(run);
+        run_close(exact);
+    }
+}
+
+Test(audit, shares_count_what_underflows_and_saturates) {
+    const char *file = write_text("static", "weight tensorwise input_amax=1");
+    Run *run = run_open((Run){linear_spec, text_of("precision:%s k=100 tokens=10", file)});
+    double x[1000] = {0};
+    for (int i = 0; i < 500; i++)
+        x[i] = i < 20 ? 2 : i < 120 ? 1e-7 : 0.5;
+    set_values(run, "x", x);
+    json_t *input = field(report_of(run), "gemms.0.operands.0");
+    cr_expect(number(input, "amax") == 2 && number(input, "saturated") == 0.02 && number(input, "underflow") == 0.2);
+    expect_near(number(input, "snr_db"), 10 * log10((20 * 4 + 380 * 0.25) / 20), 1e-5, "the SNR");
+    run_close(run);
+}
+
+Test(audit, an_own_error_is_what_the_linear_alone_does_to_the_result) {
+    Run *run = run_open((Run){stack_spec, "tensorwise dtype=f32"}), *exact = run_open((Run){stack_spec, "none dtype=f32"});
+    json_t *report = report_of(run);
+    run_step(exact);
+    for (int site = 0; site < 16; site += 5) {
+        json_t *gemm = field(report, text_of("gemms.%d", site));
+        const char *file = write_text("alone", text_of("%s tensorwise", json_string_value(field(gemm, "linear"))));
+        Run *alone = run_open((Run){stack_spec, text_of("none dtype=f32 precision:%s", file)});
+        run_step(alone);
+        expect_near(number(gemm, "own_error"), error_against(alone, exact, "y"), 0.2, "an own error");
+        run_close(alone);
+    }
+    run_close(exact);
+    run_close(run);
+}
+
+/* Attention mixes the tokens, and E5M2 makes the error of the gradients mostly backward's own. */
+Test(audit, the_estimates_add_up_to_the_measured_errors) {
+    Run *run = run_open((Run){language_model_spec, "train tensorwise"}), *block = run_open((Run){block_spec, "rowwise"});
+    json_t *report = report_of(run);
+    double share = number(report, "estimated_error.gradients") / number(report, "error.gradients");
+    cr_expect(share > 0.5 && share < 1, "backward's casts explain %g of the gradients' error", share);
+    report = parsed(audit_of(block, (f8_audit_options){.measure = "kl"}));
+    expect_near(number(report, "estimated_error.results"), number(report, "error.results"), 0.3, "the KL divergence");
+    cr_expect_eq(json_array_size(field(report, "recipes")), 6);
+    cr_expect_eq(number(report, "recipes.0.error.results"), 0, "FP32 without FP8 is the twin itself");
+    EXPECT_WORD(report, "recipes.2.recipe", "rowwise");
+    cr_expect_eq(number(report, "recipes.2.error.results"), number(report, "error.results"));
+    run_close(block);
+    run_close(run);
+}
+
+Test(audit, experts_keep_their_routing_while_sensitivities_are_found) {
+    Run *run = run_open((Run){experts_spec, "train tensorwise"});
+    json_t *report = report_of(run);
+    expect_near(number(report, "estimated_error.results"), number(report, "error.results"), 0.2, "the results' error");
+    expect_near(number(report, "estimated_error.gradients"), number(report, "error.gradients"), 0.4, "the gradients'");
+    run_close(run);
+}
+
+Test(audit, the_gradient_of_a_computed_weight_is_followed_to_its_param) {
+    Run *run = run_open((Run){"layer f(x: f32[48, 64]) -> y {\n  param w: f32[64, 64]\n  y = linear(x, w * 50) / 50\n}", "train tensorwise"});
+    json_t *report = report_of(run);
+    expect_near(number(report, "estimated_error.gradients"), number(report, "error.gradients"), 0.15, "the estimate");
+    run_close(run);
+}
+
+Test(audit, fast_sums_cost_more_on_a_long_axis) {
+    Run *run = run_open((Run){linear_spec, "train tensorwise k=2048 n=32 tokens=32"});
+    json_t *report = report_of(run);
+    cr_expect(json_is_true(field(report, "gemms.0.fast_accum")) && json_is_false(field(report, "gemms.1.fast_accum")));
+    cr_expect(number(report, "gemms.0.precise_accum_snr_db") > number(report, "gemms.0.fast_accum_snr_db") + 10);
+    cr_expect_eq(number(report, "gemms.1.precise_accum_snr_db"), number(report, "gemms.1.fast_accum_snr_db"));
+    run_close(run);
+}
+
+Test(audit, a_budget_spends_on_the_linear_that_needs_it) {
+    Run *run = run_open((Run){stack_spec, "tensorwise dtype=f32"}), *exact = run_open((Run){stack_spec, "none dtype=f32"});
+    scale_values(run, "layers.6.down", 30);
+    scale_values(exact, "layers.6.down", 30);
+    double all = number(report_of(run), "error.results");
+    f8_audit *audit = audit_of(run, (f8_audit_options){.budget = 0.9 * all, .static_scales = true, .no_comparison = true});
+    CHECK(f8_audit_save_precision(audit, scratch_path("chosen"), error));
+    json_t *report = parsed(audit);
+    cr_expect(number(report, "precision.fp8_share") > 0.6 && number(report, "precision.fp8_share") < 1);
+    const char *text = read_file(scratch_path("chosen"), &(size_t){0});
+    EXPECT_HAS(text, "layers.7.down  tensorwise");
+    EXPECT_HAS(text, " input_amax=");
+    EXPECT_HAS(text, "layers.6.up    none\n");
+
+    Run *chosen = run_open((Run){stack_spec, text_of("dtype=f32 precision:%s", scratch_path("chosen"))});
+    scale_values(chosen, "layers.6.down", 30);
+    run_step(chosen);
+    run_step(exact);
+    cr_expect(error_against(chosen, exact, "y") <= 0.9 * all);
+    expect_near(number(report, "precision.error"), error_against(chosen, exact, "y"), 0.01, "the reported error");
+    run_close(chosen);
+    run_close(exact);
+    run_close(run);
+}
+
+Test(audit, the_command_reports_chooses_and_refuses) {
+    write_text("m.f8", stack_spec);
+    Outcome outcome = shell("fuse8 compile m.f8 --mode train --target cpu --tp 1 -o m.f8plan && "
+                            "fuse8 audit m.f8plan --init --threads 1 --budget 0.005 -o chosen && "
+                            "fuse8 explain m.f8 --target cpu --mode train --precision chosen");
+    cr_assert_eq(outcome.status, 0, "%s", outcome.err);
+    EXPECT_HAS(outcome.err, "the data are random");
+    for (const char *const *words = (const char *const[]){"wgrad layers.0.up", "m.f8:8", "mxfp8-32x32", "First to go bad in backward: none", "Chosen:", "the precision file asks", NULL}; *words; words++)
+        EXPECT_HAS(outcome.out, *words);
+    static const struct {
+        const char *options, *words;
+        int status;
+    } cases[] = {
+        {"--init --budget 1e-9 -o never", "cannot be met", 1},
+        {"--init --budget 0 -o never", "above 0", 2},
+        {"--init --budget 0.1", "give it with -o", 2},
+        {"--init -o never", "needs --budget", 2},
+        {"--init --mode train --static-scales -o never", "only for inference", 2},
+        {"--init --measure snr", "relative or kl", 2},
+        {"--precision chosen --budget 1 -o chosen", "own inputs", 2},
+        {"", "the weights have no", 1},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        outcome = shell(text_of("fuse8 audit m.f8 --target cpu --threads 1 --no-comparison %s", cases[i].options));
+        cr_expect_eq(outcome.status, cases[i].status, "%s: %s", cases[i].options, outcome.err);
+        EXPECT_HAS(outcome.err, cases[i].words);
+    }
+    cr_expect_neq(shell("test -e never").status, 0);
+}
