@@ -33,7 +33,7 @@ static Status audit_in_arena(Arena *arena, void *context) {
     f8_audit *outcome = ((Job *)context)->outcome;
     audit->arena = arena;
     TRY(audit_run(audit));
-    bool is_written = (outcome->reports[F8_EXPLAIN_TEXT] = audit_text(audit)) &&
+    bool is_written = (outcome->reports[F8_EXPLAIN_TEXT] = audit_text(audit, false)) &&
                       (outcome->reports[F8_EXPLAIN_JSON] = audit_json(audit)) &&
                       (!audit->selection.text || (outcome->precision = strdup(audit->selection.text)));
     return is_written ? OK : FAIL_MEMORY(audit->diag);

@@ -196,6 +196,7 @@ Status audit_run(Audit *audit) {
     audit->twin_is_finite = is_finite(audit, &audit->twin);
     TRY(find_sensitivities(audit));
     TRY(measure_gemms(audit));
+    sum_by_layer(audit);
     TRY(find_nonfinite(audit));
     trial_close(&audit->subject);
     for (Recipe recipe = RECIPE_NONE; recipe <= RECIPE_MXFP8_32X32 && !audit->options.no_comparison; recipe++) {

@@ -39,6 +39,15 @@ typedef struct Finding {
     int site, side;
 } Finding;
 
+/* The pairs are for forward's tensors and for gradients, and hold the worst of each. */
+typedef struct LayerFigures {
+    const char *name;
+    const Place *place; /* of its first linear */
+    Costs costs;
+    double underflow[2], drift[2];
+    bool is_first_bad[2];
+} LayerFigures;
+
 typedef struct Comparison {
     Recipe recipe;
     Costs costs;
@@ -79,6 +88,7 @@ typedef struct Audit {
     Costs costs;
     bool twin_is_finite;
     GemmFigures *gemms;
+    VEC(LayerFigures) layers;
     Finding first_bad[2]; /* in forward and in backward */
     const Watch *first_nonfinite;
     double nonfinite_value;
@@ -116,11 +126,14 @@ typedef struct Effect {
 MUST_USE Status measure_product(Audit *audit, int site, GemmFigures *figures);
 MUST_USE Status try_recipes(Audit *audit, int site, const Recipe *recipes, int count, Effect *effects);
 
+/* layers.c */
+void sum_by_layer(Audit *audit);
+
 /* budget.c */
 MUST_USE Status choose_precision(Audit *audit);
 
 /* report_text.c and report_json.c. NULL when out of memory; the caller frees them. */
-char *audit_text(const Audit *audit);
+char *audit_text(const Audit *audit, bool only_findings);
 char *audit_json(const Audit *audit);
 
 double decibels(double noise);                          /* the signal-to-noise ratio of a share of noise */

@@ -76,6 +76,33 @@ static json_t *describe_costs(const Audit *audit, Costs costs) {
                      number(audit->model.trains ? error_of_cost(audit, costs.gradients, true) : NAN));
 }
 
+static json_t *describe_direction(const LayerFigures *layer, bool backward, double total) {
+    return json_pack("{s:o, s:o, s:o, s:b}", "share",
+                     number(noise_share(backward ? layer->costs.gradients : layer->costs.results, total)),
+                     "most_underflow", number(layer->underflow[backward]), "most_drift", number(layer->drift[backward]),
+                     "is_first_bad", layer->is_first_bad[backward]);
+}
+
+static json_t *describe_layers(const Audit *audit, Costs totals) {
+    json_t *layers = json_array();
+    for (int i = 0; i < audit->layers.count; i++) {
+        const LayerFigures *layer = &audit->layers.items[i];
+        layers = appended(
+            layers,
+            json_pack("{s:o, s:o, s:i, s:o, s:o}", "name", text(layer->name), "file", text(layer->place->file), "line",
+                      layer->place->line, "forward", describe_direction(layer, false, totals.results), "backward",
+                      audit->model.trains ? describe_direction(layer, true, totals.gradients) : json_null()));
+    }
+    return layers;
+}
+
+static json_t *describe_findings(const Audit *audit) {
+    char *findings = audit_text(audit, true);
+    json_t *string = findings ? text(findings) : NULL;
+    free(findings);
+    return string;
+}
+
 static json_t *describe_finding(const Audit *audit, Finding finding) {
     if (finding.site == NONE)
         return json_null();
@@ -118,12 +145,13 @@ static json_t *describe_selection(const Selection *selection) {
 char *audit_json(const Audit *audit) {
     Costs estimate = {sum_of_costs(audit, false), sum_of_costs(audit, true)};
     json_t *report = json_pack(
-        "{s:s, s:s, s:s, s:o, s:o, s:{s:o, s:o}, s:o, s:o, s:o, s:o}", "mode", audit->model.trains ? "train" : "infer",
-        "recipe", recipe_names[audit->model.recipe], "measure", measure_names[audit->measure], "error",
-        describe_costs(audit, audit->costs), "estimated_error", describe_costs(audit, estimate), "first_bad", "forward",
-        describe_finding(audit, audit->first_bad[false]), "backward", describe_finding(audit, audit->first_bad[true]),
-        "first_nonfinite", describe_nonfinite(audit), "recipes", describe_recipes(audit), "precision",
-        describe_selection(&audit->selection), "gemms", describe_gemms(audit));
+        "{s:s, s:s, s:s, s:o, s:o, s:{s:o, s:o}, s:o, s:o, s:o, s:o, s:o, s:o}", "mode",
+        audit->model.trains ? "train" : "infer", "recipe", recipe_names[audit->model.recipe], "measure",
+        measure_names[audit->measure], "error", describe_costs(audit, audit->costs), "estimated_error",
+        describe_costs(audit, estimate), "first_bad", "forward", describe_finding(audit, audit->first_bad[false]),
+        "backward", describe_finding(audit, audit->first_bad[true]), "first_nonfinite", describe_nonfinite(audit),
+        "recipes", describe_recipes(audit), "precision", describe_selection(&audit->selection), "findings",
+        describe_findings(audit), "layers", describe_layers(audit, estimate), "gemms", describe_gemms(audit));
     char *json = json_dumps(report, JSON_INDENT(1) | JSON_REAL_PRECISION(7));
     json_decref(report);
     return json;

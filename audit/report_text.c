@@ -156,18 +156,23 @@ static void print_selection(FILE *out, const Audit *audit) {
             error_name(audit, audit->model.trains), selection->error, 100 * selection->fp8_share);
 }
 
-char *audit_text(const Audit *audit) {
-    char *text = NULL;
-    size_t size;
-    FILE *out = open_memstream(&text, &size);
-    if (!out)
-        return NULL;
+static void print_figures(FILE *out, const Audit *audit) {
     print_gemms(out, audit);
     if (audit->comparisons.count)
         print_recipes(out, audit);
     for (int backward = false; backward <= audit->model.trains; backward++)
         print_error(out, audit, backward);
     fprintf(out, "\n");
+}
+
+char *audit_text(const Audit *audit, bool only_findings) {
+    char *text = NULL;
+    size_t size;
+    FILE *out = open_memstream(&text, &size);
+    if (!out)
+        return NULL;
+    if (!only_findings)
+        print_figures(out, audit);
     for (int backward = false; backward <= audit->model.trains; backward++)
         print_finding(out, audit, backward);
     print_nonfinite(out, audit);

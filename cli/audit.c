@@ -41,12 +41,15 @@ static f8_status load_data(Model *model, const Arguments *arguments) {
     return f8_tensors_fill(model->inputs, model->plan, F8_RESULT_GRAD, arguments->seed, &model->error);
 }
 
-static f8_status deliver(const f8_audit *audit, const Arguments *arguments, f8_error *error) {
+static f8_status deliver(Model *model, const Arguments *arguments, const f8_audit *audit) {
+    f8_error *error = &model->error;
     char *text;
     TRY(f8_audit_report(audit, arguments->json ? F8_EXPLAIN_JSON : F8_EXPLAIN_TEXT, &text, error));
     printf("%s%s", text, arguments->json ? "\n" : "");
     f8_text_destroy(text);
-    return arguments->output ? f8_audit_save_precision(audit, arguments->output, error) : F8_OK;
+    if (arguments->output)
+        TRY(f8_audit_save_precision(audit, arguments->output, error));
+    return arguments->html ? model_save_audit_page(model, arguments, audit) : F8_OK;
 }
 
 static f8_status audit_model(Model *model, const Arguments *arguments) {
@@ -68,7 +71,7 @@ static f8_status audit_model(Model *model, const Arguments *arguments) {
     if (progress.on_terminal && progress.has_shown)
         fputs("\r\033[K", stderr);
     if (status == F8_OK)
-        status = deliver(audit, arguments, &model->error);
+        status = deliver(model, arguments, audit);
     f8_audit_destroy(audit);
     return status;
 }
@@ -79,6 +82,9 @@ int command_audit(const Arguments *given) {
         return usage_error("audit", "-o writes a precision file, which needs --budget or --static-scales");
     if (chooses && !given->output)
         return usage_error("audit", "--budget and --static-scales need a file to write: give it with -o");
+
+    if (given->output && given->html && !strcmp(given->output, given->html))
+        return usage_error("audit", "--html needs a file of its own, but %s is another output", given->html);
 
     /* A folder has its loss, and the input `labels`, only with an optimizer. */
     Arguments arguments = *given;

@@ -133,6 +133,9 @@ f8_status model_start_trace(Model *model, const Arguments *arguments);
 f8_status model_finish_trace(Model *model, const Arguments *arguments);
 f8_status model_save_trace(Model *model, const Arguments *arguments);
 
+/* audit_page.c */
+f8_status model_save_audit_page(Model *model, const Arguments *arguments, const f8_audit *audit);
+
 /* bench.c and bench_tokens.c */
 enum { DEVICE_TEXT = 160 };
 void describe_device(const Model *model, const Arguments *arguments, char device[DEVICE_TEXT]);

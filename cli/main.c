@@ -20,7 +20,7 @@ static const Command commands[] = {
      OPTIONS_JSON | OPTIONS_TIMING | OPTIONS_TRACE | OPTIONS_EXECUTE | OPTIONS_WEIGHTS | OPTIONS_COMPILE,
      command_bench},
     {"audit", "MODEL", "Find where FP8 loses accuracy, and choose a precision for each linear",
-     OPTIONS_AUDIT | OPTIONS_JSON | OPTIONS_EXECUTE | OPTIONS_WEIGHTS | OPTIONS_COMPILE, command_audit},
+     OPTIONS_AUDIT | OPTIONS_JSON | OPTIONS_HTML | OPTIONS_EXECUTE | OPTIONS_WEIGHTS | OPTIONS_COMPILE, command_audit},
     {"import", "FOLDER", "Print the spec of a Hugging Face model folder", 0, command_import},
     {"quantize", "FOLDER", "Write an FP8 checkpoint of a Hugging Face model folder", OPTIONS_QUANTIZE,
      command_quantize},

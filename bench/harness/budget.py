@@ -9,7 +9,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -68,7 +67,9 @@ def main() -> int:
         report = json.loads(subprocess.run(fuse8.command(*search), stdout=subprocess.PIPE, check=True).stdout)
         seconds = time.monotonic() - start
         share = report["precision"]["fp8_share"]
-        print(f"A budget of {budget:.4f} took {seconds:.0f} s, and keeps {share:.1%} of the blocks' linear FLOPs in FP8")
+        print(
+            f"A budget of {budget:.4f} took {seconds:.0f} s, and keeps {share:.1%} of the blocks' linear FLOPs in FP8"
+        )
         sys.stdout.flush()
         rows = []
         for text, windows in zip(texts, batches, strict=True):

@@ -2,6 +2,7 @@
 
 from ._abi import Events, Role, Verdict
 from ._library import library as _loaded_library
+from .audit import Audit
 from .devices import Communicator, GpuInfo, describe_gpu
 from .errors import (
     ArgumentError,
@@ -20,7 +21,7 @@ from .errors import (
 )
 from .folders import bundled_spec, export, import_spec, quantize
 from .generation import LanguageModel, Sampling
-from .instance import AdamW, Instance, Progress, Tape
+from .instance import AdamW, Health, Instance, Progress, Tape
 from .plan import CompileOptions, LayerOptions, Plan, PlanInfo, TensorInfo, compile, compile_text
 from .tensor import Tensor, TensorLike, as_tensor, load_tensors, save_tensors
 from .token_file import write_token_file
@@ -30,6 +31,7 @@ from .weights import Weights
 __all__ = [
     "AdamW",
     "ArgumentError",
+    "Audit",
     "Communicator",
     "CompileOptions",
     "DataError",
@@ -39,6 +41,7 @@ __all__ = [
     "FileError",
     "FormatError",
     "GpuInfo",
+    "Health",
     "Instance",
     "InternalError",
     "LanguageModel",

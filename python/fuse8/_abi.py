@@ -59,6 +59,7 @@ class Role(enum.IntEnum):
     LAYER_STATE = 7
     OPTIMIZER_STATE = 8
     SETTING = 9
+    HEALTH = 10
 
 
 class Verdict(enum.IntEnum):
@@ -88,6 +89,7 @@ class Sized(Structure):
 
 
 TextCallback = CFUNCTYPE(None, c_void_p, c_char_p, c_char_p)
+ProgressCallback = CFUNCTYPE(None, c_void_p, c_char_p, c_int64, c_int64)
 
 
 class f8_error(Structure):
@@ -125,6 +127,8 @@ class f8_compile_options(Sized):
         ("freeze_count", c_size_t),
         ("recompute", POINTER(c_char_p)),
         ("recompute_count", c_size_t),
+        ("precision", c_char_p),
+        ("health", c_int64),
     )
 
 
@@ -191,6 +195,29 @@ class f8_progress(Sized):
     )
 
 
+class f8_health(Sized):
+    _fields_ = (
+        ("name", c_char_p),
+        ("group", c_int64),
+        *_fields(c_double, "amax scale peak_amax"),
+        *_fields(c_int64, "steps saturated_steps nonfinite_steps"),
+    )
+
+
+class f8_audit_options(Sized):
+    _fields_ = (
+        ("state", c_void_p),
+        ("measure", c_char_p),
+        ("budget", c_double),
+        *_fields(c_int32, "static_scales no_comparison"),
+        ("seed", c_uint64),
+        ("threads", c_int64),
+        ("cpu_kernels", c_char_p),
+        ("progress", ProgressCallback),
+        ("progress_context", c_void_p),
+    )
+
+
 _HANDLE, _OUT, _TEXT, _TENSOR = c_void_p, POINTER(c_void_p), c_char_p, POINTER(f8_tensor)
 
 # The arguments of the calls that return a status, without the f8_error that ends each.
@@ -238,6 +265,11 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
     "f8_instance_read_checkpoint": (_HANDLE, _HANDLE),
     "f8_instance_write_checkpoint": (_HANDLE, _HANDLE),
     "f8_instance_gather": (_HANDLE, _TEXT, _TENSOR, _HANDLE),
+    "f8_instance_health": (_HANDLE, POINTER(f8_health), c_size_t, POINTER(c_size_t)),
+    "f8_instance_clear_health": (_HANDLE,),
+    "f8_audit_create": (_HANDLE, _HANDLE, _HANDLE, POINTER(f8_audit_options), _OUT),
+    "f8_audit_report": (_HANDLE, c_int, _OUT),
+    "f8_audit_save_precision": (_HANDLE, _TEXT),
     "f8_instance_agree": (_HANDLE, POINTER(c_int32)),
 }
 
@@ -246,7 +278,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     **{name: (c_int, *arguments, POINTER(f8_error)) for name, arguments in FALLIBLE.items()},
     **{
         f"f8_{kind}_destroy": (None, _HANDLE)
-        for kind in ("text", "tensors", "plan", "weights", "communicator", "instance", "tape")
+        for kind in ("text", "tensors", "plan", "weights", "communicator", "instance", "tape", "audit")
     },
     "f8_version": (_TEXT,),
     "f8_tensors_count": (c_size_t, _HANDLE),

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from . import _abi
 from ._abi import Events, Role, Verdict
-from ._library import Handle, Resource, call, encode, int32, library
+from ._library import Handle, Resource, call, decode, encode, int32, library
 from .devices import Communicator
 from .errors import ArgumentError, OrderError, TensorError
 from .plan import Plan
@@ -50,6 +50,21 @@ class Progress:
     labels: float
     gradient_norm: float  # before clipping
     verdict: Verdict
+
+
+@dataclasses.dataclass(frozen=True)
+class Health:
+    """The counters of one tensor that a linear casts to FP8."""
+
+    linear: str
+    tensor: str  # "input", "weight" or "grad_output"
+    group: int
+    amax: float  # in the last step
+    scale: float  # of that amax
+    peak_amax: float  # the largest finite one
+    steps: int
+    saturated_steps: int
+    nonfinite_steps: int
 
 
 class Tape:
@@ -297,3 +312,21 @@ class Instance(Resource):
     def load_checkpoint(self, checkpoint: Mapping[str, TensorLike]) -> None:
         given = TensorSet(checkpoint)
         self._call("f8_instance_write_checkpoint", given.handle)
+
+    # ---- Health
+
+    def health(self) -> list[Health]:
+        """The counters of every cast, for a plan compiled with `health=True`. Waits for the steps."""
+        count = ctypes.c_size_t()
+        self._call("f8_instance_health", None, 0, count)
+        structs = (_abi.f8_health * (count.value or 1))(_abi.f8_health())
+        self._call("f8_instance_health", structs, count.value, count)
+        counters = []
+        for struct in structs[: count.value]:
+            linear, _, tensor = decode(struct.name).removesuffix(".health").rpartition(".fp8.")
+            figures = (getattr(struct, field.name) for field in dataclasses.fields(Health)[2:])
+            counters.append(Health(linear, tensor, *figures))
+        return counters
+
+    def clear_health(self) -> None:
+        self._call("f8_instance_clear_health")

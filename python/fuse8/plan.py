@@ -31,6 +31,8 @@ class LayerOptions(TypedDict, total=False):
     strict: bool
     zero_redundancy_weights: bool
     recompute: Sequence[str]
+    precision: PathLike | None
+    health: bool
 
 
 class CompileOptions(LayerOptions, total=False):

@@ -4,13 +4,14 @@
 
 TestSuite(audit, .fini = remove_scratch);
 
-static const char stack_spec[] = "const dtype = bf16\nconst quiet = 1.0\ndim tokens <= 96\n"
-                                 "layer mlp(x, weight) -> y {\n"
-                                 "  param gain: dtype[64] = 1\n  param up: dtype[128, 64]\n  param down: dtype[64, 64]\n"
-                                 "  h = swiglu(linear(rmsnorm(x, gain), up))\n"
-                                 "  y = x + linear(h, down) * weight\n}\n"
-                                 "layer stack(x: dtype[tokens, 64]) -> y {\n  y = x\n  for i in 0..8 {\n"
-                                 "    y = mlp(y, if i == 5 { quiet } else { 1.0 }, name = \"layers.{i}\")\n  }\n}\n";
+static const char stack_spec[] =
+    "const dtype = bf16\nconst quiet = 1.0\ndim tokens <= 96\n"
+    "layer mlp(x, weight) -> y {\n"
+    "  param gain: dtype[64] = 1\n  param up: dtype[128, 64]\n  param down: dtype[64, 64]\n"
+    "  h = swiglu(linear(rmsnorm(x, gain), up))\n"
+    "  y = x + linear(h, down) * weight\n}\n"
+    "layer stack(x: dtype[tokens, 64]) -> y {\n  y = x\n  for i in 0..8 {\n"
+    "    y = mlp(y, if i == 5 { quiet } else { 1.0 }, name = \"layers.{i}\")\n  }\n}\n";
 
 static f8_audit *audit_of(const Run *run, f8_audit_options options) {
     options.size = sizeof options;
@@ -67,7 +68,8 @@ Test(audit, an_outlier_and_an_underflowing_gradient_are_each_named_first) {
     cr_expect(json_is_null(field(report, "first_nonfinite")));
 
     /* Layer 2 gets a channel that its weights ignore, and layer 5's gradient falls far below its history. */
-    Run *run = run_open((Run){stack_spec, "train delayed"}), *faded = run_open((Run){stack_spec, "train delayed quiet=1e-10"});
+    Run *run = run_open((Run){stack_spec, "train delayed"}),
+        *faded = run_open((Run){stack_spec, "train delayed quiet=1e-10"});
     for (int i = 0; i < 2; i++) {
         set_one(i ? run : faded, "layers.2.gain", 7, 1e6);
         for (int row = 0; row < 128; row++)
@@ -86,6 +88,8 @@ Test(audit, an_outlier_and_an_underflowing_gradient_are_each_named_first) {
     EXPECT_WORD(report, "first_bad.backward.tensor", "grad_output");
     EXPECT_HAS(json_string_value(field(report, "first_bad.backward.why")), "underflows");
     cr_expect(number(report, "gemms.4.operands.0.share") > 0.8, "the outlier's cast is most of the error");
+    cr_expect(json_is_true(field(report, "layers.2.forward.is_first_bad")) &&
+              number(report, "layers.5.backward.most_underflow") > 0.5);
     f8_tensors_destroy(state);
     run_close(faded);
     run_close(run);
@@ -117,7 +121,9 @@ Test(audit, the_first_nan_or_inf_is_traced_to_its_op) {
     EXPECT_WORD(report, "first_nonfinite.stage", "backward");
     cr_expect(json_is_true(field(report, "first_nonfinite.in_twin")));
     f8_audit *audit;
-    CHECK_FAILS(f8_audit_create(run->plan, run->params, run->inputs, &(f8_audit_options){sizeof(f8_audit_options), .budget = 1}, &audit, error), F8_ERROR_DATA, "even in FP32");
+    CHECK_FAILS(f8_audit_create(run->plan, run->params, run->inputs,
+                                &(f8_audit_options){sizeof(f8_audit_options), .budget = 1}, &audit, error),
+                F8_ERROR_DATA, "even in FP32");
     run_close(run);
 }
 
@@ -128,9 +134,11 @@ static double error_against(const Run *run, const Run *exact, const char *name) 
 
 /* A lone linear in FP32 has no error but that of its GEMMs, which the audit's own casts must then repeat. */
 Test(audit, each_gemm_has_the_noise_that_the_plan_gives_it) {
-    static const char *const recipes[] = {"delayed", "tensorwise hif8", "rowwise", "blockwise", "mxfp8 floor", "mxfp8-32x32"};
+    static const char *const recipes[] = {"delayed",   "tensorwise hif8", "rowwise",
+                                          "blockwise", "mxfp8 floor",     "mxfp8-32x32"};
     for (int i = 0; i < 2 * COUNT_OF(recipes); i++) {
-        const char *spec = i % 2 ? grouped_spec : linear_spec, *options = text_of("train %s k=200 n=140", recipes[i / 2]);
+        const char *spec = i % 2 ? grouped_spec : linear_spec,
+                   *options = text_of("train %s k=200 n=140", recipes[i / 2]);
         Run *run = run_open((Run){spec, options}), *exact = run_open((Run){spec, "train none k=200 n=140"});
         scale_values(run, "bias", 0);
         scale_values(exact, "bias", 0);
@@ -139,7 +147,8 @@ Test(audit, each_gemm_has_the_noise_that_the_plan_gives_it) {
         run_step(exact);
         static const char *const products[] = {"y", "x.grad", "weight.grad"};
         for (int role = 0; role < GEMM_ROLE_COUNT; role++)
-            expect_near(pow(10, number(report, text_of("gemms.%d.snr_db", role)) / -20), error_against(run, exact, products[role]), 1e-3, options);
+            expect_near(pow(10, number(report, text_of("gemms.%d.snr_db", role)) / -20),
+                        error_against(run, exact, products[role]), 1e-3, options);
         expect_near(number(report, "error.results"), error_against(run, exact, "y"), 1e-5, options);
         run_close(run);
         run_close(exact);
@@ -160,7 +169,8 @@ Test(audit, shares_count_what_underflows_and_saturates) {
 }
 
 Test(audit, an_own_error_is_what_the_linear_alone_does_to_the_result) {
-    Run *run = run_open((Run){stack_spec, "tensorwise dtype=f32"}), *exact = run_open((Run){stack_spec, "none dtype=f32"});
+    Run *run = run_open((Run){stack_spec, "tensorwise dtype=f32"}),
+        *exact = run_open((Run){stack_spec, "none dtype=f32"});
     json_t *report = report_of(run);
     run_step(exact);
     for (int site = 0; site < 16; site += 5) {
@@ -177,7 +187,8 @@ Test(audit, an_own_error_is_what_the_linear_alone_does_to_the_result) {
 
 /* Attention mixes the tokens, and E5M2 makes the error of the gradients mostly backward's own. */
 Test(audit, the_estimates_add_up_to_the_measured_errors) {
-    Run *run = run_open((Run){language_model_spec, "train tensorwise"}), *block = run_open((Run){block_spec, "rowwise"});
+    Run *run = run_open((Run){language_model_spec, "train tensorwise"}),
+        *block = run_open((Run){block_spec, "rowwise"});
     json_t *report = report_of(run);
     double share = number(report, "estimated_error.gradients") / number(report, "error.gradients");
     cr_expect(share > 0.5 && share < 1, "backward's casts explain %g of the gradients' error", share);
@@ -200,7 +211,8 @@ Test(audit, experts_keep_their_routing_while_sensitivities_are_found) {
 }
 
 Test(audit, the_gradient_of_a_computed_weight_is_followed_to_its_param) {
-    Run *run = run_open((Run){"layer f(x: f32[48, 64]) -> y {\n  param w: f32[64, 64]\n  y = linear(x, w * 50) / 50\n}", "train tensorwise"});
+    Run *run = run_open((Run){"layer f(x: f32[48, 64]) -> y {\n  param w: f32[64, 64]\n  y = linear(x, w * 50) / 50\n}",
+                              "train tensorwise"});
     json_t *report = report_of(run);
     expect_near(number(report, "estimated_error.gradients"), number(report, "error.gradients"), 0.15, "the estimate");
     run_close(run);
@@ -216,11 +228,13 @@ Test(audit, fast_sums_cost_more_on_a_long_axis) {
 }
 
 Test(audit, a_budget_spends_on_the_linear_that_needs_it) {
-    Run *run = run_open((Run){stack_spec, "tensorwise dtype=f32"}), *exact = run_open((Run){stack_spec, "none dtype=f32"});
+    Run *run = run_open((Run){stack_spec, "tensorwise dtype=f32"}),
+        *exact = run_open((Run){stack_spec, "none dtype=f32"});
     scale_values(run, "layers.6.down", 30);
     scale_values(exact, "layers.6.down", 30);
     double all = number(report_of(run), "error.results");
-    f8_audit *audit = audit_of(run, (f8_audit_options){.budget = 0.9 * all, .static_scales = true, .no_comparison = true});
+    f8_audit *audit =
+        audit_of(run, (f8_audit_options){.budget = 0.9 * all, .static_scales = true, .no_comparison = true});
     CHECK(f8_audit_save_precision(audit, scratch_path("chosen"), error));
     json_t *report = parsed(audit);
     cr_expect(number(report, "precision.fp8_share") > 0.6 && number(report, "precision.fp8_share") < 1);
@@ -242,12 +256,16 @@ Test(audit, a_budget_spends_on_the_linear_that_needs_it) {
 
 Test(audit, the_command_reports_chooses_and_refuses) {
     write_text("m.f8", stack_spec);
-    Outcome outcome = shell("fuse8 compile m.f8 --mode train --target cpu --tp 1 -o m.f8plan && "
-                            "fuse8 audit m.f8plan --init --threads 1 --budget 0.005 -o chosen && "
+    Outcome outcome = shell("fuse8 compile m.f8 --mode train --target cpu -o m.f8plan && "
+                            "fuse8 audit m.f8plan --init --threads 1 --budget 0.005 -o chosen --html page.html && "
                             "fuse8 explain m.f8 --target cpu --mode train --precision chosen");
     cr_assert_eq(outcome.status, 0, "%s", outcome.err);
     EXPECT_HAS(outcome.err, "the data are random");
-    for (const char *const *words = (const char *const[]){"wgrad layers.0.up", "m.f8:8", "mxfp8-32x32", "First to go bad in backward: none", "Chosen:", "the precision file asks", NULL}; *words; words++)
+    EXPECT_HAS(read_file(scratch_path("page.html"), &(size_t){0}), "<td>layers.7<td class=\"place\">m.f8:8");
+    for (const char *const *words =
+             (const char *const[]){"wgrad layers.0.up", "m.f8:8", "mxfp8-32x32", "First to go bad in backward: none",
+                                   "Chosen:", "the precision file asks", NULL};
+         *words; words++)
         EXPECT_HAS(outcome.out, *words);
     static const struct {
         const char *options, *words;

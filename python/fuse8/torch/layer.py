@@ -15,6 +15,7 @@ from .._abi import Events, Role
 from .._library import PathLike
 from ..devices import describe_gpu
 from ..errors import DeviceError, TensorError, UnsupportedError
+from ..instance import Health
 from ..plan import LayerOptions, Plan, TensorInfo, compile, compile_text
 from ..tensor import TensorLike, as_tensor, load_tensors
 from ._engine import Engine, Saved, Step, torch_dtype, usable
@@ -191,6 +192,10 @@ class Layer(torch.nn.Module):
     def wait(self) -> Events:
         """Waits for the layer's work, and returns what it met. On a GPU, this is where an id out of range raises."""
         return self._engine.instance.wait() if self._engine else Events(0)
+
+    def health(self) -> list[Health]:
+        """The counters of its casts, for a layer made with `health=True`. Empty before the first call."""
+        return self._engine.instance.health() if self._engine else []
 
     def extra_repr(self) -> str:
         inputs = ", ".join(f"{info.name}: {info.dtype}{list(info.shape)}" for info in self._inputs)

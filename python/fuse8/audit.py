@@ -1,0 +1,58 @@
+"""Where FP8 loses accuracy, on the caller's data."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from . import _abi
+from ._library import Handle, PathLike, Resource, call, call_for_text, decode, encode, int32
+from .plan import Plan
+from .tensor import TensorLike, TensorSet
+
+
+class Audit(Resource):
+    """Takes a step of the plan's model beside its twin in FP32, on the CPU. `str` gives the report as text.
+
+    `inputs` also holds the gradients of results. The options are those of f8_audit_options, and
+    `progress(stage, done, total)` is called as the work goes on.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        weights: Mapping[str, TensorLike],
+        inputs: Mapping[str, TensorLike],
+        *,
+        state: Mapping[str, TensorLike] | None = None,
+        measure: str | None = None,
+        budget: float = 0.0,
+        static_scales: bool = False,
+        no_comparison: bool = False,
+        seed: int = 0,
+        threads: int = 0,
+        progress: Callable[[str, int, int], object] | None = None,
+    ) -> None:
+        params, data, histories = TensorSet(weights), TensorSet(inputs), TensorSet(state)
+        options = _abi.f8_audit_options(
+            state=histories.handle._as_parameter_ if state else None,
+            measure=encode(measure) if measure else None,
+            budget=budget,
+            static_scales=static_scales,
+            no_comparison=no_comparison,
+            seed=seed,
+            threads=int32("threads", threads),
+        )
+        if progress:
+            options.progress = _abi.ProgressCallback(lambda _, stage, done, total: progress(decode(stage), done, total))
+        self._owned = Handle("audit", "f8_audit_create", plan._handle, params.handle, data.handle, options)
+
+    def __str__(self) -> str:
+        return call_for_text("f8_audit_report", self._handle, _abi.EXPLAIN_TEXT)
+
+    def report(self) -> dict[str, Any]:
+        """What `fuse8 audit --json` prints."""
+        return dict(json.loads(call_for_text("f8_audit_report", self._handle, _abi.EXPLAIN_JSON)))
+
+    def save_precision(self, path: PathLike) -> None:
+        """Writes what `budget` or `static_scales` chose, for the compile option `precision`."""
+        call("f8_audit_save_precision", self._handle, encode(path))
