@@ -4,6 +4,7 @@ import copy
 import functools
 import glob
 import operator
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,11 @@ STATE_PREFIX = "fp8_state."
 def _draw_seed() -> int:
     """From PyTorch's generator, so that torch.manual_seed and activation checkpointing govern it."""
     return int(torch.randint(2**62, (), device="cpu"))
+
+
+def _is_text(spec: str) -> bool:
+    """Every spec has a layer's brace or an import's quote. Path.exists would raise for one longer than a name."""
+    return ("{" in spec or '"' in spec) and not os.path.exists(spec)  # noqa: PTH110
 
 
 def _target_of(device: torch.device) -> str:
@@ -59,7 +65,7 @@ class Layer(torch.nn.Module):
         super().__init__()
         if unknown := options.keys() - LayerOptions.__annotations__:
             raise TypeError(f"'{unknown.pop()}' is not an option of a layer: {', '.join(LayerOptions.__annotations__)}")
-        if isinstance(spec, str) and "{" in spec and "->" in spec:
+        if isinstance(spec, str) and _is_text(spec):
             plan = compile_text(spec, mode="train", target="cpu", **options)
         else:
             plan = compile(spec, mode="train", target="cpu", **options)
@@ -298,6 +304,6 @@ def _adapt_result(
             result = result.reshape(*rows, *result.shape[1:])
             break
     for source, tensor in pairs:
-        if source.dtype == info.dtype and result.is_floating_point():
+        if source.dtype == info.dtype and result.is_floating_point() and result.dim():  # a loss stays wide
             return result.to(tensor.dtype)
     return result
