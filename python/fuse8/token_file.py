@@ -71,7 +71,7 @@ def _write_header(file: BinaryIO, dtype: DTypeLike, count: int) -> None:
     """It is padded to 128 bytes for any count, so the true one can replace it."""
     file.seek(0)
     header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": (count,)}
-    np.lib.format.write_array_header_1_0(file, header)  # type: ignore[no-untyped-call]
+    np.lib.format.write_array_header_1_0(file, header)
 
 
 def write_token_file(tokenizer: Tokenizer, texts: Iterable[PathLike] | PathLike, output: PathLike) -> int:
