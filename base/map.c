@@ -10,6 +10,7 @@ typedef struct MapEntry {
 } MapEntry;
 
 static uint32_t hash_bytes(const char *bytes, size_t length) {
+    const uint64_t odd = 0x9E3779B97F4A7C15U;
     uint64_t hash = length;
     for (size_t i = 0; i < length; i += sizeof hash) {
         uint64_t word = 0;
@@ -17,10 +18,9 @@ static uint32_t hash_bytes(const char *bytes, size_t length) {
             memcpy(&word, bytes + i, sizeof word);
         else
             memcpy(&word, bytes + i, length - i);
-        hash = (hash ^ word) * 0x9E3779B97F4A7C15U;
-        hash ^= hash >> 32;
+        hash = (hash << 23 | hash >> 41) + word * odd; /* no product waits for the one before */
     }
-    return (uint32_t)hash;
+    return (uint32_t)((hash ^ hash >> 32) * odd >> 32);
 }
 
 static MapEntry *probe(const Map *map, const void *key, size_t length, uint32_t hash) {

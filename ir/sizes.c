@@ -42,8 +42,14 @@ Extent extent_sub(Sizes *sizes, Extent a, Extent b) {
 Extent extent_mul(Sizes *sizes, Extent a, Extent b) {
     if (a == EXTENT_ONE || b == EXTENT_ONE)
         return a == EXTENT_ONE ? b : a;
+    KnownProduct *recent = &sizes->recent_products[(31 * (uint32_t)a + (uint32_t)b) % RECENT_PRODUCTS];
+    if (recent->a == a && recent->b == b)
+        return recent->product;
     Polynomial product;
-    return intern_result(sizes, poly_multiply(&sizes->extents.items[a], &sizes->extents.items[b], &product), &product);
+    if (!poly_multiply(&sizes->extents.items[a], &sizes->extents.items[b], &product))
+        return intern_result(sizes, false, &product);
+    *recent = (KnownProduct){a, b, extent_intern(sizes, &product)};
+    return recent->product;
 }
 
 Extent extent_div(Sizes *sizes, Extent a, Extent b) {
@@ -157,6 +163,10 @@ Shape shape_with_rank(const Shape *shape, int rank) {
 }
 
 bool shape_broadcast(const Shape *a, const Shape *b, Shape *result) {
+    if (!b->rank || shape_equal(a, b)) {
+        *result = *a;
+        return true;
+    }
     int rank = (int)max64(a->rank, b->rank);
     Shape left = shape_with_rank(a, rank), right = shape_with_rank(b, rank);
     for (int axis = 0; axis < rank; axis++) {

@@ -12,6 +12,12 @@ typedef struct Deal {
     int chunks, unit;
 } Deal;
 
+/* Every check of a node multiplies its axes, and all layers have the same few. */
+typedef struct KnownProduct {
+    Extent a, b, product;
+} KnownProduct;
+enum { RECENT_PRODUCTS = 256 };
+
 typedef struct Sizes {
     Arena *arena;
     int dim_count;
@@ -19,6 +25,7 @@ typedef struct Sizes {
     int64_t bounds[MAX_DIMS];
     VEC(Polynomial) extents;
     Map index;
+    KnownProduct recent_products[RECENT_PRODUCTS];
     DimKind dim_kinds[MAX_DIMS];
     Extent rank; /* EXTENT_ZERO until it is needed */
     VEC(Deal) deals;

@@ -33,7 +33,7 @@ static const char *check_type(const Graph *g, const Node *node) {
 /* State is written in place, so the stage order is what puts every reader before the write. */
 static const char *check_state(const Graph *g, const Node *node, bool *written) {
     if (node->op != OP_ASSIGN) {
-        for (int i = 0; i < MAX_OPERANDS; i++)
+        for (int i = 0; i < MAX_OPERANDS && node->stage >= STAGE_UPDATE; i++)
             if (written[graph_storage(g, node->operands[i])])
                 return "reads state that is already overwritten";
         return NULL;

@@ -9,30 +9,42 @@
 
 #include "passes/passes.h"
 
-/* Has no padding, since it is hashed as bytes. */
-typedef struct Key {
+/* These are hashed as bytes, so they have no gaps. A kind is large, but all layers have the same few. */
+typedef struct Kind {
     Attrs attrs;
     Shape shape;
+    int32_t op, dtype, stage;
+} Kind;
+
+typedef struct Key {
+    int32_t kind;
     Ref operands[MAX_OPERANDS];
-    int16_t op, dtype;
-    int32_t stage;
 } Key;
 
-static Ref find_twin(Graph *g, Map *seen, Ref ref) {
-    const Node *node = node_at(g, ref);
-    bool names_a_tensor = node->name && node->op != OP_MATMUL;
-    if (names_a_tensor)
-        return ref;
-    Key key = {node->attrs, node->shape, .op = (int16_t)node->op, .dtype = (int16_t)node->dtype, .stage = node->stage};
-    memcpy(key.operands, node->operands, sizeof key.operands);
-    int32_t *first = map_slot(g->arena, seen, &key, sizeof key);
+typedef struct Seen {
+    Map kinds, nodes;
+} Seen;
+
+static Ref first_with(Graph *g, Map *map, const void *key, size_t size, Ref ref) {
+    int32_t *first = map_slot(g->arena, map, key, size);
     if (*first == NONE)
         *first = ref;
     return *first;
 }
 
+static Ref find_twin(Graph *g, Seen *seen, Ref ref) {
+    const Node *node = node_at(g, ref);
+    bool names_a_tensor = node->name && node->op != OP_MATMUL;
+    if (names_a_tensor)
+        return ref;
+    Kind kind = {node->attrs, node->shape, node->op, node->dtype, node->stage};
+    Key key = {first_with(g, &seen->kinds, &kind, offsetof(Kind, stage) + sizeof kind.stage, ref)};
+    memcpy(key.operands, node->operands, sizeof key.operands);
+    return first_with(g, &seen->nodes, &key, sizeof key, ref);
+}
+
 void pass_cse(Graph *g, PassContext *cx) {
-    Map seen = {0};
+    Seen seen = {0};
     Ref *twin = NEW(g->arena, Ref, g->nodes.count);
     bool *keep = NEW(g->arena, bool, g->nodes.count);
     for (Ref ref = 1; ref < g->nodes.count; ref++) {
