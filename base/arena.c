@@ -93,8 +93,11 @@ char *arena_string(Arena *arena, const char *text, size_t length) {
 char *arena_format(Arena *arena, const char *format, ...) {
     va_list args;
     va_start(args, format);
-    size_t size = (size_t)max64(vsnprintf(NULL, 0, format, args), 0) + 1;
+    char first_try[1024];
+    size_t size = (size_t)max64(vsnprintf(first_try, sizeof first_try, format, args), 0) + 1;
     va_end(args);
+    if (size <= sizeof first_try)
+        return arena_string(arena, first_try, size - 1);
     char *text = arena_alloc(arena, size, 1);
     va_start(args, format);
     vsnprintf(text, size, format, args);

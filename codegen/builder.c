@@ -1,3 +1,4 @@
+#include <stdlib.h>
 #include <string.h>
 
 #include "codegen/codegen.h"
@@ -80,7 +81,27 @@ void builder_add_remarks(PlanBuilder *b, const Remarks *remarks) {
     }
 }
 
-Plan builder_draft(const PlanBuilder *b, PlanSource source) {
+typedef struct Named {
+    const char *name;
+    int32_t index;
+} Named;
+
+static int by_name(const void *left, const void *right) {
+    return strcmp(((const Named *)left)->name, ((const Named *)right)->name);
+}
+
+static void sort_tensors(PlanBuilder *b) {
+    Named *order = NEW(b->arena, Named, b->tensors.count);
+    for (int32_t i = 0; i < b->tensors.count; i++)
+        order[i] = (Named){b->strings.items + b->tensors.items[i].name, i};
+    qsort(order, (size_t)b->tensors.count, sizeof *order, by_name);
+    b->tensors_by_name.count = 0;
+    for (int i = 0; i < b->tensors.count; i++)
+        PUSH(b->arena, b->tensors_by_name, order[i].index);
+}
+
+Plan builder_draft(PlanBuilder *b, PlanSource source) {
+    sort_tensors(b);
 #define BORROW_TABLE(Type, name) .name = {b->name.items, b->name.count},
     return (Plan) {
         source, PLAN_TABLES(BORROW_TABLE)

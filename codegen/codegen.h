@@ -32,7 +32,7 @@ Extent builder_extent(PlanBuilder *b, Extent extent);
 int32_t builder_tensor(PlanBuilder *b, const Node *node);
 
 void builder_add_remarks(PlanBuilder *b, const Remarks *remarks);
-Plan builder_draft(const PlanBuilder *b, PlanSource source);
+Plan builder_draft(PlanBuilder *b, PlanSource source);
 
 /* Schedules a fused graph, plans its memory and lowers its regions. */
 MUST_USE Status codegen_variant(PlanBuilder *b, const Graph *g, const Target *target, Guard guard);

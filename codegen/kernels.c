@@ -148,13 +148,23 @@ static PlanScatter emit_scatter(Buffers *buffers, Ref core) {
     return scatter;
 }
 
-static PlanSort emit_sort(Buffers *buffers, Ref core) {
+/* 0 if nothing reads it. */
+static Ref find_result(const Graph *g, const Launch *launch, Ref core, int index) {
+    for (int n = 0; n < launch->nodes.count; n++) {
+        const Node *node = node_at(g, launch->nodes.items[n]);
+        if (node->op == OP_RESULT && node->operands[0] == core && node->attrs.index == index)
+            return launch->nodes.items[n];
+    }
+    return 0;
+}
+
+static PlanSort emit_sort(Buffers *buffers, const Launch *launch, Ref core) {
     const Graph *g = buffers->g;
     const Node *node = node_at(g, core);
     return (PlanSort){buffer_of(buffers, node->operands[0]),
                       buffer_of(buffers, core),
-                      buffer_of(buffers, graph_result(g, core, SORT_SOURCES)),
-                      buffer_of(buffers, graph_result(g, core, SORT_COUNTS)),
+                      buffer_of(buffers, find_result(g, launch, core, SORT_SOURCES)),
+                      buffer_of(buffers, find_result(g, launch, core, SORT_COUNTS)),
                       (int32_t)extent_bound(g->sizes, node->attrs.size),
                       builder_extent(buffers->plan, extent_mul(g->sizes, node->rows, node->columns))};
 }
@@ -239,7 +249,7 @@ static PlanKernel describe_kernel(Body *body, const Launch *launch, Ref core, in
         kernel.collective = describe_collective(body->buffers, core);
     } else if (node->op == OP_SORT) {
         kernel.kind = KERNEL_SORT;
-        kernel.sort = emit_sort(body->buffers, core);
+        kernel.sort = emit_sort(body->buffers, launch, core);
     } else if (node_class(node) == CLASS_SCATTER) {
         kernel.kind = node->op == OP_STORE_ROWS ? KERNEL_STORE_ROWS : KERNEL_SCATTER;
         kernel.scatter = emit_scatter(body->buffers, core);

@@ -1,5 +1,8 @@
 #include "codegen/schedule.h"
 
+/* In launches: how far one stream may run ahead of another. Whatever lies between them cannot share memory. */
+enum { MOST_LEAD = 16 };
+
 /* For each stream, the last launch that is known to have ended. */
 typedef struct Clock {
     int32_t ended[MAX_STREAMS];
@@ -29,7 +32,7 @@ static int choose_stream(const Clock *needed, const Clock *last, int streams) {
 }
 
 static void assign_streams(const Graph *g, Launch *launches, int count, int streams) {
-    Clock *after = NEW(g->arena, Clock, count), last = clock_at(NONE);
+    Clock *after = NEW(g->arena, Clock, count), last = clock_at(NONE), far_behind = last;
     for (int index = 0, stage_start = 0; index < count; index++) {
         Launch *launch = &launches[index];
         if (launch->stage != launches[stage_start].stage) {
@@ -43,6 +46,9 @@ static void assign_streams(const Graph *g, Launch *launches, int count, int stre
         int stream = launch->stream = launch->communicates
                                           ? streams
                                           : choose_stream(&needed, &last, launch->stage == STAGE_PREPARE ? 1 : streams);
+        if (streams > 1 && index - MOST_LEAD >= stage_start && !launches[index - MOST_LEAD].communicates)
+            advance(&far_behind, &after[index - MOST_LEAD]);
+        advance(&needed, &far_behind);
         Clock known = last.ended[stream] >= stage_start ? after[last.ended[stream]] : clock_at(stage_start - 1);
         for (int s = 0; s < MAX_STREAMS; s++)
             launch->waits[s] = needed.ended[s] > known.ended[s] ? needed.ended[s] : NONE;

@@ -9,8 +9,13 @@
  * No bit changes: a value is still rounded to its type when it never reaches memory. */
 #include "passes/fuse.h"
 
+#include <string.h>
+
 /* Bounds the cost of each legality check, and the size of a generated kernel. */
 enum { MAX_GROUP_SIZE = 256 };
+
+/* A GPU's launch takes up to 4,000 buffers, so past this many, work on a deep model goes on in a further one. */
+enum { FULL_LAUNCH_BUFFERS = 3500 };
 
 static bool works_by_rows(const Group *group) {
     return group && !group->core;
@@ -24,6 +29,32 @@ static bool is_gemm(const Graph *g, const Group *group) {
 static Group *streaming_producer(const Partition *p, const Node *node, int operand) {
     Group *producer = partition_producer(p, node, operand);
     return producer && producer->stage == node->stage && node_streams_operand(p->g, node, operand) ? producer : NULL;
+}
+
+/* At most how many buffers a group adds to a launch. */
+static int count_buffers(const Partition *p, const Group *group, const Group *launch) {
+    int count = group->members.count;
+    for (int m = 0; m < group->members.count; m++)
+        for (int i = 0; i < MAX_OPERANDS; i++) {
+            Ref source = graph_storage(p->g, node_at(p->g, group->members.items[m])->operands[i]);
+            count += source && node_at(p->g, source)->op != OP_CONSTANT && p->group_of[source] != group &&
+                     p->group_of[source] != launch;
+        }
+    return p->target->architecture ? count : 0;
+}
+
+static bool is_head(const Group *group) {
+    return group->position % 2;
+}
+
+/* The head that makes one of the node's operands, or NULL. */
+static Group *head_behind(const Partition *p, const Node *node) {
+    for (int i = 0; i < MAX_OPERANDS; i++) {
+        Group *producer = partition_producer(p, node, i);
+        if (producer && producer->stage == node->stage && is_head(producer))
+            return producer;
+    }
+    return NULL;
 }
 
 static bool is_ready_at_start(const Partition *p, const Node *node, const Group *head) {
@@ -54,26 +85,29 @@ static bool *find_small_work(const Partition *p) {
 
 /* One-row work that waits for nothing, such as every delayed scale, opens its stage as one kernel. */
 static void gather_heads(Partition *p) {
-    Group *heads[STAGE_COUNT] = {0};
     const bool *small = find_small_work(p);
-    Ref stage_start = 1;
-    for (Ref ref = 1; ref < p->g->nodes.count; ref++) {
+    Group *open = NULL;
+    int buffers = 0;
+    for (Ref ref = 1, stage_start = 1; ref < p->g->nodes.count; ref++) {
         const Node *node = node_at(p->g, ref);
-        Group *group = p->group_of[ref], **head = &heads[node->stage];
-        stage_start = node->stage == node_at(p->g, stage_start)->stage ? stage_start : ref;
-        if (!small[ref] || !is_ready_at_start(p, node, *head))
+        if (node->stage != node_at(p->g, stage_start)->stage) {
+            stage_start = ref;
+            open = NULL;
+        }
+        if (!small[ref])
             continue;
-        if (*head) {
-            partition_merge(p, *head, group, PHASE_ROWS);
+        Group *group = p->group_of[ref], *head = head_behind(p, node);
+        head = head || buffers >= FULL_LAUNCH_BUFFERS ? head : open;
+        if (!is_ready_at_start(p, node, head))
+            continue;
+        buffers = (head ? buffers : 0) + count_buffers(p, group, head);
+        if (head) {
+            partition_merge(p, head, group, PHASE_ROWS);
         } else {
-            *head = group;
-            group->position = 2 * (int64_t)stage_start - 1;
+            group->position = 2 * (int64_t)(open ? ref : stage_start) - 1;
+            open = group;
         }
     }
-}
-
-static bool is_head(const Group *group) {
-    return group->position % 2;
 }
 
 /* A library's GEMM can do no more than write straight to the caller's buffer, and only at its true size. A generated
@@ -235,26 +269,66 @@ static bool *find_weight_work(const Graph *g) {
     return on_weights;
 }
 
-/* Work on weights alone waits for nothing in the step, so that of all layers goes into one launch; or into two, where
- * the casts need the amaxes first. */
+/* The launches that work on weights is joining: one, or two where the casts need the amaxes first. */
+enum { ROUNDS = 2 };
+typedef struct Gathering {
+    Group *rounds[ROUNDS];
+    int buffers;
+    int64_t bytes;
+    const char *last_call;
+} Gathering;
+
+/* Whether two calls have the same name up to the end of its first number, as in "model.layers.3". */
+static bool share_a_layer(const char *a, const char *b) {
+    size_t length = strcspn(a, "0123456789");
+    return !strncmp(a, b, length + strspn(a + length, "0123456789") + 1);
+}
+
+/* A launch that is long enough to hide its own cost ends with its layer. Casts then need room for a few layers and not
+ * for all, and equal layers still share a kernel. */
+static bool is_complete(const Gathering *launch, const char *call) {
+    enum { AMPLE_BYTES = 64 << 20 };
+    return launch->buffers >= FULL_LAUNCH_BUFFERS ||
+           (launch->bytes >= AMPLE_BYTES && !share_a_layer(launch->last_call, call));
+}
+
+static void join_weight_work(Partition *p, Gathering *launch, Group *group) {
+    const char *call = p->g->calls.items[node_at(p->g, group->members.items[0])->loc.call].name;
+    if (is_complete(launch, call))
+        *launch = (Gathering){0};
+    launch->last_call = call;
+    launch->buffers += count_buffers(p, group, NULL);
+    for (int m = 0; m < group->members.count; m++)
+        launch->bytes += node_bytes(p->g, node_at(p->g, group->members.items[m]));
+    for (Group **round = launch->rounds; round < launch->rounds + ROUNDS; round++) {
+        if (!*round) {
+            *round = group;
+            return;
+        }
+        if ((*round)->position < group->position && partition_can_hoist(p, *round, group) &&
+            !reads_from(p, group, *round)) {
+            partition_merge(p, *round, group, PHASE_COUNT);
+            return;
+        }
+    }
+}
+
+/* Work on weights alone waits for nothing in the step but its scales, so that of many linears goes into one launch. */
 static void gather_weight_work(Partition *p) {
-    enum { ROUNDS = 2 };
     const bool *on_weights = find_weight_work(p->g);
-    Group *rounds[ROUNDS] = {0};
+    Gathering launch = {0};
     for (Ref ref = 1; ref < p->g->nodes.count; ref++) {
         Group *group = p->group_of[ref];
-        bool gathers =
-            works_by_rows(group) && group->members.items[0] == ref && group->stage == STAGE_FORWARD && !is_head(group);
+        bool gathers = works_by_rows(group) && group->members.items[0] == ref && group->stage == STAGE_FORWARD;
+        if (gathers && is_head(group)) {
+            if (launch.rounds[0] && launch.rounds[0]->position < group->position)
+                launch = (Gathering){0};
+            continue;
+        }
         for (int m = 0; gathers && m < group->members.count; m++)
             gathers = on_weights[group->members.items[m]];
-        for (Group **round = rounds; gathers && round < rounds + ROUNDS; round++) {
-            bool joins = *round && (*round)->position < group->position && partition_can_hoist(p, *round, group) &&
-                         !reads_from(p, group, *round);
-            if (joins)
-                partition_merge(p, *round, group, PHASE_COUNT);
-            gathers = !joins && *round;
-            *round = *round ? *round : group;
-        }
+        if (gathers)
+            join_weight_work(p, &launch, group);
     }
 }
 

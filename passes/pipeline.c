@@ -7,30 +7,51 @@
 typedef struct Pass {
     const char *name;
     void (*run)(Graph *, PassContext *);
+    bool (*applies)(const PassContext *); /* NULL if it always does */
 } Pass;
+
+static bool freezes(const PassContext *cx) {
+    return cx->frozen.count > 0;
+}
+
+static bool has_tensor_team(const PassContext *cx) {
+    return cx->tp > 1;
+}
+
+static bool optimizes(const PassContext *cx) {
+    return cx->optimizes;
+}
+
+static bool has_stored_weights(const PassContext *cx) {
+    return cx->stored_count > 0;
+}
+
+static bool has_library_gemm(const PassContext *cx) {
+    return cx->target->has_library_gemm;
+}
 
 static const Pass pipeline[] = {
     {"precision", pass_precision},
     {"cse", pass_cse},
     {"dce", pass_dce}, /* so that a linear that nothing reads gets no FP8 state */
-    {"freeze", pass_freeze},
-    {"shard", pass_shard},
+    {"freeze", pass_freeze, freezes},
+    {"shard", pass_shard, has_tensor_team},
     {"differentiate", pass_differentiate},
-    {"optimize", pass_optimize},
-    {"adopt", pass_adopt},
+    {"optimize", pass_optimize, optimizes},
+    {"adopt", pass_adopt, has_stored_weights},
     {"quantize", pass_quantize},
-    {"collectives", pass_stage_collectives},
+    {"collectives", pass_stage_collectives, has_tensor_team},
     {"accumulate", pass_accumulate},
     {"hoist", pass_hoist},
     {"layout", pass_layout},
-    {"legalize", pass_legalize},
+    {"legalize", pass_legalize, has_library_gemm},
     {"cse", pass_cse},
     {"share", pass_share},
     {"replay", pass_replay},
     {"dce", pass_dce},
     {"recompute", pass_recompute},
     {"fuse", pass_fuse},
-    {"chunk", pass_chunk},
+    {"chunk", pass_chunk, has_tensor_team},
 };
 
 const char *const dump_points[] = {"frontend",      "precision", "cse",      "dce",      "freeze",      "shard",
@@ -38,17 +59,17 @@ const char *const dump_points[] = {"frontend",      "precision", "cse",      "dc
                                    "hoist",         "layout",    "legalize", "share",    "replay",      "recompute",
                                    "fuse",          "chunk",     "all",      NULL};
 
-static Status inspect(const Graph *g, const PassContext *cx, const char *after) {
+static Status inspect(const Graph *g, const PassContext *cx, const char *after, bool has_run) {
     TRY(g->diag->status);
     if (cx->dump && cx->dump_after && (!strcmp(cx->dump_after, after) || !strcmp(cx->dump_after, "all")))
         cx->dump(cx->dump_context, after, graph_print(g));
-    return graph_verify(g, after);
+    return has_run ? graph_verify(g, after) : OK;
 }
 
 Status run_passes_after(Graph *g, PassContext *cx, const char *done) {
     cx->remarks = (Remarks){g->arena};
     cx->reported_unread = false;
-    TRY(inspect(g, cx, done));
+    TRY(inspect(g, cx, done, true));
     const Pass *pass = pipeline;
     while (strcmp(done, "frontend") != 0 && strcmp(pass++->name, done) != 0)
         continue;

@@ -215,20 +215,52 @@ static int64_t bytes_now(const Instance *instance, int index) {
     return tensor_bytes(&tensor);
 }
 
+/* Shell's sort, since qsort allocates. */
+static void sort_by_start(Occupied *items, int count) {
+    int gap = 1;
+    while (gap < count / 3)
+        gap = 3 * gap + 1;
+    for (; gap; gap /= 3)
+        for (int i = gap; i < count; i++) {
+            Occupied item = items[i];
+            int at = i;
+            for (; at >= gap && items[at - gap].start > item.start; at -= gap)
+                items[at] = items[at - gap];
+            items[at] = item;
+        }
+}
+
+static int list_occupied(const Instance *instance, TensorRole read, TensorRole written) {
+    int count = 0;
+    for (int i = 0; i < instance->plan->tensors.count; i++) {
+        TensorRole role = instance->plan->tensors.items[i].role;
+        uintptr_t start = (uintptr_t)instance->addresses[i],
+                  bytes = role == read || role == written ? (uintptr_t)bytes_now(instance, i) : 0;
+        if (bytes)
+            instance->occupied[count++] = (Occupied){start, start + bytes, i};
+    }
+    sort_by_start(instance->occupied, count);
+    return count;
+}
+
+/* In the order of addresses, a buffer need only be held against the one of the other role that reaches furthest. */
 Status instance_check_overlap(const Instance *instance, TensorRole read, TensorRole written, Diag *diag) {
     const Plan *plan = instance->plan;
-    for (int r = 0; r < plan->tensors.count; r++)
-        for (int w = 0; plan->tensors.items[r].role == (int32_t)read && w < plan->tensors.count; w++) {
-            if (plan->tensors.items[w].role != (int32_t)written || w == r ||
-                !(instance->bindings[r].is_bound || instance->bindings[w].is_bound))
-                continue;
-            intptr_t gap = (intptr_t)instance->addresses[w] - (intptr_t)instance->addresses[r];
-            int64_t read_bytes = bytes_now(instance, r), written_bytes = bytes_now(instance, w);
-            if (read_bytes && written_bytes && gap < read_bytes && -gap < written_bytes)
-                return FAIL(diag, ERR_TENSOR,
-                            "'%s' would be written over '%s' while that is read; bind it to a buffer of its own",
-                            plan_text(plan, plan->tensors.items[w].name), plan_text(plan, plan->tensors.items[r].name));
+    Occupied furthest[2] = {0}; /* of those written, and of those read */
+    for (int i = 0, count = list_occupied(instance, read, written); i < count; i++) {
+        Occupied own = instance->occupied[i];
+        bool reads = plan->tensors.items[own.tensor].role == (int32_t)read;
+        Occupied other = furthest[read == written || !reads];
+        if (other.end > own.start) {
+            int reader = reads && (read != written || own.tensor < other.tensor) ? own.tensor : other.tensor;
+            return FAIL(diag, ERR_TENSOR,
+                        "'%s' would be written over '%s' while that is read; bind it to a buffer of its own",
+                        plan_text(plan, plan->tensors.items[own.tensor + other.tensor - reader].name),
+                        plan_text(plan, plan->tensors.items[reader].name));
         }
+        if (own.end > furthest[reads].end)
+            furthest[reads] = own;
+    }
     return OK;
 }
 

@@ -55,6 +55,7 @@ void instance_destroy(Instance *instance) {
         device->backend->close(device);
     }
     free(instance->extents);
+    free(instance->occupied);
     free(instance->addresses);
     free(instance->bindings);
     free(instance);
@@ -106,7 +107,8 @@ static Status allocate(Instance *instance, const DeviceOptions *options, Diag *d
     instance->bindings = calloc((size_t)plan->tensors.count, sizeof *instance->bindings);
     instance->addresses = calloc((size_t)plan->tensors.count, sizeof *instance->addresses);
     instance->extents = calloc((size_t)plan->extents.count, sizeof *instance->extents);
-    if (!instance->bindings || !instance->addresses || !instance->extents)
+    instance->occupied = calloc((size_t)plan->tensors.count, sizeof *instance->occupied);
+    if (!instance->bindings || !instance->addresses || !instance->occupied || !instance->extents)
         return FAIL_MEMORY(diag);
     TRY(communicator_check_size(options->communicator, plan, diag));
     TRY((plan_architecture(plan) ? cuda_open : cpu_open)(plan, options, &instance->device, diag));

@@ -29,6 +29,11 @@ typedef struct Binding {
     Tensor last;  /* its type as the last accepted call had it */
 } Binding;
 
+typedef struct Occupied {
+    uintptr_t start, end;
+    int tensor;
+} Occupied;
+
 struct Instance {
     const Plan *plan;
     Weights *weights;
@@ -39,8 +44,9 @@ struct Instance {
     uint64_t state_version;
     bool met_nonfinite; /* since the last wait, beyond what the device still holds */
 
-    Binding *bindings; /* by tensor index */
-    char **addresses;  /* the same, for the call under way */
+    Binding *bindings;  /* by tensor index */
+    char **addresses;   /* the same, for the call under way */
+    Occupied *occupied; /* room to check them all for overlap */
     int64_t dims[MAX_DIMS];
     int64_t *extents; /* for those dims */
 

@@ -74,9 +74,16 @@ const PlanVariant *plan_find_variant(const Plan *plan, bool cold, bool few_rows)
 }
 
 int plan_find_tensor(const Plan *plan, const char *name) {
-    for (int i = 0; i < plan->tensors.count; i++)
-        if (!strcmp(plan_text(plan, plan->tensors.items[i].name), name))
-            return i;
+    for (int low = 0, high = plan->tensors_by_name.count; low < high;) {
+        int middle = low + (high - low) / 2, index = plan->tensors_by_name.items[middle];
+        if (index < 0 || index >= plan->tensors.count)
+            break;
+        int order = strcmp(name, plan_text(plan, plan->tensors.items[index].name));
+        if (!order)
+            return index;
+        low = order > 0 ? middle + 1 : low;
+        high = order > 0 ? high : middle;
+    }
     return NONE;
 }
 

@@ -234,21 +234,22 @@ typedef struct PlanRemark {
     int32_t line, applied, count;
 } PlanRemark;
 
-#define PLAN_TABLES(X)         \
-    X(char, strings)           \
-    X(PlanDim, dims)           \
-    X(Polynomial, extents)     \
-    X(PlanTensor, tensors)     \
-    X(PlanBuffer, buffers)     \
-    X(TileRegister, registers) \
-    X(TileInstr, instrs)       \
-    X(TileProgram, programs)   \
-    X(char, code)              \
-    X(PlanModule, modules)     \
-    X(int32_t, arguments)      \
-    X(PlanGrid, grids)         \
-    X(PlanKernel, kernels)     \
-    X(PlanVariant, variants)   \
+#define PLAN_TABLES(X)          \
+    X(char, strings)            \
+    X(PlanDim, dims)            \
+    X(Polynomial, extents)      \
+    X(PlanTensor, tensors)      \
+    X(int32_t, tensors_by_name) \
+    X(PlanBuffer, buffers)      \
+    X(TileRegister, registers)  \
+    X(TileInstr, instrs)        \
+    X(TileProgram, programs)    \
+    X(char, code)               \
+    X(PlanModule, modules)      \
+    X(int32_t, arguments)       \
+    X(PlanGrid, grids)          \
+    X(PlanKernel, kernels)      \
+    X(PlanVariant, variants)    \
     X(PlanRemark, remarks)
 
 /* What a plan was compiled from. Every release reads this part of every plan file, and can compile it again. */

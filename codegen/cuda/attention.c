@@ -50,8 +50,8 @@ static KernelDraft draft_attention(PlanBuilder *plan, const PlanAttention *atten
     source_define_size(&source, plan, "ROWS", attention->rows);
     source_define_size(&source, plan, "LENGTH", attention->length);
     source_define_size(&source, plan, "OFFSET_COUNT", attention->offset_count);
-    draft.declarations = arena_format(plan->arena, "%s\n%s\n%s", source.text.items, embedded_attention_cuh,
-                                      uses_mma ? embedded_attention_mma_cuh : embedded_attention_plain_cuh);
+    draft.declarations = arena_format(plan->arena, "%s\n%s\n%s", source.text.items, SKELETON("attention"),
+                                      uses_mma ? SKELETON("attention_mma") : SKELETON("attention_plain"));
     return draft;
 }
 
@@ -79,7 +79,7 @@ static KernelDraft draft_paged(PlanBuilder *plan, const PlanAttention *attention
     source_line(&source, "constexpr float CACHE_SCALE = %.8ef;", attention->cache_scale);
     source_define_size(&source, plan, "TABLE_WIDTH", attention->table_width);
     draft.declarations =
-        arena_format(plan->arena, "%s\n%s\n%s", draft.declarations, source.text.items, embedded_attention_paged_cuh);
+        arena_format(plan->arena, "%s\n%s\n%s", draft.declarations, source.text.items, SKELETON("attention_paged"));
     draft.statements = arena_format(plan->arena, "    %s(Frame{args});\n", function);
     return draft;
 }

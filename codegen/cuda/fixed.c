@@ -12,7 +12,7 @@ PlanLaunch cuda_emit_scatter(const Buffers *buffers, const PlanKernel *kernel) {
     source_define_size(&source, plan, "COUNT", scatter->count);
     source_define_size(&source, plan, "COLUMNS", scatter->width);
     source_define_size(&source, plan, "ENTRIES", scatter->entries);
-    source_append(&source, embedded_scatter_cuh);
+    source_append(&source, SKELETON("scatter"));
     int32_t arguments[] = {scatter->ids, scatter->rows, scatter->table};
     PlanGrid grid = {scatter->entries, EXTENT_ZERO, SCATTER_BLOCK, 1};
     return cuda_finish_kernel(buffers, &(KernelDraft){"scatter",
@@ -29,7 +29,7 @@ PlanLaunch cuda_emit_sort(const Buffers *buffers, const PlanKernel *kernel) {
     Source source = {plan->arena};
     source_line(&source, "constexpr int GROUPS = %d, LINE = %d;", sort->groups, kernel->line);
     source_define_size(&source, plan, "COUNT", sort->count);
-    source_append(&source, embedded_sort_cuh);
+    source_append(&source, SKELETON("sort"));
     int32_t arguments[] = {sort->ids, sort->places, sort->sources, sort->counts};
     PlanGrid grid = {EXTENT_ONE, EXTENT_ZERO, 1, sort->groups};
     return cuda_finish_kernel(buffers, &(KernelDraft){"sort",
@@ -49,7 +49,7 @@ PlanLaunch cuda_emit_cache_slots(const Buffers *buffers, const PlanKernel *kerne
     source_define_size(&source, plan, "ROWS", slots->rows);
     source_define_size(&source, plan, "OFFSET_COUNT", slots->offset_count);
     source_define_size(&source, plan, "TABLE_WIDTH", slots->table_width);
-    source_append(&source, embedded_cache_slots_cuh);
+    source_append(&source, SKELETON("cache_slots"));
     int32_t arguments[] = {slots->positions, slots->pages, slots->offsets, slots->slots};
     PlanGrid grid = {EXTENT_ONE, EXTENT_ZERO, 1, 1};
     return cuda_finish_kernel(buffers, &(KernelDraft){"cache_slots",
@@ -68,7 +68,7 @@ PlanLaunch cuda_emit_store_rows(const Buffers *buffers, const PlanKernel *kernel
     source_line(&source, "constexpr int BLOCK = %d, PACKET = %d;", CACHE_WARPS, (int)((bytes | 16) & -(bytes | 16)));
     source_line(&source, "constexpr Index ROW_BYTES = %lld;", (long long)bytes);
     source_define_size(&source, plan, "COUNT", scatter->count);
-    source_append(&source, embedded_store_rows_cuh);
+    source_append(&source, SKELETON("store_rows"));
     int32_t arguments[] = {scatter->ids, scatter->rows, scatter->table};
     PlanGrid grid = {scatter->count, EXTENT_ZERO, CACHE_WARPS, 1};
     return cuda_finish_kernel(buffers, &(KernelDraft){"store_rows",

@@ -123,8 +123,8 @@ PlanLaunch cuda_emit_gemm(Body *body, const Indices *nodes, Ref core, const Plan
     int tile_columns = grouped_columns(body->buffers->target, &kernel->gemm);
     if (!few_rows)
         source_line(&source, "constexpr int TILE_COLUMNS = %d;", tile_columns);
-    const char *skeleton[] = {embedded_rows_cuh, embedded_blocks_cuh, embedded_gemm_cuh,
-                              few_rows ? embedded_few_rows_cuh : embedded_grouped_cuh};
+    const char *skeleton[] = {SKELETON("rows"), SKELETON("blocks"), SKELETON("gemm"),
+                              few_rows ? SKELETON("few_rows") : SKELETON("grouped")};
     for (int i = 0; i < COUNT_OF(skeleton); i++) {
         source_append(&source, "\n");
         source_append(&source, skeleton[i]);

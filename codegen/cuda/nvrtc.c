@@ -121,7 +121,7 @@ Status codegen_compile_modules(PlanBuilder *b, const Target *target, Diag *diag)
     TRY(open_nvrtc(&nvrtc, diag));
     /* With no contraction, fusion changes no bit here either. */
     const char *options[] = {arena_format(b->arena, "-arch=%s", target->name), "--std=c++17", "--fmad=false",
-                             "--disable-warnings"};
+                             "--disable-warnings", "--minimal"};
     Job *jobs = NEW(b->arena, Job, b->modules.count);
     for (int i = 0; i < b->modules.count; i++) {
         jobs[i] = (Job){b->sources.items[i], b->strings.items + b->modules.items[i].name};

@@ -98,10 +98,10 @@ PlanLaunch cuda_emit_rows(Body *body, const Indices *nodes, Phase phase, Closing
         scratch_bytes = max64(scratch_bytes, parts.items[i].scratch_bytes);
     }
     Source declarations = {plan->arena}, statements = {plan->arena, .depth = 1};
-    source_append(&declarations, embedded_rows_cuh);
+    source_append(&declarations, SKELETON("rows"));
     for (int i = 0; i < parts.count; i++)
         if (strstr(parts.items[i].members, "ScaleTable")) {
-            source_append(&declarations, embedded_blocks_cuh);
+            source_append(&declarations, SKELETON("blocks"));
             break;
         }
     source_line(&statements, "__shared__ float numbers[%d];", (int)number_floats);

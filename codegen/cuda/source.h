@@ -4,11 +4,9 @@
 
 #include "codegen/cuda/cuda.h"
 
-/* The files of kernels/, embedded by the build. */
-extern const char embedded_ptx_cuh[], embedded_common_cuh[], embedded_primitives_cuh[], embedded_rows_cuh[],
-    embedded_attention_cuh[], embedded_attention_plain_cuh[], embedded_attention_mma_cuh[], embedded_scatter_cuh[],
-    embedded_sort_cuh[], embedded_blocks_cuh[], embedded_gemm_cuh[], embedded_few_rows_cuh[], embedded_grouped_cuh[],
-    embedded_attention_paged_cuh[], embedded_cache_slots_cuh[], embedded_store_rows_cuh[];
+/* Stands for a file of kernels/ until a module's source is put together, so that telling two modules apart is cheap. */
+#define SKELETON_MARK "#include \""
+#define SKELETON(name) SKELETON_MARK name ".cuh\"\n"
 
 typedef struct Source {
     Arena *arena;
