@@ -161,7 +161,6 @@ static void find_stored(Adopter *a) {
 }
 
 void pass_adopt(Graph *g, PassContext *cx) {
-
     int count = g->nodes.count;
     Adopter a = {g, cx, NEW(g->arena, const StoredWeight *, count), NEW(g->arena, const char *, count)};
     find_stored(&a);

@@ -26,7 +26,6 @@ static void stack_and_join(Graph *g, const PassContext *cx, Ref ref) {
 }
 
 void pass_stage_collectives(Graph *g, PassContext *cx) {
-
     for (Ref ref = 1, count = g->nodes.count; ref < count; ref++) {
         Node node = *node_at(g, ref);
         if (node_class(&node) != CLASS_COLLECTIVE)

@@ -249,7 +249,6 @@ static void remark_on_generated(Graph *g, PassContext *cx, Ref ref) {
 }
 
 void pass_legalize(Graph *g, PassContext *cx) {
-
     for (Ref ref = 1, count = g->nodes.count; ref < count; ref++) {
         if (node_at(g, ref)->op != OP_MATMUL)
             continue;

@@ -198,7 +198,8 @@ static void add_stage(const Optimizer *o) {
 }
 
 void pass_optimize(Graph *g, PassContext *cx) {
-
+    if (!cx->optimizes)
+        return;
     Optimizer o = {g, cx, .first_loss_scale = 1};
     add_masters(&o);
     if (!o.masters.count) {

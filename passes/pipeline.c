@@ -18,10 +18,6 @@ static bool has_tensor_team(const PassContext *cx) {
     return cx->tp > 1;
 }
 
-static bool optimizes(const PassContext *cx) {
-    return cx->optimizes;
-}
-
 static bool has_stored_weights(const PassContext *cx) {
     return cx->stored_count > 0;
 }
@@ -37,7 +33,7 @@ static const Pass pipeline[] = {
     {"freeze", pass_freeze, freezes},
     {"shard", pass_shard, has_tensor_team},
     {"differentiate", pass_differentiate},
-    {"optimize", pass_optimize, optimizes},
+    {"optimize", pass_optimize},
     {"adopt", pass_adopt, has_stored_weights},
     {"quantize", pass_quantize},
     {"collectives", pass_stage_collectives, has_tensor_team},
@@ -75,10 +71,12 @@ Status run_passes_after(Graph *g, PassContext *cx, const char *done) {
         continue;
     for (; pass < pipeline + COUNT_OF(pipeline); pass++) {
         cx->remarks.pass = pass->name;
-        pass->run(g, cx);
+        bool applies = !pass->applies || pass->applies(cx);
+        if (applies)
+            pass->run(g, cx);
         if (cx->amend && g->diag->status == OK)
             cx->amend(cx->amend_context, pass->name, g);
-        TRY(inspect(g, cx, pass->name));
+        TRY(inspect(g, cx, pass->name, applies));
     }
     return OK;
 }

@@ -195,7 +195,6 @@ static Ref shard_node(Sharder *s, Ref ref) {
 }
 
 void pass_shard(Graph *g, PassContext *cx) {
-
     int count = g->nodes.count;
     Sharder s = {g, cx, .forms = NEW(g->arena, Forms, count)};
     if (sizes_rank(g->sizes, cx->tp) == EXTENT_ZERO)

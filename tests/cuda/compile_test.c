@@ -156,3 +156,21 @@ Test(compile, no_name_reaches_the_generated_source) {
     EXPECT_HAS(plain, "f8_gelu");
     cr_expect(!strcmp(plain, sources_under_name(HOSTILE_NAME)));
 }
+
+static const char stack_spec[] = "const depth = 1\nconst width = 4096\n"
+                                 "layer step(x) -> y {\n  param w: bf16[4 * width, width]\n"
+                                 "  param v: bf16[width, 4 * width]\n  y = x + linear(linear(x, w), v)\n}\n"
+                                 "layer f(x: bf16[16, width]) -> y {\n  y = x\n"
+                                 "  for i in 0..depth { y = step(y, name = \"layers.{i}\") }\n}";
+
+Test(compile, with_recomputation_the_workspace_does_not_grow_with_depth) {
+    write_text("m.f8", stack_spec);
+    Outcome outcome =
+        shell("for d in 12 36; do fuse8 explain m.f8 --json --mode train --target sm_90 -D depth=$d "
+              "--fp8-recipe blockwise --recompute 'layers.*' | grep -m 1 -o '\"workspace\": *[0-9]*'; done | uniq");
+    cr_expect_eq(count_words(outcome.out, "workspace"), 1, "%s%s", outcome.out, outcome.err);
+}
+
+Test(compile, the_scales_and_casts_of_a_very_deep_model_fit_their_launches) {
+    f8_plan_destroy(compile_spec(stack_spec, "sm_90 train depth=800 width=16"));
+}
