@@ -38,16 +38,24 @@ def column(log: Log, name: str) -> dict[int, float]:
     return {int(row["step"]): float(row[name]) for row in log if row[name]}
 
 
+def print_gaps(name: str, losses: list[float], reference: list[float]) -> None:
+    gaps = [abs(a / b - 1) for a, b in zip(losses, reference, strict=True)]
+    print(f"{name}, against PyTorch in FP32: last losses {losses[-1]:.4f} and {reference[-1]:.4f}.", end=" ")
+    print(f"The largest gap is {max(gaps[:50]):.1e} of the loss in the first 50 steps, and {max(gaps):.1e} in all.")
+
+
 def compare_with_pytorch(trainer: Trainer, text: bytes) -> tuple[list[float], list[float]]:
     exact = ["-D", "dtype=f32", "--fp8-recipe", "none"]
     trainer.run("start", 0, *exact, "--steps", 1, "--lr", 0)
     log = trainer.run("f32", 0, *exact)
     first_params = load_file(trainer.folder / "start-0/weights.safetensors")
     ours = list(column(log, "loss").values())
-    theirs = torch_lm.train(first_params, text, list(column(log, "learning_rate").values()), 0)
-    gaps = [abs(a / b - 1) for a, b in zip(ours, theirs, strict=True)]
-    print(f"FP32 against PyTorch: last losses {ours[-1]:.4f} and {theirs[-1]:.4f}; the largest gap is", end=" ")
-    print(f"{max(gaps[:50]):.1e} of the loss in the first 50 steps, and {max(gaps):.1e} in all.")
+    rates = list(column(log, "learning_rate").values())
+    theirs = torch_lm.train(first_params, text, rates, 0)
+    print_gaps("fuse8", ours, theirs)
+    # Training amplifies rounding, so the measure of a gap is what one last bit does to PyTorch itself.
+    nudged = {name: value.nextafter(2 * value) for name, value in first_params.items()}
+    print_gaps("PyTorch from a start that differs in the last bit", torch_lm.train(nudged, text, rates, 0), theirs)
     return ours, theirs
 
 

@@ -91,7 +91,9 @@ static void stream_weights(const GemmTile *t) {
         stream_panels(t, true, DTYPE_E4M3);
     else if (t->b.dtype == DTYPE_E4M3)
         stream_panels(t, false, DTYPE_E4M3);
-    else if (t->b.dtype == DTYPE_BF16)
+    else if (t->b.dtype == DTYPE_HIF8)
+ stream_panels(t, false, DTYPE_HIF8);
+else if (t->b.dtype == DTYPE_BF16)
         stream_panels(t, false, DTYPE_BF16);
     else if (t->b.dtype == DTYPE_F16)
         stream_panels(t, false, DTYPE_F16);
@@ -99,10 +101,10 @@ static void stream_weights(const GemmTile *t) {
         stream_panels(t, false, DTYPE_F32);
 }
 
-/* Weights in the other 8-bit formats are rare, and take the general way. */
+/* Weights in E5M2 are rare, and take the general way. */
 static bool can_stream_weights(const GemmTile *t) {
     return t->rows <= STREAMED_SUMS && t->a.layout == LAYOUT_K_INNER && t->b.layout == LAYOUT_PANELS &&
-           t->b.dtype <= DTYPE_E4M3 && element_size(t->a.dtype) <= element_size(t->b.dtype) &&
+           t->b.dtype != DTYPE_E5M2 && element_size(t->a.dtype) <= element_size(t->b.dtype) &&
            streamed_rows(t) * t->depth + PAIR <= GEMM_DECODED_FLOATS;
 }
 
