@@ -1,6 +1,11 @@
 pkg_check_modules(CRITERION REQUIRED IMPORTED_TARGET criterion)
 pkg_check_modules(OPEN_MPI REQUIRED ompi-c)
 
+option(FUSE8_SIMULATOR "Build the simulated device; without it, link simulator/ of another build into this one" ON)
+
+# The tests spend their time in the library, so they compile sooner than they would gain from optimisation.
+add_compile_options(-O0)
+
 add_executable(collectives programs/collectives.c)
 target_link_libraries(collectives PRIVATE no_compiler_objects runtime_objects ${SIMD_PARTS} fuse8_dependencies)
 
@@ -19,7 +24,11 @@ find_package(CUDAToolkit 12.9 QUIET)
 if(CUDAToolkit_FOUND AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   enable_language(CXX)
   find_path(FUSE8_NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
-  add_subdirectory(simulator)
+  if(FUSE8_SIMULATOR)
+    add_subdirectory(simulator)
+  else()
+    add_custom_target(fuse8_simulator)
+  endif()
 
   file(GLOB cuda_test_sources CONFIGURE_DEPENDS conformance/*.c cuda/*.c random/*.c support/*.c)
   add_executable(fuse8_cuda_tests ${cuda_test_sources})

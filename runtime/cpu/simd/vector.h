@@ -36,8 +36,13 @@ enum { VECTOR_REGISTERS = 32 };
 enum { VECTOR_REGISTERS = 16 };
 #endif
 
+#ifdef SIMD_FOR_TESTS /* the same results, in a fraction of the time to compile */
+#define INLINE static inline
+#define UNROLL
+#else
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 typedef float F32 __attribute__((vector_size(4 * LANES)));
 typedef int32_t I32 __attribute__((vector_size(4 * LANES))); /* also a mask: all ones or all zeros in a lane */
