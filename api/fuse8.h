@@ -182,7 +182,8 @@ typedef struct f8_compile_options {
     size_t recompute_count;
 
     const char *precision; /* the path of a precision file, which chooses recipes linear by linear */
-    int64_t health;        /* if not 0, each cast to FP8 has counters, see f8_instance_health */
+    int32_t health;        /* if not 0, each cast to FP8 has counters, see f8_instance_health */
+    int32_t also_reserved;
 } f8_compile_options;
 
 #define F8_COMPILE_OPTIONS_INIT F8_SIZED(f8_compile_options)
@@ -304,7 +305,8 @@ typedef struct f8_error_table {
 
 /* One HTML page with the plan's graph, schedule and memory. It runs Graphviz's `dot`, from the PATH, and needs the
  * library that has the compiler. `title` and `errors` may be NULL. */
-F8_API f8_status f8_plan_draw(const f8_plan *plan, const char *title, const f8_error_table *errors, char **html, f8_error *error);
+F8_API f8_status f8_plan_draw(const f8_plan *plan, const char *title, const f8_error_table *errors, char **html,
+                              f8_error *error);
 
 /* Adds the plan's tensors of one role that the set lacks: for F8_PARAM their first values, and for F8_INPUT or
  * F8_RESULT_GRAD valid random data at the dims' bounds. It never adds a scale for an FP8 weight that the set

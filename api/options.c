@@ -230,7 +230,7 @@ f8_compile_options options_from_text(Arena *arena, const char *text, const char 
         take_integer(option, "sequence_parallel", &options.sequence_parallel);
         take_integer(option, "overlap_chunks", &options.overlap_chunks);
         take_word(option, "optimizer", &options.optimizer);
-        options.health |= !strcmp(option, "health=1");
+        take_integer(option, "health", &options.health);
     }
     options.defines = take_all(arena, text, "define", &options.define_count);
     options.freeze = take_all(arena, text, "freeze", &options.freeze_count);

@@ -151,6 +151,8 @@ static const Option options[] = {
     {OPTIONS_COMPILE, "--overlap-chunks", "N", NATURAL, AT(compile.overlap_chunks),
      "with --tp, overlap GEMMs and transfers in 1 to 16 chunks (default: by size)"},
     {OPTIONS_COMPILE, "--no-fast-accum", NULL, FLAG, AT(compile.no_fast_accum), "accumulate precisely in Fprop too"},
+    {OPTIONS_COMPILE, "--health", NULL, FLAG, AT(compile.health),
+     "give each cast to FP8 counters, for C or Python to read"},
     {OPTIONS_COMPILE, "--no-fuse", NULL, FLAG, AT(compile.no_fuse),
      "a kernel for each op; the results are the same bits"},
     {OPTIONS_COMPILE, "--strict", NULL, FLAG, AT(compile.strict), "refuse a recipe that the GPU cannot run natively"},

@@ -2,11 +2,11 @@
 chose through `fuse8 run` on other texts. Every divergence is from the model in FP32, and is the mean over tokens."""
 
 import json
+import os
 import pydoc_data.topics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
@@ -63,13 +63,12 @@ def main() -> int:
         batch = Batch(model, batches[0], folder)
         budget = arguments.share * batch.divergences(tensorwise)[0]
         search = ["audit", *batch.words, *tensorwise, "--json", "--no-comparison", "--budget", budget, "-o", chosen]
-        start = time.monotonic()
+        start = os.times()
         report = json.loads(subprocess.run(fuse8.command(*search), stdout=subprocess.PIPE, check=True).stdout)
-        seconds = time.monotonic() - start
-        share = report["precision"]["fp8_share"]
-        print(
-            f"A budget of {budget:.4f} took {seconds:.0f} s, and keeps {share:.1%} of the blocks' linear FLOPs in FP8"
-        )
+        end = os.times()
+        busy = end.children_user + end.children_system - start.children_user - start.children_system
+        print(f"A budget of {budget:.4f} took {end.elapsed - start.elapsed:.0f} s, and {busy:.0f} s of CPU time")
+        print(f"It keeps {report['precision']['fp8_share']:.1%} of the blocks' linear FLOPs in FP8")
         sys.stdout.flush()
         rows = []
         for text, windows in zip(texts, batches, strict=True):

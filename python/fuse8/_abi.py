@@ -128,7 +128,7 @@ class f8_compile_options(Sized):
         ("recompute", POINTER(c_char_p)),
         ("recompute_count", c_size_t),
         ("precision", c_char_p),
-        ("health", c_int64),
+        *_fields(c_int32, "health also_reserved"),
     )
 
 
