@@ -50,7 +50,7 @@ typedef struct CastFigures {
 } CastFigures;
 
 /* `figures` may be NULL. */
-CastLines cast_lines(Arena *arena, const SimdKernels *simd, Lines lines, const Casting *how, Scratch *scratch,
+CastLines cast_lines(Arena *arena, const SimdKernels *simd, Lines x, const Casting *how, Scratch *scratch,
                      CastFigures *figures);
 
 double noise_share(double noise, double signal);    /* 0 where there is neither */

@@ -240,6 +240,8 @@ static Status adjust_options(Prober *p, Graph *forward, PassContext *cx) {
     }
     if (setup.precision)
         cx->precision = (SourceFile){"<chosen precision>", setup.precision};
+    cx->remarks = (Remarks){forward->arena, "audit"};
+    pass_cse(forward, cx);
     pass_precision(forward, cx); /* now, while the mode is the model's */
     TRY(forward->diag->status);
 

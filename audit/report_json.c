@@ -14,7 +14,7 @@ static json_t *number(double value) {
 /* A path need not be UTF-8. */
 static json_t *text(const char *bytes) {
     json_t *string = bytes ? json_string(bytes) : json_null();
-    char *plain = string ? NULL : strdup(bytes);
+    char *plain = string || !bytes ? NULL : strdup(bytes);
     for (char *at = plain; at && *at; at++)
         *at = (unsigned char)*at < 0x80 ? *at : '?';
     string = plain ? json_string(plain) : string;

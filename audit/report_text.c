@@ -61,7 +61,7 @@ static void print_gemms(FILE *out, const Audit *audit) {
                     figure("%.1f%%", 100 * noise_share(gemm->cost, totals[backward])).text);
         print_place(out, &site->place);
         if (!isnan(gemm->precise_noise))
-            fprintf(out, "; Hopper's sums: %s dB %s",
+            fprintf(out, "; SNR of Hopper's sums: %s %s",
                     ratio(site->is_fast ? gemm->fast_noise : gemm->precise_noise).text,
                     site->is_fast ? "fast" : "precise");
         if (!isnan(gemm->fast_noise))
@@ -145,13 +145,12 @@ static void print_nonfinite(FILE *out, const Audit *audit) {
 
 static void print_selection(FILE *out, const Audit *audit) {
     const Selection *selection = &audit->selection;
-    fprintf(out, "\nChosen:");
+    fprintf(out, "\nLinears chosen:");
     for (Recipe recipe = RECIPE_NONE; recipe <= RECIPE_MXFP8_32X32; recipe++)
         if (selection->linears[recipe])
             fprintf(out, " %d %s,", selection->linears[recipe],
                     recipe == RECIPE_NONE ? "out of FP8" : recipe_names[recipe]);
-    fprintf(out, " of which %d accumulate fast and %d have a static scale.\n", selection->fast_linears,
-            selection->static_linears);
+    fprintf(out, " %d with fast sums, %d with a static scale.\n", selection->fast_linears, selection->static_linears);
     fprintf(out, "The %s is then %.3g, with %.1f%% of those linears' FLOPs in FP8.\n",
             error_name(audit, audit->model.trains), selection->error, 100 * selection->fp8_share);
 }

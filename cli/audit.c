@@ -76,22 +76,22 @@ static f8_status audit_model(Model *model, const Arguments *arguments) {
     return status;
 }
 
-int command_audit(const Arguments *given) {
-    bool chooses = given->budget > 0 || given->static_scales;
-    if (given->output && !chooses)
+int command_audit(const Arguments *arguments) {
+    bool chooses = arguments->budget > 0 || arguments->static_scales;
+    if (arguments->output && !chooses)
         return usage_error("audit", "-o writes a precision file, which needs --budget or --static-scales");
-    if (chooses && !given->output)
+    if (chooses && !arguments->output)
         return usage_error("audit", "--budget and --static-scales need a file to write: give it with -o");
 
-    if (given->output && given->html && !strcmp(given->output, given->html))
-        return usage_error("audit", "--html needs a file of its own, but %s is another output", given->html);
+    if (arguments->output && arguments->html && !strcmp(arguments->output, arguments->html))
+        return usage_error("audit", "--html needs a file of its own, but %s is another output", arguments->html);
 
     /* A folder has its loss, and the input `labels`, only with an optimizer. */
-    Arguments arguments = *given;
-    f8_compile_options *compile = &arguments.compile;
+    Arguments own = *arguments;
+    f8_compile_options *compile = &own.compile;
     struct stat info;
-    if (!stat(arguments.model, &info) && S_ISDIR(info.st_mode) && compile->mode && !strcmp(compile->mode, "train") &&
+    if (!stat(own.model, &info) && S_ISDIR(info.st_mode) && compile->mode && !strcmp(compile->mode, "train") &&
         !compile->optimizer)
         compile->optimizer = "adamw";
-    return with_model(&arguments, arguments.init ? WEIGHTS_OR_INIT : WEIGHTS_REQUIRED, audit_model);
+    return with_model(&own, own.init ? WEIGHTS_OR_INIT : WEIGHTS_REQUIRED, audit_model);
 }

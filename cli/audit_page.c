@@ -11,8 +11,7 @@ static const char *const directions[] = {"forward", "backward"}, *const keys[FIG
                                                                                          "most_drift"};
 static const char *const columns[2 * FIGURES] = {"Results' error, %",   "Underflow, %",       "Drift, %",
                                                  "Gradients' error, %", "Their underflow, %", "Their drift, %"};
-static const char *const remarks[] = {NULL, "first to go bad in forward", "first to go bad in backward",
-                                      "first to go bad in forward and in backward"};
+static const char *const remarks[] = {NULL, "first in forward", "first in backward", "first in both"};
 
 static f8_error_row row_of(const json_t *layer, double figures[2 * FIGURES]) {
     int firsts = 0;

@@ -27,9 +27,9 @@ static bool has_library_gemm(const PassContext *cx) {
 }
 
 static const Pass pipeline[] = {
-    {"precision", pass_precision},
     {"cse", pass_cse},
-    {"dce", pass_dce}, /* so that a linear that nothing reads gets no FP8 state */
+    {"precision", pass_precision}, /* after that, so that equal linears stay one */
+    {"dce", pass_dce},             /* so that a linear that nothing reads gets no FP8 state */
     {"freeze", pass_freeze, freezes},
     {"shard", pass_shard, has_tensor_team},
     {"differentiate", pass_differentiate},
@@ -50,10 +50,10 @@ static const Pass pipeline[] = {
     {"chunk", pass_chunk, has_tensor_team},
 };
 
-const char *const dump_points[] = {"frontend",      "precision", "cse",      "dce",      "freeze",      "shard",
-                                   "differentiate", "optimize",  "adopt",    "quantize", "collectives", "accumulate",
-                                   "hoist",         "layout",    "legalize", "share",    "replay",      "recompute",
-                                   "fuse",          "chunk",     "all",      NULL};
+const char *const dump_points[] = {"frontend",      "cse",      "precision", "dce",      "freeze",      "shard",
+                                   "differentiate", "optimize", "adopt",     "quantize", "collectives", "accumulate",
+                                   "hoist",         "layout",   "legalize",  "share",    "replay",      "recompute",
+                                   "fuse",          "chunk",    "all",       NULL};
 
 static Status inspect(const Graph *g, const PassContext *cx, const char *after, bool has_run) {
     TRY(g->diag->status);

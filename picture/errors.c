@@ -1,5 +1,6 @@
 /* The error by layer: the caller's figures, each on a bar that reaches across for the largest of its column. */
 #include <math.h>
+#include <string.h>
 
 #include "picture/picture.h"
 
@@ -34,10 +35,21 @@ static void draw_rows(Markup *html, const ErrorTable *errors) {
     markup_print(html, "</table>\n");
 }
 
+/* Line by line, since a line break within a text would be taken for a stray control character. */
+static void draw_summary(Markup *html, const char *summary) {
+    markup_print(html, "<p class=\"summary\">");
+    for (const char *line = summary; *line;) {
+        size_t length = strcspn(line, "\n");
+        markup_print(html, "%s\n", arena_string(html->arena, line, length));
+        line += length + (line[length] == '\n');
+    }
+    markup_print(html, "</p>\n");
+}
+
 void draw_errors(Markup *html, const ErrorTable *errors) {
     markup_print(html, "<section id=\"error\"><h2>Error by layer</h2>\n");
     if (errors->summary)
-        markup_print(html, "<p class=\"summary\">%s</p>\n", errors->summary);
+        draw_summary(html, errors->summary);
     if (errors->row_count)
         draw_rows(html, errors);
     else if (!errors->summary)

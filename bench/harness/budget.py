@@ -4,6 +4,7 @@ chose through `fuse8 run` on other texts. Every divergence is from the model in 
 import json
 import os
 import pydoc_data.topics
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,8 @@ from torch import Tensor
 from . import fuse8, options
 from .perplexity import model_folder, token_windows, tom_sawyer
 from .table import print_table
+
+TENSORWISE: list[object] = ["--fp8-recipe", "tensorwise"]
 
 
 def python_manual() -> str:
@@ -44,37 +47,44 @@ class Batch:
         return [float((exact.exp() * (exact - self.log_probabilities(*run))).sum(-1).mean()) for run in runs]
 
 
+def search(batch: Batch, share: float, chosen: Path) -> None:
+    budget = share * batch.divergences(TENSORWISE)[0]
+    audit = ["audit", *batch.words, *TENSORWISE, "--json", "--no-comparison", "--budget", budget, "-o", chosen]
+    start = os.times()
+    report = json.loads(subprocess.run(fuse8.command(*audit), stdout=subprocess.PIPE, check=True).stdout)
+    end = os.times()
+    busy = end.children_user + end.children_system - start.children_user - start.children_system
+    print(f"A budget of {budget:.4f} took {end.elapsed - start.elapsed:.0f} s, and {busy:.0f} s of CPU time")
+    print(f"It keeps {report['precision']['fp8_share']:.1%} of the blocks' linear FLOPs in FP8", flush=True)
+
+
 def main() -> int:
     parser = options.new_parser("budget", __doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a folder, or a name to fetch")
     parser.add_argument("--share", type=float, default=0.4, help="of tensorwise's divergence that the budget is")
-    parser.add_argument("--windows", type=options.positive, default=4, metavar="N", help="of each text")
+    parser.add_argument("--windows", type=options.positive, default=4, metavar="N", help="in a batch")
     parser.add_argument("--window", type=options.positive, default=256, metavar="N", help="tokens in each")
-    parser.add_argument("--keep", type=Path, metavar="FILE", help="gets the precision file")
+    parser.add_argument("--batches", type=options.positive, default=4, metavar="N", help="of each other text")
+    parser.add_argument("--file", type=Path, help="keeps the precision; if it exists, the search is skipped")
     arguments = parser.parse_args()
     model = model_folder(arguments.model)
-    texts = {"Tom Sawyer (chosen on)": tom_sawyer(), "Python's manual": python_manual(), "The GNU GPL": licence()}
-    batches = [token_windows(text, model, arguments.windows, arguments.window) for text in texts.values()]
-    tensorwise: list[object] = ["--fp8-recipe", "tensorwise"]
 
+    def windows_of(text: str, batches: int) -> Tensor:
+        return token_windows(text, model, batches * arguments.windows, arguments.window)
+
+    rows = []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        chosen = arguments.keep or folder / "chosen.precision"
-        batch = Batch(model, batches[0], folder)
-        budget = arguments.share * batch.divergences(tensorwise)[0]
-        search = ["audit", *batch.words, *tensorwise, "--json", "--no-comparison", "--budget", budget, "-o", chosen]
-        start = os.times()
-        report = json.loads(subprocess.run(fuse8.command(*search), stdout=subprocess.PIPE, check=True).stdout)
-        end = os.times()
-        busy = end.children_user + end.children_system - start.children_user - start.children_system
-        print(f"A budget of {budget:.4f} took {end.elapsed - start.elapsed:.0f} s, and {busy:.0f} s of CPU time")
-        print(f"It keeps {report['precision']['fp8_share']:.1%} of the blocks' linear FLOPs in FP8")
-        sys.stdout.flush()
-        rows = []
-        for text, windows in zip(texts, batches, strict=True):
-            before, after = Batch(model, windows, folder).divergences(tensorwise, ["--precision", chosen])
-            rows.append([text, f"{before:.4f}", f"{after:.4f}", f"{after / before:.2f}"])
-    print_table(["Text", "All tensorwise", "Chosen", "Ratio"], rows)
+        chosen = arguments.file or folder / "chosen.precision"
+        if not chosen.exists():
+            search(Batch(model, windows_of(tom_sawyer(), 1), folder), arguments.share, chosen)
+        for title, text in (("Python's manual", python_manual()), ("The GNU GPL", licence())):
+            batches = windows_of(text, arguments.batches).split(arguments.windows)
+            pairs = [Batch(model, each, folder).divergences(TENSORWISE, ["--precision", chosen]) for each in batches]
+            before, after = (statistics.mean(column) for column in zip(*pairs, strict=True))
+            ratios = " ".join(f"{own / whole:.2f}" for whole, own in pairs)
+            rows.append([title, f"{before:.4f}", f"{after:.4f}", f"{after / before:.2f}", ratios])
+    print_table(["Text", "All tensorwise", "Chosen", "Ratio", "Each batch's"], rows)
     return 0
 
 

@@ -264,7 +264,7 @@ Test(audit, the_command_reports_chooses_and_refuses) {
     EXPECT_HAS(read_file(scratch_path("page.html"), &(size_t){0}), "<td>layers.7<td class=\"place\">m.f8:8");
     for (const char *const *words =
              (const char *const[]){"wgrad layers.0.up", "m.f8:8", "mxfp8-32x32", "First to go bad in backward: none",
-                                   "Chosen:", "the precision file asks", NULL};
+                                   "Linears chosen:", "the precision file asks", NULL};
          *words; words++)
         EXPECT_HAS(outcome.out, *words);
     static const struct {

@@ -21,6 +21,11 @@ Test(precision, the_last_match_wins_and_only_a_full_name_overrides_the_spec) {
     EXPECT_LACKS(explain_spec(spec, with_file("head.w blockwise", "")), "stays in f32");
 }
 
+Test(precision, equal_linears_stay_one) {
+    const char *twice = "layer f(x: f32[8, 32]) -> y {\n  param w: f32[32, 32]\n  y = linear(x, w) + linear(x, w)\n}";
+    EXPECT_LACKS(explain_spec(twice, with_file("w none", "")), "runs in FP8");
+}
+
 Test(precision, a_plan_is_rebuilt_without_the_file) {
     const Plan *plan = (const Plan *)compile_spec(spec, with_file("a.w none\nb.w tensorwise input_amax=3\n", "health"));
     remove(scratch_path("chosen"));
