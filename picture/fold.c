@@ -3,12 +3,14 @@
 #include <ctype.h>
 #include <string.h>
 
-#include "base/checksum.h"
-
 enum { FEWEST_FOLDED = 3, READABLE_OPS = 800 };
 
 static uint64_t mix(uint64_t hash, const void *bytes, size_t size) {
-    return (hash ^ crc64(bytes, size)) * 0x9E3779B97F4A7C15U + (hash >> 29);
+    for (size_t i = 0; i < size; i++) {
+        hash = (hash + ((const unsigned char *)bytes)[i] + 1) * 0x9E3779B97F4A7C15U;
+        hash ^= hash >> 29;
+    }
+    return hash;
 }
 
 static uint64_t hash_written(const Node *node) {
