@@ -25,6 +25,7 @@ static const char *escape_of(const char *character, bool is_dot) {
     case '&': return is_dot ? "&amp;&#8203;" : "&amp;";
     case '\\': return is_dot ? "\\\\" : NULL;
     case '\t': return " ";
+    case '\n': return is_dot ? " " : NULL;
     default: break;
     }
     bool is_barred = !strncmp(character, "\xEF\xBF\xBE", 3) || !strncmp(character, "\xEF\xBF\xBF", 3);

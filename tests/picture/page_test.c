@@ -4,18 +4,19 @@
 
 TestSuite(page, .fini = remove_scratch);
 
-static const char stack_spec[] = "const depth = 32\n"
-                                 "const odd = 99\n"
-                                 "layer block(x) -> y {\n"
-                                 "  param w: bf16[32, 32]\n"
-                                 "  y = x + gelu(linear(x, w))\n"
-                                 "}\n"
-                                 "layer stack(x: bf16[16, 32]) -> y {\n"
-                                 "  y = x\n"
-                                 "  for i in 0..depth {\n"
-                                 "    y = block(y, name = \"layers.{i}\", recipe = if i == odd { \"none\" } else { \"rowwise\" })\n"
-                                 "  }\n"
-                                 "}\n";
+static const char stack_spec[] =
+    "const depth = 32\n"
+    "const odd = 99\n"
+    "layer block(x) -> y {\n"
+    "  param w: bf16[32, 32]\n"
+    "  y = x + gelu(linear(x, w))\n"
+    "}\n"
+    "layer stack(x: bf16[16, 32]) -> y {\n"
+    "  y = x\n"
+    "  for i in 0..depth {\n"
+    "    y = block(y, name = \"layers.{i}\", recipe = if i == odd { \"none\" } else { \"rowwise\" })\n"
+    "  }\n"
+    "}\n";
 
 static const char *page_of(const f8_plan *plan, const f8_error_table *errors) {
     char *html;
@@ -36,7 +37,8 @@ Test(page, equal_layers_fold_and_one_of_another_precision_stays) {
     const char *page = draw_spec(stack_spec, "train");
     cr_expect_eq(count_words(page, "31 more like layers.0<"), 4); /* two stages, before and after fusion */
     EXPECT_LACKS(page, "fprop of layers.5");
-    cr_expect_eq(count_words(page, "class=\"node "), count_words(draw_spec(stack_spec, "train depth=5"), "class=\"node "));
+    cr_expect_eq(count_words(page, "class=\"node "),
+                 count_words(draw_spec(stack_spec, "train depth=5"), "class=\"node "));
     page = draw_spec(stack_spec, "odd=5");
     EXPECT_HAS(page, "30 more like layers.0<");
     EXPECT_HAS(page, "fprop of layers.5.w<");
@@ -46,25 +48,29 @@ Test(page, equal_layers_fold_and_one_of_another_precision_stays) {
 Test(page, a_compiled_plan_gives_the_page_of_its_spec_and_needs_no_other_file) {
     write_text("parts.f8", parallel_mlp_spec);
     write_text("m.f8", "import \"parts.f8\"\n");
-    Outcome outcome = shell("o='--mode train --tp 2 --target cpu' && fuse8 compile m.f8 $o -o m.f8plan && fuse8 explain m.f8 $o --html a && "
+    Outcome outcome = shell("o='--mode train --tp 2 --target cpu' && fuse8 compile m.f8 $o -o m.f8plan && fuse8 "
+                            "explain m.f8 $o --html a && "
                             "rm *.f8 && fuse8 explain m.f8plan --html b && sed s/m.f8plan/m.f8/ b | cmp - a && cat a");
     cr_assert_eq(outcome.status, 0, "%s", outcome.err);
     EXPECT_HAS(outcome.out, "data-code=\"h = linear(rmsnorm(x, gain), up, up_bias, parallel = column)\"");
-    for (const char *const *words = (const char *const[]){"parts.f8:9", ">collectives<", ">all_reduce<", "The workspace", "not measurements", NULL}; *words; words++)
+    for (const char *const *words = (const char *const[]){"parts.f8:9", ">collectives<", ">all_reduce<",
+                                                          "The workspace", "not measurements", NULL};
+         *words; words++)
         EXPECT_HAS(outcome.out, *words);
-    for (const char *const *words = (const char *const[]){"src=", "href=\"http", "url(", "@import", NULL}; *words; words++)
+    for (const char *const *words = (const char *const[]){"src=", "href=\"http", "url(", "@import", NULL}; *words;
+         words++)
         EXPECT_LACKS(outcome.out, *words);
 }
 
 Test(page, shows_the_callers_errors) {
     f8_plan *plan = compile_spec(linear_spec, "");
     f8_error_row rows[] = {{"a<b", NULL, 3, (double[]){0.5, 20}}, {"c", "x&y.f8", 4, (double[]){2, NAN}, "goes <bad>"}};
-    f8_error_table errors = {sizeof errors, "so <far>", (const char *[]){"noise", "<dB>"}, 2, rows, 2};
+    f8_error_table errors = {sizeof errors, "so\n<far>", (const char *[]){"noise", "<dB>"}, 2, rows, 2};
     const char *page = page_of(plan, &errors);
     EXPECT_HAS(page, "<td>a&lt;b<td class=\"place\">line 3<td class=\"figure\" style=\"--share:25.0%\">0.5<");
     EXPECT_HAS(page, "x&amp;y.f8:4");
     EXPECT_HAS(page, "<b>NaN</b><td>goes &lt;bad&gt;");
-    EXPECT_HAS(page, "so &lt;far&gt;");
+    EXPECT_HAS(page, "so\n&lt;far&gt;");
     EXPECT_HAS(page, "&lt;dB&gt;");
     rows[1].figures = NULL;
     CHECK_FAILS(f8_plan_draw(plan, NULL, &errors, &(char *){0}, error), F8_ERROR_ARGUMENT, "NULL");
