@@ -118,6 +118,7 @@ class Checker:
 
 def make_stock(checker: Checker, stock: Path) -> None:
     shutil.copytree(ROOT / "examples", stock / "examples")
+    shutil.copy(ROOT / "README.md", stock)
     (stock / "build").symlink_to(HERE / "bin")
     checker.expect("tests/docs/stock.sh", (HERE / "stock.sh").read_text(), stock, 0)
 

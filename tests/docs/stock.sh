@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes the files that any page's commands may use, in the current folder, which has examples/.
+# Makes the files that any page's commands may use, in the current folder, which has examples/ and README.md.
 set -euo pipefail
 
 sed -i -E "s/^const hidden = [0-9]+/const hidden = $NARROW_HIDDEN/" examples/*.f8
