@@ -4,7 +4,7 @@
 #include <stdatomic.h>
 #include <stddef.h>
 
-#ifdef __SANITIZE_ADDRESS__
+#if defined __SANITIZE_ADDRESS__ || defined __SANITIZE_THREAD__
 #define REAL(name) __interceptor_##name
 enum { COUNTS_BLOCKS = false };
 #else
@@ -13,7 +13,7 @@ enum { COUNTS_BLOCKS = true };
 #endif
 
 /* The loader allocates before a sanitizer is ready. */
-#define EARLY __attribute__((no_sanitize("address", "undefined")))
+#define EARLY __attribute__((no_sanitize("address", "thread", "undefined")))
 #define REPLACEMENT EARLY __attribute__((visibility("default")))
 
 static atomic_long allocations, live_blocks;
@@ -51,7 +51,7 @@ EARLY static bool admit(bool is_new) {
     return true;
 }
 
-// NOLINTBEGIN: these are the names of glibc and of AddressSanitizer
+// NOLINTBEGIN: these are the names of glibc and of the sanitizers
 void *REAL(malloc)(size_t), *REAL(calloc)(size_t, size_t), *REAL(realloc)(void *, size_t),
     *REAL(memalign)(size_t, size_t);
 void REAL(free)(void *);

@@ -42,6 +42,23 @@ static void fill_floats(const f8_tensor *tensor, uint64_t *state) {
     }
 }
 
+/* The inputs placesN, pagesN+1 and offsetsN+2 of one paged_attention must agree. */
+static void fill_paging(const f8_tensors *inputs, long number, uint64_t *state) {
+    f8_tensor pages = tensor_in(inputs, text_of("pages%ld", number + 1));
+    int32_t *places = tensor_in(inputs, text_of("places%ld", number)).data, *table = pages.data;
+    const int32_t *offsets = tensor_in(inputs, text_of("offsets%ld", number + 2)).data;
+    for (int sequence = 0; sequence < pages.shape[0]; sequence++) {
+        int cached = random_below(state, MOST_CACHED_TOKENS + 1);
+        for (int token = offsets[sequence]; token < offsets[sequence + 1]; token++)
+            places[token] = cached++;
+    }
+    for (int i = 0; i < f8_tensor_count(&pages); i++) {
+        int other = random_below(state, i + 1);
+        table[i] = table[other];
+        table[other] = i;
+    }
+}
+
 static int64_t size_at(const Plan *plan, Extent extent, const int64_t *dims) {
     int64_t size;
     cr_assert(poly_evaluate(&plan->extents.items[extent], dims, &size));
@@ -65,5 +82,9 @@ f8_tensors *random_inputs(const f8_plan *public_plan, const int64_t *dims, uint6
         else
             fill_floats(&tensor, &seed);
     }
+    const char *name;
+    for (size_t i = 0; (name = f8_tensors_name(inputs, i)); i++)
+        if (!strncmp(name, "places", 6))
+            fill_paging(inputs, strtol(name + 6, NULL, 10), &seed);
     return inputs;
 }

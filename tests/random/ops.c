@@ -141,6 +141,13 @@ static bool write_transpose(Writer *w, Variable *x) {
 }
 
 static bool write_split(Writer *w, Variable *x) {
+    if (last_axis(x->axes).varies && fits(w, x->axes, 2)) {
+        /* As a language model takes its labels: the same row, shifted by one. */
+        Variable *shifted = add_variable(w, x->dtype, x->axes);
+        write_line(w, "unread, %s = split(concat(%s, mean(%s)), [1, %s])", shifted->name, use(w, x), x->name,
+                   last_axis(x->axes).text);
+        return true;
+    }
     if (!has_fixed_row(x) || columns_of(x) < 2)
         return false;
     int left = draw_size(w, columns_of(x) - 1), gap = draw(w, columns_of(x) - left), right = columns_of(x) - left - gap;
@@ -262,6 +269,27 @@ static bool write_attention(Writer *w, Variable *x) {
                   ONE_OF(w, "", "", ", softcap = 1.5", ", scale = 0.3"));
 }
 
+/* Every sequence has pages of its own, with room for all the tokens after a few earlier ones. */
+static bool write_paged_attention(Writer *w, Variable *x) {
+    if (w->trains || x->axes.rank != 2 || !has_fixed_row(x) || !columns_of(x) || x->axes.items[0].bound > 70)
+        return false;
+    int heads = draw_divisor(w, columns_of(x)), sequences = 1 + draw(w, 3), page = draw_size(w, 20);
+    int pages = (int)ceil_div(x->axes.items[0].bound + MOST_CACHED_TOKENS, page);
+    Axes shared = with_columns(x->axes, fixed_axis(columns_of(x) / draw_divisor(w, heads)));
+    const char *k = draw_partner(w, shared), *v = draw_partner(w, shared), *cache = text_of("s%d", w->count);
+    bool is_fp8 = one_in(w, 3);
+    write_line(w, "element = %s", is_fp8 ? "\"e4m3\"" : dtype_names[draw_dtype(w)]);
+write_line(w, "state %s: element[%d, %d, %d] = 0.5", cache,
+               sequences * pages, page, 2 * last_axis(shared).bound);
+    const char *places = use(w, add_input(w, "places", DTYPE_I32, leading_axes(x->axes)));
+    const char *table = use(w, add_input(w, "pages", DTYPE_I32, matrix_of(fixed_axis(sequences), fixed_axis(pages))));
+    const char *offsets = use(w, add_input(w, "offsets", DTYPE_I32, vector_of(fixed_axis(sequences + 1))));
+    const char *options = ONE_OF(w, "", "", ", softcap = 1.5", ", window = 5", ", window = 33");
+    return assign(w, x->dtype, x->axes, "paged_attention(%s, %s, cast(%s, %s), %s, %s, %s, %s, heads = %d%s%s)",
+                  use(w, x), k, v, dtype_names[last_named(w, k)->dtype], cache, places, table, offsets, heads, options,
+                  is_fp8 ? ", cache_scale = 0.1" : "");
+}
+
 static bool write_embedding(Writer *w, Variable *x) {
     if (!x->axes.rank)
         return false;
@@ -299,12 +327,17 @@ void write_op(Writer *w) {
         bool (*write)(Writer *, Variable *);
         int weight;
     } kinds[] = {
-        {write_unary, 12},  {write_with_number, 4}, {write_binary, 12},        {write_cast, 3},
-        {write_dropout, 4}, {write_norm, 7},        {write_gated, 5},          {write_reduction, 6},
-        {write_reshape, 5}, {write_transpose, 5},   {write_split, 4},          {write_concat, 4},
-        {write_stack, 2},   {write_linear, 20},     {write_grouped_linear, 3}, {write_experts, 3},
-        {write_rope, 4},    {write_attention, 5},   {write_embedding, 2},      {write_cross_entropy, 3},
-        {write_state, 4},
+        {write_unary, 12},         {write_with_number, 4},
+        {write_binary, 12},        {write_cast, 3},
+        {write_dropout, 4},        {write_norm, 7},
+        {write_gated, 5},          {write_reduction, 6},
+        {write_reshape, 5},        {write_transpose, 5},
+        {write_split, 4},          {write_concat, 4},
+        {write_stack, 2},          {write_linear, 20},
+        {write_grouped_linear, 3}, {write_experts, 3},
+        {write_rope, 4},           {write_attention, 5},
+        {write_embedding, 2},      {write_cross_entropy, 3},
+        {write_state, 4},          {write_paged_attention, 10},
     };
     enum { MOST_WEIGHT = 20 };
     for (;;) {

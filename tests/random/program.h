@@ -4,7 +4,7 @@
 
 #include "tests/support/support.h"
 
-enum { PROGRAM_STEPS = 2 };
+enum { PROGRAM_STEPS = 2, MOST_CACHED_TOKENS = 40 /* of a sequence, before a step's own */ };
 
 typedef struct Program {
     const char *spec, *options;

@@ -92,7 +92,10 @@ static double longest_head(const Reference *reference, const Node *node, int ope
 /* A weight errs in proportion to its score. Tensor cores also round weights and slopes to the operands' 16 bits. */
 static double attention_slack(const Eval *e, const Node *node, bool on_gpu) {
     double q = longest_head(e->reference, node, ATTEND_Q), k = longest_head(e->reference, node, ATTEND_K);
-    double size = longest_head(e->reference, node, ATTEND_V), scores = 1 + node->attrs.scale * q * k / 8;
+    bool is_paged = node->op == OP_PAGED_ATTENTION; /* and then its second operand holds both keys and values */
+    k *= is_paged ? node->attrs.value : 1;
+    double size = is_paged ? k : longest_head(e->reference, node, ATTEND_V);
+    double scores = 1 + node->attrs.scale * q * k / 8;
     if (node->op == OP_ATTENTION && e->node != node)
         return several_roundings * 8 * scores;
     if (node->op == OP_ATTENTION_GRAD)

@@ -15,8 +15,8 @@ static bool is_tap(const char *name) {
 /* Codes and integers follow exactly from their operands, so a wrong one shows in whatever reads it. */
 static bool needs_tap(const Node *node) {
     return node->dtype < DTYPE_I32 && !node_has_blocks(node) && node->stage != STAGE_UPDATE && node->op != OP_OUTPUT &&
-           node->op != OP_ASSIGN && node->op != OP_SPREAD && node_class(node) != CLASS_SOURCE &&
-           node_class(node) != CLASS_VIEW;
+           node->op != OP_ASSIGN && node->op != OP_STORE_ROWS && node->op != OP_SPREAD &&
+           node_class(node) != CLASS_SOURCE && node_class(node) != CLASS_VIEW;
 }
 
 void add_taps(Graph *g) {
@@ -43,8 +43,9 @@ f8_plan *compile_witness(const Graph *tapped, PassContext cx, const char *spec, 
     status = status ? status : codegen_variant(builder, g, cx.target, (Guard){0});
     status = status ? status : codegen_compile_modules(builder, cx.target, g->diag);
     cr_assert_eq(status, OK, "the witness: %s", g->diag->message);
-    Plan draft =
-             builder_draft(builder, (PlanSource){spec, options_to_text(g->arena, &parsed, &cx, &(Spec){"witness.f8", .origins = (const char *[]){NULL}})}),
+    Plan draft = builder_draft(
+             builder, (PlanSource){spec, options_to_text(g->arena, &parsed, &cx,
+                                                         &(Spec){"witness.f8", .origins = (const char *[]){NULL}})}),
          *plan;
     cr_assert_eq(plan_seal(&draft, &plan, g->diag), OK, "the witness: %s", g->diag->message);
     return (f8_plan *)plan;
@@ -137,7 +138,8 @@ static void watch(void *context, const Eval *e) {
         is_tame = is_tame && isfinite(largest_of(slacks));
         h->testimony.overflowed |= !is_tame;
         compare(h, e, tap, is_tame, slacks.data, 0);
-    } else if (e->node->op == OP_ASSIGN || (e->node->op == OP_OUTPUT && !is_tap(e->node->name))) {
+    } else if (e->node->op == OP_ASSIGN || e->node->op == OP_STORE_ROWS ||
+               (e->node->op == OP_OUTPUT && !is_tap(e->node->name))) {
         const char *name = e->node->name ? e->node->name : node_at(g, e->node->operands[0])->name;
         double largest = largest_of(e->out);
         compare(h, e, name, true, NULL, h->has_taps || !isfinite(largest) ? 0 : 0x1p-16 * largest);
