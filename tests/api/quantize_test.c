@@ -31,12 +31,6 @@ static void clean_up(void) {
 
 TestSuite(quantize, .init = write_folder, .fini = clean_up);
 
-static Outcome succeed(const char *command) {
-    Outcome outcome = shell(command);
-    cr_assert_eq(outcome.status, 0, "%s: %s", command, outcome.err);
-    return outcome;
-}
-
 static f8_tensors *loaded(const char *name) {
     f8_tensors **tensors = kept(sizeof(f8_tensors *));
     CHECK(f8_tensors_create(tensors, error));

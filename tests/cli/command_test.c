@@ -18,12 +18,6 @@ static void clean_up(void) {
 
 TestSuite(command, .init = write_files, .fini = clean_up);
 
-static Outcome succeed(const char *command) {
-    Outcome outcome = shell(command);
-    cr_assert_eq(outcome.status, 0, "%s: %s", command, outcome.err);
-    return outcome;
-}
-
 Test(command, every_command_has_help) {
     for (const char *const *name =
              (const char *const[]){"compile", "run", "explain", "bench", "import", "quantize", "info", NULL};

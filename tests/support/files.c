@@ -74,3 +74,9 @@ Outcome shell(const char *command) {
     return (Outcome){WIFEXITED(status) ? WEXITSTATUS(status) : -1, read_file(scratch_path(".out"), NULL),
                      read_file(scratch_path(".err"), NULL)};
 }
+
+Outcome succeed(const char *command) {
+    Outcome outcome = shell(command);
+    cr_assert_eq(outcome.status, 0, "%s: %s", command, outcome.err);
+    return outcome;
+}

@@ -25,9 +25,7 @@ const char *mpirun(const char *job) {
 }
 
 Outcome succeed_on(int ranks, const char *command) {
-    Outcome outcome = shell(ranks ? mpirun(text_of("-n %d %s", ranks, command)) : command);
-    cr_assert_eq(outcome.status, 0, "%s: %s", command, outcome.err);
-    return outcome;
+    return succeed(ranks ? mpirun(text_of("-n %d %s", ranks, command)) : command);
 }
 
 f8_tensors *load_scratch(const char *name) {

@@ -48,6 +48,7 @@ typedef struct Outcome {
 } Outcome;
 
 Outcome shell(const char *command); /* in the scratch folder, with the build's programs on the path */
+Outcome succeed(const char *command);
 
 /* ---- graphs.c */
 
