@@ -136,8 +136,10 @@ Status file_stage(const char *path, const Span *parts, size_t count, StagedFile 
     if (exists && !S_ISREG(old.st_mode))
         return write_directly(path, parts, count, diag);
     staged->path = exists ? realpath(path, NULL) : canonical_new_path(path);
-    bool is_open = staged->path && temporary_create_file(staged->path, &staged->temporary);
-    int descriptor = staged->temporary.descriptor;
+    Temporary temporary = {0};
+bool is_open = staged->path && temporary_create_file(staged->path, &temporary);
+int descriptor = temporary.descriptor;
+staged->temporary = temporary;
     if (is_open && exists)
         (void)fchmod(descriptor, old.st_mode & 0777);
     if (is_open && write_parts(descriptor, parts, count) && !fsync(descriptor))

@@ -71,7 +71,7 @@ static Ref find_loss(const Graph *g) {
 
 /* The labels of the first mean cross-entropy that the loss depends on; 0 if there is none. */
 static Ref find_counted(const Graph *g, Ref loss) {
-    bool *feeds_loss = NEW(g->arena, bool, loss + 1);
+    bool *feeds_loss = NEW(g->arena, bool, g->nodes.count); /* the masters stand at the end */
     Ref counted = 0;
     feeds_loss[loss] = true;
     for (Ref ref = loss; ref > 0; ref--) {

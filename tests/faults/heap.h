@@ -11,8 +11,8 @@ long heap_allocations(void);
 /* Allocated less freed. Always 0 under AddressSanitizer, which has its own strdup and finds leaks by itself. */
 long heap_live_blocks(void);
 
-/* The one after so many more fails. The second says whether it has, and calls it off. */
-void heap_fail_after(long allocations);
+/* The allocation after so many more fails. The second says whether it has, and calls it off. */
+void heap_fail_after(long count);
 bool heap_has_failed(void);
 
 #endif
