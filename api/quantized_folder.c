@@ -108,7 +108,7 @@ static Status save_shard(Writer *w, const Tensors *shard, const char *name) {
     for (size_t i = 0; i < shard->count; i++)
         if (json_object_set_new(w->weight_map, shard->items[i].name, json_string(name)))
             return FAIL_MEMORY(w->diag);
-    char *path = path_join(w->staged.temporary.name, name);
+    char *path = path_join(w->staged.name, name);
     StagedFile file = {0};
     Status status = path ? safetensors_stage(shard, path, &file, w->diag) : FAIL_MEMORY(w->diag);
     if (status == OK)
@@ -136,7 +136,7 @@ static Status write_shard(Writer *w, int number) {
 
 /* Takes over `object`, which is NULL if memory ran out. */
 static Status write_json(Writer *w, const char *name, json_t *object) {
-    char *path = path_join(w->staged.temporary.name, name);
+    char *path = path_join(w->staged.name, name);
     Status status = path && object ? json_write(path, object, w->diag) : FAIL_MEMORY(w->diag);
     free(path);
     json_decref(object);
@@ -202,7 +202,7 @@ static Status write_all(Writer *w) {
     if (!w->entries || !w->weight_map)
         return FAIL_MEMORY(w->diag);
     TRY(match_params(w));
-    TRY(folder_copy_files(w->job->input, w->staged.temporary.name, accompanies_weights, w->diag));
+    TRY(folder_copy_files(w->job->input, w->staged.name, accompanies_weights, w->diag));
     TRY(write_config(w));
     divide_into_shards(w);
     for (int number = 1; number <= w->shard_count; number++)

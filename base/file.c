@@ -135,14 +135,10 @@ Status file_stage(const char *path, const Span *parts, size_t count, StagedFile 
     bool exists = !stat(path, &old);
     if (exists && !S_ISREG(old.st_mode))
         return write_directly(path, parts, count, diag);
-    staged->path = exists ? realpath(path, NULL) : canonical_new_path(path);
-    Temporary temporary = {0};
-bool is_open = staged->path && temporary_create_file(staged->path, &temporary);
-int descriptor = temporary.descriptor;
-staged->temporary = temporary;
+    bool is_open = temporary_create_file(exists ? realpath(path, NULL) : canonical_new_path(path), staged);
     if (is_open && exists)
-        (void)fchmod(descriptor, old.st_mode & 0777);
-    if (is_open && write_parts(descriptor, parts, count) && !fsync(descriptor))
+        (void)fchmod(staged->descriptor, old.st_mode & 0777);
+    if (is_open && write_parts(staged->descriptor, parts, count) && !fsync(staged->descriptor))
         return OK;
     Status status = fail_errno(diag, "write", path);
     file_discard(staged);
@@ -150,15 +146,11 @@ staged->temporary = temporary;
 }
 
 Status file_commit(StagedFile *staged, Diag *diag) {
-    return !staged->path || temporary_commit(&staged->temporary, staged->path)
-               ? OK
-               : fail_errno(diag, "write", staged->path);
+    return !staged->path || temporary_commit(staged) ? OK : fail_errno(diag, "write", staged->path);
 }
 
 void file_discard(StagedFile *staged) {
-    temporary_discard(&staged->temporary);
-    free(staged->path);
-    staged->path = NULL;
+    temporary_discard(staged);
 }
 
 Status file_replace(const char *path, const Span *parts, size_t count, Diag *diag) {

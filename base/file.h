@@ -30,10 +30,7 @@ typedef struct Span {
 
 /* A complete file on disk beside its destination. Staging several and then committing them all means that a failure
  * to write one touches none. */
-typedef struct StagedFile {
-    char *path; /* NULL for a device or a pipe, which has been written to already */
-    Temporary temporary;
-} StagedFile;
+typedef Temporary StagedFile; /* with no path for a device or a pipe, which is written to at once */
 
 MUST_USE Status file_stage(const char *path, const Span *parts, size_t count, StagedFile *staged, Diag *diag);
 MUST_USE Status file_commit(StagedFile *staged, Diag *diag);

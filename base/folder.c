@@ -41,23 +41,20 @@ Status folder_stage(const char *path, StagedFolder *staged, Diag *diag) {
     bool exists = !stat(path, &old);
     if (exists || !*path)
         TRY(check_empty(path, diag));
-    staged->path = exists ? realpath(path, NULL) : without_final_slashes(path);
-    if (!staged->path || !temporary_create_folder(staged->path, &staged->temporary))
+    if (!temporary_create_folder(exists ? realpath(path, NULL) : without_final_slashes(path), staged))
         return fail_errno(diag, "write", path);
     if (exists)
-        (void)fchmod(staged->temporary.descriptor, old.st_mode & 07777);
+        (void)fchmod(staged->descriptor, old.st_mode & 07777);
     return OK;
 }
 
 /* A rename replaces an empty folder and no other, so one that was filled meanwhile is safe. */
 Status folder_commit(StagedFolder *staged, Diag *diag) {
-    return temporary_commit(&staged->temporary, staged->path) ? OK : fail_errno(diag, "write", staged->path);
+    return temporary_commit(staged) ? OK : fail_errno(diag, "write", staged->path);
 }
 
 void folder_discard(StagedFolder *staged) {
-    temporary_discard(&staged->temporary);
-    free(staged->path);
-    staged->path = NULL;
+    temporary_discard(staged);
 }
 
 static Status copy_file(const char *from, const char *to, const char *name, Diag *diag) {

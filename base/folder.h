@@ -5,11 +5,7 @@
 #include "base/diag.h"
 #include "base/temporary.h"
 
-/* Files are written into `temporary`, which lies beside the destination. */
-typedef struct StagedFolder {
-    char *path;
-    Temporary temporary;
-} StagedFolder;
+typedef Temporary StagedFolder; /* files are written into its `name` */
 
 /* `path` must not exist, or be an empty folder. Discard `staged` even if this fails. */
 MUST_USE Status folder_stage(const char *path, StagedFolder *staged, Diag *diag);

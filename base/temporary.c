@@ -98,11 +98,11 @@ static bool link_file(Temporary *temporary, const char *name) {
     return !linkat(AT_FDCWD, self, AT_FDCWD, name, AT_SYMLINK_FOLLOW);
 }
 
-static bool take_name(Temporary *temporary, const char *destination, bool (*make)(Temporary *, const char *name)) {
-    size_t size = strlen(destination) + 48;
+static bool take_name(Temporary *temporary, bool (*make)(Temporary *, const char *name)) {
+    size_t size = strlen(temporary->path) + 48;
     char *name = malloc(size);
     for (int attempt = 0; name && attempt < NAME_TRIES; attempt++) {
-        snprintf(name, size, "%s.%ld-%d.partial", destination, (long)getpid(), attempt);
+        snprintf(name, size, "%s.%ld-%d.partial", temporary->path, (long)getpid(), attempt);
         if (make(temporary, name)) {
             temporary->name = name;
             return true;
@@ -114,24 +114,28 @@ static bool take_name(Temporary *temporary, const char *destination, bool (*make
     return false;
 }
 
-bool temporary_create_file(const char *destination, Temporary *temporary) {
-    *temporary = (Temporary){0};
-    remove_abandoned(destination);
+bool temporary_create_file(char *path, Temporary *temporary) {
+    *temporary = (Temporary){path};
+    if (!path)
+        return false;
+    remove_abandoned(path);
     char folder[PATH_MAX];
-    split_path(destination, folder);
-    return (!access("/proc/self/fd", X_OK) &&
-            hold(temporary, open(folder, O_WRONLY | O_TMPFILE | O_CLOEXEC, 0666), NULL)) ||
-           take_name(temporary, destination, make_file);
+    split_path(path, folder);
+    bool can_link = !access("/proc/self/fd", X_OK);
+    return (can_link && hold(temporary, open(folder, O_WRONLY | O_TMPFILE | O_CLOEXEC, 0666), NULL)) ||
+           take_name(temporary, make_file);
 }
 
-bool temporary_create_folder(const char *destination, Temporary *temporary) {
-    *temporary = (Temporary){0};
-    remove_abandoned(destination);
-    return take_name(temporary, destination, make_folder);
+bool temporary_create_folder(char *path, Temporary *temporary) {
+    *temporary = (Temporary){path};
+    if (!path)
+        return false;
+    remove_abandoned(path);
+    return take_name(temporary, make_folder);
 }
 
-bool temporary_commit(Temporary *temporary, const char *destination) {
-    if ((!temporary->name && !take_name(temporary, destination, link_file)) || rename(temporary->name, destination))
+bool temporary_commit(Temporary *temporary) {
+    if ((!temporary->name && !take_name(temporary, link_file)) || rename(temporary->name, temporary->path))
         return false;
     free(temporary->name);
     temporary->name = NULL;
@@ -144,5 +148,6 @@ void temporary_discard(Temporary *temporary) {
     if (temporary->is_open)
         close(temporary->descriptor);
     free(temporary->name);
+    free(temporary->path);
     *temporary = (Temporary){0};
 }

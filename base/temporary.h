@@ -9,15 +9,17 @@
 #include "base/common.h"
 
 typedef struct Temporary {
+    char *path; /* of the destination */
     char *name; /* NULL while it has none */
     int descriptor;
     bool is_open;
 } Temporary;
 
-/* These leave the reason for a failure in errno. Discard the temporary whether they fail or not. */
-MUST_USE bool temporary_create_file(const char *destination, Temporary *temporary);
-MUST_USE bool temporary_create_folder(const char *destination, Temporary *temporary);
-MUST_USE bool temporary_commit(Temporary *temporary, const char *destination);
+/* These leave the reason for a failure in errno. The first two take over `path`, which is NULL after a failure to make
+ * it. Discard the temporary whether they fail or not. */
+MUST_USE bool temporary_create_file(char *path, Temporary *temporary);
+MUST_USE bool temporary_create_folder(char *path, Temporary *temporary);
+MUST_USE bool temporary_commit(Temporary *temporary);
 
 void temporary_discard(Temporary *temporary); /* harmless after a commit */
 

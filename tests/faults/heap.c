@@ -4,19 +4,7 @@
 #include <stdatomic.h>
 #include <stddef.h>
 
-#if defined __SANITIZE_ADDRESS__ || defined __SANITIZE_THREAD__
-#define REAL(name) __interceptor_##name
-enum { COUNTS_BLOCKS = false };
-#else
-#define REAL(name) __libc_##name
-enum { COUNTS_BLOCKS = true };
-#endif
-
-/* The loader allocates before a sanitizer is ready. */
-#define EARLY __attribute__((no_sanitize("address", "thread", "undefined")))
-#define REPLACEMENT EARLY __attribute__((visibility("default")))
-
-static atomic_long allocations, live_blocks;
+static atomic_long allocations, live_blocks, attempts;
 static long doomed = -1;
 static _Thread_local bool is_watched;
 
@@ -29,55 +17,80 @@ long heap_allocations(void) {
 }
 
 long heap_live_blocks(void) {
-    return COUNTS_BLOCKS ? live_blocks : 0;
+    return live_blocks;
 }
 
 void heap_fail_after(long count) {
-    doomed = allocations + count;
+    doomed = attempts + count;
 }
 
 bool heap_has_failed(void) {
-    bool has_failed = allocations > doomed;
+    bool has_failed = attempts > doomed;
     doomed = -1;
     return has_failed;
 }
 
-EARLY static bool admit(bool is_new) {
-    if (is_watched && allocations++ == doomed) {
-        errno = ENOMEM;
-        return false;
+static bool admit(void) {
+    if (!is_watched || attempts++ != doomed)
+        return true;
+    errno = ENOMEM;
+    return false;
+}
+
+// NOLINTBEGIN: these are the names of glibc, the linker and the sanitizers
+#if defined __SANITIZE_ADDRESS__ || defined __SANITIZE_THREAD__
+
+int __sanitizer_install_malloc_and_free_hooks(void (*)(const volatile void *, size_t), void (*)(const volatile void *));
+
+static void on_allocation(const volatile void *block, size_t size) {
+    (void)block, (void)size;
+    allocations += is_watched;
+}
+
+static void on_free(const volatile void *block) {
+    (void)block;
+}
+
+__attribute__((constructor)) static void install_hooks(void) {
+    __sanitizer_install_malloc_and_free_hooks(on_allocation, on_free);
+}
+
+#define REPLACE(name, parameters, arguments, is_new)     \
+    void *__real_##name parameters;                      \
+    void *__wrap_##name parameters {                     \
+        return admit() ? __real_##name arguments : NULL; \
     }
+
+#else
+
+static void *note(void *block, bool is_new) {
+    allocations += is_watched;
     live_blocks += is_watched && is_new;
-    return true;
+    return block;
 }
 
-// NOLINTBEGIN: these are the names of glibc and of the sanitizers
-void *REAL(malloc)(size_t), *REAL(calloc)(size_t, size_t), *REAL(realloc)(void *, size_t),
-    *REAL(memalign)(size_t, size_t);
-void REAL(free)(void *);
+#define REPLACE(name, parameters, arguments, is_new)                   \
+    void *__libc_##name parameters;                                    \
+    __attribute__((visibility("default"))) void *name parameters {     \
+        return admit() ? note(__libc_##name arguments, is_new) : NULL; \
+    }
 
-REPLACEMENT void *malloc(size_t size) {
-    return admit(true) ? REAL(malloc)(size) : NULL;
-}
+REPLACE(memalign, (size_t alignment, size_t size), (alignment, size), true)
 
-REPLACEMENT void *calloc(size_t count, size_t size) {
-    return admit(true) ? REAL(calloc)(count, size) : NULL;
-}
-
-REPLACEMENT void *realloc(void *old, size_t size) {
-    return admit(!old) ? REAL(realloc)(old, size) : NULL;
-}
-
-REPLACEMENT void *memalign(size_t alignment, size_t size) {
-    return admit(true) ? REAL(memalign)(alignment, size) : NULL;
-}
-
-REPLACEMENT void *aligned_alloc(size_t alignment, size_t size) {
+__attribute__((visibility("default"))) void *aligned_alloc(size_t alignment, size_t size) {
     return memalign(alignment, size);
 }
 
-REPLACEMENT void free(void *block) {
+void __libc_free(void *);
+
+__attribute__((visibility("default"))) void free(void *block) {
     live_blocks -= is_watched && block;
-    REAL(free)(block);
+    __libc_free(block);
 }
+
+#endif
+
+REPLACE(malloc, (size_t size), (size), true)
+REPLACE(calloc, (size_t count, size_t size), (count, size), true)
+REPLACE(realloc, (void *old, size_t size), (old, size), !old)
 // NOLINTEND

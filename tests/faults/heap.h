@@ -1,5 +1,7 @@
 /* The test program has a malloc of its own. It sees every allocation of a watched thread, those inside libc, OpenMP and
- * Jansson included. Criterion's own threads are not watched. */
+ * Jansson included. Criterion's own threads are not watched.
+ *
+ * A sanitizer keeps its own malloc. There only the project's calls can be made to fail, by way of the linker. */
 #ifndef FUSE8_TESTS_FAULTS_HEAP_H
 #define FUSE8_TESTS_FAULTS_HEAP_H
 
@@ -8,7 +10,7 @@
 void heap_watch_thread(void);
 long heap_allocations(void);
 
-/* Allocated less freed. Always 0 under AddressSanitizer, which has its own strdup and finds leaks by itself. */
+/* Allocated less freed. Always 0 under AddressSanitizer, which finds leaks by itself. */
 long heap_live_blocks(void);
 
 /* The allocation after so many more fails. The second says whether it has, and calls it off. */

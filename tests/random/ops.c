@@ -279,8 +279,7 @@ static bool write_paged_attention(Writer *w, Variable *x) {
     const char *k = draw_partner(w, shared), *v = draw_partner(w, shared), *cache = text_of("s%d", w->count);
     bool is_fp8 = one_in(w, 3);
     write_line(w, "element = %s", is_fp8 ? "\"e4m3\"" : dtype_names[draw_dtype(w)]);
-write_line(w, "state %s: element[%d, %d, %d] = 0.5", cache,
-               sequences * pages, page, 2 * last_axis(shared).bound);
+    write_line(w, "state %s: element[%d, %d, %d] = 0.5", cache, sequences * pages, page, 2 * last_axis(shared).bound);
     const char *places = use(w, add_input(w, "places", DTYPE_I32, leading_axes(x->axes)));
     const char *table = use(w, add_input(w, "pages", DTYPE_I32, matrix_of(fixed_axis(sequences), fixed_axis(pages))));
     const char *offsets = use(w, add_input(w, "offsets", DTYPE_I32, vector_of(fixed_axis(sequences + 1))));

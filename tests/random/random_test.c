@@ -140,27 +140,17 @@ static bool run_subject(Trial *t, const Graph *meaning) {
     return agrees;
 }
 
-static bool has_few_rows(const Trial *t, const Graph *g, Extent rows, int step) {
-    int64_t count;
-    return rows && poly_evaluate(&g->sizes->extents.items[rows], t->program.dims[step], &count) && count <= FEW_ROWS;
-}
-
-/* A GPU has other kernels for few rows, and so needs another witness for those steps. */
-static void hear_witness(Trial *t, const Graph *tapped, PassContext cx, Extent varying_rows, bool for_few_rows) {
-    Run witness = {0};
-    cx.few_rows = for_few_rows ? varying_rows : EXTENT_ZERO;
-    for (int step = 0; step < PROGRAM_STEPS; step++)
-        if (!witness.plan && has_few_rows(t, tapped, varying_rows, step) == for_few_rows)
-            witness = start(t, compile_witness(tapped, cx, t->program.spec, t->options), 1, NULL);
-    for (int step = 0; witness.plan && step < PROGRAM_STEPS; step++) {
+static void hear_witness(Trial *t, const Graph *tapped, PassContext cx, Extent varying_rows) {
+    Run witness = start(t, compile_witness(tapped, cx, varying_rows, t->program.spec, t->options), 1, NULL);
+    for (int step = 0; step < PROGRAM_STEPS; step++) {
         bind_inputs(t, &witness, step);
         f8_tensors *before = snapshot_of(&witness);
         take_step(t, &witness);
         Testimony testimony = judge_step(tapped, &witness, before);
         cr_assert_null(testimony.objection, "step %d: %s", step, testimony.objection);
         t->overflowed |= testimony.overflowed;
-        if (has_few_rows(t, tapped, varying_rows, step) == for_few_rows)
-            expect_subjects_bits(t, &witness, step, "the witness");
+
+        expect_subjects_bits(t, &witness, step, "the witness");
         f8_tensors_destroy(before);
     }
     finish(&witness);
@@ -183,8 +173,7 @@ static void try_graph(Graph *g, PassContext *cx, void *context) {
     if (t->needed_witness) {
         add_taps(meaning);
         cx->fuse = on_gpu();
-        for (int for_few_rows = false; for_few_rows <= true; for_few_rows++)
-            hear_witness(t, meaning, *cx, find_varying_rows(g, cx), for_few_rows);
+        hear_witness(t, meaning, *cx, find_varying_rows(g, cx));
     }
     if (!on_gpu())
         expect_twins(t);

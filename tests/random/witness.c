@@ -33,14 +33,19 @@ void add_taps(Graph *g) {
     graph_reorder(g, NULL);
 }
 
-f8_plan *compile_witness(const Graph *tapped, PassContext cx, const char *spec, const char *options) {
+static Status add_variant(PlanBuilder *builder, const Graph *tapped, PassContext cx) {
     Graph *g = graph_clone(tapped);
-    g->prepared = NEW(g->arena, Prepared, 1);
+    TRY(run_passes_after(g, &cx, "quantize"));
+    return codegen_variant(builder, g, cx.target, (Guard){false, builder_extent(builder, cx.few_rows)});
+}
+
+f8_plan *compile_witness(const Graph *g, PassContext cx, Extent varying_rows, const char *spec, const char *options) {
     PlanBuilder *builder = builder_create(g->sizes);
     builder->tp = builder->dp = 1;
     f8_compile_options parsed = options_of(options);
-    Status status = run_passes_after(g, &cx, "quantize");
-    status = status ? status : codegen_variant(builder, g, cx.target, (Guard){0});
+    Status status = add_variant(builder, g, cx);
+    cx.few_rows = varying_rows;
+    status = status || !varying_rows ? status : add_variant(builder, g, cx);
     status = status ? status : codegen_compile_modules(builder, cx.target, g->diag);
     cr_assert_eq(status, OK, "the witness: %s", g->diag->message);
     Plan draft = builder_draft(

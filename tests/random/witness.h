@@ -11,7 +11,9 @@
 
 /* Adds an output for each value of a graph from define_step. */
 void add_taps(Graph *g);
-f8_plan *compile_witness(const Graph *tapped, PassContext cx, const char *spec, const char *options);
+
+/* It has only the cold schedule; on a GPU also one for when `varying_rows` are few. */
+f8_plan *compile_witness(const Graph *g, PassContext cx, Extent varying_rows, const char *spec, const char *options);
 
 /* A copy of all that a step can read or write, without the taps. */
 f8_tensors *snapshot_of(const Run *run);
