@@ -221,10 +221,13 @@ static Group *last_producer(const Partition *p, const Group *group) {
     return last;
 }
 
-/* The finish has one row and no groups, also in what it sees of a reduction. */
+/* The finish has one row and no groups, also in what it sees of a reduction. On a GPU it is the launch that completes
+ * reductions by column, so it cannot start another. */
 static bool can_finish(const Partition *p, const Group *group) {
     for (int m = 0; m < group->members.count; m++) {
         const Node *node = node_at(p->g, group->members.items[m]);
+        if (p->target->architecture && node_class(node) == CLASS_COLUMN && node->op != OP_AMAX)
+            return false;
         for (int i = 0; i < MAX_OPERANDS; i++) {
             const Node *from = node_at(p->g, graph_storage(p->g, node->operands[i]));
             if (node_class(from) == CLASS_COLUMN && from->rows != EXTENT_ONE)

@@ -112,3 +112,12 @@ Test(conformance, a_nan_at_a_cast_by_blocks_reaches_its_row_and_raises_the_flag)
         cr_assert_eq(!!isnan(y[i]), i / 53 == 3, "element %d", i);
     run_close(run);
 }
+
+/* The weight's one row is work for the end of the kernel that transposes it, but its amaxes by column are not. */
+Test(conformance, a_transposed_weight_of_one_row_gets_its_scales) {
+    Run *run = open_on_back_end(
+        "layer f(x: f32[3, 16]) -> y {\n  frozen param w: f32[16, 1]\n  y = linear(x, transpose(w))\n}",
+        "train rowwise", "");
+    expect_step_agrees(run, with_fp8_sums(F32));
+    run_close(run);
+}
