@@ -6,8 +6,10 @@
 enum { FEWEST_FOLDED = 3, READABLE_OPS = 800 };
 
 static uint64_t mix(uint64_t hash, const void *bytes, size_t size) {
-    for (size_t i = 0; i < size; i++) {
-        hash = (hash + ((const unsigned char *)bytes)[i] + 1) * 0x9E3779B97F4A7C15U;
+    for (size_t at = 0; at < size; at += sizeof hash) {
+        uint64_t word = 0;
+        memcpy(&word, (const char *)bytes + at, size - at < sizeof word ? size - at : sizeof word);
+        hash = (hash + word + 1) * 0x9E3779B97F4A7C15U;
         hash ^= hash >> 29;
     }
     return hash;
@@ -55,10 +57,10 @@ static void fold_calls(Folding *f, const Graph *g, const uint64_t *signatures) {
         uint64_t key[] = {signatures[call], (uint64_t)calls[call].parent};
         int32_t *slot = map_slot(g->arena, &index, key, sizeof key);
         if (*slot == NONE) {
-            *slot = f->folds.count;
-            PUSH(g->arena, f->folds, (Fold){call});
+            *slot = call;
+            f->folds[call].drawn = call;
         }
-        Fold *fold = &f->folds.items[*slot];
+        Fold *fold = &f->folds[*slot];
         if (fold->count && !strcmp(calls[call].name, calls[fold->drawn].name))
             continue;
         fold_of[call] = *slot;
@@ -66,7 +68,7 @@ static void fold_calls(Folding *f, const Graph *g, const uint64_t *signatures) {
         fold->last = call;
     }
     for (int call = 1; call < g->calls.count; call++) {
-        const Fold *fold = fold_of[call] == NONE ? NULL : &f->folds.items[fold_of[call]];
+        const Fold *fold = fold_of[call] == NONE ? NULL : &f->folds[fold_of[call]];
         bool folds = fold && fold->count >= FEWEST_FOLDED;
         int32_t hiding = f->hiding_call[calls[call].parent], drawing = f->drawing_call[calls[call].parent];
         f->hiding_call[call] = hiding == NONE && folds && fold->drawn != call ? fold_of[call] : hiding;
@@ -87,7 +89,8 @@ static void fold_regions(Folding *f, const Graph *g) {
 }
 
 static Folding fold(const Graph *written, const Graph *fused, bool ignores_precision) {
-    Folding f = {.hiding_call = arena_indices(fused->arena, fused->calls.count),
+    Folding f = {.folds = NEW(fused->arena, Fold, fused->calls.count),
+                 .hiding_call = arena_indices(fused->arena, fused->calls.count),
                  .hiding_region = arena_indices(fused->arena, fused->region_count + 1),
                  .drawing_call = arena_indices(fused->arena, fused->calls.count),
                  .ignores_precision = ignores_precision};

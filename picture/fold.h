@@ -11,7 +11,7 @@ typedef struct Fold {
 } Fold;
 
 typedef struct Folding {
-    VEC(Fold) folds;
+    Fold *folds;                          /* each has the number of the call that is drawn for it */
     int32_t *hiding_call, *hiding_region; /* the fold that hides each, or NONE */
     int32_t *drawing_call;                /* the outermost fold that a call is drawn for, or NONE */
     bool ignores_precision;               /* telling layers apart by that too would have left too much to draw */

@@ -70,7 +70,7 @@ static Phrase box_name(Box box) {
 /* Within the layer that is drawn for a fold, names start from there. */
 static const char *short_name(const Drawing *d, const Node *node, const char *name) {
     int32_t fold = d->p->folding.drawing_call[node->loc.call];
-    const char *layer = fold == NONE ? "" : d->p->g->calls.items[d->p->folding.folds.items[fold].drawn].name;
+    const char *layer = fold == NONE ? "" : d->p->g->calls.items[d->p->folding.folds[fold].drawn].name;
     size_t length = strlen(layer);
     return length && !strncmp(name, layer, length) && name[length] == '.' ? name + length + 1 : name;
 }
@@ -183,14 +183,14 @@ static void print_box(Drawing *d, Ref ref) {
     int32_t frame = box.letter == 'o' ? d->p->folding.drawing_call[node->loc.call] : NONE;
     if (frame != NONE)
         markup_print(&d->dot, "subgraph cluster_%d { label=<<b>%s</b>> ", frame,
-                     d->p->g->calls.items[d->p->folding.folds.items[frame].drawn].name);
+                     d->p->g->calls.items[d->p->folding.folds[frame].drawn].name);
     markup_print(&d->dot, "%s [", box_name(box).text);
     if (box.letter == 'o') {
         print_op(d, box.number);
     } else if (box.letter == 'k') {
         print_kernel(d, box.number);
     } else if (box.letter == 'f') {
-        print_fold(d, &d->p->folding.folds.items[box.number]);
+        print_fold(d, &d->p->folding.folds[box.number]);
     } else {
         markup_print(&d->dot, "class=\"input\" label=<<b>%s</b>", node->name);
         print_note(d, node_type_text(d->p->g, node).text);

@@ -155,7 +155,7 @@ static void draw_table(const Picture *p, int first, int end) {
             draw_row(p, i);
         else
             markup_print(p->html, "<tr class=\"folded\"><td><td colspan=\"7\">%d of layers like %s\n", next - i,
-                         p->g->calls.items[p->folding.folds.items[p->hiding_kernel[i]].drawn].name);
+                         p->g->calls.items[p->folding.folds[p->hiding_kernel[i]].drawn].name);
     }
     markup_print(p->html, "</table></details>\n");
 }

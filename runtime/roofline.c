@@ -98,7 +98,8 @@ static void weigh_gemm(const Machine *machine, const Plan *plan, const PlanKerne
 
 static void find_unpaid(Arena *arena, const Plan *plan, Estimate *estimate) {
     const int32_t *starts = plan_steady_variant(plan)->stage_start;
-    VEC(Unpaid) linears = {0};
+    Unpaid *linears = NEW(arena, Unpaid, plan->kernels.count);
+    int count = 0;
     Map by_name = {0}, by_cost = {0};
     for (const PlanKernel *kernel = plan->kernels.items + starts[STAGE_FORWARD];
          kernel < plan->kernels.items + starts[STAGE_UPDATE]; kernel++) {
@@ -106,13 +107,13 @@ static void find_unpaid(Arena *arena, const Plan *plan, Estimate *estimate) {
             continue;
         int32_t *index = map_slot(arena, &by_name, &kernel->gemm.linear, sizeof(Text));
         if (*index == NONE) {
-            *index = linears.count;
-            PUSH(arena, linears, (Unpaid){kernel->gemm.linear, kernel->line});
+            *index = count;
+            linears[count++] = (Unpaid){kernel->gemm.linear, kernel->line};
         }
-        weigh_gemm(estimate->machine, plan, kernel, &linears.items[*index]);
+        weigh_gemm(estimate->machine, plan, kernel, &linears[*index]);
     }
-    for (int i = 0; i < linears.count; i++) {
-        Unpaid linear = linears.items[i];
+    for (int i = 0; i < count; i++) {
+        Unpaid linear = linears[i];
         if (linear.fp8_seconds < linear.wide_seconds)
             continue;
         double key[] = {linear.line, linear.fp8_seconds, linear.wide_seconds};
