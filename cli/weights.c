@@ -1,5 +1,6 @@
 /* The tensors of a model's own folder and of --weights. */
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 
@@ -24,40 +25,56 @@ f8_status model_load_weights(Model *model, const Arguments *arguments, WeightsNe
     return F8_OK;
 }
 
+/* The names of the plan's params, sorted. */
+typedef struct Wanted {
+    const Model *model;
+    const char **names;
+    size_t count;
+} Wanted;
+
+static int compare_names(const void *left, const void *right) {
+    return strcmp(*(const char *const *)left, *(const char *const *)right);
+}
+
+static bool is_param(const Wanted *wanted, const char *name) {
+    return bsearch(&name, wanted->names, wanted->count, sizeof name, compare_names) != NULL;
+}
+
 /* Whether `name` ends in `ending`, and is an FP8 param with `replacement` in its place. */
-static bool belongs_to_param(const Model *model, const char *name, const char *ending, const char *replacement) {
+static bool belongs_to_param(const Wanted *wanted, const char *name, const char *ending, const char *replacement) {
     int stem = (int)strlen(name) - (int)strlen(ending);
     if (stem < 0 || strcmp(name + stem, ending) != 0)
         return false;
     char owner[4096];
     snprintf(owner, sizeof owner, "%.*s%s", stem, name, replacement);
     f8_tensor weight;
-    return model_has_tensor(model, F8_PARAM, owner) && f8_tensors_get(model->params, owner, &weight, NULL) == F8_OK &&
+    return is_param(wanted, owner) && f8_tensors_get(wanted->model->params, owner, &weight, NULL) == F8_OK &&
            (weight.dtype == F8_E4M3 || weight.dtype == F8_E5M2);
 }
 
 /* Older GPT-2 checkpoints keep their causal masks, which are no weights. */
-static bool is_stored_mask(const Model *model, const char *name) {
+static bool is_stored_mask(const Wanted *wanted, const char *name) {
     const char *ending = strrchr(name, '.');
     if (!ending || (strcmp(ending, ".bias") != 0 && strcmp(ending, ".masked_bias") != 0))
         return false;
     char projection[4096];
     snprintf(projection, sizeof projection, "%.*s.c_attn.weight", (int)(ending - name), name);
-    return model_has_tensor(model, F8_PARAM, projection);
+    return is_param(wanted, projection);
 }
 
-static bool is_used(const Model *model, const char *name) {
-    return model_has_tensor(model, F8_PARAM, name) || is_stored_mask(model, name) ||
-           belongs_to_param(model, name, "_scale", "") || belongs_to_param(model, name, "_scale_inv", "") ||
-           belongs_to_param(model, name, "input_scale", "weight") || belongs_to_param(model, name, ".input_scale", "");
+static bool is_used(const Wanted *wanted, const char *name) {
+    return is_param(wanted, name) || is_stored_mask(wanted, name) || belongs_to_param(wanted, name, "_scale", "") ||
+           belongs_to_param(wanted, name, "_scale_inv", "") ||
+           belongs_to_param(wanted, name, "input_scale", "weight") ||
+           belongs_to_param(wanted, name, ".input_scale", "");
 }
 
-static void warn_of_unused(const Model *model, size_t first, size_t end, const char *source) {
+static void warn_of_unused(const Wanted *wanted, size_t first, size_t end, const char *source) {
     const char *example = NULL;
     size_t unused = 0;
     for (size_t i = first; i < end; i++)
-        if (!is_used(model, f8_tensors_name(model->params, i)) && !unused++)
-            example = f8_tensors_name(model->params, i);
+        if (!is_used(wanted, f8_tensors_name(wanted->model->params, i)) && !unused++)
+            example = f8_tensors_name(wanted->model->params, i);
     if (unused)
         fprintf(stderr, "fuse8: warning: the model has no param for %zu of the tensors in %s, such as '%s'\n", unused,
                 source, example);
@@ -66,6 +83,17 @@ static void warn_of_unused(const Model *model, size_t first, size_t end, const c
 /* A misspelt name would otherwise leave the folder's own weight, or a random one, in its place; and a tensor that the
  * spec does not know, such as a bias, may be a part of the model that is left out. */
 void model_warn_of_unused_weights(const Model *model, const Arguments *arguments) {
-    warn_of_unused(model, 0, model->own_count, arguments->model);
-    warn_of_unused(model, model->own_count, f8_tensors_count(model->params), "--weights");
+    Wanted wanted = {model, calloc(model->info.tensor_count + 1, sizeof *wanted.names)};
+    if (!wanted.names) {
+        fputs("fuse8: warning: there is no memory to check the names of the weights\n", stderr);
+        return;
+    }
+    f8_tensor_info info = F8_TENSOR_INFO_INIT;
+    for (size_t i = 0; f8_plan_tensor(model->plan, i, &info, NULL) == F8_OK; i++)
+        if (info.role == F8_PARAM)
+            wanted.names[wanted.count++] = info.name;
+    qsort(wanted.names, wanted.count, sizeof *wanted.names, compare_names);
+    warn_of_unused(&wanted, 0, model->own_count, arguments->model);
+    warn_of_unused(&wanted, model->own_count, f8_tensors_count(model->params), "--weights");
+    free(wanted.names);
 }

@@ -281,10 +281,11 @@ typedef struct Gathering {
     const char *last_call;
 } Gathering;
 
-/* Whether two calls have the same name up to the end of its first number, as in "model.layers.3". */
+/* Whether two calls have the same name up to the end of its first number, as in "model.layers.3", or neither has one.
+ */
 static bool share_a_layer(const char *a, const char *b) {
     size_t length = strcspn(a, "0123456789");
-    return !strncmp(a, b, length + strspn(a + length, "0123456789") + 1);
+    return a[length] ? !strncmp(a, b, length + strspn(a + length, "0123456789") + 1) : !strpbrk(b, "0123456789");
 }
 
 /* A launch that is long enough to hide its own cost ends with its layer. Casts then need room for a few layers and not

@@ -85,7 +85,9 @@ static void write_operands(Writer *w, const Node *matmul, const PlanGemm *gemm) 
     if (matmul->attrs.few_rows) {
         const Attrs *cast = &operand_of(g, matmul, MATMUL_A)->attrs;
         write_getter(w, "b_pitch", pitch_text(w, shape.k, w->body->buffers->plan->buffers.items[gemm->b].padded).text);
-        source_line(w->source, "static constexpr bool CASTS_BLOCKS = %d;", casts_blocks(g, matmul));
+        source_line(w->source, "static constexpr bool CASTS_BLOCKS = %d, HAS_STEP_SCALES = %d;",
+                    casts_blocks(g, matmul),
+                    gemm->a_blocking.block.depth == MX_BLOCK || gemm->b_blocking.block.depth == MX_BLOCK);
         source_line(w->source, "static constexpr ScaleRule RULE = %s;",
                     cuda_constant("scale_", scale_rule_names[cast->rule]).text);
         source_line(w->source, "static constexpr float TARGET = %.8ef;", cast->value);

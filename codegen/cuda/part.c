@@ -80,18 +80,24 @@ static void open_place(Writer *w) {
     w->known.count = 0;
 }
 
-static void write_cast(Writer *w, const Primitive *p) {
+static int rows_at_once(const Writer *w, const Val *sinks, int sink_count, int lane) {
+    return lane == WIDE_LANE ? (int)min64(places_at_once(w, sinks, sink_count), w->band_rows / WARPS) : 1;
+}
+
+static void write_cast(Writer *w, Val val) {
+    const Primitive *p = primitive_at(w, val);
     const BlockCast *cast = &p->cast;
     int count = can_write_wide(w, stored_value(p)) ? WIDE_LANE : 1;
     const char *table = table_of(w, p);
-    source_line(w->source,
-                "cast_blocks<%s, %d, %d, %d, %d, %s, %d, %s>(band, first, %s, %s, %s, %s, %s, %.8ef, seen, [&](const "
-                "Place &at) {",
-                buffer_type(w, p->buffer).text, count, blocking_rows(cast->blocking), blocking_columns(cast->blocking),
-                cast->blocking.down, cuda_constant("scale_", scale_rule_names[cast->rule]).text, cast->transposed,
-                transposition_of(w, p), size_text(w, p->pitch).text, buffer_text(w, p->buffer).text,
-                size_text(w, p->count).text,
-                (cast->transposed ? long_pitch_text(w, p) : pitch_text(w, p->pitch, p->padded)).text, table, p->value);
+    source_line(
+        w->source,
+        "cast_blocks<%s, %d, %d, %d, %d, %d, %s, %d, %s>(band, first, %s, %s, %s, %s, %s, %.8ef, seen, [&](const "
+        "Place &at) {",
+        buffer_type(w, p->buffer).text, count, rows_at_once(w, &val, 1, count), blocking_rows(cast->blocking),
+        blocking_columns(cast->blocking), cast->blocking.down,
+        cuda_constant("scale_", scale_rule_names[cast->rule]).text, cast->transposed, transposition_of(w, p),
+        size_text(w, p->pitch).text, buffer_text(w, p->buffer).text, size_text(w, p->count).text,
+        (cast->transposed ? long_pitch_text(w, p) : pitch_text(w, p->pitch, p->padded)).text, table, p->value);
     open_place(w);
     source_line(w->source, "return %s;", write_value(w, p->operands[0], "at.column", count));
     source_line(w->source, "});");
@@ -100,9 +106,7 @@ static void write_cast(Writer *w, const Primitive *p) {
 static void write_sink(Writer *w, Val val, const char *x) {
     const Primitive *p = primitive_at(w, val);
     Phrase type = buffer_type(w, p->buffer);
-    if (p->op == TILE_AMAX) {
-        source_line(w->source, "fold_all_into<Amax>(amax%d, %s);", val, x);
-    } else if (reduces_columns(p->op)) {
+    if (reduces_columns(p->op)) {
         source_line(w->source, "fold_into<%s>(totals%d, %s);", fold_name(p->op), val, x);
     } else if (p->op == TILE_TRANSPOSE) {
         source_line(w->source, "stage_tile<%s>(band, at, %s);", type.text, x);
@@ -118,13 +122,27 @@ static void write_sink(Writer *w, Val val, const char *x) {
     }
 }
 
+/* A row may be computed twice, which does an amax no harm. All else waits for the function that writes. */
 static void write_elements(Writer *w, const Sweep *sweep) {
-    source_line(w->source, "for_rows<%d>(band, first, %s, [&](const Place &at) {", sweep->count,
-                size_text(w, sweep->width).text);
+    const Val *sinks = sweep->sinks.items;
+    int count = sinks ? sweep->sinks.count : 0;
+    source_line(w->source, "for_rows<%d, %d>(band, first, %s, [&](const Place &at) {", sweep->count,
+                rows_at_once(w, sinks, count, sweep->count), size_text(w, sweep->width).text);
     open_place(w);
-    for (int i = 0; sweep->sinks.items && i < sweep->sinks.count; i++)
-        write_sink(w, sweep->sinks.items[i],
-                   write_scaled(w, stored_value(primitive_at(w, sweep->sinks.items[i])), "at.column", sweep->count));
+    const char *totals = "";
+    for (int i = 0; i < count; i++) {
+        const Primitive *p = primitive_at(w, sinks[i]);
+        const char *x = write_scaled(w, stored_value(p), "at.column", sweep->count);
+        source_line(w->source, p->op == TILE_AMAX ? "fold_all_into<Amax>(amax%d, %s);" : "const auto out%d = %s;",
+                    sinks[i], x);
+        if (reduces_columns(p->op))
+            totals = arena_format(w->source->arena, "%s, &totals%d", totals, sinks[i]);
+    }
+    source_line(w->source, "return [=%s] {", totals);
+    for (int i = 0; i < count; i++)
+        if (primitive_at(w, sinks[i])->op != TILE_AMAX)
+            write_sink(w, sinks[i], phrase("out%d", sinks[i]).text);
+    source_line(w->source, "};");
     source_line(w->source, "});");
 }
 
@@ -157,7 +175,7 @@ static void write_sweep(Writer *w, const Sweep *sweep) {
         write_elements(w, sweep);
     write_tile_ends(w, sweep);
     for (int i = 0; i < sweep->casts.count; i++)
-        write_cast(w, primitive_at(w, sweep->casts.items[i]));
+        write_cast(w, sweep->casts.items[i]);
     source_line(w->source, "});");
     for (const Val *val = sinks; val < end; val++)
         if (primitive_at(w, *val)->op == TILE_AMAX)
@@ -244,8 +262,24 @@ static void write_finish(Writer *w) {
     source_line(w->source, "}");
 }
 
-static int choose_band_rows(const Body *body) {
-    int64_t rows = WARPS;
+/* Whether tall bands would still make several blocks for each core of any chip. A band that folds rows is one block. */
+static bool has_rows_to_spare(const Writer *w, const Sweeps *sweeps) {
+    enum { AMPLE_BLOCKS = 1024 };
+    const Body *body = w->body;
+    int64_t columns = 0;
+    for (Val val = 1; val < body->primitives.count; val++)
+        if (primitive_at(w, val)->op >= TILE_ROW_SUM && primitive_at(w, val)->op <= TILE_ROW_AMAX)
+            return false;
+    for (int i = 0; i < sweeps->count; i++)
+        columns = max64(columns, extent_bound(body->g->sizes, sweeps->items[i].width));
+    return !body->chunk && !body->groups.count &&
+           extent_bound(body->g->sizes, body->rows) / REDUCED_BAND_ROWS *
+                   (columns / ((int64_t)TILES_PER_CHUNK * WARP * WIDE_LANE)) >=
+               AMPLE_BLOCKS;
+}
+
+static int choose_band_rows(const Body *body, bool prefers_tall) {
+    int64_t rows = prefers_tall ? REDUCED_BAND_ROWS : WARPS;
     for (const Primitive *p = body->primitives.items; p < body->primitives.items + body->primitives.count; p++)
         if (p->op == TILE_CAST_BLOCKS)
             rows = max64(rows, blocking_rows(p->cast.blocking));
@@ -289,8 +323,9 @@ Part cuda_emit_part(const Body *body, const Closings *closing, Closings *opened,
     w.source = &members;
     Sweeps sweeps = plan_sweeps(&w);
     plan_casts(&w, &sweeps);
+    w.band_rows = choose_band_rows(body, !input && has_rows_to_spare(&w, &sweeps));
     Part part = {.grid = {builder_extent(plan, body->chunk ? body->chunk : body->rows),
-                          builder_extent(plan, extent_of(plan->sizes, body->groups.count)), choose_band_rows(body)}};
+                          builder_extent(plan, extent_of(plan->sizes, body->groups.count)), w.band_rows}};
     measure(&w, &sweeps, &part, opened);
 
     write_band(&w, &sweeps);

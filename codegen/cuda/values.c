@@ -239,11 +239,45 @@ static void write_pick(Writer *w, const char *name, const Primitive *p) {
     source_line(w->source, "}");
 }
 
-static void write_fold(Writer *w, const char *name, const Primitive *p) {
+/* Marks what a value is computed from, within its own pass over the row. */
+static void mark_wide_sources(const Writer *w, bool *needed) {
+    for (Val val = w->body->primitives.count - 1; val > 0; val--)
+        for (int i = 0; i < TILE_OPERANDS && needed[val]; i++) {
+            Val operand = primitive_at(w, val)->operands[i];
+            needed[operand] |= operand && primitive_at(w, operand)->width != EXTENT_ONE;
+        }
+}
+
+/* To keep the memory busy, a GPU needs some 32 KiB in flight on each of its cores, which run at least 512 threads. No
+ * load moves past a branch, so a value with branches gains nothing. */
+int places_at_once(const Writer *w, const Val *users, int count) {
+    enum { MOST_BYTES = 96, MOST_PLACES = 4 };
+    bool *needed = NEW(w->body->g->arena, bool, w->body->primitives.count);
+    for (int i = 0; i < count; i++)
+        needed[users[i]] = true;
+    mark_wide_sources(w, needed);
+    int bytes = 0, places = 1;
+    for (Val val = 1; val < w->body->primitives.count; val++) {
+        const Primitive *p = primitive_at(w, val);
+        if (!needed[val])
+            continue;
+        if (p->op == TILE_CONCAT || p->op == TILE_GATHER || p->op == TILE_DIV || p->op == TILE_SQRT)
+            return 1;
+        if (p->op >= TILE_LOAD && p->op <= TILE_LOAD_SPACED && !p->shared)
+            bytes += WIDE_LANE * dtype_size(dtype_of(w, p->buffer));
+    }
+    while (bytes && places < MOST_PLACES && 2 * places * bytes <= MOST_BYTES)
+        places *= 2;
+    return places;
+}
+
+static void write_fold(Writer *w, const char *name, Val val) {
+    const Primitive *p = primitive_at(w, val);
     int count = w->is_aligned[p->operands[0]] && (!p->operands[1] || w->is_aligned[p->operands[1]]) ? WIDE_LANE : 1;
     int outer = w->known.count;
     const char *column = new_variable(w, 'c');
-    source_line(w->source, "const auto %s = fold_row<%s, %d>(%s, [&](Index %s) {", name, fold_name(p->op), count,
+    source_line(w->source, "const auto %s = fold_row<%s, %d, %d>(%s, [&](Index %s) {", name, fold_name(p->op), count,
+                count == WIDE_LANE ? places_at_once(w, &val, 1) : 1,
                 size_text(w, primitive_at(w, p->operands[0])->width).text, column);
     const char *term = write_value(w, p->operands[0], column, count);
     if (p->operands[1])
@@ -264,7 +298,7 @@ static const char *write_variable(Writer *w, Val val, const char *column, int co
     else if (p->op == TILE_PICK)
         write_pick(w, name, p);
     else if (p->op == TILE_ROW_SUM || p->op == TILE_ROW_MAX || p->op == TILE_ROW_AMAX)
-        write_fold(w, name, p);
+        write_fold(w, name, val);
     else
         source_line(w->source, "const auto %s = %s;", name, expression_of(w, p, column, count));
     PUSH(w->source->arena, w->known, (Known){val, count, column, name});

@@ -21,6 +21,7 @@ typedef struct Writer {
     bool *is_aligned;  /* for each value: whether WIDE_LANE columns can be computed together */
     VEC(Known) known;  /* the variables in scope */
     int variables;
+    int band_rows;
 
     bool in_sweep;   /* narrow values then come from shared memory */
     Indices numbers; /* those values, in the order of their places there */
@@ -42,6 +43,9 @@ const char *scale_table_text(Writer *w, int32_t buffer, Blocking blocking, Exten
                              Extent period);
 
 const char *fold_name(TileOp op);
+
+/* For how many places a lane should load the wide operands of these primitives before it uses any. */
+int places_at_once(const Writer *w, const Val *users, int count);
 
 /* An expression for `count` elements of the value from `column` on, in the row called `row` of `group`. */
 const char *write_value(Writer *w, Val val, const char *column, int count);

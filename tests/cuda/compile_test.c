@@ -28,10 +28,11 @@ Test(compile, a_cast_that_waits_for_its_amax_recomputes_its_input_if_nothing_els
 
 /* A second copy would leave the first with no reader, as a kernel with nothing to do. */
 Test(compile, a_replayed_cast_has_its_amax_and_computes_its_input_once) {
-const char *spec = "layer experts(x, counts) -> y {\n  param w: f32[2, 16, 16]\n  y = grouped_linear(relu(x), w, counts)\n}\n"
-"layer f(x: f32[9, 16], counts: i32[2]) -> y { y = experts(x, counts, recompute = true) }";
-const char *backward = strstr(dump_after("recompute", spec, "train tensorwise sm_90"), "backward:");
-cr_expect_eq(count_words(backward, "= relu("), 1, "%s", backward);
+    const char *spec =
+        "layer experts(x, counts) -> y {\n  param w: f32[2, 16, 16]\n  y = grouped_linear(relu(x), w, counts)\n}\n"
+        "layer f(x: f32[9, 16], counts: i32[2]) -> y { y = experts(x, counts, recompute = true) }";
+    const char *backward = strstr(dump_after("recompute", spec, "train tensorwise sm_90"), "backward:");
+    cr_expect_eq(count_words(backward, "= relu("), 1, "%s", backward);
 }
 
 Test(compile, only_what_needs_it_is_padded) {
@@ -96,7 +97,7 @@ static void expect_wide_and_unspilled(const char *spec, const char *options, con
         Outcome outcome = shell(text_of(
             "rm -rf cu; fuse8 compile m.f8 %2$s --target %1$s -o plan --emit-cuda cu && cd cu && "
             "for f in %3$s; do echo kernel: $f; " NVCC " -ptx -std=c++17 -w --fmad=false -arch=%1$s $f -o k.ptx && "
-            "(grep -qE 'ld.global(.nc)?.v4' k.ptx || echo narrow) && $(dirname " NVCC
+            "(grep -qE 'ld.global(.nc)?.v4|cp.async.cg' k.ptx || echo narrow) && $(dirname " NVCC
             ")/ptxas -v -arch=%1$s k.ptx 2>&1 || exit; done",
             chips[chip], options, kernels));
         cr_assert_eq(outcome.status, 0, "%s", outcome.err);

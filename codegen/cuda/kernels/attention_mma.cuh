@@ -7,33 +7,67 @@ static_assert(BLOCK == 16 * WARPS && HEAD_SIZE % 16 == 0 && HEAD_SIZE <= 128, "a
 constexpr int PITCH = 2 * HEAD_SIZE + 16; // bytes. The padding puts the eight rows of an ldmatrix in different banks
 constexpr float LOG2_E = 1.44269504f;
 
-template <int TOKENS> struct alignas(16) Tile {
-    char bytes[TOKENS * PITCH];
+// Some tokens of one head, in shared memory. What is fetched into it is there after await_tiles().
+template <int TOKENS> struct Tile {
+    char *bytes;
 
-    // Row r starts at the element start_of(r). Rows from `count` on are zeros. FP8 widens exactly.
-    template <Type T, class Start> DEVICE void gather(const char *buffer, int count, Start start_of) {
-        constexpr int PACKETS = HEAD_SIZE / 8;
-        for (int i = threadIdx.x; i < TOKENS * PACKETS; i += THREADS) {
-            Packet<16> packet = {};
-            if (i / PACKETS < count) {
-                const Index element = start_of(i / PACKETS) + i % PACKETS * 8;
-                if constexpr (T == Q_TYPE)
-                    packet.read(buffer + 2 * element);
-                else
-                    packet = pack<Q_TYPE>(load<T, 8>(buffer, element));
-            }
-            packet.write(bytes + i / PACKETS * PITCH + i % PACKETS * 16);
+    // Row r starts at the element start_of(r). Rows from `count` on are zeros. FP8 widens exactly, by way of registers.
+    template <Type T, class Start> DEVICE void gather(const char *buffer, int count, Start start_of) const {
+        constexpr int PACKETS = HEAD_SIZE / 8, ALL = TOKENS * PACKETS;
+#pragma unroll
+        for (int first = 0; first < ALL; first += THREADS) {
+            const int i = first + threadIdx.x % THREADS, row = i / PACKETS, element = i % PACKETS * 8;
+            if (i >= ALL)
+                break;
+            const char *from = buffer + (start_of(min(row, count - 1)) + element) * SIZE_OF<T>;
+            if constexpr (T == Q_TYPE)
+                ptx_copy_async<16>(at(row, element), from, row < count);
+            else
+                store<Q_TYPE>(at(row, element), 0, choose(spread<8>(number(row < count)), load<T, 8>(from, 0)));
         }
     }
 
-    DEVICE void fill(const char *buffer, Index first_row, int count, int width, int head) {
-        gather<Q_TYPE>(buffer, count, [&](int row) { return (first_row + row) * width + head * HEAD_SIZE; });
+    DEVICE void fill(const char *buffer, Index first_row, int count, int width, int head) const {
+        gather<Q_TYPE>(buffer + 2 * (first_row * width + head * HEAD_SIZE), count,
+                       [&](int row) { return row * width; });
     }
 
-    DEVICE const char *at(int token, int element) const {
+    DEVICE char *at(int token, int element) const {
         return bytes + token * PITCH + 2 * element;
     }
+
+    // The warp's own 16 tokens from `element` on, as an mma's first operand.
+    DEVICE void read(unsigned (&a)[4], int element) const {
+        ptx_ldmatrix_x4(a, at(warp_index() * 16 + lane_index() % 16, element + lane_index() / 16 * 8));
+    }
 };
+
+// The same, kept in registers, which leaves shared memory and its bandwidth to the streamed tokens.
+struct Held {
+    unsigned words[HEAD_SIZE / 16][4];
+
+    DEVICE explicit Held(Tile<BLOCK> tile) {
+#pragma unroll
+        for (int element = 0; element < HEAD_SIZE; element += 16)
+            tile.read(words[element / 16], element);
+    }
+    DEVICE void read(unsigned (&a)[4], int element) const {
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            a[i] = words[element / 16][i];
+    }
+};
+
+// Also tells that every warp is done with what it read before.
+DEVICE void await_tiles() {
+    ptx_wait_for_copies();
+    __syncthreads();
+}
+
+// Whether all 16 tokens of the warp meet all of these, as they do but at the edges.
+template <class Located> DEVICE bool needs_no_mask(const Located &t, int first, int count) {
+    return first >= t.begin_of(warp_index() * 16 + 15) && first + count <= t.end_of(warp_index() * 16);
+}
 
 // 16 rows by COLUMNS, across the warp.
 template <int COLUMNS> struct Sums {
@@ -61,13 +95,13 @@ DEVICE void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1)
 }
 
 // resident . streamed, for every pair of tokens
-template <int STREAM> DEVICE Sums<STREAM> pair_up(const Tile<BLOCK> &resident, const Tile<STREAM> &streamed) {
+template <int STREAM, class Resident> DEVICE Sums<STREAM> pair_up(const Resident &resident, Tile<STREAM> streamed) {
     const int lane = lane_index();
     Sums<STREAM> products = {};
 #pragma unroll
     for (int element = 0; element < HEAD_SIZE; element += 16) {
         unsigned a[4], b[4];
-        ptx_ldmatrix_x4(a, resident.at(warp_index() * 16 + lane % 16, element + lane / 16 * 8));
+        resident.read(a, element);
 #pragma unroll
         for (int token = 0; token < STREAM; token += 16) {
             ptx_ldmatrix_x4(b, streamed.at(token + lane / 16 * 8 + lane % 8, element + lane / 8 % 2 * 8));
@@ -80,7 +114,7 @@ template <int STREAM> DEVICE Sums<STREAM> pair_up(const Tile<BLOCK> &resident, c
 
 // sums += weights * streamed. Two tiles of sums, rounded to 16 bits, are laid out just as an mma's first operand.
 template <int STREAM>
-DEVICE void add_weighted(Sums<HEAD_SIZE> &sums, const Sums<STREAM> &weights, const Tile<STREAM> &streamed) {
+DEVICE void add_weighted(Sums<HEAD_SIZE> &sums, const Sums<STREAM> &weights, Tile<STREAM> streamed) {
     const int lane = lane_index();
 #pragma unroll
     for (int token = 0; token < STREAM; token += 16) {
@@ -111,73 +145,112 @@ DEVICE Index statistic_index(const Tokens &t, int half) {
 }
 
 DEVICE float exponential_of(float x) {
-    return exp2f(x * LOG2_E);
+    return ptx_exp2(x * LOG2_E);
 }
 
-template <class Located> DEVICE void attend(Frame f, const Located &t) {
-    constexpr int STREAM = HEAD_SIZE <= 96 ? 64 : 48; // all three tiles fit 48 KiB
-    __shared__ Tile<BLOCK> q;
-    __shared__ Tile<STREAM> k, v;
-    q.gather<Q_TYPE>(f[Q], t.count, [&](int row) { return t.query_at(row); });
-    Sums<HEAD_SIZE> sums = {};
-    float top[2] = {LOWEST_SCORE, LOWEST_SCORE}, total[2] = {};
-    for (int first = t.begin; first < t.end; first += STREAM) {
-        k.gather<K_TYPE>(f[K], t.end - first, [&](int row) { return t.key_at(first + row); });
-        v.gather<V_TYPE>(f[V], t.end - first, [&](int row) { return t.value_at(first + row); });
-        __syncthreads();
-        Sums<STREAM> scores = pair_up(q, k);
-        float new_top[2] = {top[0], top[1]}, correction[2];
+// Turns the products of q and k into weights. What was summed so far shrinks as the top score grows.
+template <class Located>
+DEVICE void softmax_step(const Located &t, int first, Sums<BLOCK> &scores, Sums<HEAD_SIZE> &sums, float (&top)[2],
+                         float (&total)[2]) {
+    scores.for_each([&](float &score, int, int, int, int) { score = score_of(score); });
+    if (!needs_no_mask(t, first, BLOCK))
         scores.for_each([&](float &score, int half, int column, int, int) {
-            score = t.sees(resident_row(half), first + column) ? score_of(score) : Max::start();
-            new_top[half] = fmaxf(new_top[half], score);
+            score = t.sees(resident_row(half), first + column) ? score : Max::start();
         });
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            new_top[half] = fold_lanes<Max, 4>(new_top[half]);
-            correction[half] = exponential_of(top[half] - new_top[half]);
-            total[half] *= correction[half];
-            top[half] = new_top[half];
-        }
-        scores.for_each(
-            [&](float &score, int half, int, int, int) { total[half] += score = exponential_of(score - top[half]); });
-        sums.for_each([&](float &sum, int half, int, int, int) { sum *= correction[half]; });
-        add_weighted(sums, scores, v);
-        __syncthreads();
-    }
+    float new_top[2] = {top[0], top[1]}, correction[2];
+    scores.for_each([&](float score, int half, int, int, int) { new_top[half] = fmaxf(new_top[half], score); });
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        total[half] = fold_lanes<Sum, 4>(total[half]);
-        if (lane_index() % 4 == 0 && resident_row(half) < t.count)
-            t.put_lse(f, resident_row(half), top[half] + logf(total[half]));
-        total[half] = 1 / total[half];
+        new_top[half] = fold_lanes<Max, 4>(new_top[half]);
+        correction[half] = exponential_of(top[half] - new_top[half]);
+        total[half] *= correction[half];
+        top[half] = new_top[half];
     }
-    sums.for_each([&](float sum, int half, int column, int tile, int i) {
-        if (i % 2 == 0 && resident_row(half) < t.count)
-            t.put(f, resident_row(half), column, Values<2>{{sum * total[half], sums.tiles[tile][i | 1] * total[half]}});
-    });
+    scores.for_each(
+        [&](float &score, int half, int, int, int) { total[half] += score = exponential_of(score - top[half]); });
+    sums.for_each([&](float &sum, int half, int, int, int) { sum *= correction[half]; });
 }
 
-constexpr int GRAD_STREAM = HEAD_SIZE <= 96 ? 32 : 16; // all four tiles fit 48 KiB
+// The values arrive while the keys are multiplied, and the next keys while the values are.
+template <class Located> DEVICE void attend(Frame f, const Located &t) {
+    __shared__ uint4 room[2][BLOCK * PITCH / 16];
+    const Tile<BLOCK> k = {(char *)room[0]}, v = {(char *)room[1]};
+    auto fetch_keys = [&](int first) {
+        k.gather<K_TYPE>(f[K], t.end - first, [&](int row) { return t.key_at(first + row); });
+    };
+    v.gather<Q_TYPE>(f[Q], t.count, [&](int row) { return t.query_at(row); });
+    fetch_keys(t.begin);
+    await_tiles();
+    const Held q(v);
+    const bool has_rows = warp_index() * 16 < t.count; // in decoding, most warps only fetch
+    Sums<HEAD_SIZE> sums = {};
+    float top[2] = {LOWEST_SCORE, LOWEST_SCORE}, total[2] = {};
+#pragma unroll 1
+    for (int first = t.begin; first < t.end; first += BLOCK) {
+        await_tiles();
+        v.gather<V_TYPE>(f[V], t.end - first, [&](int row) { return t.value_at(first + row); });
+        Sums<BLOCK> scores = {};
+        if (has_rows) {
+            scores = pair_up(q, k);
+            softmax_step(t, first, scores, sums, top, total);
+        }
+        await_tiles();
+        if (first + BLOCK < t.end)
+            fetch_keys(first + BLOCK);
+        if (has_rows)
+            add_weighted(sums, scores, v);
+    }
+    total[0] = fold_lanes<Sum, 4>(total[0]);
+    total[1] = fold_lanes<Sum, 4>(total[1]);
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        if (resident_row(half) >= t.count)
+            continue;
+        if (lane_index() % 4 == 0)
+            t.put_lse(f, resident_row(half), top[half] + logf(total[half]));
+        const float share = 1 / total[half];
+#pragma unroll
+        for (int tile = 0; tile < HEAD_SIZE / 8; tile++)
+            t.put(f, resident_row(half), tile * 8 + lane_index() % 4 * 2,
+                  Values<2>{{sums.tiles[tile][2 * half] * share, sums.tiles[tile][2 * half + 1] * share}});
+    }
+}
 
 // From q.k in `weights` and dy.v in `slopes`, to the weights and the gradients of q.k. statistics(half, column) gives
 // the query's log-sum-exp and delta.
-template <class Statistics>
-DEVICE void softmax_backward(const Tokens &t, int first, Sums<GRAD_STREAM> &weights, Sums<GRAD_STREAM> &slopes,
+template <int STREAM, class Statistics>
+DEVICE void softmax_backward(const Tokens &t, int first, Sums<STREAM> &weights, Sums<STREAM> &slopes,
                              Statistics statistics) {
     weights.for_each([&](float &weight, int half, int column, int tile, int i) {
-        bool meet = t.meet(t.first + resident_row(half), first + column);
         Values<2> query = statistics(half, column);
         float score = score_of(weight);
-        weight = meet ? exponential_of(score - query.at[0]) : 0;
-        slopes.tiles[tile][i] = meet ? slope_of(score, weight, slopes.tiles[tile][i], query.at[1]) : 0;
+        weight = exponential_of(score - query.at[0]);
+        slopes.tiles[tile][i] = slope_of(score, weight, slopes.tiles[tile][i], query.at[1]);
     });
+    if (!needs_no_mask(t, first, STREAM))
+        weights.for_each([&](float &weight, int half, int column, int tile, int i) {
+            const bool meet = t.sees(resident_row(half), first + column);
+            weight = meet ? weight : 0;
+            slopes.tiles[tile][i] = meet ? slopes.tiles[tile][i] : 0;
+        });
 }
 
+// In both backward kernels, the next streamed tokens arrive in one stage while those in the other are multiplied. The
+// room of the stages first serves to load what is held in registers.
+template <int STREAM> struct Stages {
+    char *bytes;
+
+    DEVICE Tile<STREAM> tile(int stage, int which) const {
+        return {bytes + (2 * stage + which) * STREAM * PITCH};
+    }
+};
+
 DEVICE void attend_grad_queries(Frame f, const Tokens &t) {
-    __shared__ Tile<BLOCK> q, dy;
-    __shared__ Tile<GRAD_STREAM> k, v;
-    q.fill(f[Q], t.start + t.first, t.count, WIDTH, t.head);
-    dy.fill(f[DY], t.start + t.first, t.count, WIDTH, t.head);
+    constexpr int STREAM = BLOCK / 2;
+    __shared__ uint4 room[2 * BLOCK * PITCH / 16];
+    const Tile<BLOCK> q_tile = {(char *)room}, dy_tile = {q_tile.at(BLOCK, 0)};
+    q_tile.fill(f[Q], t.start + t.first, t.count, WIDTH, t.head);
+    dy_tile.fill(f[DY], t.start + t.first, t.count, WIDTH, t.head);
     Values<2> statistics[2] = {};
 #pragma unroll
     for (int half = 0; half < 2; half++) {
@@ -192,41 +265,70 @@ DEVICE void attend_grad_queries(Frame f, const Tokens &t) {
         if (exists && lane_index() % 4 == 0)
             store<F32>(f[DELTA], statistic_index(t, half), number(statistics[half].at[1]));
     }
+    await_tiles();
+    const Held q(q_tile), dy(dy_tile);
+    __syncthreads();
+
+    const Stages<STREAM> stages = {(char *)room};
+    auto fetch = [&](int stage, int first) {
+        stages.tile(stage, 0).fill(f[K], t.start + first, t.end - first, KV_WIDTH, t.head / SHARING);
+        stages.tile(stage, 1).fill(f[V], t.start + first, t.end - first, KV_WIDTH, t.head / SHARING);
+    };
+    fetch(0, t.begin);
     Sums<HEAD_SIZE> dq = {};
-    for (int first = t.begin; first < t.end; first += GRAD_STREAM) {
-        k.fill(f[K], t.start + first, t.end - first, KV_WIDTH, t.head / SHARING);
-        v.fill(f[V], t.start + first, t.end - first, KV_WIDTH, t.head / SHARING);
-        __syncthreads();
-        Sums<GRAD_STREAM> weights = pair_up(q, k), slopes = pair_up(dy, v);
+#pragma unroll 1
+    for (int first = t.begin, stage = 0; first < t.end; first += STREAM, stage ^= 1) {
+        await_tiles();
+        if (first + STREAM < t.end)
+            fetch(stage ^ 1, first + STREAM);
+        const Tile<STREAM> k = stages.tile(stage, 0), v = stages.tile(stage, 1);
+        Sums<STREAM> weights = pair_up(q, k), slopes = pair_up(dy, v);
         softmax_backward(t, first, weights, slopes, [&](int half, int) { return statistics[half]; });
         add_weighted(dq, slopes, k);
-        __syncthreads();
     }
     store_sums<DQ_TYPE>(f[DQ], t, WIDTH, dq);
 }
 
+// Beside two sets of sums, the registers hold only the keys.
 DEVICE void attend_grad_keys(Frame f, const Tokens &t) {
-    __shared__ Tile<BLOCK> k, v;
-    __shared__ Tile<GRAD_STREAM> q, dy;
-    __shared__ Values<2> statistics[GRAD_STREAM];
-    k.fill(f[K], t.start + t.first, t.count, KV_WIDTH, t.head);
+    constexpr int STREAM = HEAD_SIZE <= 96 ? 32 : 16; // all fits 48 KiB
+    __shared__ uint4 values[BLOCK * PITCH / 16], room[4 * STREAM * PITCH / 16];
+    __shared__ uint2 statistics[2][STREAM];
+    const Tile<BLOCK> k_tile = {(char *)room}, v = {(char *)values};
+    k_tile.fill(f[K], t.start + t.first, t.count, KV_WIDTH, t.head);
     v.fill(f[V], t.start + t.first, t.count, KV_WIDTH, t.head);
+    await_tiles();
+    const Held k(k_tile);
+    __syncthreads();
+
+    const Stages<STREAM> stages = {(char *)room};
+    auto fetch = [&](int stage, int head, int first) {
+        stages.tile(stage, 0).fill(f[Q], t.start + first, t.end - first, WIDTH, head);
+        stages.tile(stage, 1).fill(f[DY], t.start + first, t.end - first, WIDTH, head);
+        const Index index = (t.start + min(first + (int)threadIdx.x / 2, t.end - 1)) * HEADS + head;
+        if (threadIdx.x < 2 * STREAM)
+            ptx_copy_async<4>((float *)statistics[stage] + threadIdx.x,
+                              (const float *)(threadIdx.x % 2 ? f[DELTA] : f[LSE]) + index, true);
+    };
+    const int end_head = (t.head + 1) * SHARING;
+    fetch(0, t.head * SHARING, t.begin);
     Sums<HEAD_SIZE> dk = {}, dv = {};
-    for (int head = t.head * SHARING; head < (t.head + 1) * SHARING; head++)
-        for (int first = t.begin; first < t.end; first += GRAD_STREAM) {
-            q.fill(f[Q], t.start + first, t.end - first, WIDTH, head);
-            dy.fill(f[DY], t.start + first, t.end - first, WIDTH, head);
-            if (threadIdx.x < GRAD_STREAM) {
-                Index index = (t.start + min(first + (int)threadIdx.x, t.end - 1)) * HEADS + head;
-                statistics[threadIdx.x] = {{load<F32, 1>(f[LSE], index).at[0], load<F32, 1>(f[DELTA], index).at[0]}};
-            }
-            __syncthreads();
-            Sums<GRAD_STREAM> weights = pair_up(k, q), slopes = pair_up(v, dy);
-            softmax_backward(t, first, weights, slopes, [&](int, int column) { return statistics[column]; });
-            add_weighted(dk, slopes, q);
-            add_weighted(dv, weights, dy);
-            __syncthreads();
-        }
+#pragma unroll 1
+    for (int head = t.head * SHARING, first = t.begin, stage = 0; head < end_head; stage ^= 1) {
+        const bool ends_head = first + STREAM >= t.end;
+        const int next = ends_head ? t.begin : first + STREAM;
+        head += ends_head;
+        await_tiles();
+        if (head < end_head)
+            fetch(stage ^ 1, head, next);
+        const Tile<STREAM> q = stages.tile(stage, 0), dy = stages.tile(stage, 1);
+        Sums<STREAM> weights = pair_up(k, q), slopes = pair_up(v, dy);
+        softmax_backward(t, first, weights, slopes,
+                         [&](int, int column) { return load<F32, 2>((const char *)statistics[stage], 2 * column); });
+        add_weighted(dk, slopes, q);
+        add_weighted(dv, weights, dy);
+        first = next;
+    }
     store_sums<DK_TYPE>(f[DK], t, KV_WIDTH, dk);
     store_sums<DV_TYPE>(f[DV], t, KV_WIDTH, dv);
 }

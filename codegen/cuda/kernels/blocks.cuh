@@ -57,8 +57,12 @@ template <Type T, int BLOCK_DEPTH, ScaleLayout LAYOUT> struct ScaleTable {
     DEVICE void zero_padding(Index true_lines, Index true_length) const {
         const Index thread = (Index)blockIdx.x * THREADS + threadIdx.x, threads = (Index)gridDim.x * THREADS;
         const Index true_steps = (true_length + DEPTH - 1) / DEPTH, gap = lines - true_lines;
+
+#pragma unroll 1
         for (Index i = thread; i < gap * true_steps; i += threads)
             set(true_lines + i % gap, i / gap, 0);
+
+#pragma unroll 1
         for (Index i = true_steps * lines + thread; i < steps() * lines; i += threads)
             set(i % lines, i / lines, 0);
     }
@@ -86,14 +90,30 @@ template <int N, class Compute> DEVICE Values<8> eight_at(Place at, Index width,
         });
 }
 
+// As for_rows, but all lanes take part, since they share their amaxes.
+template <int N, int AT_ONCE, class Compute, class Visit>
+DEVICE void for_eights(const Band &band, Index column, Index width, Compute compute, Visit visit) {
+#pragma unroll 1
+    for (int row = warp_index(); row < band.rows; row += AT_ONCE * WARPS) {
+        Values<8> xs[AT_ONCE] = {};
+        if (column < width)
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++)
+                xs[i] = eight_at<N>(place_after(band, row, i, column), width, compute);
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            if (row + i * WARPS < band.rows)
+                visit(place_after(band, row, i, column), xs[i]);
+    }
+}
+
 // Casts one tile of a band, eight columns to a lane. A block is one row high, or as high as the band; then a first pass
 // measures it, and the second finds the inputs in cache.
-template <Type T, int N, int ROWS, int COLUMNS, bool DOWN, ScaleRule RULE, bool TRANSPOSES, Transposition KIND,
-          class Table, class Compute>
+template <Type T, int N, int AT_ONCE, int ROWS, int COLUMNS, bool DOWN, ScaleRule RULE, bool TRANSPOSES,
+          Transposition KIND, class Table, class Compute>
 DEVICE void cast_blocks(const Band &band, Index first, Index width, char *codes, Index all_rows, Index pitch,
                         Table table, float target, float &seen, Compute compute) {
     const Index column = first + lane_index() * 8;
-    auto place = [&](int row) { return Place{band.first_row + row, column, row, band.numbers + row * band.stride}; };
     int scale_codes[8];
     auto measure = [&](Values<8> x) {
         float amax = 0;
@@ -107,8 +127,8 @@ DEVICE void cast_blocks(const Band &band, Index first, Index width, char *codes,
     };
     if constexpr (ROWS > 1) {
         Values<8> amaxes = {};
-        for (int row = warp_index(); row < band.rows; row += WARPS)
-            fold_into<Amax>(amaxes, eight_at<N>(place(row), width, compute));
+        for_eights<N, AT_ONCE>(band, column, width, compute,
+                               [&](const Place &, Values<8> x) { fold_into<Amax>(amaxes, x); });
         store<F32>(band.scratch, threadIdx.x * 8, amaxes);
         __syncthreads();
         for (int warp = 0; warp < WARPS; warp++)
@@ -116,9 +136,13 @@ DEVICE void cast_blocks(const Band &band, Index first, Index width, char *codes,
         __syncthreads();
         measure(amaxes);
     }
-    for (int row = warp_index(); row < band.rows; row += WARPS) {
-        const Place at = place(row);
-        Values<8> x = eight_at<N>(at, width, compute);
+    if constexpr (DOWN) {
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            if (warp_index() == 0 && column + i < width)
+                table.set(column + i, band.index, decode<E8M0>(scale_codes[i]));
+    }
+    for_eights<N, AT_ONCE>(band, column, width, compute, [&](const Place &at, Values<8> x) {
         if constexpr (ROWS == 1)
             measure(x);
         x = scaled(x, each<8>([&](int i) { return encode_by(scale_codes[i]); }), seen);
@@ -127,14 +151,12 @@ DEVICE void cast_blocks(const Band &band, Index first, Index width, char *codes,
         else if (N == 8 && column < width)
             store<T>(codes, at.row * pitch + column, x);
 #pragma unroll
-        for (int i = 0; i < 8; i++) {
+        for (int i = 0; i < 8; i++)
             if (!TRANSPOSES && N == 1 && column + i < width)
                 store<T>(codes, at.row * pitch + column + i, number(x.at[i]));
-            if (column + i < width && (DOWN ? row == 0 : i == 0 && column % COLUMNS == 0))
-                table.set(DOWN ? column + i : at.row, DOWN ? band.index : column / COLUMNS,
-                          decode<E8M0>(scale_codes[i]));
-        }
-    }
+        if (!DOWN && column < width && column % COLUMNS == 0)
+            table.set(at.row, column / COLUMNS, decode<E8M0>(scale_codes[0]));
+    });
     if constexpr (TRANSPOSES)
         write_transposed<T, 8, KIND>(band, codes, first, width, all_rows, pitch);
 }

@@ -9,7 +9,7 @@ struct Frame {
         return args.buffers[first_buffer + buffer];
     }
     DEVICE Index dim(int index) const {
-        return args.control->dims[index];
+        return ptx_load_fixed(&args.control->dims[index]);
     }
     DEVICE Index bucket(int index) const {
         return args.buckets[index];
@@ -99,6 +99,12 @@ DEVICE float hash_bits(unsigned key, unsigned index) {
     return __uint_as_float((x ^ x >> 16) >> 2);
 }
 
+// Of x >= 1, by one step of Newton's method. A division would branch, and no load moves past a branch.
+DEVICE float reciprocal_of_large(float x) {
+    const float guess = ptx_reciprocal(x);
+    return x < 0x1p126f ? fmaf(guess, fmaf(-x, guess, 1), guess) : guess;
+}
+
 #define MAP(name, formula)                                                                       \
     template <int N> DEVICE Values<N> name(Values<N> as, Values<N> bs = {}, Values<N> cs = {}) { \
         return each<N>([&](int i) {                                                              \
@@ -120,15 +126,21 @@ MAP(exponential, expf(a))
 MAP(logarithm, logf(a))
 MAP(square_root, sqrtf(a))
 MAP(hyperbolic_tangent, tanhf(a))
-MAP(sigmoid, 1 / (1 + expf(-a)))
+MAP(sigmoid, reciprocal_of_large(1 + expf(-a)))
 MAP(normal_cdf, 0.5f * erfcf(a * -0.707106781f))
-MAP(round_bf16, decode<BF16>(encode_pair<BF16>(a, a)))
-MAP(round_f16, decode<F16>(encode_pair<F16>(a, a)))
 MAP(to_float, (float)__float_as_int(a))
 MAP(hash_pair, hash_bits(__float_as_uint(a), __float_as_uint(b)))
 MAP(to_int, __int_as_float(a != a ? 0 : __float2int_rz(a)))
 
 #undef MAP
+
+template <int N> DEVICE Values<N> round_bf16(Values<N> x) {
+    return unpack<BF16, N>(pack<BF16>(x));
+}
+
+template <int N> DEVICE Values<N> round_f16(Values<N> x) {
+    return unpack<F16, N>(pack<F16>(x));
+}
 
 template <Type T, int N>
 DEVICE Values<N> gather(Frame f, const char *table, Index entries, Index width, Values<1> id, int divisor, Index column,

@@ -54,6 +54,40 @@ __device__ __forceinline__ float ptx_from_f16(unsigned short bits) {
     return value;
 }
 
+// These two flush subnormals to zero, and so need no branch or rescaling.
+__device__ __forceinline__ float ptx_exp2(float x) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+    return power;
+}
+
+__device__ __forceinline__ float ptx_reciprocal(float x) {
+    float reciprocal;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
+    return reciprocal;
+}
+
+// For a word that no one writes while the kernel runs. The compiler may keep it across stores.
+__device__ __forceinline__ int ptx_load_fixed(const int *word) {
+    int value;
+    asm("ld.global.nc.s32 %0, [%1];" : "=r"(value) : "l"(word));
+    return value;
+}
+
+// Starts a copy of 4 or 16 aligned bytes from global to shared memory. Unless `reads`, it writes zeros.
+template <int BYTES> __device__ __forceinline__ void ptx_copy_async(void *to, const void *from, bool reads) {
+    const unsigned shared = (unsigned)__cvta_generic_to_shared(to), size = reads ? BYTES : 0;
+    if constexpr (BYTES == 16)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(from), "r"(size) : "memory");
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared), "l"(from), "r"(size) : "memory");
+}
+
+// Waits for this thread's own copies. Other threads see them after a barrier.
+__device__ __forceinline__ void ptx_wait_for_copies() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
 // The whole warp loads four 8x8 matrices of 16-bit elements. Lanes 8i to 8i+7 give the rows of matrix i, each 16 bytes
 // of shared memory.
 __device__ __forceinline__ void ptx_ldmatrix_x4(unsigned (&out)[4], const void *row) {

@@ -22,53 +22,131 @@ struct Place {
     const float *numbers;
 };
 
-// Folds term(column) over a row. The whole warp calls this, and all of it gets the result.
-template <class Fold, int N, class Term> DEVICE Values<1> fold_row(Index width, Term term) {
+// Folds term(column) over a row. The whole warp calls this, and all of it gets the result. The loads of AT_ONCE terms
+// are in flight together.
+template <class Fold, int N, int AT_ONCE, class Term> DEVICE Values<1> fold_row(Index width, Term term) {
+    constexpr int STEP = WARP * N;
+    const Index batched = width / (AT_ONCE * STEP) * (AT_ONCE * STEP);
     float total = Fold::start();
-    for (Index column = lane_index() * N; column < width; column += WARP * N)
-        fold_all_into<Fold>(total, term(column));
+#pragma unroll 1
+    for (Index first = 0; first < batched; first += AT_ONCE * STEP)
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            fold_all_into<Fold>(total, term(first + i * STEP + lane_index() * N));
+#pragma unroll 1
+    for (Index first = batched; first < width; first += STEP)
+        if (first + lane_index() * N < width)
+            fold_all_into<Fold>(total, term(first + lane_index() * N));
     return number(fold_lanes<Fold>(total));
 }
 
 template <int N, class Visit> DEVICE void for_tiles(const Band &band, Index width, Visit visit) {
+#pragma unroll 1
     for (Index first = (Index)band.chunk * WARP * N; first < width; first += (Index)band.chunks * WARP * N)
         visit(first);
 }
 
-template <int N, class Visit> DEVICE void for_rows(const Band &band, Index first_column, Index width, Visit visit) {
-    Index column = first_column + lane_index() * N;
+// The warp's row `index` steps after `row`. Past the band's end it is `row` again, so that a load needs no branch.
+DEVICE Place place_after(const Band &band, int row, int index, Index column) {
+    row += row + index * WARPS < band.rows ? index * WARPS : 0;
+    return {band.first_row + row, column, row, band.numbers + row * band.stride};
+}
+
+template <int INDEX, int COUNT, class Compute, class Write>
+DEVICE void compute_then_write(const Band &band, int row, Index column, Compute compute, Write write_earlier) {
+    if constexpr (INDEX == COUNT) {
+        write_earlier();
+    } else {
+        const auto write = compute(place_after(band, row, INDEX, column));
+        compute_then_write<INDEX + 1, COUNT>(band, row, column, compute, [&] {
+            write_earlier();
+            if (INDEX == 0 || row + INDEX * WARPS < band.rows)
+                write();
+        });
+    }
+}
+
+// compute(place) gives a function that writes its results. For all that the compiler knows, a store may change what a
+// later load reads, so the loads of AT_ONCE rows come before any of their stores.
+template <int N, int AT_ONCE, class Compute>
+DEVICE void for_rows(const Band &band, Index first_column, Index width, Compute compute) {
+    const Index column = first_column + lane_index() * N;
     if (column < width)
-        for (int row = warp_index(); row < band.rows; row += WARPS)
-            visit(Place{band.first_row + row, column, row, band.numbers + row * band.stride});
+#pragma unroll 1
+        for (int row = warp_index(); row < band.rows; row += AT_ONCE * WARPS)
+            compute_then_write<0, AT_ONCE>(band, row, column, compute, [] {});
+}
+
+// In elements. Every other run of 16 rows has its columns swapped by 64, so that two runs lie in different banks.
+template <int N> DEVICE int staged_at(int row, int column) {
+    return row * WARP * N + (N == 8 ? column ^ (row & 16) * 4 : column);
 }
 
 template <Type T, int N> DEVICE void stage_tile(const Band &band, const Place &at, Values<N> x) {
-    store<T>(band.scratch, (at.band_row * WARP + lane_index()) * N, x);
+    store<T>(band.scratch, staged_at<N>(at.band_row, lane_index() * N), x);
+}
+
+// Transposes the first `runs` * 16 rows of a staged tile of bytes. A thread turns four columns of a run in registers,
+// and its neighbour the next run, so the two fill whole sectors. `first` is the tile's place in the buffer.
+template <bool PADS> DEVICE void write_byte_runs(const Band &band, int runs, char *first, Index columns, Index pitch) {
+    const int column = threadIdx.x / 2 % 64 * 4;
+#pragma unroll 1
+    for (int run = threadIdx.x / 128 * 2 + threadIdx.x % 2; run < runs && column < columns; run += THREADS / 64) {
+        Packet<16> turned[4];
+#pragma unroll
+        for (int quad = 0; quad < 4; quad++) {
+            unsigned rows[4];
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const int row = 4 * quad + i;
+                const char *word = band.scratch + staged_at<8>(16 * run, column) + row * WARP * 8;
+                rows[i] = !PADS || 16 * run + row < band.rows ? *(const unsigned *)word : 0;
+            }
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const unsigned interleave = i < 2 ? 0x5140 : 0x7362;
+                turned[i].words[quad] = __byte_perm(__byte_perm(rows[0], rows[1], interleave),
+                                                    __byte_perm(rows[2], rows[3], interleave), i % 2 ? 0x7632 : 0x5410);
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            if (column + i < columns)
+                turned[i].write(first + (column + i) * pitch + 16 * run);
+    }
 }
 
 // Writes the staged tile with its columns as rows, which are `pitch` long. With BATCHES, each `batch` rows make one
-// matrix. With PADDED_GROUPS, each group starts at its padded place, and zeros fill its last 16 bytes. A thread takes a
-// column. Neighbouring threads read neighbouring elements of the tile, so no two meet in a bank.
+// matrix. With PADDED_GROUPS, each group starts at its padded place, and zeros fill its last 16 bytes. Of what
+// write_byte_runs leaves, a thread takes a column. Neighbouring threads read neighbouring elements of the tile, so no
+// two meet in a bank.
 enum Transposition { ONE_MATRIX, BATCHES, PADDED_GROUPS };
 
 template <Type T, int N, Transposition KIND>
 DEVICE void write_transposed(const Band &band, char *buffer, Index first_column, Index width, Index batch,
                              Index pitch) {
     constexpr int SIZE = SIZE_OF<T>, RUN = 16 / SIZE;
-    constexpr bool BATCHED = KIND == BATCHES, PADS = KIND == PADDED_GROUPS;
+    constexpr bool BATCHED = KIND == BATCHES, PADS = KIND == PADDED_GROUPS, BY_WORDS = SIZE == 1 && N == 8 && !BATCHED;
     const Index shift = PADS ? padded_start(band.group, band.group_row) - band.group_row : 0;
     auto element = [&](int row) {
         Packet<SIZE> packet = {};
         if (!PADS || row < band.rows)
-            packet.read(band.scratch + (row * WARP * N + threadIdx.x) * SIZE);
+            packet.read(band.scratch + staged_at<N>(row, threadIdx.x) * SIZE);
         return packet;
     };
     Index column = first_column + threadIdx.x;
+    int runs = 0;
     __syncthreads();
-    for (int row = 0; threadIdx.x < WARP * N && column < width && row < band.rows;) {
+    if constexpr (BY_WORDS) {
+        runs = PADS ? (band.rows + 15) / 16 : (pitch | band.first_row) % 16 ? 0 : band.rows / 16;
+        write_byte_runs<PADS>(band, runs, buffer + first_column * pitch + band.first_row + shift, width - first_column,
+                              pitch);
+    }
+#pragma unroll 1
+    for (int row = 16 * runs; !(BY_WORDS && PADS) && threadIdx.x < WARP * N && column < width && row < band.rows;) {
         Index whole_row = band.first_row + row, place = BATCHED ? whole_row % batch : whole_row + shift;
         Index index = ((BATCHED ? whole_row / batch * width : 0) + column) * pitch + place;
-        if (PADS || (row + RUN <= band.rows && place + RUN <= batch && index % RUN == 0)) {
+        if (!BY_WORDS && (PADS || (row + RUN <= band.rows && place + RUN <= batch && index % RUN == 0))) {
             Packet<16> run = {};
 #pragma unroll
             for (int i = 0; i < RUN; i++)
@@ -102,7 +180,9 @@ DEVICE Values<N> fold_partials(const char *partials, Groups groups, Index group,
                                Index column) {
     const Index first = first_run(group, groups.start(group), band_rows), rows = groups.size(group);
     Values<N> total = {};
-    for (Index band = 0; band * band_rows < rows; band++)
+    const int bands = (int)((rows + band_rows - 1) / band_rows);
+#pragma unroll 16
+    for (int band = 0; band < bands; band++)
         fold_into<Fold>(total, load<F32, N>(partials, (first + band) * width + column));
     return total;
 }
@@ -124,7 +204,11 @@ DEVICE void write_amax(const Band &band, char *buffer, float amax) {
 // left, as in a history that shifts, so the block goes from right to left and reads before it writes.
 template <Type T, class Compute>
 DEVICE void rewrite_state(const Band &band, char *state, Index width, Compute compute) {
+
+#pragma unroll 1
     for (int row = 0; band.chunk == 0 && row < band.rows; row++)
+#pragma unroll 1
+
         for (Index first = (width - 1) / THREADS * THREADS; first >= 0; first -= THREADS) {
             Place at = {band.first_row + row, first + threadIdx.x, row, band.numbers + row * band.stride};
             Values<1> x = at.column < width ? compute(at) : Values<1>{};
@@ -146,10 +230,13 @@ DEVICE void report_nonfinite(Frame f, float seen) {
 
 // A GEMM works on whole buckets, so what lies beyond the true sizes is zeroed in every step.
 template <Type T> DEVICE void zero_padding(char *buffer, Index rows, Index columns, Index padded_rows, Index pitch) {
-    Index thread = (Index)blockIdx.x * THREADS + threadIdx.x, threads = (Index)gridDim.x * THREADS,
-          gap = pitch - columns;
-    for (Index i = thread; i < rows * gap; i += threads)
-        Packet<SIZE_OF<T>>{}.write(buffer + (i / gap * pitch + columns + i % gap) * SIZE_OF<T>);
+    const Index thread = (Index)blockIdx.x * THREADS + threadIdx.x, threads = (Index)gridDim.x * THREADS;
+#pragma unroll 1
+    for (Index row = thread / WARP; columns < pitch && row < rows; row += threads / WARP)
+#pragma unroll 1
+        for (Index column = columns + lane_index(); column < pitch; column += WARP)
+            Packet<SIZE_OF<T>>{}.write(buffer + (row * pitch + column) * SIZE_OF<T>);
+#pragma unroll 1
     for (Index at = rows * pitch * SIZE_OF<T> + 16 * thread; at < padded_rows * pitch * SIZE_OF<T>; at += 16 * threads)
         Packet<16>{}.write(buffer + at);
 }
@@ -158,6 +245,8 @@ template <class Part> DEVICE void run_part(Frame f, float *numbers, char *scratc
     const Groups groups = Part::groups(f);
     const Index window = Part::launch_rows(f) / Part::BAND_ROWS, first = f.args.chunk * window; // in bands
     const Index end = window ? min(first + window, groups.runs(Part::BAND_ROWS)) : groups.runs(Part::BAND_ROWS);
+
+#pragma unroll 1
     for (Index task = first * Part::CHUNKS + blockIdx.x; task < end * Part::CHUNKS; task += gridDim.x) {
         const Index index = task / Part::CHUNKS;
         const Band band = {groups.find_run(index, Part::BAND_ROWS),
@@ -170,6 +259,7 @@ template <class Part> DEVICE void run_part(Frame f, float *numbers, char *scratc
                            scratch};
         if (!band.rows)
             continue;
+#pragma unroll 1
         for (int row = warp_index(); row < band.rows; row += WARPS)
             Part::prepare_row(f, band.first_row + row, band.group, numbers + row * Part::NUMBERS);
         __syncthreads();

@@ -4,6 +4,7 @@
 #include <cstdarg>
 #include <cstdio>
 
+#include "tests/simulator/kernel/async_copy.hpp"
 #include "tests/simulator/kernel/collectives.hpp"
 #include "tests/simulator/kernel/shadow.hpp"
 
@@ -72,7 +73,9 @@ void pass_control(Context *from, Thread *next) {
 }
 
 void thread_body() {
+    forget_copies(); // of a launch that was abandoned
     running_kernel->entry(pointer_to(running_argument.begin));
+    require_no_copies();
     wait_at(Wait::EXITED, 0);
 }
 

@@ -56,6 +56,11 @@ HOOK(ubsan_handle_out_of_bounds_abort, const CheckSite *site, size_t index) {
     trap(CUDA_ERROR_ILLEGAL_ADDRESS, "the index %d on line %u is out of bounds", int(index), site->line);
 }
 
+int load_fixed(const int *word) {
+    shadow::read_fixed(address_of(word));
+    return *word;
+}
+
 int atomic_max(int *address, int value) {
     shadow::update_atomically(address_of(address));
     return std::exchange(*address, int{std::max(*address, value)});

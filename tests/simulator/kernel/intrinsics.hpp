@@ -25,6 +25,9 @@ void sync_warp(unsigned mask, int line);
 unsigned shuffle(unsigned mask, unsigned value, unsigned source_lane, int line);
 Registers load_matrices(const void *row, bool transposed, int line);
 Registers multiply_matrices(Registers c, Registers a, unsigned b0, unsigned b1, Factors factors, int line);
+void copy_async(void *to, const void *from, unsigned size, bool reads, int line);
+void wait_for_copies();
+int load_fixed(const int *word);
 
 int atomic_max(int *address, int value);
 unsigned atomic_or(unsigned *address, unsigned value);

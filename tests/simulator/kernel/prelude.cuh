@@ -63,6 +63,12 @@ inline int __float2int_rz(float value) {
     return value != value ? 0 : value >= 0x1p31f ? 0x7FFFFFFF : value <= -0x1p31f ? -0x7FFFFFFF - 1 : int(value);
 }
 
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
+    unsigned long long bytes = (unsigned long long)high << 32 | low;
+    auto byte = [&](int i) { return unsigned(bytes >> 8 * (selectors >> 4 * i & 7) & 0xFF) << 8 * i; };
+    return byte(0) | byte(1) | byte(2) | byte(3);
+}
+
 // Unlike the C library's, these put -0 below +0.
 static inline float fmaxf(float a, float b) {
     return a == b ? __int_as_float(__float_as_int(a) & __float_as_int(b)) : a > b || b != b ? a : b;
@@ -111,6 +117,25 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, int flip, int width
 #define ptx_to_bf16x2 sim::to_bf16x2
 #define ptx_to_f16x2 sim::to_f16x2
 #define ptx_from_f16 sim::from_f16
+#define ptx_load_fixed sim::load_fixed
+#define ptx_wait_for_copies sim::wait_for_copies
+
+template <int BYTES> void ptx_copy_async(void *to, const void *from, bool reads, int line = __builtin_LINE()) {
+    static_assert(BYTES == 4 || BYTES == 16, "ptx.cuh has no other sizes");
+    sim::copy_async(to, from, BYTES, reads, line);
+}
+
+inline float without_subnormals(float x) {
+    return __float_as_int(x) & 0x7F800000 ? x : x * 0;
+}
+
+inline float ptx_exp2(float x) {
+    return without_subnormals(exp2f(x));
+}
+
+inline float ptx_reciprocal(float x) {
+    return without_subnormals(1 / without_subnormals(x));
+}
 
 namespace sim {
 

@@ -19,6 +19,7 @@ namespace {
 using Stamp = uint32_t;
 constexpr unsigned WARPS = MAX_THREADS / WARP_SIZE;
 constexpr Stamp LANES_OF_WARP = MAX_THREADS, SEVERAL_WARPS = LANES_OF_WARP + WARPS, EPOCH = 2 * MAX_THREADS;
+constexpr Stamp IN_FLIGHT = UINT32_MAX, FIXED = UINT32_MAX - 1; // these precede nothing
 
 struct Clock {
     Stamp block_start, block_barrier, warp_barrier[WARPS];
@@ -45,7 +46,7 @@ inline bool precedes(Stamp stamp, bool shared) {
 inline Stamp joined(Stamp stamp, bool shared) {
     if (precedes(stamp, shared))
         return clock.now;
-    if (stamp < clock.block_start)
+    if (stamp < clock.block_start || stamp == FIXED)
         return stamp;
     return warp_of(stamp) == clock.warp ? clock.warp_barrier[clock.warp] + LANES_OF_WARP + clock.warp
                                         : clock.block_barrier + SEVERAL_WARPS;
@@ -144,7 +145,9 @@ Location describe(Address address) {
 
 [[noreturn]] void trap_race(const char *access, Address address, const char *earlier_access, Stamp earlier) {
     char who[64] = "another block";
-    if (earlier >= clock.block_start && earlier % EPOCH < MAX_THREADS)
+    if (earlier >= FIXED)
+        snprintf(who, sizeof who, earlier == FIXED ? "ld.global.nc" : "a cp.async that was not waited for");
+    else if (earlier >= clock.block_start && earlier % EPOCH < MAX_THREADS)
         snprintf(who, sizeof who, "thread %u, with no barrier between", earlier % EPOCH);
     else if (earlier >= clock.block_start)
         snprintf(who, sizeof who, "other threads, with no barrier between");
@@ -278,6 +281,22 @@ template void write<2>(Address);
 template void write<4>(Address);
 template void write<8>(Address);
 template void write<16>(Address);
+
+void set_in_flight(Address address, size_t size, bool in_flight) {
+    std::fill_n(page_holding(address, size)->writes + address % PAGE_BYTES, size, in_flight ? IN_FLIGHT : clock.now);
+}
+
+void read_fixed(Address word) {
+    Page *page = page_holding(word, 4);
+    if (word % 4 || !page || page->shared)
+        trap(CUDA_ERROR_ILLEGAL_ADDRESS, "ld.global.nc at %s, which is no word of global memory", describe(word).text);
+    size_t at = word % PAGE_BYTES;
+    if (page->atomics[at / 4] ||
+        std::any_of(page->writes + at, page->writes + at + 4, [](Stamp stamp) { return stamp != 0; }))
+        trap(CUDA_ERROR_LAUNCH_FAILED, "ld.global.nc at %s, which this launch has written", describe(word).text);
+    std::fill_n(page->reads + at, 4, FIXED);
+    page->has_reads = true;
+}
 
 void update_atomically(Address word) {
     if (word % 4)

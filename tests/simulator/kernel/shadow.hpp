@@ -23,4 +23,10 @@ template <size_t Size> void read(Address address);
 template <size_t Size> void write(Address address);
 void update_atomically(Address word);
 
+// For shared bytes that were just noted as written. When they land, they count as written by the running thread.
+void set_in_flight(Address address, size_t size, bool in_flight);
+
+// A read after which no thread of the launch may write the word, nor may any have written it before.
+void read_fixed(Address word);
+
 } // namespace sim::shadow

@@ -200,6 +200,28 @@ Test(kernel, catches_misaligned_accesses) {
                     1, {"is misaligned", "is misaligned", "ldmatrix row", "is not in shared memory"});
 }
 
+Test(kernel, an_asynchronous_copy_needs_its_wait_and_then_a_barrier) {
+    expect_mistakes(R"(
+        __shared__ __align__(16) float s[516];
+        ptx_copy_async<16>(s + 4 * t + (n == 4), (n == 5 ? s : in) + t % 64 * 4, t % 2);
+        if (n != 1 && n != 3) ptx_wait_for_copies();
+        if (n != 2) __syncthreads();
+        if (n != 3 && s[4 * (t ^ 65)] != (t % 2 ? 0 : in[(t ^ 1) % 64 * 4])) out[-1] = 0;)",
+                    1,
+                    {"a cp.async that was not waited for", "no thread of this block has written",
+                     "exits before it has waited", "is misaligned", "not from global to shared"});
+}
+
+Test(kernel, a_word_that_is_loaded_as_fixed_cannot_be_written) {
+    expect_mistakes(R"(
+        if (n == 1 && t == 0) in[0] = 1;
+        __syncthreads();
+        out[t] = ptx_load_fixed((const int *)in);
+        __syncthreads();
+        if (n == 2 && t == 0) in[0] = 1;)",
+                    1, {"which this launch has written", "races with a read by ld.global.nc"});
+}
+
 Test(kernel, catches_shared_memory_left_by_another_block) {
     expect_mistakes(R"(
         __shared__ float s[128];

@@ -1,0 +1,121 @@
+"""Lists the resources and instructions of the hot kernels of Llama-3-8B on sm_90, from the CUBINs in their plans."""
+
+import argparse
+import os
+import re
+import shutil
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from . import fuse8
+from .process import output_of
+from .table import print_table
+
+SIZES = {"hidden": 4096, "ffn": 14336, "heads": 32, "kv_heads": 8}
+BLOCK = [fuse8.BLOCK_SPEC, *fuse8.defines(SIZES | {"batch": 4, "seq": 2048}), "--mode", "train"]
+SERVING_SPEC = 'import "fuse8:llama.f8"\nimport "fuse8:serving.f8"\n'
+
+# The kernels that move whole activations or weights. Each case leaves out what an earlier one has shown.
+HOT = {
+    "delayed": r"amax_quantize|mma|split_rope|^add$",
+    "tensorwise": r"(?<!amax_)quantize|amax$",
+    "blockwise": r"quantize",
+    "adamw": r"adamw",
+    "decode": r"linear|paged",
+}
+
+# What one core of an H100 has.
+CORE_REGISTERS, CORE_SHARED_BYTES, CORE_WARPS, SYSTEM_SHARED_BYTES = 65536, 228 * 1024, 64, 1024
+
+
+def options_of(case: str, folder: Path) -> list[object]:
+    if case == "decode":
+        (folder / "serving.f8").write_text(SERVING_SPEC)
+        return [folder / "serving.f8", *fuse8.defines(SIZES | {"depth": 1, "tokens": 8})]
+    if case == "adamw":
+        return [*BLOCK, "--optimizer", "adamw", "--fp8-recipe", "none"]
+    return [*BLOCK, *fuse8.recipe_options(case)]
+
+
+def find_nvdisasm() -> str:
+    packaged = next(Path(sysconfig.get_path("platlib")).glob("nvidia/**/nvdisasm"), "nvdisasm")
+    return shutil.which("nvdisasm") or os.fspath(packaged)
+
+
+def listings(case: str, folder: Path) -> Iterator[tuple[str, str]]:
+    """Each hot kernel's name and disassembly. In a plan, a mark and the source follow each CUBIN."""
+    fuse8.call("compile", *options_of(case, folder), "--target", "sm_90", "-o", folder / "plan")
+    for cubin, name in re.findall(rb"(\x7fELF.*?)F8SOURCE.*?\) f8_(\w+)\(", (folder / "plan").read_bytes(), re.DOTALL):
+        if re.search(HOT[case], name.decode()):
+            (folder / "cubin").write_bytes(cubin)
+            yield name.decode(), output_of([find_nvdisasm(), os.fspath(folder / "cubin")])
+
+
+def attribute(listing: str, name: str) -> int:
+    """The first number of an entry in the compiler's report."""
+    return int(re.findall(rf"EIATTR_{name}\n.*?\.word\s+0x(\w+)", listing, re.DOTALL)[0], 16)
+
+
+def resident_warps(threads: int, registers: int, shared_bytes: int) -> int:
+    """Each quarter of a core gives its warps registers in eights."""
+    warps = threads // 32
+    by_registers = CORE_REGISTERS // 4 // (32 * -(-registers // 8) * 8) * 4
+    return (
+        min(min(by_registers, CORE_WARPS) // warps, CORE_SHARED_BYTES // max(shared_bytes, SYSTEM_SHARED_BYTES)) * warps
+    )
+
+
+def describe(listing: str) -> list[int]:
+    shared = re.search(r"\.section\s+\.nv\.shared\.f8_.*?\.zero\s+(\d+)", listing, re.DOTALL)
+    shared_bytes = int(shared[1]) if shared else 0  # with the system's part
+    registers = attribute(listing, "REGCOUNT")
+    opcodes = [op for op in re.findall(r"/\*[0-9a-f]{4,}\*/ +(?:@\S+ +)?([A-Z][\w.]*)", listing) if op != "NOP"]
+    loads = [op for op in opcodes if op.startswith("LDG") and not op.startswith("LDGDEPBAR")]
+    return [
+        registers,
+        shared_bytes,
+        attribute(listing, "FRAME_SIZE"),
+        resident_warps(attribute(listing, "MAX_THREADS"), registers, shared_bytes),
+        len(opcodes),
+        sum(".128" in op for op in loads),
+        sum(".128" not in op for op in loads),
+        sum(op.startswith("CALL") for op in opcodes),
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="bench/machine-code", description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=HOT, default=list(HOT))
+    parser.add_argument("--listings", type=Path, metavar="DIR", help="also write each disassembly there")
+    options = parser.parse_args()
+    rows = []
+    shown = set()
+    with tempfile.TemporaryDirectory() as folder:
+        for case in options.cases:
+            for name, listing in listings(case, Path(folder)):
+                if listing in shown:
+                    continue
+                shown.add(listing)
+                rows.append([case, name.replace("_", " "), *map(str, describe(listing))])
+                if options.listings:
+                    options.listings.mkdir(parents=True, exist_ok=True)
+                    (options.listings / f"{len(rows):02}_{name}.sass").write_text(listing)
+    header = [
+        "Case",
+        "Kernel",
+        "Registers",
+        "Shared",
+        "Local",
+        "Warps",
+        "Instructions",
+        "Wide loads",
+        "Other loads",
+        "Calls",
+    ]
+    print_table(header, rows)
+
+
+if __name__ == "__main__":
+    main()
