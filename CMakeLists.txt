@@ -6,6 +6,7 @@ project(fuse8 VERSION ${version} LANGUAGES C)
 option(FUSE8_TESTS "Build the tests, which need Criterion" OFF)
 option(FUSE8_WERROR "Make warnings errors" OFF)
 option(FUSE8_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(FUSE8_FUZZ "Build fuse8_fuzz, which needs Clang's libFuzzer; see scripts/fuzz" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "" FORCE)
@@ -27,6 +28,11 @@ endif()
 if(FUSE8_SANITIZE)
   add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -UNDEBUG)
   add_link_options(-fsanitize=address,undefined)
+endif()
+
+if(FUSE8_FUZZ)
+  # Clang 14 does not define the macro by which the arena learns of AddressSanitizer.
+  add_compile_options(-fsanitize=fuzzer-no-link -D__SANITIZE_ADDRESS__=1)
 endif()
 
 find_package(BISON 3.7 REQUIRED)
@@ -108,6 +114,13 @@ include(cmake/install.cmake)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 add_subdirectory(examples)
 unset(CMAKE_RUNTIME_OUTPUT_DIRECTORY)
+
+if(FUSE8_FUZZ)
+  file(GLOB fuzz_sources CONFIGURE_DEPENDS tests/fuzz/*.c)
+  list(FILTER fuzz_sources EXCLUDE REGEX "_test\\.c$")
+  add_executable(fuse8_fuzz tests/programs/fuzz.c ${fuzz_sources})
+  target_link_libraries(fuse8_fuzz PRIVATE ${all_parts} fuse8_dependencies -fsanitize=fuzzer)
+endif()
 
 if(FUSE8_TESTS)
   add_subdirectory(tests)

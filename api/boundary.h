@@ -3,17 +3,20 @@
 #define FUSE8_API_BOUNDARY_H
 
 #include "api/fuse8.h"
+#include "api/plain_locale.h"
 #include "runtime/plan_file.h"
 #include "runtime/tensors.h"
 
 f8_status publish(Status status, const Diag *diag, f8_error *error);
 
 /* The body of a public function. `work` is an expression that may use `diag`, and runs only if `given` holds. */
-#define RETURN_STATUS(given, work)                                                                                 \
-    Diag diagnostics, *diag = &diagnostics;                                                                        \
-    diag_init(diag);                                                                                               \
-    return publish((given) ? (work) : FAIL(diag, ERR_ARGUMENT, "%s: a required argument is NULL", __func__), diag, \
-                   error)
+#define RETURN_STATUS(given, work)                                                                              \
+    Diag diagnostics, *diag = &diagnostics;                                                                     \
+    diag_init(diag);                                                                                            \
+    PlainLocale locale_ = enter_plain_locale();                                                                 \
+    Status outcome_ = (given) ? (work) : FAIL(diag, ERR_ARGUMENT, "%s: a required argument is NULL", __func__); \
+    leave_plain_locale(locale_);                                                                                \
+    return publish(outcome_, diag, error)
 
 /* Copies a struct that starts with its size, from a caller built against any version of the header, or to one. */
 MUST_USE Status read_sized(void *ours, size_t our_size, const void *theirs, Diag *diag);

@@ -5,9 +5,9 @@
 #include "api/boundary.h"
 #include "api/compile.h"
 #include "api/options.h"
-#include "api/plain_locale.h"
 #include "api/stored.h"
 #include "api/variants.h"
+#include "base/json.h"
 #include "frontend/frontend.h"
 #include "frontend/import.h"
 #include "runtime/safetensors.h"
@@ -42,7 +42,8 @@ static Status compile_in_arena(Arena *arena, void *context) {
         c->options = options_from_text(arena, c->stored_options, &c->file);
     PassContext cx;
     TRY(options_check(&c->options, &cx, c->diag));
-    Spec spec = {c->file, NULL, c->options.defines, (int)c->options.define_count, cx.train};
+    Spec spec = {
+        c->file, NULL, c->options.defines, (int)c->options.define_count, cx.train, .reads_no_files = c->stored_options};
     TRY(spec_text_from_bytes(arena, c->file, c->spec.bytes, c->spec.size, &spec.text, c->diag));
 
     Graph *forward = graph_create(arena, c->diag);
@@ -71,10 +72,7 @@ static Status compile_in_arena(Arena *arena, void *context) {
 }
 
 static Status compile(Compilation c) {
-    PlainLocale locale = enter_plain_locale();
-    Status status = arena_run(compile_in_arena, &c, c.diag);
-    leave_plain_locale(locale);
-    return status;
+    return arena_run(compile_in_arena, &c, c.diag);
 }
 
 static Status tensors_have(const void *tensors, const char *name, bool *found, Diag *diag) {
@@ -108,14 +106,7 @@ static Status import(const char *folder, const f8_compile_options *options, char
     bool serves = options->mode && !strcmp(options->mode, "serve"),
          optimizes = options->optimizer && strcmp(options->optimizer, "none") != 0;
     WeightProbe probe = weights ? (WeightProbe){tensors_have, weights} : (WeightProbe){folder_has, folder};
-    PlainLocale locale = enter_plain_locale();
-    Status status = import_folder(folder, probe,
-                                  serves      ? "serving.f8"
-                                  : optimizes ? "training.f8"
-                                              : NULL,
-                                  spec, promised, diag);
-    leave_plain_locale(locale);
-    return status;
+    return import_folder(folder, probe, serves ? "serving.f8" : optimizes ? "training.f8" : NULL, spec, promised, diag);
 }
 
 static Status rebuild(const PlanSource *source, Plan **plan, Diag *diag) {
@@ -158,12 +149,16 @@ static Status compile_folder(const char *folder, const f8_compile_options *optio
     return status;
 }
 
+static bool is_too_long_for_a_spec(const MappedFile *file) {
+    return file->size > MAX_SPEC_BYTES && !plan_has_magic(file->bytes, file->size);
+}
+
 static Status compile_file(const char *path, const f8_compile_options *options, Plan **plan, Diag *diag) {
     Compilation c = {path, .plan = plan, diag};
     TRY(read_sized(&c.options, sizeof c.options, options, diag));
     f8_compile_options unset = {c.options.size, .weights = c.options.weights};
     MappedFile file;
-    TRY(file_map(path, &file, diag));
+    TRY(file_map_until(path, is_too_long_for_a_spec, &file, diag));
     c.spec = (Span){file.bytes, file.size};
     const char *extension = strrchr(path, '.');
     Status status;
@@ -189,4 +184,16 @@ f8_status f8_compile_text(const char *spec, const char *name, const f8_compile_o
 
 f8_status f8_import(const char *folder, char **spec, f8_error *error) {
     RETURN_STATUS(folder && spec, import(folder, &(f8_compile_options){0}, spec, &(Promised){0}, diag));
+}
+
+static Status read_json(const char *path, char **text, Diag *diag) {
+    json_t *object;
+    TRY(json_read_object(path, &object, diag));
+    *text = json_print(object, JSON_COMPACT);
+    json_decref(object);
+    return *text ? OK : FAIL_MEMORY(diag);
+}
+
+f8_status f8_json_read(const char *path, char **text, f8_error *error) {
+    RETURN_STATUS(path && text, read_json(path, text, diag));
 }

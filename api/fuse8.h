@@ -199,6 +199,10 @@ F8_API f8_status f8_compile_text(const char *spec, const char *name, const f8_co
 /* The spec that a Hugging Face model folder is compiled from. */
 F8_API f8_status f8_import(const char *folder, char **spec, f8_error *error);
 
+/* Reads one of a model folder's JSON files as fuse8 does, and gives it as standard JSON for a parser of the caller's:
+ * without a byte-order mark or trailing commas. */
+F8_API f8_status f8_json_read(const char *path, char **text, f8_error *error);
+
 typedef struct f8_quantize_options {
     size_t size;
     const char *recipe;      /* "tensorwise", "rowwise" (default), "blockwise", "mxfp8" or "mxfp8-32x32" */

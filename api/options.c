@@ -8,7 +8,6 @@
 #include "api/targets.h"
 
 enum { DEFAULT_HISTORY = 1024, MAX_HISTORY = 1 << 20, MAX_MARGIN = 64, MAX_DEFINES = 10000 };
-enum { MOST_RANKS = 65536, MOST_OVERLAP_CHUNKS = 16 };
 
 enum { MODE_INFER, MODE_TRAIN }; /* serving is inference, with another entry for a folder */
 static const char *const mode_names[] = {"infer", "train", "serve", NULL};

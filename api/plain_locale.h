@@ -1,4 +1,5 @@
-/* The host program's locale may write 0.5 as 0,5, and a spec never does. This changes only the calling thread's. */
+/* The host program's locale may write 0.5 as 0,5, and no spec, report or message does. This changes only the calling
+ * thread's, and allocates nothing. */
 #ifndef FUSE8_API_PLAIN_LOCALE_H
 #define FUSE8_API_PLAIN_LOCALE_H
 

@@ -3,7 +3,6 @@
 
 #include "api/boundary.h"
 #include "api/options.h"
-#include "api/plain_locale.h"
 #include "api/quantized_folder.h"
 #include "api/stored.h"
 #include "frontend/frontend.h"
@@ -76,13 +75,11 @@ static Status quantize(const char *folder, const char *output, const f8_quantize
     Job job = {{folder, output}, .diag = diag};
     TRY(read_options(options, &job.folder, diag));
     Promised promised;
-    PlainLocale locale = enter_plain_locale();
     Status status = import_folder(folder, (WeightProbe){0}, false, &job.spec, &promised, diag);
     if (status == OK && promised.scales)
         status = FAIL(diag, ERR_UNSUPPORTED, "%s is already quantized; start from the original model", folder);
     if (status == OK)
         status = arena_run(quantize_in_arena, &job, diag);
-    leave_plain_locale(locale);
     free(job.spec);
     return status;
 }

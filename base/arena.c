@@ -21,7 +21,7 @@ typedef struct Block {
 struct Arena {
     Block *blocks;
     char *next;
-    size_t room;
+    size_t room, taken;
     jmp_buf exhausted;
 };
 
@@ -42,6 +42,10 @@ Status arena_run(Status (*work)(Arena *arena, void *context), void *context, Dia
     return status;
 }
 
+size_t arena_bytes(const Arena *arena) {
+    return arena->taken;
+}
+
 void arena_exhausted(Arena *arena) {
     longjmp(arena->exhausted, 1);
 }
@@ -50,6 +54,7 @@ void *arena_try_alloc(Arena *arena, size_t bytes) {
     Block *block = calloc(1, sizeof(Block) + bytes);
     if (!block)
         return NULL;
+    arena->taken += bytes;
     block->next = arena->blocks;
     arena->blocks = block;
     return block->bytes;

@@ -19,6 +19,7 @@ void *arena_try_alloc(Arena *arena, size_t bytes); /* NULL in place of the jump,
 char *arena_string(Arena *arena, const char *text, size_t length);
 char *arena_format(Arena *arena, const char *format, ...) PRINTF_LIKE(2);
 int32_t *arena_indices(Arena *arena, int count); /* filled with NONE */
+size_t arena_bytes(const Arena *arena);          /* taken so far */
 _Noreturn void arena_exhausted(Arena *arena);
 
 #define NEW(arena, Type, count) ((Type *)arena_alloc(arena, (size_t)(count), sizeof(Type)))

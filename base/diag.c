@@ -89,14 +89,23 @@ static void count_hidden(Diag *diag) {
              diag->hidden == 1 ? "" : "s");
 }
 
-void diag_verror_at(Diag *diag, Loc loc, const char *format, va_list args) {
-    count_failure(diag, ERR_SPEC);
+static bool has_shown(const Diag *diag, Loc loc) {
     for (int i = 0; i < diag->shown; i++)
         if (loc.line && diag->shown_at[i].line == loc.line && diag->shown_at[i].column == loc.column &&
             diag->shown_at[i].file == loc.file)
-            return;
-    if (diag->shown == DIAG_MAX_SHOWN || diag->length + ERROR_ROOM > DIAG_CAPACITY) {
-        count_hidden(diag);
+            return true;
+    return false;
+}
+
+bool diag_would_show(const Diag *diag, Loc loc) {
+    return !has_shown(diag, loc) && diag->shown < DIAG_MAX_SHOWN && diag->length + ERROR_ROOM <= DIAG_CAPACITY;
+}
+
+void diag_verror_at(Diag *diag, Loc loc, const char *format, va_list args) {
+    count_failure(diag, ERR_SPEC);
+    if (!diag_would_show(diag, loc)) {
+        if (!has_shown(diag, loc))
+            count_hidden(diag);
         return;
     }
     diag->shown_at[diag->shown++] = loc;

@@ -63,6 +63,7 @@ void diag_report(Diag *diag, Status status, const char *format, ...) PRINTF_LIKE
  * or a layer meets it. */
 void diag_error_at(Diag *diag, Loc loc, const char *format, ...) PRINTF_LIKE(3);
 void diag_verror_at(Diag *diag, Loc loc, const char *format, va_list args);
+bool diag_would_show(const Diag *diag, Loc loc); /* an error there, so that a dear hint is worth its cost */
 
 /* Macros, so that static analysis sees that a failure is never OK. */
 #define FAIL(diag, status, ...) (diag_report(diag, status, __VA_ARGS__), status)

@@ -19,9 +19,11 @@ Status fail_errno(Diag *diag, const char *verb, const char *path) {
     return status;
 }
 
-static bool read_stream(int descriptor, MappedFile *file) {
+static bool read_stream(int descriptor, HasEnough *has_enough, MappedFile *file) {
     file->on_heap = true;
     for (size_t capacity = 0;;) {
+        if (has_enough && has_enough(file))
+            return true;
         if (file->size == capacity) {
             capacity = capacity ? 2 * capacity : 1 << 16;
             errno = EFBIG;
@@ -37,12 +39,12 @@ static bool read_stream(int descriptor, MappedFile *file) {
     }
 }
 
-static bool map_descriptor(int descriptor, MappedFile *file) {
+static bool map_descriptor(int descriptor, HasEnough *has_enough, MappedFile *file) {
     struct stat info;
     if (fstat(descriptor, &info))
         return false;
     if (!S_ISREG(info.st_mode) || info.st_size == 0)
-        return read_stream(descriptor, file);
+        return read_stream(descriptor, has_enough, file);
     void *bytes = mmap(NULL, (size_t)info.st_size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, descriptor, 0);
     if (bytes == MAP_FAILED)
         return false;
@@ -51,11 +53,18 @@ static bool map_descriptor(int descriptor, MappedFile *file) {
 }
 
 Status file_map(const char *path, MappedFile *file, Diag *diag) {
+    return file_map_until(path, NULL, file, diag);
+}
+
+Status file_map_until(const char *path, HasEnough *has_enough, MappedFile *file, Diag *diag) {
     *file = (MappedFile){0};
     int descriptor = open(path, O_RDONLY | O_CLOEXEC);
     if (descriptor < 0)
         return fail_errno(diag, "open", path);
-    Status status = map_descriptor(descriptor, file) ? OK : fail_errno(diag, "read", path);
+    Status status = map_descriptor(descriptor, has_enough, file) ? OK
+                    : errno == EFBIG ? FAIL(diag, ERR_IO, "%s is past the limit of %d GiB for a pipe", path,
+                                            LARGEST_PIPED_FILE >> 30)
+                                     : fail_errno(diag, "read", path);
     close(descriptor);
     if (status != OK)
         file_unmap(file);

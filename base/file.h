@@ -15,6 +15,10 @@ MUST_USE Status file_map(const char *path, MappedFile *file, Diag *diag);
 void file_unmap(MappedFile *file);
 void file_evict(const MappedFile *file); /* frees the memory of the pages read so far, and forgets writes to them */
 
+/* The same, but reads a pipe only until there is enough of it to refuse. */
+typedef bool HasEnough(const MappedFile *so_far);
+MUST_USE Status file_map_until(const char *path, HasEnough *has_enough, MappedFile *file, Diag *diag);
+
 /* Reports "cannot VERB PATH", with the reason in errno. */
 MUST_USE Status fail_errno(Diag *diag, const char *verb, const char *path);
 

@@ -4,21 +4,62 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/file.h"
+#include "base/text.h"
 #include "base/utf8.h"
+
+static bool is_past_limit(const MappedFile *file) {
+    return file->size > MAX_JSON_BYTES;
+}
+
+/* Blanks each comma that a hand edit has left before a closing bracket. Positions in messages stay right. */
+static void blank_trailing_commas(char *text, size_t size) {
+    char *comma = NULL, previous = ',';
+    bool quoted = false;
+    for (size_t at = 0; at < size; at++) {
+        char letter = text[at];
+        if (quoted) {
+            quoted = letter != '"';
+            at += letter == '\\';
+        } else if (!strchr(" \t\r\n", letter)) {
+            if (comma && (letter == '}' || letter == ']'))
+                *comma = ' ';
+            comma = letter == ',' && !strchr("[{,", previous) ? text + at : NULL;
+            quoted = letter == '"';
+            previous = letter;
+        }
+    }
+}
+
+Phrase json_problem(const json_error_t *error) {
+    if (json_error_code(error) == json_error_stack_overflow)
+        return phrase("it nests past the limit of %d levels", JSON_PARSER_MAX_DEPTH);
+    if (strstr(error->text, "near '\xE2\x80\x9C") || strstr(error->text, "near '\xE2\x80\x9D") ||
+        strstr(error->text, "near '\xE2\x80\x98"))
+        return phrase("this is a curly quote; a string is written in straight double quotes");
+    return phrase("%s", error->text);
+}
+
+static Status parse(const char *path, const MappedFile *file, json_t **value, Diag *diag) {
+    Span text = {file->bytes, file->size};
+    TRY(text_open(path, &text, diag));
+    if (is_past_limit(file))
+        return FAIL(diag, ERR_FORMAT, "%s is past the limit of %d bytes for JSON", path, MAX_JSON_BYTES);
+    blank_trailing_commas(file->bytes + (file->size - text.size), text.size);
+    json_error_t error;
+    *value = json_parse(text.bytes, text.size, 0, &error);
+    if (!*value && errno == ENOMEM)
+        return FAIL_MEMORY(diag);
+    return *value ? OK
+                  : FAIL(diag, ERR_FORMAT, "%s:%d:%d: not valid JSON: %s", path, error.line, error.column,
+                         json_problem(&error).text);
+}
 
 Status json_read_object(const char *path, json_t **object, Diag *diag) {
     MappedFile file;
-    TRY(file_map(path, &file, diag));
-    size_t mark = file.size >= 3 && !memcmp(file.bytes, "\xEF\xBB\xBF", 3) ? 3 : 0;
-    json_error_t error;
-    *object = json_parse(file.bytes + mark, file.size - mark, 0, &error);
-    bool ran_out = !*object && errno == ENOMEM;
+    TRY(file_map_until(path, is_past_limit, &file, diag));
+    Status status = parse(path, &file, object, diag);
     file_unmap(&file);
-    if (ran_out)
-        return FAIL_MEMORY(diag);
-    if (!*object)
-        return FAIL(diag, ERR_FORMAT, "%s:%d:%d: not valid JSON: %s", path, error.line, error.column, error.text);
+    TRY(status);
     if (json_is_object(*object))
         return OK;
     json_decref(*object);

@@ -6,8 +6,13 @@
 
 #include "base/diag.h"
 #include "base/json_checked.h"
+#include "base/names.h"
 
-/* The caller owns `object`. */
+enum { MAX_JSON_BYTES = 100000000 }; /* what safetensors allows its header */
+
+Phrase json_problem(const json_error_t *error); /* why a text did not parse */
+
+/* The caller owns `object`. Takes a byte-order mark and trailing commas. */
 MUST_USE Status json_read_object(const char *path, json_t **object, Diag *diag);
 MUST_USE Status json_write(const char *path, const json_t *object, Diag *diag); /* atomically */
 

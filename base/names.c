@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { LONGEST_GUESSED = 127 };
+enum { LONGEST_GUESSED = 127, MOST_EDITS = 6, MOST_GUESS_WORK = 1 << 22 };
 
 Phrase phrase(const char *format, ...) {
     Phrase result;
@@ -71,11 +71,16 @@ static int edit_distance(const char *a, int a_length, const char *b, int b_lengt
 }
 
 void guess_consider(Guess *guess, const char *candidate) {
-    size_t wrong_length = strlen(guess->wrong), length = strlen(candidate);
-    if (!length || wrong_length > LONGEST_GUESSED || length > LONGEST_GUESSED)
+    if (guess->work > MOST_GUESS_WORK)
         return;
-    int distance = edit_distance(guess->wrong, (int)wrong_length, candidate, (int)length);
-    bool close = distance <= min64(((int64_t)wrong_length + 1) / 3, 6);
+    int wrong_length = (int)strnlen(guess->wrong, LONGEST_GUESSED + 1),
+        length = (int)strnlen(candidate, LONGEST_GUESSED + 1);
+    if (!length || wrong_length > LONGEST_GUESSED || length > LONGEST_GUESSED ||
+        abs(length - wrong_length) > MOST_EDITS)
+        return;
+    guess->work += (int64_t)wrong_length * length;
+    int distance = edit_distance(guess->wrong, wrong_length, candidate, length);
+    bool close = distance <= min64((wrong_length + 1) / 3, MOST_EDITS);
     if (close && (!guess->best || distance < guess->distance)) {
         guess->best = candidate;
         guess->distance = distance;

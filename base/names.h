@@ -24,6 +24,7 @@ const char *setting_value(const char *setting, const char *key);
 typedef struct Guess {
     const char *wrong, *best;
     int distance;
+    int64_t work; /* so far: the search gives up among very many long names */
 } Guess;
 
 void guess_consider(Guess *guess, const char *candidate);

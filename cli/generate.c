@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "cli/sequence.h"
 
@@ -55,7 +56,12 @@ static f8_status read_ids(Model *model, const char *text, const char *what, Ids 
 static f8_status read_end_tokens_of(Model *model, const char *folder, const char *file, Ids *ends) {
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/%s", folder, file);
-    json_t *root = json_load_file(path, 0, NULL), *value = json_object_get(root, "eos_token_id");
+    if (access(path, F_OK))
+        return F8_OK;
+    char *text;
+    TRY(f8_json_read(path, &text, &model->error));
+    json_t *root = json_loads(text, 0, NULL), *value = json_object_get(root, "eos_token_id");
+    f8_text_destroy(text);
     f8_status status = F8_OK;
     for (size_t i = 0; status == F8_OK && i < (json_is_array(value) ? json_array_size(value) : 1); i++) {
         const json_t *id = json_is_array(value) ? json_array_get(value, i) : value;

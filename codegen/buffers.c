@@ -199,6 +199,7 @@ Status buffers_assign(Buffers *buffers, PlanBuilder *plan, const Graph *g, const
         buffers->bytes[SPACE_PREPARED] = plan->variants.items[plan->variants.count - 1].bytes[SPACE_PREPARED];
     if (target->architecture || plan->tp * plan->dp > 1)
         gather_amaxes(buffers);
+    int64_t bytes = 0;
     for (Ref ref = 1; ref < g->nodes.count; ref++) {
         const Node *node = node_at(g, ref);
         if (node->name && node->op != OP_MATMUL) {
@@ -218,6 +219,10 @@ Status buffers_assign(Buffers *buffers, PlanBuilder *plan, const Graph *g, const
             buffers->of_node[ref] = add_value(buffers, node, &usage[ref]);
         }
         note_index_uses(buffers, node);
+        bytes += buffers->of_node[ref] == NONE ? 0 : plan->buffers.items[buffers->of_node[ref]].bytes;
+        if (bytes > MAX_PLAN_BYTES)
+            return FAIL(g->diag, ERR_UNSUPPORTED,
+                        "the model is too large: it is past the limit of 2^56 bytes for all buffers");
     }
     find_transients(buffers, usage);
     return OK;

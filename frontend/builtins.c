@@ -326,12 +326,22 @@ static void drop_nones(Call *c, int required) {
             c->args[i].kind = VALUE_ABSENT;
 }
 
+/* An op on a list makes a few nodes for each item, with no check of the limits in between. */
+static bool has_room_for_lists(const Call *c) {
+    enum { NODES_PER_ITEM = 3 };
+    int64_t items = 0;
+    for (int i = 0; i < MAX_PARAMETERS; i++)
+        items += c->args[i].kind == VALUE_LIST ? c->args[i].count : 0;
+    c->e->steps += items;
+    return has_room_for_nodes(c->e, c->loc, NODES_PER_ITEM * items);
+}
+
 Value call_builtin(Elaborator *e, const Expr *call) {
     const Builtin *builtin = find_builtin(call->text);
     Call c = {e, e->g, call->loc, builtin->op, builtin->parameters};
     bool bound = *c.names ? bind_arguments(e, call, c.names, builtin->required, builtin->positional, c.args)
                           : (c.args[0] = evaluate_variadic(e, call)).kind == VALUE_LIST;
-    if (!bound)
+    if (!bound || !has_room_for_lists(&c))
         return (Value){VALUE_ERROR};
     drop_nones(&c, builtin->required);
     e->g->cursor.loc = call->loc;

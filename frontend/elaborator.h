@@ -120,6 +120,7 @@ Value apply_binary(Elaborator *e, const Expr *expr, Value a, Value b);
 Value evaluate(Elaborator *e, const Expr *expr);
 bool is_word_option(const char *name); /* such as `recipe`, whose values are bare words */
 bool within_limits(Elaborator *e, Loc loc);
+bool has_room_for_nodes(Elaborator *e, Loc loc, int64_t count);
 
 /* Evaluates a call's arguments into `values`, one for each of `names`. The first `positional` may be given by
  * position, and the first `required` must be given. */

@@ -4,13 +4,21 @@
 
 #include "frontend/elaborator.h"
 
-enum { MAX_DEPTH = 500, MAX_STEPS = 2000000, MAX_NODES = 100000, MAX_STRING_BYTES = 200 };
+enum { NAMES_PER_STEP = 16 }; /* what a search among them costs */
 
 static const char *const word_options[] = {"recipe", "format", "accumulate", "parallel", "reduction", NULL};
 static const char *const *const word_lists[] = {recipe_names, format_names, accumulate_names, parallel_names};
 
 bool is_word_option(const char *name) {
     return names_find(word_options, name) != NONE;
+}
+
+bool has_room_for_nodes(Elaborator *e, Loc loc, int64_t count) {
+    if (!e->stopped && e->g->nodes.count + count > MAX_NODES) {
+        fail_at(e, loc, "the graph grows past the limit of %d ops", MAX_NODES);
+        e->stopped = true;
+    }
+    return !e->stopped;
 }
 
 bool within_limits(Elaborator *e, Loc loc) {
@@ -20,10 +28,11 @@ bool within_limits(Elaborator *e, Loc loc) {
         fail_at(e, loc, "calls and expressions nest past the limit of %d levels", MAX_DEPTH);
     else if (++e->steps > MAX_STEPS)
         fail_at(e, loc, "loops and calls expand past the limit of %d steps", MAX_STEPS);
-    else if (e->g->nodes.count > MAX_NODES)
-        fail_at(e, loc, "the graph grows past the limit of %d ops", MAX_NODES);
-    else
-        return true;
+
+    else if (arena_bytes(e->arena) > MAX_SPEC_MEMORY)
+        fail_at(e, loc, "loops and calls expand past the limit of %d MiB of memory for a spec", MAX_SPEC_MEMORY >> 20);
+    else if (e->diag->errors <= MAX_SPEC_ERRORS)
+        return has_room_for_nodes(e, loc, 0);
     e->stopped = true;
     return false;
 }
@@ -48,9 +57,10 @@ static Value evaluate_name(Elaborator *e, const Expr *expr) {
     if (is_builtin(expr->text) || map_find_name(&e->layer_index, expr->text) != NONE)
         return fail_at(e, expr->loc, "'%s' must be called, as in %s(x)", expr->text, expr->text);
     Guess guess = {expr->text};
-    if (e->frame)
+    if (e->frame && diag_would_show(e->diag, expr->loc))
         guess_variables(&guess, &e->frame->locals);
-    guess_variables(&guess, &e->globals);
+    if (diag_would_show(e->diag, expr->loc))
+        guess_variables(&guess, &e->globals);
     return fail_at(e, expr->loc, "unknown name '%s'%s", expr->text, guess_hint(&guess).text);
 }
 
@@ -69,14 +79,14 @@ static Value evaluate_string(Elaborator *e, const Expr *expr) {
                            describe(e, piece).text);
     }
     size_t length = strlen(text.text);
-    if (length > MAX_STRING_BYTES)
-        return fail_at(e, expr->loc, "this string is past the limit of %d bytes", MAX_STRING_BYTES);
+    if (length > MAX_WORD_BYTES)
+        return fail_at(e, expr->loc, "this string is past the limit of %d bytes", MAX_WORD_BYTES);
     return (Value){VALUE_STRING, .string = arena_string(e->arena, text.text, length)};
 }
 
 static Value evaluate_list(Elaborator *e, const Expr *expr) {
     Value *items = NEW(e->arena, Value, expr->items.count);
-    for (int i = 0; i < expr->items.count; i++)
+    for (int i = 0; i < expr->items.count && !e->stopped; i++)
         items[i] = evaluate(e, expr->items.items[i]);
     return (Value){VALUE_LIST, .items = items, .count = expr->items.count};
 }
@@ -112,7 +122,7 @@ static Value evaluate_call(Elaborator *e, const Expr *call) {
             evaluate(e, call->items.items[i]);
     Guess guess = {call->text};
     guess_builtins(&guess);
-    for (int i = 0; i < e->layers.count; i++)
+    for (int i = 0; i < e->layers.count && diag_would_show(e->diag, call->loc); i++)
         guess_consider(&guess, e->layers.items[i]->name->text);
     return fail_at(e, call->loc, "unknown layer or op '%s'%s", call->text, guess_hint(&guess).text);
 }
@@ -157,9 +167,11 @@ static int place_argument(Elaborator *e, const Expr *call, int index, const char
     const Expr *argument = call->items.items[index];
     if (argument->keyword) {
         int place = names_find(names, argument->keyword->text);
+        e->steps += positional / NAMES_PER_STEP;
         if (place == NONE) {
             Guess guess = {argument->keyword->text};
-            guess_consider_all(&guess, names);
+            if (diag_would_show(e->diag, argument->keyword->loc))
+                guess_consider_all(&guess, names);
             fail_at(e, argument->keyword->loc, "%s has no argument '%s'%s", call->text, guess.wrong,
                     (guess.best ? guess_hint(&guess) : phrase("; it takes %s", names_list(names).text)).text);
         }
@@ -181,6 +193,8 @@ bool bind_arguments(Elaborator *e, const Expr *call, const char *const *names, i
         values[i] = (Value){VALUE_ABSENT, call->loc};
     bool valid = true;
     for (int i = 0; i < call->items.count; i++) {
+        if (e->stopped || (e->steps > MAX_STEPS && !within_limits(e, call->loc)))
+            return false;
         const Expr *argument = call->items.items[i];
         int place = place_argument(e, call, i, names, positional);
         if (place != NONE && values[place].kind != VALUE_ABSENT) {

@@ -4,19 +4,19 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/text.h"
 #include "frontend/elaborator.h"
 #include "frontend/link.h"
 
 Status spec_text_from_bytes(Arena *arena, const char *file, const char *bytes, size_t size, const char **text,
                             Diag *diag) {
-    if (size >= 2 && (!memcmp(bytes, "\xFF\xFE", 2) || !memcmp(bytes, "\xFE\xFF", 2)))
-        return FAIL(diag, ERR_FORMAT, "%s is saved as UTF-16; save it as UTF-8", file);
+    Span contents = {bytes, size};
+    TRY(text_open(file, &contents, diag));
     if (memchr(bytes, '\0', (size_t)min64((int64_t)size, MAX_SPEC_BYTES)))
         return FAIL(diag, ERR_FORMAT, "%s is a binary file, not a spec or a plan", file);
     if (size > MAX_SPEC_BYTES)
         return FAIL(diag, ERR_FORMAT, "%s is past the limit of %d MiB for a spec", file, MAX_SPEC_BYTES >> 20);
-    size_t mark = size >= 3 && !memcmp(bytes, "\xEF\xBB\xBF", 3) ? 3 : 0;
-    *text = arena_string(arena, bytes + mark, size - mark);
+    *text = arena_string(arena, contents.bytes, contents.size);
     return OK;
 }
 
@@ -222,15 +222,15 @@ static void adopt_linked_text(Graph *g, Spec *spec, const Linked *linked) {
 Status frontend_build(Graph *g, Spec *spec) {
     Elaborator e = {g->arena, g, g->diag, .train = spec->train};
     Linked linked;
-    TRY(link_spec(g->arena, (SourceFile){spec->file, spec->text}, &linked, g->diag));
+    TRY(link_spec(g->arena, (SourceFile){spec->file, spec->text}, !spec->reads_no_files, &linked, g->diag));
     Stmts declarations = linked.declarations;
     TRY(check_defines(&e, spec, &declarations));
     bind_predefined(&e);
-    for (int i = 0; i < declarations.count; i++)
+    for (int i = 0; i < declarations.count && within_limits(&e, declarations.items[i]->name->loc); i++)
         declare(&e, spec, declarations.items[i]);
     if (e.layers.count)
         run_entry(&e, e.layers.items[e.layers.count - 1]);
-    else
+    else if (!e.stopped)
         fail_at(&e, (Loc){1, 1, 1}, "the spec has no layer");
     adopt_linked_text(g, spec, &linked);
     return g->diag->status;

@@ -34,7 +34,7 @@ static Status write_spec(Arena *arena, void *context) {
         arena_format(arena, "import \"" BUNDLED_PREFIX "%s.f8\"%s", im->family,
                      im->entry ? arena_format(arena, "\nimport \"" BUNDLED_PREFIX "%s\"", im->entry) : "");
     Linked linked;
-    TRY(link_spec(arena, (SourceFile){"<imported spec>", root}, &linked, diag));
+    TRY(link_spec(arena, (SourceFile){"<imported spec>", root}, false, &linked, diag));
     const char *spec = linked.text;
     char *text = NEW(arena, char, strlen(spec) + (size_t)im->config.count * sizeof(Phrase) + 2), *end = text;
     while (*spec) {

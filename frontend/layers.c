@@ -61,6 +61,7 @@ static Value declare_param(Elaborator *e, const Stmt *stmt) {
 static void run_assignment(Elaborator *e, const Stmt *stmt) {
     Value value = evaluate(e, stmt->value);
     int count = stmt->targets.count;
+    e->steps += count - 1;
     if (count > 1 && value.kind != VALUE_ERROR && (value.kind != VALUE_LIST || value.count != count))
         value = fail_at(e, value.loc, "there are %d names to assign, but this is %s", count, describe(e, value).text);
     for (int i = 0; i < count; i++)
@@ -72,6 +73,7 @@ static void run_assignment(Elaborator *e, const Stmt *stmt) {
 static void abandon_block(Elaborator *e, const Stmts *block) {
     for (int i = 0; i < block->count; i++) {
         const Stmt *stmt = block->items[i];
+        e->steps += 1 + stmt->targets.count;
         if (stmt->name)
             scope_bind(e, &e->frame->locals, stmt->name->text, (Value){VALUE_ERROR});
         for (int j = 0; j < stmt->targets.count; j++)

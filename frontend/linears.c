@@ -4,14 +4,18 @@
 enum {
     MAX_CHOICES = 32, /* a token's experts are unrolled in its kernels */
     MAX_GROUPED_SIZE = 1 << 30,
+    NODES_PER_STEP = 16, /* what a search among them costs */
 };
 
 /* FP8 state is named after the weight. A weight that is computed is traced back to the tensor that it comes from. */
 static const char *site_name(const Call *c, Ref weight) {
-    for (const Node *node; (node = node_at(c->g, weight))->operands[0];) {
+    int64_t traced = 0;
+    for (const Node *node; (node = node_at(c->g, weight))->operands[0]; traced++) {
         Op first = node_at(c->g, node->operands[0])->op;
+
         weight = node->operands[first == OP_CONSTANT || first == OP_SIZE];
     }
+    c->e->steps += traced / NODES_PER_STEP;
     const char *name = node_at(c->g, weight)->name ? node_at(c->g, weight)->name : "linear";
     int32_t *uses = map_name_slot(c->e->arena, &c->e->site_counts, name);
     *uses = *uses == NONE ? 1 : *uses + 1;
@@ -137,6 +141,7 @@ Value call_combine(Call *c) {
     Ref sort = c->g->nodes.count - 1;
     while (sort > experts && (node_at(c->g, sort)->op != OP_SORT || node_at(c->g, sort)->operands[0] != experts))
         sort--;
+    c->e->steps += (c->g->nodes.count - sort) / NODES_PER_STEP;
     if (sort == experts)
         sort = sort_experts(c, experts, MAX_GROUPS);
     Ref sources = sort_result(c, sort, SORT_SOURCES);

@@ -30,6 +30,7 @@ typedef struct Linker {
     int32_t lines;    /* that the pieces have ended */
     VEC(Span) pieces; /* of the whole text */
     size_t bytes;
+    bool reads_files;
 } Linker;
 
 static void link_file(Linker *l, int file);
@@ -113,6 +114,10 @@ static void refuse_cycle(Linker *l, int file, Loc loc) {
 
 static void follow_import(Linker *l, const Expr *import) {
     const char *path = resolve(l, l->files[import->loc.file].name, import->text);
+    if (!l->reads_files && !bundled_name(path)) {
+        diag_error_at(l->diag, import->loc, "the spec of a plan cannot import a file");
+        return;
+    }
     int known = find_file(l, path);
     if (known != NONE) {
         refuse_cycle(l, known, import->loc);
@@ -137,6 +142,10 @@ static const char *skip_lines(const char *text, int count) {
     return text;
 }
 
+static bool is_within_limits(const Linker *l) {
+    return l->bytes <= MAX_SPEC_BYTES && arena_bytes(l->arena) <= MAX_SPEC_MEMORY && l->diag->errors <= MAX_SPEC_ERRORS;
+}
+
 /* A declaration has its lines to itself, so an import's line can simply give way to the file. */
 static void link_file(Linker *l, int file) {
     const char *rest = l->files[file].text;
@@ -145,7 +154,7 @@ static void link_file(Linker *l, int file) {
         return;
     l->chain[l->depth++] = file;
     int line = 1;
-    for (int i = 0; i < own.count && l->bytes <= MAX_SPEC_BYTES; i++) {
+    for (int i = 0; i < own.count && is_within_limits(l); i++) {
         const Expr *name = own.items[i]->name;
         if (own.items[i]->kind != STMT_IMPORT) {
             PUSH(l->arena, l->linked.declarations, own.items[i]);
@@ -163,14 +172,17 @@ static void link_file(Linker *l, int file) {
         add_piece(l, "\n", 1);
 }
 
-Status link_spec(Arena *arena, SourceFile root, Linked *linked, Diag *diag) {
-    Linker l = {arena, diag, NEW(arena, SourceFile, MAX_IMPORTS + 1), 1};
+Status link_spec(Arena *arena, SourceFile root, bool reads_files, Linked *linked, Diag *diag) {
+    Linker l = {arena, diag, NEW(arena, SourceFile, MAX_IMPORTS + 1), 1, .reads_files = reads_files};
     l.files[0] = root;
     diag->file = root.name;
     diag->source = root.text;
     diag->imports = l.files + 1;
     link_file(&l, 0);
     TRY(diag->status);
+    if (arena_bytes(arena) > MAX_SPEC_MEMORY)
+        return FAIL(diag, ERR_SPEC, "%s needs more than the limit of %d MiB of memory for a spec", root.name,
+                    MAX_SPEC_MEMORY >> 20);
     if (l.bytes > MAX_SPEC_BYTES)
         return FAIL(diag, ERR_FORMAT, "%s with its imports is past the limit of %d MiB for a spec", root.name,
                     MAX_SPEC_BYTES >> 20);

@@ -20,7 +20,7 @@ typedef struct Linked {
 } Linked;
 
 /* Tells `diag` of the files, for later messages. */
-MUST_USE Status link_spec(Arena *arena, SourceFile root, Linked *linked, Diag *diag);
+MUST_USE Status link_spec(Arena *arena, SourceFile root, bool reads_files, Linked *linked, Diag *diag);
 
 int32_t linked_line(const Linked *linked, Loc loc);
 

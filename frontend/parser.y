@@ -247,6 +247,8 @@ static Phrase describe_expected(const yypcontext_t *context) {
 }
 
 static int yyreport_syntax_error(const yypcontext_t *context, void *scanner, Syntax *syntax) {
+    if (syntax->gave_up)
+        return 0;
     yysymbol_kind_t found = yypcontext_token(context);
     diag_error_at(syntax->diag, *yypcontext_location(context), "expected %s, but found %s",
                   describe_expected(context).text, found == YYSYMBOL_YYEOF ? "the end of the file" : yysymbol_name(found));

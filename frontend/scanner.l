@@ -8,6 +8,7 @@
 #include <errno.h>
 #include <math.h>
 
+#include "frontend/frontend.h"
 #include "parser.h"
 
 #define YYSTYPE SPEC_STYPE
@@ -59,6 +60,7 @@ GAP      ([ \t\r]*{COMMENT}?\n)+[ \t]*
 %%
 
 [ \t\r]+|{COMMENT}   ;
+\xC2\xA0             ; /* a no-break space, as text from a web page has */
 \n{GAP}?             {
                          if (yyextra->interpolating) {
                              yyextra->interpolating = false;
@@ -86,7 +88,12 @@ import[ \t]*\"[^"\n]*\" {
                          return TOKEN_IMPORT;
                      }
 import               REFUSE("'import' is a reserved word, and takes a path in double quotes");
-{NAME}               { LEAF(EXPR_NAME); return TOKEN_NAME; }
+{NAME}               {
+                         if (yyleng > MAX_WORD_BYTES)
+                             REFUSE("this name is past the limit of %d bytes", MAX_WORD_BYTES);
+                         LEAF(EXPR_NAME);
+                         return TOKEN_NAME;
+                     }
 
 {DIGITS}             {
                          errno = 0;
@@ -105,7 +112,12 @@ import               REFUSE("'import' is a reserved word, and takes a path in do
                          BEGIN(QUOTED);
                          return TOKEN_OPEN_QUOTE;
                      }
-<QUOTED>[^"{\n]+     { LEAF(EXPR_TEXT); return TOKEN_TEXT; }
+<QUOTED>[^"{\n]+     {
+                         /* The elaborator refuses a longer one, and needs no more of it for that. */
+                         yytext[min64(yyleng, MAX_WORD_BYTES + 1)] = '\0';
+                         LEAF(EXPR_TEXT);
+                         return TOKEN_TEXT;
+                     }
 <QUOTED>\{           { BEGIN(INITIAL); yyextra->interpolating = true; return '{'; }
 <QUOTED>\"           { BEGIN(INITIAL); return TOKEN_CLOSE_QUOTE; }
 <QUOTED>\n           {
@@ -137,7 +149,8 @@ import               REFUSE("'import' is a reserved word, and takes a path in do
 "//"                 REFUSE("a comment starts with '#'");
 \'                   REFUSE("a string is written in double quotes");
 \xE2\x80[\x98\x99\x9C\x9D] REFUSE("this is a curly quote; a string is written in straight double quotes");
-[\xC2-\xF4][\x80-\xBF]+|[!-~] REFUSE("unexpected character '%s'", yytext);
+\xE2\x80[\x93\x94]|\xE2\x88\x92 REFUSE("this is a dash; a minus is written '-'");
+[\xC2-\xF4][\x80-\xBF]{1,3}|[!-~] REFUSE("unexpected character '%s'", yytext);
 .                    REFUSE("unexpected byte 0x%02X", (unsigned char)*yytext);
 
 <*><<EOF>>           {
@@ -148,8 +161,11 @@ import               REFUSE("'import' is a reserved word, and takes a path in do
 %%
 
 int spec_lex(YYSTYPE *value, Loc *loc, void *scanner) {
-    int token = scan(value, loc, scanner);
     Syntax *syntax = spec_get_extra(scanner);
+    syntax->gave_up = arena_bytes(syntax->arena) > MAX_SPEC_MEMORY || syntax->diag->errors > MAX_SPEC_ERRORS;
+    if (syntax->gave_up)
+        return TOKEN_YYEOF;
+    int token = scan(value, loc, scanner);
     syntax->line_open = token != TOKEN_NEWLINE && token != TOKEN_YYEOF;
     syntax->continues = token == TOKEN_AND || token == TOKEN_OR || (token > 0 && token < 128 && strchr("+-*/%", token));
     return token;

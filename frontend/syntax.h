@@ -13,6 +13,7 @@ typedef struct Syntax {
     bool continues;     /* nor does one after an operator */
     bool interpolating; /* within the braces of a string */
     bool line_open;     /* the last line still needs its end, should the file stop here */
+    bool gave_up;       /* at a limit, so the end of the file is not where it seems */
 } Syntax;
 
 #endif

@@ -105,6 +105,18 @@ static Extent read_factor(Reader *r) {
     return EXTENT_ONE;
 }
 
+/* The shape rules do arithmetic on bounds before they measure a node. */
+static Extent check_extent(Reader *r, Extent extent) {
+    const Sizes *sizes = r->g->sizes;
+    int64_t bound = extent_bound(sizes, extent);
+    bool fits = !sizes->overflowed && bound >= -MAX_ELEMENTS && bound < INT64_MAX / 2;
+    for (int i = 0; i < MAX_TERMS; i++)
+        fits &= sizes->extents.items[extent].terms[i].coefficient > INT64_MIN;
+    if (!fits)
+        expected(r, "a size in range");
+    return fits ? extent : EXTENT_ONE;
+}
+
 static Extent read_extent(Reader *r) {
     Extent sum = EXTENT_ZERO;
     for (bool negative = accept(r, "-");;) {
@@ -114,7 +126,7 @@ static Extent read_extent(Reader *r) {
         sum = (negative ? extent_sub : extent_add)(r->g->sizes, sum, term);
         negative = accept(r, "-");
         if (!negative && !accept(r, "+"))
-            return sum;
+            return check_extent(r, sum);
     }
 }
 
@@ -205,7 +217,12 @@ static void read_dim(Reader *r) {
         expected(r, "no more dims");
         return;
     }
-    sizes->dim_names[sizes->dim_count] = read_word(r);
+    const char *name = sizes->dim_names[sizes->dim_count] = read_word(r);
+    bool is_new = *name && !isdigit((unsigned char)*name);
+    for (int dim = 0; dim < sizes->dim_count; dim++)
+        is_new &= strcmp(name, sizes->dim_names[dim]) != 0;
+    if (!is_new)
+        expected(r, "a new name");
     expect(r, "<=");
     sizes->bounds[sizes->dim_count++] = read_integer(r, MAX_ELEMENTS);
 }

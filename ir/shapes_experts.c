@@ -3,6 +3,7 @@
 
 bool need_groups(const Check *c, const Node *offsets, Extent rows) {
     int groups = c->node->attrs.groups;
+    REQUIRE(groups <= MAX_GROUPS, "%d groups are past the limit of %d", groups, MAX_GROUPS);
     if (offsets)
         REQUIRE(offsets->op == OP_OFFSETS && offsets->columns == extent_of(c->sizes, groups + 1),
                 "%s is not the offsets of %d groups", TYPE(offsets), groups);

@@ -81,6 +81,7 @@ typedef enum FaultKind {
     FAULT_CACHE_FULL,
     FAULT_PAGE,
     FAULT_ELSEWHERE,
+    FAULT_PLAN, /* indices that no sound plan would hand to a kernel */
 } FaultKind;
 
 /* Data that a kernel cannot work on. */

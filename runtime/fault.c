@@ -9,6 +9,8 @@ Status fault_status(const Plan *plan, const Fault *fault, Diag *diag) {
         return FAIL(diag, ERR_DATA, "another rank has met data that is out of range; its own error says which");
     PlanPlace written = plan_place(plan, fault->line);
     Phrase place = phrase("%s:%" PRId64, written.file, written.line);
+    if (fault->kind == FAULT_PLAN)
+        return FAIL(diag, ERR_FORMAT, "%s: the plan is damaged: a kernel is given indices out of range", place.text);
     if (fault->kind == FAULT_ID)
         return FAIL(diag, ERR_DATA,
                     "%s: embedding: the id %" PRId64 " is out of range for a table of %" PRId64 " entries", place.text,

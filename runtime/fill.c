@@ -97,7 +97,8 @@ Status tensors_fill(Tensors *tensors, const Plan *plan, TensorRole role, uint64_
         else if (wanted->dtype == DTYPE_E8M0)
             fill_constant(&tensor, 1);
         else if (wanted->dtype == DTYPE_I32)
-            fill_indices(&tensor, wanted->index_use, plan_extent_bound(plan, wanted->index_limit), &state);
+            fill_indices(&tensor, wanted->index_use,
+                         min64(max64(plan_extent_bound(plan, wanted->index_limit), 0), INT32_MAX), &state);
         else
             fill_normal(&tensor, wanted->fill == FILL_NORMAL ? wanted->fill_value : 1, &state);
     }

@@ -76,8 +76,7 @@ const PlanVariant *plan_find_variant(const Plan *plan, bool cold, bool few_rows)
 int plan_find_tensor(const Plan *plan, const char *name) {
     for (int low = 0, high = plan->tensors_by_name.count; low < high;) {
         int middle = low + (high - low) / 2, index = plan->tensors_by_name.items[middle];
-        if (index < 0 || index >= plan->tensors.count)
-            break;
+
         int order = strcmp(name, plan_text(plan, plan->tensors.items[index].name));
         if (!order)
             return index;

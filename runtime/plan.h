@@ -9,7 +9,12 @@
 #include "base/terms.h"
 #include "runtime/tile.h"
 
-enum { PLAN_BODY_VERSION = 3, MAX_STREAMS = 4, BUFFER_ALIGN = 256 };
+enum { PLAN_BODY_VERSION = 3, MAX_STREAMS = 4, MAX_VARIANTS = 8, BUFFER_ALIGN = 256 };
+
+enum { MOST_RANKS = 65536, MOST_OVERLAP_CHUNKS = 16 };
+
+/* Of its buffers together, and of the terms of any of its sizes. */
+#define MAX_PLAN_BYTES ((int64_t)1 << 56)
 
 typedef int32_t Text; /* an offset into the plan's strings */
 

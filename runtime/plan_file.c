@@ -5,6 +5,8 @@
 #include <string.h>
 
 #include "base/checksum.h"
+#include "base/text.h"
+#include "runtime/plan_verify.h"
 
 /* The high byte and the line ends show a transfer in text mode. */
 static const char magic[8] = {'\x89', 'F', '8', 'P', '\r', '\n', '\x1A', '\n'};
@@ -87,7 +89,7 @@ static bool take_source(Reader *reader, PlanSource *source) {
 static bool take_body(Reader *reader, Plan *plan) {
 #define TAKE_TABLE(Type, name) plan->name.items = take_table(reader, &plan->name.count, sizeof(Type));
     PLAN_TABLES(TAKE_TABLE)
-    return !reader->failed && reader->at == reader->size && plan->variants.count && plan->dims.count <= MAX_DIMS;
+    return !reader->failed && reader->at == reader->size;
 }
 
 static Plan *plan_allocate(size_t size) {
@@ -101,26 +103,52 @@ void plan_destroy(Plan *plan) {
     free(plan);
 }
 
+/* With no origin, the compiler has just made it. */
+static Status verify(const Plan *plan, const char *origin, Diag *diag) {
+    Flaw flaw;
+    TRY(plan_verify(plan, &flaw, diag));
+    if (!flaw.problem)
+        return OK;
+    Phrase item = flaw.index == NONE ? phrase("%s", flaw.item) : phrase("%s %d", flaw.item, flaw.index);
+    if (origin)
+        return FAIL(diag, ERR_FORMAT, "%s is damaged: %s %s", origin, item.text, flaw.problem);
+    if (flaw.is_limit)
+        return FAIL(diag, ERR_UNSUPPORTED, "the model is too large: a %s %s", flaw.item, flaw.problem);
+    return FAIL(diag, ERR_INTERNAL, "internal error in the new plan: %s %s", item.text, flaw.problem);
+}
+
+static uint32_t version_of(const Plan *plan) {
+    return ((const PlanHeader *)plan->image)->body_version;
+}
+
+/* A plan whose body this release cannot take as it is. */
+static Status open_other(const Plan *opened, bool has_source, const char *origin, PlanRebuilder *rebuild, Plan **plan,
+                         Diag *diag) {
+    uint32_t version = version_of(opened);
+    if (version > PLAN_BODY_VERSION)
+        return FAIL(diag, ERR_UNSUPPORTED, "%s has plan format %" PRIu32 ", and this release reads up to %d", origin,
+                    version, PLAN_BODY_VERSION);
+    if (!has_source || version == PLAN_BODY_VERSION)
+        return FAIL(diag, ERR_FORMAT, "%s is damaged: its tables do not fit the file", origin);
+    if (rebuild)
+        return rebuild(&opened->source, plan, diag);
+    return FAIL(diag, ERR_UNSUPPORTED,
+                "%s has plan format %" PRIu32 ", which the runtime alone cannot rebuild; run fuse8 compile on it",
+                origin, version);
+}
+
 static Status open_image(Plan *opened, const char *origin, PlanRebuilder *rebuild, Plan **plan, Diag *diag) {
     Reader reader = {opened->image, opened->image_size};
-    uint32_t version = ((const PlanHeader *)opened->image)->body_version;
+    uint32_t version = version_of(opened);
     bool has_source = take_source(&reader, &opened->source);
-    if (has_source && version == PLAN_BODY_VERSION && take_body(&reader, opened)) {
+    bool is_whole = has_source && version == PLAN_BODY_VERSION && take_body(&reader, opened);
+    Status status = is_whole ? verify(opened, origin, diag) : OK;
+    if (is_whole && status == OK) {
         *plan = opened;
         return OK;
     }
-    Status status;
-    if (version > PLAN_BODY_VERSION)
-        status = FAIL(diag, ERR_UNSUPPORTED, "%s has plan format %" PRIu32 ", and this release reads up to %d", origin,
-                      version, PLAN_BODY_VERSION);
-    else if (!has_source || version == PLAN_BODY_VERSION)
-        status = FAIL(diag, ERR_FORMAT, "%s is damaged: its tables do not fit the file", origin);
-    else if (rebuild)
-        status = rebuild(&opened->source, plan, diag);
-    else
-        status = FAIL(diag, ERR_UNSUPPORTED,
-                      "%s has plan format %" PRIu32 ", which the runtime alone cannot rebuild; run fuse8 compile on it",
-                      origin, version);
+    if (!is_whole)
+        status = open_other(opened, has_source, origin ? origin : "the new plan", rebuild, plan, diag);
     plan_destroy(opened);
     return status;
 }
@@ -133,12 +161,13 @@ Status plan_seal(const Plan *draft, Plan **plan, Diag *diag) {
         return FAIL_MEMORY(diag);
     put_plan(&(Writer){sealed->image}, draft, measure.size);
     ((PlanHeader *)sealed->image)->checksum = plan_checksum(sealed->image, measure.size);
-    return open_image(sealed, "the new plan", NULL, plan, diag);
+    return open_image(sealed, NULL, NULL, plan, diag);
 }
 
 Status plan_decode(const void *bytes, size_t size, const char *origin, PlanRebuilder *rebuild, Plan **plan,
                    Diag *diag) {
     PlanHeader header;
+    TRY(refuse_lfs_pointer(origin, (Span){bytes, size}, diag));
     if (!plan_has_magic(bytes, size))
         return FAIL(diag, ERR_FORMAT, "%s is not a fuse8 plan", origin);
     if (size < sizeof header)

@@ -4,9 +4,8 @@
 #include <string.h>
 
 #include "base/json.h"
+#include "base/text.h"
 #include "runtime/safetensors.h"
-
-enum { MAX_HEADER_BYTES = 100000000 };
 
 const char *const safetensors_dtypes[] = {"F32", "BF16", "F16", "I32", "F8_E4M3", "F8_E5M2", "F8_E8M0", "F64", "I64",
                                           "I16", "I8",   "U64", "U32", "U16",     "U8",      "BOOL",    NULL};
@@ -112,8 +111,7 @@ static bool starts_with(const MappedFile *file, const char *text) {
 }
 
 static Status read_header_size(const char *path, const MappedFile *file, uint64_t *size, Diag *diag) {
-    if (starts_with(file, "version https://git-lfs"))
-        return FAIL(diag, ERR_FORMAT, "%s is a Git LFS pointer, not the data; fetch it with 'git lfs pull'", path);
+    TRY(refuse_lfs_pointer(path, (Span){file->bytes, file->size}, diag));
     if (starts_with(file, "PK\x03\x04"))
         return FAIL(diag, ERR_FORMAT, "%s is a zip archive, such as torch.save writes, and not a safetensors file",
                     path);
@@ -122,8 +120,8 @@ static Status read_header_size(const char *path, const MappedFile *file, uint64_
     memcpy(size, file->bytes, sizeof *size);
     if (file->bytes[sizeof *size] != '{')
         return FAIL(diag, ERR_FORMAT, "%s is not a safetensors file", path);
-    if (*size > MAX_HEADER_BYTES)
-        return FAIL(diag, ERR_FORMAT, "%s: the header is past the limit of %d bytes", path, MAX_HEADER_BYTES);
+    if (*size > MAX_JSON_BYTES)
+        return FAIL(diag, ERR_FORMAT, "%s: the header is past the limit of %d bytes", path, MAX_JSON_BYTES);
     if (*size > file->size - sizeof *size)
         return FAIL(diag, ERR_FORMAT, "%s is truncated: it ends within its header", path);
     return OK;
@@ -139,7 +137,7 @@ static Status load_file(Tensors *tensors, const char *path, Shard shard, Diag *d
     if (!header && errno == ENOMEM)
         return FAIL_MEMORY(diag);
     if (!header)
-        return FAIL(diag, ERR_FORMAT, "%s: the header is not valid JSON: %s", path, error.text);
+        return FAIL(diag, ERR_FORMAT, "%s: the header is not valid JSON: %s", path, json_problem(&error).text);
     Entry *entries = calloc(json_object_size(header) + 1, sizeof *entries);
     Span data = {file.bytes + sizeof size + size, file.size - sizeof size - size};
     Status status = entries ? add_entries(tensors, path, shard, header, entries, data, diag) : FAIL_MEMORY(diag);
@@ -149,7 +147,7 @@ static Status load_file(Tensors *tensors, const char *path, Shard shard, Diag *d
 }
 
 static Status load_shard(Tensors *tensors, const char *index_path, Shard shard, Diag *diag) {
-    if (strchr(shard.name, '/'))
+    if (strchr(shard.name, '/') || !shard.name[strspn(shard.name, ".")])
         return FAIL(diag, ERR_FORMAT, "%s: the shard '%s' is not a file of the index's own folder", index_path,
                     shard.name);
     const char *slash = strrchr(index_path, '/');

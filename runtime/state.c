@@ -6,6 +6,11 @@
 #include "runtime/fill.h"
 #include "runtime/instance.h"
 
+/* Format 1 has no such tensor, so the sets that it writes hold nothing but histories. */
+#define FORMAT_NAME "fp8.format"
+
+enum { STATE_FORMAT = 1 };
+
 #define FOR_STATE(plan)                             \
     for (int i = 0; i < (plan)->tensors.count; i++) \
         if ((plan)->tensors.items[i].role == ROLE_STATE)
@@ -40,8 +45,22 @@ static Status check_history(const char *name, const Tensor *history, Tensor want
     return OK;
 }
 
+static Status check_format(const Tensor *format, Diag *diag) {
+    if (!format)
+        return OK;
+    if (format->on_device || format->dtype != DTYPE_I32 || tensor_count(format) != 1)
+        return FAIL(diag, ERR_FORMAT, "'" FORMAT_NAME "' must be one i32 on the host, but it is %s",
+                    tensor_type(format).text);
+    int32_t number = *(const int32_t *)format->data;
+    if (number > STATE_FORMAT)
+        return FAIL(diag, ERR_UNSUPPORTED, "this is FP8 state format %d, and this release reads up to %d", number,
+                    STATE_FORMAT);
+    return OK;
+}
+
 /* Histories that the plan lacks, or the state, are normal after a spec is edited. No match at all is the wrong file. */
 static Status check_state(const Plan *plan, const Tensors *from, Diag *diag) {
+    TRY(check_format(tensors_find(from, FORMAT_NAME), diag));
     const char *wanted = NULL;
     bool matches = false;
     FOR_STATE(plan) {

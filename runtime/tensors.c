@@ -231,7 +231,8 @@ Status tensors_take(Tensors *tensors, Tensors *from, Diag *diag) {
         mapping->next = tensors->mappings;
         tensors->mappings = mapping;
     }
-    for (NamedTensor *item = from->items; item < from->items + from->count; item++) {
+    for (size_t i = 0; i < from->count; i++) {
+        NamedTensor *item = &from->items[i];
         char *owned = item->owned;
         item->owned = NULL;
         TRY(tensors_put(tensors, item->name, &item->tensor, owned, diag));

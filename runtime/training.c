@@ -97,7 +97,8 @@ static Status check_tensor(const Plan *plan, const PlanTensor *wanted, const Ten
 
 /* Going on without a param that the run has trained would lose that work in silence. */
 static Status check_nothing_is_left(const Plan *plan, const Tensors *from, Diag *diag) {
-    for (const NamedTensor *item = from->items; item < from->items + from->count; item++) {
+    for (size_t i = 0; i < from->count; i++) {
+        const NamedTensor *item = &from->items[i];
         int stem = (int)strlen(item->name) - (int)strlen(FIRST_MOMENT_ENDING);
         if (stem > 0 && !strcmp(item->name + stem, FIRST_MOMENT_ENDING) && plan_find_tensor(plan, item->name) == NONE)
             return FAIL(diag, ERR_TENSOR,

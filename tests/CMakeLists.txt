@@ -9,6 +9,9 @@ add_compile_options(-O0)
 add_executable(collectives programs/collectives.c)
 target_link_libraries(collectives PRIVATE no_compiler_objects runtime_objects ${SIMD_PARTS} fuse8_dependencies)
 
+# Only compiled here. scripts/fuzz links it with libFuzzer.
+add_library(fuzz_entry OBJECT programs/fuzz.c)
+
 # The tests link the objects themselves, so that they can reach what the libraries hide.
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.c)
 list(FILTER test_sources EXCLUDE REGEX "/tests/(simulator|cuda|programs)/")

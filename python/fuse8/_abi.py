@@ -232,6 +232,7 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
     "f8_compile": (_TEXT, POINTER(f8_compile_options), _OUT),
     "f8_compile_text": (_TEXT, _TEXT, POINTER(f8_compile_options), _OUT),
     "f8_import": (_TEXT, _OUT),
+    "f8_json_read": (_TEXT, _OUT),
     "f8_quantize": (_TEXT, _TEXT, POINTER(f8_quantize_options)),
     "f8_export": (_TEXT, _HANDLE, _TEXT),
     "f8_plan_save": (_HANDLE, _TEXT),

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
-from ._library import PathLike
+from ._library import PathLike, call_for_text, encode
 from .errors import DataError, FileError, FormatError, UnsupportedError
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
@@ -39,7 +39,8 @@ def _read_settings(path: Path) -> dict[str, Any]:
 def read_end_tokens(folder: Path) -> list[int]:
     """As `fuse8 generate` finds them."""
     for name in ("generation_config.json", "config.json"):
-        ids = _read_settings(folder / name).get("eos_token_id")
+        path = folder / name
+        ids = json.loads(call_for_text("f8_json_read", encode(path))).get("eos_token_id") if path.exists() else None
         if found := [token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int)]:
             return found
     return []

@@ -4,9 +4,8 @@
 
 #include "runtime/block.h"
 #include "runtime/cpu/launch.h"
+#include "runtime/cpu/reach.h"
 #include "runtime/fill.h"
-
-enum { COURIER_STREAM = 1 };
 
 void run_tasks(const Cpu *cpu, int64_t count, Task *task, const void *context) {
     if (count > 1 && cpu->threads > 1)
@@ -57,6 +56,8 @@ static void do_nothing(void *context) {
 
 static void launch(const Job *job) {
     const TileProgram *programs = job->frame->plan->programs.items;
+    if (!indices_fit(job))
+        return;
     switch ((KernelKind)job->kernel->kind) {
     case KERNEL_ROWS: launch_rows(job, &programs[job->kernel->rows]); break;
     case KERNEL_GEMM: launch_gemm(job); break;
@@ -69,7 +70,7 @@ static void launch(const Job *job) {
     case KERNEL_COLLECTIVE: break; /* the courier's */
     }
     if (job->kernel->finish != NONE && !frame_has_fault(job->frame))
-        launch_rows(&(Job){job->cpu, job->frame, &(PlanKernel){KERNEL_ROWS}}, &programs[job->kernel->finish]);
+        launch(&(Job){job->cpu, job->frame, &(PlanKernel){KERNEL_ROWS, .rows = job->kernel->finish, .finish = NONE}});
 }
 
 static Status backend_exchange(Device *device, const Collective *collective, Diag *diag) {
@@ -118,6 +119,28 @@ static void take_rank_into_sizes(Cpu *cpu, Frame *frame) {
     frame->extents = cpu->extents;
 }
 
+/* Each stage is checked once for as long as the sizes stay the same. */
+static Status check_reach(Cpu *cpu, const Frame *frame, Diag *diag) {
+    const Plan *plan = frame->plan;
+    const Call *call = frame->call;
+    size_t bytes = (size_t)plan->extents.count * sizeof *frame->extents;
+    if (memcmp(cpu->checked.extents, frame->extents, bytes) != 0) {
+        memcpy(cpu->checked.extents, frame->extents, bytes);
+        memset(cpu->checked.stages, 0, sizeof cpu->checked.stages);
+    }
+    for (Stage stage = call->first; stage <= call->last; stage++) {
+        bool *is_checked = &cpu->checked.stages[call->variant][stage];
+        Flaw flaw = *is_checked ? (Flaw){0}
+                                : reach_check_stage(plan, &plan->variants.items[call->variant], stage, frame->dims,
+                                                    frame->extents);
+        if (flaw.problem)
+            return FAIL(diag, ERR_FORMAT, "the plan is damaged: at these sizes, %s %d %s", flaw.item, flaw.index,
+                        flaw.problem);
+        *is_checked = true;
+    }
+    return OK;
+}
+
 /* Allocates nothing. Stops after a stage that meets a fault. */
 static Status run_stages(Cpu *cpu, const Call *call, Diag *diag) {
     Device *device = &cpu->device;
@@ -126,6 +149,7 @@ static Status run_stages(Cpu *cpu, const Call *call, Diag *diag) {
     TRY(link_require_whole(device->link, diag));
     if (device->link)
         take_rank_into_sizes(cpu, &frame);
+    TRY(check_reach(cpu, &frame, diag));
     for (Stage stage = call->first; stage <= call->last && !call->rehearse && !frame_has_fault(&frame); stage++) {
         int first = call->one_kernel ? call->kernel : variant->stage_start[stage];
         TRY(run_kernels(cpu, &frame, first, call->one_kernel ? first + 1 : variant->stage_start[stage + 1], diag));
@@ -210,6 +234,7 @@ static void backend_close(Device *device) {
         device->link->engine->close(device->link);
     block_destroy(cpu->scratch);
     free(cpu->extents);
+    free(cpu->checked.extents);
     free(cpu);
 }
 
@@ -242,7 +267,10 @@ Status cpu_open(const Plan *plan, const DeviceOptions *options, Device **device,
                  (float *)scratch,
                  bytes / (int64_t)sizeof(float)};
     with_crew(cpu, do_nothing, NULL); /* starts the threads now, so that the first step does not */
-    Status status = plan_team_size(plan, TEAM_ALL) > 1 ? join_ranks(cpu, options->communicator, diag) : OK;
+    cpu->checked.extents = calloc((size_t)plan->extents.count, sizeof *cpu->checked.extents);
+    Status status = !cpu->checked.extents                ? FAIL_MEMORY(diag)
+                    : plan_team_size(plan, TEAM_ALL) > 1 ? join_ranks(cpu, options->communicator, diag)
+                                                         : OK;
     if (status == OK)
         *device = &cpu->device;
     else

@@ -18,6 +18,10 @@ typedef struct Cpu {
     bool met_nonfinite; /* since the last wait */
     int32_t alarm;
     Crew *crew; /* during a call */
+    struct {
+        int64_t *extents;
+        bool stages[MAX_VARIANTS][STAGE_COUNT];
+    } checked; /* what is known to stay within its memory at these sizes */
 
     /* With several ranks. */
     Courier *courier;

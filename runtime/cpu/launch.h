@@ -61,6 +61,8 @@ void launch_rows(const Job *job, const TileProgram *program);
 void cast_blocks(const Job *job, const TileProgram *program, const TileInstr *instr, Patch rows, const char *from,
                  DType dtype, int64_t pitch, float *scratch);
 
+bool indices_fit(const Job *job); /* or raises a fault */
+
 void launch_gemm(const Job *job);
 int64_t gemm_scratch_floats(const Plan *plan, const PlanGemm *gemm);
 void launch_attention(const Job *job);

@@ -16,6 +16,15 @@ Test(libraries, export_exactly_what_the_header_declares) {
     cr_expect_str_eq(symbols("-g --defined-only", "libfuse8.a"), declared);
 }
 
+/* Programs are linked against these, so a line of that list is never taken out. */
+Test(libraries, keep_every_symbol_that_was_released) {
+    const char *exported = text_of("\n%s", symbols("-D --defined-only", "libfuse8.so"));
+    char *rest = read_file(SOURCE_DIR "/tests/api/symbols.txt", NULL);
+    cr_assert_str_not_empty(rest);
+    for (const char *name; (name = strtok_r(rest, "\n", &rest));)
+        EXPECT_HAS(exported, text_of("\n%s\n", name));
+}
+
 Test(libraries, never_print_or_exit) {
     const char *imports = text_of("\n%s", symbols("-u", "libfuse8.a"));
     for (const char *const *name = (const char *const[]){"exit", "_exit", "printf", "puts", "perror", NULL}; *name;

@@ -27,7 +27,9 @@ void add_taps(Graph *g) {
             graph_add(g, (Node){OP_OUTPUT,
                                 node.dtype,
                                 {ref},
-                                .attrs.role = node.stage == STAGE_FORWARD ? ROLE_RESULT : ROLE_INPUT_GRAD,
+                                .attrs.role = node.stage == STAGE_FORWARD    ? ROLE_RESULT
+                                              : node.stage == STAGE_OPTIMIZE ? ROLE_SETTING
+                                                                             : ROLE_INPUT_GRAD,
                                 .name = arena_format(g->arena, TAP "%d", ref)});
     }
     graph_reorder(g, NULL);

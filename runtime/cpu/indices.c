@@ -1,0 +1,75 @@
+/* Checks the buffers that steer a kernel, as it is launched. In a sound plan an earlier kernel has made or checked
+ * them, and has said what is wrong with the data. Either way they are few. */
+#include "runtime/cpu/launch.h"
+#include "runtime/fill.h"
+
+static const int32_t *integers(const Job *job, int32_t buffer) {
+    return (const int32_t *)frame_address(job->frame, buffer);
+}
+
+static bool groups_fit(const Job *job, Grouping grouping, Extent rows) {
+    Groups groups = groups_of(job->frame, grouping, job->frame->extents[rows]);
+    bool fit = !groups.offsets || (groups.offsets[0] == 0 && groups.offsets[groups.count] == groups.rows);
+    for (int64_t group = 0; groups.offsets && group < groups.count; group++)
+        fit &= groups.offsets[group] <= groups.offsets[group + 1];
+    return fit;
+}
+
+static bool program_fits(const Job *job, int32_t index) {
+    const TileProgram *programs = job->frame->plan->programs.items;
+    return index == NONE || groups_fit(job, programs[index].groups, programs[index].rows);
+}
+
+static bool slots_fit(const Job *job, const PlanScatter *scatter) {
+    const int64_t *extents = job->frame->extents;
+    const int32_t *slots = integers(job, scatter->ids);
+    bool fit = true;
+    for (int64_t row = 0; row < extents[scatter->count]; row++)
+        fit &= slots[row] >= 0 && slots[row] < extents[scatter->entries];
+    return fit;
+}
+
+/* Offsets that are wrong are left to the kernel, which names them. */
+static bool pages_fit(const Job *job, const PlanAttention *a) {
+    const Frame *frame = job->frame;
+    const PlanBuffer *cache = &frame->plan->buffers.items[a->buffers[SLOT_K]];
+    const int32_t *offsets = integers(job, a->buffers[SLOT_OFFSETS]),
+                  *positions = integers(job, a->buffers[SLOT_POSITIONS]);
+    if (!offsets_fit(job, offsets, frame->extents[a->offset_count], frame->extents[a->rows]))
+        return false;
+    int64_t width = frame->extents[a->table_width], room = cache->bytes / dtype_size(cache->dtype);
+    if (cache->space == SPACE_TENSOR) {
+        Tensor type = plan_tensor_at(frame->plan, &frame->plan->tensors.items[cache->offset], frame->extents);
+        room = tensor_count(&type);
+    }
+    int64_t page_count = room / (2 * (int64_t)a->kv_heads * a->head_size) / a->page_size;
+    bool fit = true;
+    for (int64_t sequence = 0; fit && sequence + 1 < frame->extents[a->offset_count]; sequence++) {
+        int64_t length = offsets[sequence + 1] - offsets[sequence];
+        if (!length)
+            continue;
+        int64_t start = positions[offsets[sequence]], last = (start + length - 1) / a->page_size;
+        const int32_t *pages = integers(job, a->buffers[SLOT_PAGES]) + sequence * width;
+        fit = start >= 0 && last < width;
+        for (int64_t page = a->window ? max64(start - a->window + 1, 0) / a->page_size : 0; fit && page <= last; page++)
+            fit = pages[page] >= 0 && pages[page] < page_count;
+    }
+    return fit;
+}
+
+bool indices_fit(const Job *job) {
+    const PlanKernel *kernel = job->kernel;
+    bool fit = true;
+    if (kernel->kind == KERNEL_ROWS)
+        fit = program_fits(job, kernel->rows);
+    else if (kernel->kind == KERNEL_GEMM)
+        fit = program_fits(job, kernel->rows) &&
+              groups_fit(job, kernel->gemm.groups, kernel->gemm.role == GEMM_WGRAD ? kernel->gemm.k : kernel->gemm.m);
+    else if (kernel->kind == KERNEL_STORE_ROWS)
+        fit = slots_fit(job, &kernel->scatter);
+    else if (kernel->kind == KERNEL_ATTENTION && kernel->attention.page_size)
+        fit = pages_fit(job, &kernel->attention);
+    if (!fit)
+        frame_raise(job->frame, (Fault){FAULT_PLAN, kernel->line});
+    return fit;
+}

@@ -1,0 +1,33 @@
+/* Replays the inputs that the fuzzers have found, and the kinds of file that they start from. */
+#include <glob.h>
+
+#include "tests/fuzz/fuzz.h"
+#include "tests/support/support.h"
+
+TestSuite(fuzz, .fini = remove_scratch);
+
+static bool replay(const char *reader, const char *path) {
+    Span input;
+    input.bytes = read_file(path, &input.size);
+    return find_fuzzer(reader)(input, scratch_path(""));
+}
+
+/* Each is named READER-WHAT.accepted or READER-WHAT.refused. */
+Test(fuzz, inputs_that_once_failed_are_accepted_or_refused) {
+    glob_t found;
+    cr_assert_eq(glob(SOURCE_DIR "/tests/fuzz/regressions/*", 0, NULL, &found), 0);
+    for (size_t i = 0; i < found.gl_pathc; i++) {
+        const char *name = strrchr(found.gl_pathv[i], '/') + 1;
+        bool accepted = replay(text_of("%.*s", (int)strcspn(name, "-"), name), found.gl_pathv[i]);
+        cr_expect_str_eq(strrchr(name, '.'), accepted ? ".accepted" : ".refused", "%s", name);
+    }
+    globfree(&found);
+}
+
+Test(fuzz, each_harness_gets_through_a_valid_input) {
+    cr_expect(replay("spec", write_text("spec", text_of("#2\n%s", language_model_spec))));
+    cr_expect(replay("ir", write_text("ir", dump_after("fuse", experts_spec, "train"))));
+    cr_expect(replay("plan", SOURCE_DIR "/tests/fixtures/format1/mlp.f8plan"));
+    cr_expect(replay("safetensors", SOURCE_DIR "/tests/fixtures/format1/weights.safetensors"));
+    cr_expect(replay("config", write_text("config", "{\"model_type\": \"gpt2\"}")));
+}
