@@ -1,5 +1,5 @@
-"""One eager BF16 training step of a stack of blocks, in a process of its own so that its peak memory can be read. Prints
-the bytes that autograd saves, without the params."""
+"""One eager BF16 training step of a stack of blocks, in a process of its own so that its peak memory can be read.
+Prints the bytes that autograd saves, without the params."""
 
 import sys
 

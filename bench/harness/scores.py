@@ -1,4 +1,4 @@
-"""What the parts of bench/run share: rounds in which programs take turns, the ceilings, and the lines of the verdict."""
+"""What the parts of bench/run share: rounds in which programs take turns, the ceilings, and the scores."""
 
 import json
 import os

@@ -93,12 +93,11 @@ def casts(bench: Bench) -> Iterator[Score]:
 
     def rates() -> Figures:
         kernels = traced_kernels(bench.folder, fuse8.ROOT / "bench/casts.f8", "--mode", "train")
+        norms = [time for name, time, _ in kernels if name.startswith("fprop") and "rmsnorm" in name]
+        transposes = sorted(time for name, time, _ in kernels if "transpose" in name and "linear" not in name)
         return {
-            work: moved * CAST_ELEMENTS / median(sorted(time for name, time, _ in kernels if is_it(name))[-3:]) / 1e3
-            for work, moved, is_it in (
-                ("Norm + cast + amax", 3, lambda name: name.startswith("fprop") and "rmsnorm" in name),
-                ("Cast + transpose", 4, lambda name: "transpose" in name and "linear" not in name),
-            )
+            "Norm + cast + amax": 3 * CAST_ELEMENTS / median(norms) / 1e3,
+            "Cast + transpose": 4 * CAST_ELEMENTS / median(transposes[-len(norms) :]) / 1e3,  # of the large weight
         }
 
     series = bench.take_turns([rates, bench.read_ceilings])
