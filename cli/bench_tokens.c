@@ -66,7 +66,7 @@ static f8_status share_cache(const Sequence *s, Rounds *rounds) {
             own = ((int64_t)rounds->prompt_tokens + rounds->new_tokens - 1) / s->page_size + 1;
     if (count * own > s->page_count)
         return model_fail(s->model, F8_ERROR_DATA, "the cache is full: %d such sequences need -D cache_tokens=%lld",
-                          rounds->sequences, (long long)(count * own * s->page_size));
+                          rounds->sequences, (long long)count * own * s->page_size);
     if (!(rounds->pages = calloc((size_t)(count * (s->table_width + 3) + 1), sizeof *rounds->pages)))
         return model_fail(s->model, F8_ERROR_MEMORY, "out of memory");
     rounds->ids = rounds->pages + count * s->table_width;

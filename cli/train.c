@@ -216,9 +216,9 @@ static f8_status train(Model *model, const Arguments *arguments) {
     return status;
 }
 
-int command_train(const Arguments *given) {
-    Arguments arguments = *given;
-    const Training *o = &arguments.training;
+int command_train(const Arguments *arguments) {
+    Arguments full = *arguments;
+    const Training *o = &full.training;
     if (!o->data)
         return usage_error("train", "train needs a token file: give it with --data");
     if (strcmp(o->schedule, "cosine") != 0 && strcmp(o->schedule, "linear") != 0 &&
@@ -228,11 +228,11 @@ int command_train(const Arguments *given) {
         return usage_error("train", "--beta1 and --beta2 must be below 1");
     if (o->validate_every && !o->validation)
         return usage_error("train", "--validate-every needs a token file: give it with --validation");
-    const char *extension = strrchr(arguments.model, '.');
+    const char *extension = strrchr(full.model, '.');
     if (!extension || strcmp(extension, ".f8plan") != 0) {
-        arguments.compile.mode = arguments.compile.mode ? arguments.compile.mode : "train";
-        arguments.compile.optimizer = arguments.compile.optimizer ? arguments.compile.optimizer : "adamw";
+        full.compile.mode = full.compile.mode ? full.compile.mode : "train";
+        full.compile.optimizer = full.compile.optimizer ? full.compile.optimizer : "adamw";
     }
-    int status = with_model(&arguments, arguments.init ? WEIGHTS_OR_INIT : WEIGHTS_REQUIRED, train);
+    int status = with_model(&full, full.init ? WEIGHTS_OR_INIT : WEIGHTS_REQUIRED, train);
     return status == EXIT_DONE && stop_signal ? 128 + stop_signal : status;
 }

@@ -51,7 +51,7 @@ static double time_of(Tiling tile, int64_t tasks, int threads) {
 
 /* Larger tiles decode less for each product, and smaller ones keep the threads even. */
 static Tiling quickest_tiling(int64_t groups, int64_t m, int64_t n, int64_t unit, int threads) {
-    Tiling best = {0};
+    Tiling best = {unit, PANEL_WIDTH};
     double least = INFINITY;
     int64_t fewest_bands = ceil_div(m, GEMM_TILE_ROWS / unit * unit);
     for (int64_t bands = fewest_bands; bands < fewest_bands + threads && (bands == 1 || m > (bands - 1) * unit);
@@ -72,7 +72,7 @@ static Tiling quickest_tiling(int64_t groups, int64_t m, int64_t n, int64_t unit
 /* A few rows stream through the weight, so each thread should have long runs of it to itself. */
 static int64_t streamed_columns(int64_t n, int64_t k, int threads) {
     int64_t tasks = round_up(ceil_div(n * k + 1, STREAMED_TASK_WEIGHTS), threads), columns = ceil_div(n, tasks);
-    return round_up(max64(columns, 1), columns > 4 * EPILOGUE_COLUMNS ? EPILOGUE_COLUMNS : PANEL_WIDTH);
+    return round_up(max64(columns, 1), columns > 4 * (int64_t)EPILOGUE_COLUMNS ? EPILOGUE_COLUMNS : PANEL_WIDTH);
 }
 
 static void choose_tiles(GemmTasks *tasks, int threads) {

@@ -108,9 +108,8 @@ static void bind_rows(const Run *run, int64_t first, int64_t rows) {
 Test(conformance, micro_batches_count_by_their_labels) {
     Run *whole = open_on_back_end(classifier_spec, "train none adamw", NULL),
         *cut = open_on_back_end(classifier_spec, "train none adamw", NULL);
-    for (Run *run = whole; run; run = run == whole ? cut : NULL)
-        for (int i = 0; i < 9; i++)
-            ((int32_t *)tensor_in(run->inputs, "labels").data)[i] = IGNORED_LABEL;
+    for (int i = 0; i < 2 * 9; i++)
+        ((int32_t *)tensor_in((i % 2 ? cut : whole)->inputs, "labels").data)[i / 2] = IGNORED_LABEL;
     f8_progress want = train_step(whole);
     static const int starts[] = {0, 4, 12, 40}; /* the first has no label at all */
     for (int i = 0; i + 1 < COUNT_OF(starts); i++) {

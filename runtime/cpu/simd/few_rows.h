@@ -87,18 +87,17 @@ static void stream_weights(const GemmTile *t) {
     for (int64_t i = 0; i < t->rows * t->depth && t->b.dtype == DTYPE_E4M3 && !t->b.block_depth; i += LANES)
         store(t->decoded + i, load(t->decoded + i) * decode_factor(DTYPE_E4M3));
     memset(t->decoded + t->rows * t->depth, 0, (size_t)((streamed_rows(t) - t->rows) * t->depth) * sizeof(float));
-    if (t->b.block_depth)
+    if (t->b.block_depth) {
         stream_panels(t, true, DTYPE_E4M3);
-    else if (t->b.dtype == DTYPE_E4M3)
-        stream_panels(t, false, DTYPE_E4M3);
-    else if (t->b.dtype == DTYPE_HIF8)
- stream_panels(t, false, DTYPE_HIF8);
-else if (t->b.dtype == DTYPE_BF16)
-        stream_panels(t, false, DTYPE_BF16);
-    else if (t->b.dtype == DTYPE_F16)
-        stream_panels(t, false, DTYPE_F16);
-    else
-        stream_panels(t, false, DTYPE_F32);
+        return;
+    }
+    switch (t->b.dtype) {
+    case DTYPE_E4M3: stream_panels(t, false, DTYPE_E4M3); break;
+    case DTYPE_HIF8: stream_panels(t, false, DTYPE_HIF8); break;
+    case DTYPE_BF16: stream_panels(t, false, DTYPE_BF16); break;
+    case DTYPE_F16: stream_panels(t, false, DTYPE_F16); break;
+    default: stream_panels(t, false, DTYPE_F32); break;
+    }
 }
 
 /* Weights in E5M2 are rare, and take the general way. */
