@@ -58,7 +58,7 @@ static inline int64_t times(int64_t a, int64_t b) {
 }
 
 /* Gives the buffer's type. */
-DType reach_buffer(Reach *r, int32_t buffer, int64_t elements, int use);
+DType reach_buffer(Reach *r, int32_t index, int64_t elements, int use);
 void reach_groups(Reach *r, Grouping groups);
 
 /* `groups` is how many its patches can come from. */

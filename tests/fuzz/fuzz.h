@@ -26,6 +26,6 @@ char *fuzz_write(const char *folder, const char *name, Span contents); /* gives 
 
 /* Explains the plan and, if it is small and for one CPU, takes steps at the dims' bounds and below them. Unless it
  * `may_be_damaged`, no step may call it so. */
-void fuzz_exercise(const f8_plan *plan, bool may_be_damaged);
+void fuzz_exercise(const f8_plan *handle, bool may_be_damaged);
 
 #endif

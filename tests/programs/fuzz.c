@@ -8,7 +8,9 @@ F8_API int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size);
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
     const char *reader = getenv("FUSE8_FUZZ_READER");
     Fuzzer *fuzzer = reader ? find_fuzzer(reader) : NULL;
-    fuzz_require(fuzzer, "no reader", "Set FUSE8_FUZZ_READER to spec, ir, plan, safetensors or config.");
-    fuzzer((Span){bytes, size}, ".");
+    if (fuzzer)
+        fuzzer((Span){bytes, size}, ".");
+    else
+        fuzz_require(false, "no reader", "Set FUSE8_FUZZ_READER to spec, ir, plan, safetensors or config.");
     return 0;
 }

@@ -47,7 +47,7 @@ Test(plan_verify, refuses_each_kind_of_index_and_range_by_name) {
     PlanKernel *gemm = find_kernel(plan, KERNEL_GEMM), *attention = find_kernel(plan, KERNEL_ATTENTION);
     PlanBuffer *codes = &TABLE(PlanBuffer, buffers)[gemm->gemm.a];
     TileInstr *store = find_instr(plan, TILE_STORE);
-    EXPECT_REFUSED(TABLE(char, strings)[inner->strings.count - 1], 'x', "it has a text with no end");
+    EXPECT_REFUSED(TABLE(uint8_t, strings)[inner->strings.count - 1], 'x', "it has a text with no end");
     EXPECT_REFUSED(TABLE(PlanTensor, tensors)->name, inner->strings.count, "tensor 0 names a text");
     EXPECT_REFUSED(TABLE(PlanTensor, tensors)->shape[0], -1, "tensor 0 names a size");
     EXPECT_REFUSED(TABLE(Polynomial, extents)[2].terms[0].coefficient, INT64_MIN, "size 2 is past the limit");
