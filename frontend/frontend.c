@@ -16,7 +16,11 @@ Status spec_text_from_bytes(Arena *arena, const char *file, const char *bytes, s
         return FAIL(diag, ERR_FORMAT, "%s is a binary file, not a spec or a plan", file);
     if (size > MAX_SPEC_BYTES)
         return FAIL(diag, ERR_FORMAT, "%s is past the limit of %d MiB for a spec", file, MAX_SPEC_BYTES >> 20);
-    *text = arena_string(arena, contents.bytes, contents.size);
+    char *copy = arena_string(arena, contents.bytes, contents.size);
+    if (!strchr(copy, '\n')) /* its lines may end in carriage returns alone */
+        for (char *end = strchr(copy, '\r'); end; end = strchr(end, '\r'))
+            *end = '\n';
+    *text = copy;
     return OK;
 }
 

@@ -23,7 +23,7 @@ static const char *replaced(const char *text, const char *from, const char *to) 
     return at ? text_of("%.*s%s%s", (int)(at - text), text, to, replaced(at + strlen(from), from, to)) : text;
 }
 
-enum { VARIANTS = 8 };
+enum { VARIANTS = 9 };
 
 /* The first is the text itself. */
 static const char *variant(const char *text, int number) {
@@ -38,6 +38,7 @@ static const char *variant(const char *text, int number) {
         return is_json ? replaced(replaced(text, "\n}", ",\n}"), "2]", "2, ]")
                        : replaced(replaced(text, ")", ",)"), "]", ", ]");
     case 7: return replaced(text, "A norm", "Größe — 大小 “x”");
+    case 8: return replaced(text, "\n", "\r");
     default: return text;
     }
 }
