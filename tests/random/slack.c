@@ -33,6 +33,13 @@ static Matrix sum_magnitudes(const Eval *e, void (*loop)(Eval *)) {
     return twin.out;
 }
 
+/* At most. A sum in order rounds once for each, and with terms of one sign those errors do add up. */
+static int64_t count_terms(const Eval *e) {
+Op op = e->node->op;
+bool along_rows = op == OP_MATMUL ? e->attrs->a_layout == LAYOUT_K_INNER : op == OP_ROW_SUM || op == OP_COMBINE_GRAD;
+return along_rows ? e->in[0].columns : op == OP_COMBINE ? e->in[ROUTED_PLACES].columns : e->in[0].rows;
+}
+
 static double inverse_deviation(const Eval *e, Matrix x, int64_t row) {
     double mean = 0, variance = 0;
     if (e->node->op == OP_LAYERNORM || e->attrs->of == OP_LAYERNORM)
@@ -117,7 +124,8 @@ Matrix slack_of(const Eval *e, bool on_gpu) {
     if (sums[node->op]) {
         Matrix slack = sum_magnitudes(e, sums[node->op]);
         bool sums_fp8 = dtype_is_fp8(node_at(g, node->operands[0])->dtype) && on_gpu;
-        double unit = sums_fp8 ? with_fp8_sums(several_roundings) : several_roundings;
+        double unit = fmax(several_roundings, one_rounding * (double)count_terms(e));
+unit = sums_fp8 ? with_fp8_sums(unit) : unit;
         FOR_ELEMENTS(slack, r, c)
             *at(slack, r, c) = unit * *at(slack, r, c) + FLT_MIN;
         return slack;
