@@ -5,6 +5,7 @@
 
 #include <float.h>
 
+#include "base/training.h"
 #include "tests/conformance/conformance.h"
 
 static const double one_rounding = 0x1p-24, several_roundings = 0x1p-19;
@@ -35,9 +36,10 @@ static Matrix sum_magnitudes(const Eval *e, void (*loop)(Eval *)) {
 
 /* At most. A sum in order rounds once for each, and with terms of one sign those errors do add up. */
 static int64_t count_terms(const Eval *e) {
-Op op = e->node->op;
-bool along_rows = op == OP_MATMUL ? e->attrs->a_layout == LAYOUT_K_INNER : op == OP_ROW_SUM || op == OP_COMBINE_GRAD;
-return along_rows ? e->in[0].columns : op == OP_COMBINE ? e->in[ROUTED_PLACES].columns : e->in[0].rows;
+    Op op = e->node->op;
+    bool along_rows =
+        op == OP_MATMUL ? e->attrs->a_layout == LAYOUT_K_INNER : op == OP_ROW_SUM || op == OP_COMBINE_GRAD;
+    return along_rows ? e->in[0].columns : op == OP_COMBINE ? e->in[ROUTED_PLACES].columns : e->in[0].rows;
 }
 
 static double inverse_deviation(const Eval *e, Matrix x, int64_t row) {
@@ -78,7 +80,7 @@ static double size_within_row(const Eval *e, int64_t row) {
     case OP_CROSS_ENTROPY_GRAD: return largest_in_row(e->in[2], row) * (1 + a / 8);
     case OP_ROPE_TABLE: return 1 + a / 8;
     case OP_MOMENT: return a;
-    case OP_ADAMW: return a + largest_of(e->in[4]);
+    case OP_ADAMW: return a + e->in[4].data[SETTING_RATE];
     case OP_DROPOUT:
     case OP_PROGRESS: return 0;
     default: return NONE;
@@ -125,7 +127,7 @@ Matrix slack_of(const Eval *e, bool on_gpu) {
         Matrix slack = sum_magnitudes(e, sums[node->op]);
         bool sums_fp8 = dtype_is_fp8(node_at(g, node->operands[0])->dtype) && on_gpu;
         double unit = fmax(several_roundings, one_rounding * (double)count_terms(e));
-unit = sums_fp8 ? with_fp8_sums(unit) : unit;
+        unit = sums_fp8 ? with_fp8_sums(unit) : unit;
         FOR_ELEMENTS(slack, r, c)
             *at(slack, r, c) = unit * *at(slack, r, c) + FLT_MIN;
         return slack;

@@ -105,8 +105,8 @@ static bool has_tame_operands(const Eval *e) {
     for (int i = 0; i < MAX_OPERANDS; i++) {
         const Node *operand = node_at(e->reference->graph, node->operands[i]);
         Matrix values = {e->reference->values[node->operands[i]], 1, reference_count(e->reference, operand)};
-        bool is_scale = operand->op == OP_SCALE || node->op == OP_PROGRESS;
-        if (!(largest_of(values) < (is_scale ? INFINITY : 1e15)))
+        bool is_setting = operand->attrs.role == ROLE_SETTING; /* no clipping is an infinite norm */
+        if (!is_setting && !(largest_of(values) < (operand->op == OP_SCALE ? INFINITY : 1e15)))
             return false;
     }
     return true;
