@@ -26,13 +26,20 @@ Test(compile, a_cast_that_waits_for_its_amax_recomputes_its_input_if_nothing_els
         "relu is stored for its cast: something else reads it too");
 }
 
+static void expect_one_relu_in_backward(Graph *g, PassContext *cx, void *context) {
+(void)context;
+cr_assert_eq(run_passes(g, cx), OK);
+int count = 0;
+for (Ref ref = 1; ref < g->nodes.count; ref++) count += node_at(g, ref)->op == OP_RELU && node_at(g, ref)->stage == STAGE_BACKWARD;
+cr_expect_eq(count, 1);
+}
+
 /* A second copy would leave the first with no reader, as a kernel with nothing to do. */
 Test(compile, a_replayed_cast_has_its_amax_and_computes_its_input_once) {
     const char *spec =
         "layer experts(x, counts) -> y {\n  param w: f32[2, 16, 16]\n  y = grouped_linear(relu(x), w, counts)\n}\n"
         "layer f(x: f32[9, 16], counts: i32[2]) -> y { y = experts(x, counts, recompute = true) }";
-    const char *backward = strstr(dump_after("recompute", spec, "train tensorwise sm_90"), "backward:");
-    cr_expect_eq(count_words(backward, "= relu("), 1, "%s", backward);
+    with_graph(spec, "train tensorwise sm_90", expect_one_relu_in_backward, NULL);
 }
 
 Test(compile, only_what_needs_it_is_padded) {

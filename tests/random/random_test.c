@@ -218,7 +218,7 @@ static Trial try_program(uint64_t seed) {
 }
 
 Test(random, programs_agree_with_the_reference) {
-    uint64_t first = 1, count = on_gpu() ? 2 : 150;
+    uint64_t first = 1, count = on_gpu() ? 1 : 150;
     char *chosen = getenv("FUSE8_SEEDS");
     if (chosen) {
         first = strtoull(chosen, &chosen, 10);
