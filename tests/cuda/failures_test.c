@@ -112,8 +112,9 @@ Test(failures, any_call_of_inference_can_fail) {
     fail_each_call("tensorwise zero_redundancy");
 }
 
+/* Delayed scaling adds the calls that ask whether to leave the cold schedule, and many kernels to compile. */
 Test(failures, any_call_of_training_can_fail) {
-    fail_each_call("train adamw delayed history:2");
+    fail_each_call(getenv("FUSE8_THOROUGH") ? "train adamw delayed history:2" : "train adamw none");
 }
 
 /* ---- Two ranks, each a forked process. Calls fail on the first, and the second must end too. */
