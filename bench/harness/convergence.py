@@ -28,7 +28,8 @@ class Trainer:
         print(f"{name}, seed {seed}", file=sys.stderr)
         output = self.folder / f"{name}-{seed}"
         data = ["--data", self.folder / "train", "--validation", self.folder / "held-out", "--token-type", "u8"]
-        schedule = ["--steps", self.steps, "--lr", 3e-3, "--validate-every", 100, "--validation-batches", 64]
+        # At three times this rate with a short warm-up, BF16's own seeds end a fifth apart, which would hide a recipe.
+        schedule = ["--steps", self.steps, "--lr", 1e-3, "--warmup", self.steps // 5, "--validate-every", 100, "--validation-batches", 64]
         fuse8.call("train", SPEC, "--init", "--seed", seed, "-o", output, *data, *schedule, *more)
         with (output / "log.csv").open() as log:
             return list(csv.DictReader(log))
