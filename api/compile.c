@@ -24,18 +24,6 @@ typedef struct Compilation {
     void *context;
 } Compilation;
 
-static Status read_precision(Arena *arena, const char *path, SourceFile *precision, Diag *diag) {
-    MappedFile file;
-    TRY(file_map(path, &file, diag));
-    size_t size = (size_t)min64((int64_t)file.size, MAX_SPEC_BYTES + 1);
-    char *bytes = arena_try_alloc(arena, size + 1);
-    if (bytes && size)
-        memcpy(bytes, file.bytes, size);
-    file_unmap(&file);
-    precision->name = path;
-    return bytes ? spec_text_from_bytes(arena, path, bytes, size, &precision->text, diag) : FAIL_MEMORY(diag);
-}
-
 static Status compile_in_arena(Arena *arena, void *context) {
     Compilation *c = context;
     if (c->stored_options)
@@ -53,7 +41,7 @@ static Status compile_in_arena(Arena *arena, void *context) {
         TRY(stored_from_text(arena, c->stored_options, &cx, c->diag));
     }
     if (c->options.precision)
-        TRY(read_precision(arena, c->options.precision, &cx.precision, c->diag));
+        TRY(spec_text_from_file(arena, cx.precision.name = c->options.precision, &cx.precision.text, c->diag));
     if (c->options.weights) {
         Checkpoint checkpoint = checkpoint_survey((const Tensors *)c->options.weights, c->promised);
         TRY(stored_from_checkpoint(forward, &checkpoint, c->options.recipe, &cx));

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/file.h"
 #include "base/text.h"
 #include "frontend/elaborator.h"
 #include "frontend/link.h"
@@ -22,6 +23,18 @@ Status spec_text_from_bytes(Arena *arena, const char *file, const char *bytes, s
             *end = '\n';
     *text = copy;
     return OK;
+}
+
+/* The bytes are copied first, since the arena may jump while the file is mapped. */
+Status spec_text_from_file(Arena *arena, const char *path, const char **text, Diag *diag) {
+    MappedFile file;
+    TRY(file_map(path, &file, diag));
+    size_t size = (size_t)min64((int64_t)file.size, MAX_SPEC_BYTES + 1);
+    char *bytes = arena_try_alloc(arena, size + 1);
+    if (bytes && size)
+        memcpy(bytes, file.bytes, size);
+    file_unmap(&file);
+    return bytes ? spec_text_from_bytes(arena, path, bytes, size, text, diag) : FAIL_MEMORY(diag);
 }
 
 static void bind_predefined(Elaborator *e) {

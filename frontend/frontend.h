@@ -30,6 +30,8 @@ enum {
 MUST_USE Status spec_text_from_bytes(Arena *arena, const char *file, const char *bytes, size_t size, const char **text,
                                      Diag *diag);
 
+MUST_USE Status spec_text_from_file(Arena *arena, const char *path, const char **text, Diag *diag);
+
 /* Fills an empty graph. Reports as many errors as it can find. The spec's text becomes one that imports nothing. */
 MUST_USE Status frontend_build(Graph *g, Spec *spec);
 

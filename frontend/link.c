@@ -81,14 +81,7 @@ static Status read_text(Arena *arena, const char *path, const char **text, Diag 
     struct stat info;
     if (!stat(path, &info) && !S_ISREG(info.st_mode))
         return FAIL(diag, ERR_IO, "cannot import %s: it is not a file", path);
-    MappedFile file;
-    TRY(file_map(path, &file, diag));
-    size_t size = (size_t)min64((int64_t)file.size, MAX_SPEC_BYTES + 1);
-    char *bytes = arena_try_alloc(arena, size + 1);
-    if (bytes && size)
-        memcpy(bytes, file.bytes, size);
-    file_unmap(&file);
-    return bytes ? spec_text_from_bytes(arena, path, bytes, size, text, diag) : FAIL_MEMORY(diag);
+    return spec_text_from_file(arena, path, text, diag);
 }
 
 static const char *read_from_disk(Linker *l, const char *path, Loc loc) {
