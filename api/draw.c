@@ -7,8 +7,8 @@
 
 typedef struct Request {
     const Plan *plan;
-const char *title;
-f8_error_table errors;
+    const char *title;
+    f8_error_table errors;
     char **html;
 } Request;
 
@@ -35,7 +35,7 @@ static Status draw_from(const Graph *forward, PassContext cx, void *context) {
     TRY(run_passes(fused, &cx));
     const char *html;
     const char *title = request->title ? request->title : plan_option(request->plan, "file");
-TRY(draw_page(request->plan, title, forward, fused, &errors, &html));
+    TRY(draw_page(request->plan, title, forward, fused, &errors, &html));
     *request->html = strdup(html);
     return *request->html ? OK : FAIL_MEMORY(forward->diag);
 }
@@ -45,6 +45,7 @@ static Status draw(Request request, const f8_error_table *errors, Diag *diag) {
     return with_source_graph(&request.plan->source, draw_from, &request, diag);
 }
 
-f8_status f8_plan_draw(const f8_plan *plan, const char *title, const f8_error_table *errors, char **html, f8_error *error) {
+f8_status f8_plan_draw(const f8_plan *plan, const char *title, const f8_error_table *errors, char **html,
+                       f8_error *error) {
     RETURN_STATUS(plan && html, draw((Request){(const Plan *)plan, title, .html = html}, errors, diag));
 }

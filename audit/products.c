@@ -12,7 +12,7 @@ typedef struct Product {
     Audit *audit;
     int site;
     Lines a, b;
-        const float *exact;
+    const float *exact;
     int64_t first_row; /* within the whole product */
 } Product;
 
@@ -64,13 +64,14 @@ static Status open_product(Audit *audit, int site, int group, Product *p) {
     *p = (Product){audit, site,
                    load_lines(audit->arena, audit->simd, &audit->twin, own, MATMUL_A, group, &audit->sides[0])};
     p->first_row = own->role == GEMM_WGRAD ? group * p->a.count : p->a.first_row;
-if (!p->a.count || !p->a.depth)
+    if (!p->a.count || !p->a.depth)
         return OK;
     p->b = load_lines(audit->arena, audit->simd, &audit->twin, own, MATMUL_B, group, &audit->sides[1]);
     return p->b.count ? multiply(p, p->a.data, p->b.data, &audit->exact, &p->exact) : OK;
 }
 
-/* The rows' errors are taken as independent, which makes each row a sample of its own. With no probes, the error is final. */
+/* The rows' errors are taken as independent, which makes each row a sample of its own. With no probes, the error is
+ * final. */
 static void add_error(const Product *p, const float *got, const float *want, Sums *sums) {
     Audit *audit = p->audit;
     const Sensitivity *sensitivity = &audit->sensitivities[p->site];

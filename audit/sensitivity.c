@@ -163,11 +163,11 @@ static void add_tangents(Audit *audit, double step) {
     for (int i = 0; i < audit->subject.site_count; i++) {
         const Site *site = &audit->subject.sites[i];
         int side = site->role == GEMM_DGRAD ? MATMUL_A : MATMUL_B;
-        if (site->role == GEMM_FPROP || !may_cast(site) || (site->role == GEMM_WGRAD && !is_computed(&audit->twin.sites[site->fprop].operands[side])))
+        if (site->role == GEMM_FPROP || !may_cast(site) ||
+            (site->role == GEMM_WGRAD && !is_computed(&audit->twin.sites[site->fprop].operands[side])))
             continue;
         Tensor before = trial_tensor(&audit->twin, audit->twin.sites[site->fprop].operands[side].tensor);
-        const float *after =
-            trial_tensor(&audit->other, audit->other.sites[site->fprop].operands[side].tensor).data;
+        const float *after = trial_tensor(&audit->other, audit->other.sites[site->fprop].operands[side].tensor).data;
         int64_t count = tensor_count(&before);
         float *tangent = room_for(audit->arena, &audit->product, count, sizeof *tangent);
         for (int64_t at = 0; at < count; at++)

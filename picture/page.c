@@ -46,8 +46,8 @@ static void draw_heading(const Picture *p, const char *title) {
                  "<title>%s - fuse8</title>\n<style>\n",
                  title);
     markup_include(p->html, embedded_page_css);
-    markup_print(p->html, "</style></head>\n<body><header><h1>%s</h1><p>%s</p>\n<div class=\"tiles\">",
-                 title, settings_text(plan).text);
+    markup_print(p->html, "</style></head>\n<body><header><h1>%s</h1><p>%s</p>\n<div class=\"tiles\">", title,
+                 settings_text(plan).text);
     draw_tile(p->html, phrase("%d", p->starts[STAGE_OPTIMIZE] - p->starts[STAGE_FORWARD]), "kernels a step");
     draw_tile(p->html, flops_text(plan_step_flops(plan)), "in GEMMs and attention");
     draw_tile(p->html, seconds_text(p->estimate.step_seconds), "a step, by a roofline estimate");
@@ -71,8 +71,8 @@ static void draw_remarks(const Picture *p, bool applied) {
 }
 
 /* Whoever has measured errors wants those first. */
-Status draw_page(const Plan *plan, const char *title, const Graph *written, const Graph *fused, const ErrorTable *errors,
-                 const char **html) {
+Status draw_page(const Plan *plan, const char *title, const Graph *written, const Graph *fused,
+                 const ErrorTable *errors, const char **html) {
     Markup page = {fused->arena};
     Picture p = {plan,
                  plan_steady_variant(plan)->stage_start,

@@ -24,8 +24,8 @@ typedef struct ErrorTable {
 } ErrorTable;
 
 /* The graphs are those of the plan's steady variant, as for fold_layers. The page lives in their arena. */
-MUST_USE Status draw_page(const Plan *plan, const char *title, const Graph *written, const Graph *fused, const ErrorTable *errors,
-                          const char **html);
+MUST_USE Status draw_page(const Plan *plan, const char *title, const Graph *written, const Graph *fused,
+                          const ErrorTable *errors, const char **html);
 
 /* ---- For the sections */
 

@@ -31,7 +31,7 @@ static Purpose purpose_of(TensorRole role) {
     case ROLE_PARAM: return FOR_PARAMS;
     case ROLE_PARAM_GRAD: return FOR_GRADIENTS;
     case ROLE_OPTIMIZER_STATE: return FOR_OPTIMIZER;
-    
+
     case ROLE_LAYER_STATE: return FOR_CACHES;
     default: return role_is_instances(role) && role != ROLE_SETTING ? FOR_FP8_STATE : FOR_INPUTS_AND_RESULTS;
     }

@@ -134,11 +134,12 @@ Status instance_prepare(Instance *instance, Diag *diag) {
     for (TensorRole role = ROLE_RESULT; role <= ROLE_INPUT_GRAD; role++)
         instance_note_shapes(instance, role);
     Diag attempt;
-diag_init(&attempt);
-Status status = resolve_backward(instance, instance->tape, &attempt);
-if (status == ERR_MEMORY || status == ERR_DEVICE) return FAIL(diag, status, "%s", attempt.message);
-Stage last = status == OK ? last_stage(instance) : STAGE_FORWARD;
-return run_stages(instance, instance->tape, (Call){choose_variant(instance), STAGE_FORWARD, last, .rehearse = true},
+    diag_init(&attempt);
+    Status status = resolve_backward(instance, instance->tape, &attempt);
+    if (status == ERR_MEMORY || status == ERR_DEVICE)
+        return FAIL(diag, status, "%s", attempt.message);
+    Stage last = status == OK ? last_stage(instance) : STAGE_FORWARD;
+    return run_stages(instance, instance->tape, (Call){choose_variant(instance), STAGE_FORWARD, last, .rehearse = true},
                       diag);
 }
 

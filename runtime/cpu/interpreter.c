@@ -294,9 +294,9 @@ static void raise_amax(const Tile *t, const TileInstr *instr, const View *x) {
 
 static void run_instr(const Tile *t, const TileInstr *instr) {
     View out = view_of(t, instr->result), in[TILE_OPERANDS];
-    in[0] = view_of(t, instr->operands[0]);
-    in[1] = view_of(t, instr->operands[1]);
-    in[2] = view_of(t, instr->operands[2]);
+#pragma GCC unroll 3
+    for (int i = 0; i < TILE_OPERANDS; i++)
+        in[i] = view_of(t, instr->operands[i]);
     switch (instr->op) {
     case TILE_LOAD:
     case TILE_LOAD_REPEATED:

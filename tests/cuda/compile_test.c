@@ -27,11 +27,12 @@ Test(compile, a_cast_that_waits_for_its_amax_recomputes_its_input_if_nothing_els
 }
 
 static void expect_one_relu_in_backward(Graph *g, PassContext *cx, void *context) {
-(void)context;
-cr_assert_eq(run_passes(g, cx), OK);
-int count = 0;
-for (Ref ref = 1; ref < g->nodes.count; ref++) count += node_at(g, ref)->op == OP_RELU && node_at(g, ref)->stage == STAGE_BACKWARD;
-cr_expect_eq(count, 1);
+    (void)context;
+    cr_assert_eq(run_passes(g, cx), OK);
+    int count = 0;
+    for (Ref ref = 1; ref < g->nodes.count; ref++)
+        count += node_at(g, ref)->op == OP_RELU && node_at(g, ref)->stage == STAGE_BACKWARD;
+    cr_expect_eq(count, 1);
 }
 
 /* A second copy would leave the first with no reader, as a kernel with nothing to do. */
@@ -97,10 +98,17 @@ static const char llama_block[] = "dim batch <= 4\ndim seq <= 2048\n"
 static const char mixtral_layer[] = "dim tokens <= 4096\nlayer moe(x: bf16[tokens, 4096], counts: i32[8]) -> y {\n"
                                     "  param up: bf16[8, 28672, 4096]\n  y = grouped_linear(x, up, counts)\n}";
 
+/* Every case on every chip takes seven CPU-minutes, so that is done only on request. */
+static bool is_tried(int chip, const char *usual_chips) {
+    return getenv("FUSE8_THOROUGH") || strstr(usual_chips, chips[chip]);
+}
+
 /* `kernels` are patterns for the names of the files. */
 static void expect_wide_and_unspilled(const char *spec, const char *options, const char *kernels, int fewest) {
     write_text("m.f8", spec);
     for (int chip = 0; chip < COUNT_OF(chips); chip++) {
+        if (!is_tried(chip, "sm_90"))
+            continue;
         Outcome outcome = shell(text_of(
             "rm -rf cu; fuse8 compile m.f8 %2$s --target %1$s -o plan --emit-cuda cu && cd cu && "
             "for f in %3$s; do echo kernel: $f; " NVCC " -ptx -std=c++17 -w --fmad=false -arch=%1$s $f -o k.ptx && "
@@ -127,19 +135,20 @@ Test(compile, hot_kernels_of_decoding_and_experts_load_wide_and_never_spill) {
 }
 
 /* Between them these use every skeleton, every type of code and every layout of scales. */
-Test(compile, every_kind_of_kernel_compiles_for_every_chip) {
-    const char *cases[][2] = {
-        {linear_spec, "train delayed dtype=bf16"},
-        {linear_spec, "tensorwise hif8"},
-        {linear_spec, "train blockwise"},
-        {linear_spec, "train mxfp8"},
-        {grouped_spec, "train mxfp8"},
-        {language_model_spec, "train none"},
-        {"import \"fuse8:mixtral.f8\"\nimport \"fuse8:serving.f8\"", "depth=1 tokens=8 fp8_cache=true"},
+Test(compile, every_kind_of_kernel_compiles_for_other_chips) {
+    const char *cases[][3] = {
+        {linear_spec, "train delayed dtype=bf16", "sm_80 sm_89"},
+        {linear_spec, "tensorwise hif8", "sm_89"},
+        {linear_spec, "train blockwise", "sm_100"},
+        {linear_spec, "train mxfp8", "sm_120"},
+        {grouped_spec, "train mxfp8", "sm_120"},
+        {language_model_spec, "train none", "sm_80"},
+        {"import \"fuse8:mixtral.f8\"\nimport \"fuse8:serving.f8\"", "depth=1 tokens=8 fp8_cache=true", "sm_100"},
     };
     for (int chip = 0; chip < COUNT_OF(chips); chip++)
         for (int i = 0; i < COUNT_OF(cases); i++)
-            f8_plan_destroy(compile_spec(cases[i][0], text_of("%s %s", cases[i][1], chips[chip])));
+            if (is_tried(chip, cases[i][2]))
+                f8_plan_destroy(compile_spec(cases[i][0], text_of("%s %s", cases[i][1], chips[chip])));
 }
 
 static void append_source(void *all, const char *kernel, const char *source) {
