@@ -88,7 +88,8 @@ Test(explain, lines_of_imported_files_keep_their_names) {
                                           "  param w: f32[8, 8]\n  y = linear(look(ids), w)\n}\n");
     f8_tensors *inputs;
     CHECK(f8_tensors_create(&inputs, error));
-    CHECK(f8_tensors_put(inputs, "ids", &(f8_tensor){(int32_t[]){1, 9}, F8_I32, 1, {2}}, error));
+    int32_t ids[] = {1, 9};
+    CHECK(f8_tensors_put(inputs, "ids", &(f8_tensor){ids, F8_I32, 1, {2}}, error));
     CHECK(f8_tensors_save(inputs, scratch_path("in"), error));
     f8_tensors_destroy(inputs);
     const char *said =
