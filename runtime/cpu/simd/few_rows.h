@@ -24,32 +24,51 @@ INLINE Pair load_weights(const char *from, const float *scales, DType dtype) {
     return load_pair_unscaled(from, dtype);
 }
 
+INLINE int64_t pair_offset(int64_t pair, int64_t panel_bytes, DType dtype) {
+    return pair * PAIR / PANEL_WIDTH * panel_bytes + pair * PAIR % PANEL_WIDTH * element_size(dtype);
+}
+
+/* One k. The rows of `a` are `depth` apart. */
+INLINE void stream_step(Pair (*sums)[MOST_STREAMS], const float *a, const char *from, const float *scales,
+                        int64_t depth, int rows, int pairs, DType dtype) {
+    F32 factors[STREAMED_SUMS] = {{0}};
+    UNROLL
+    for (int64_t p = 0; p < pairs; p++) {
+        const char *own = from + pair_offset(p, depth * PANEL_WIDTH * element_size(dtype), dtype);
+        Pair weights = load_weights(own, scales ? scales + p * PAIR : NULL, dtype);
+        UNROLL
+        for (int64_t r = 0; r < rows; r++) {
+            if (p == 0)
+                factors[r] = splat(a[r * depth]);
+            sums[r][p].half[0] = mul_add(factors[r], weights.half[0], sums[r][p].half[0]);
+            sums[r][p].half[1] = mul_add(factors[r], weights.half[1], sums[r][p].half[1]);
+        }
+    }
+}
+
 INLINE void stream_pairs(const GemmTile *t, int64_t column, int rows, int pairs, bool has_blocks, DType dtype) {
-    const int64_t size = element_size(dtype), depth = t->depth, panel_bytes = depth * PANEL_WIDTH * size;
+    const int64_t step_bytes = PANEL_WIDTH * element_size(dtype), depth = t->depth, panel_bytes = depth * step_bytes;
     const int64_t other_panels = (ceil_div(pairs * (int64_t)PAIR, PANEL_WIDTH) - 1) * panel_bytes;
-    const int64_t lead = STREAMED_AHEAD / (PANEL_WIDTH * size) * (rows > 2 ? 2 : 1);
+    const int64_t lead = STREAMED_AHEAD / step_bytes * (rows > 2 ? 2 : 1),
+                  line_steps = ceil_div(CACHE_LINE, step_bytes);
     const char *from = element_at(&t->b, t->column + column, 0);
     const float *a = t->decoded;
     Pair sums[STREAMED_SUMS][MOST_STREAMS] = {{{{{0}}}}};
     float scales[MOST_STREAMS * PAIR + PANEL_WIDTH];
-    for (int64_t k = 0; k < depth; k++, from += PANEL_WIDTH * size) {
+    for (int64_t k = 0; k < depth; k += line_steps, from += line_steps * step_bytes) {
         /* From the end of a panel, the next call goes on in another. */
-        const int64_t ahead = lead * PANEL_WIDTH * size + (k + lead < depth ? 0 : other_panels);
+        const char *ahead = from + lead * step_bytes + (k + lead < depth ? 0 : other_panels);
+        UNROLL
+        for (int64_t p = 0; p < pairs; p++)
+            if (p * PAIR % PANEL_WIDTH * element_size(dtype) % CACHE_LINE == 0)
+                __builtin_prefetch(ahead + pair_offset(p, panel_bytes, dtype), 0, 2);
         if (has_blocks && (k & (t->b.block_depth - 1)) == 0)
             decode_scales(scales, t, column, pairs * (int64_t)PAIR, k);
         UNROLL
-        for (int64_t p = 0; p < pairs; p++) {
-            const char *own = from + p * PAIR / PANEL_WIDTH * panel_bytes + p * PAIR % PANEL_WIDTH * size;
-            if (p * PAIR % PANEL_WIDTH * size % CACHE_LINE == 0)
-                __builtin_prefetch(own + ahead, 0, 2);
-            Pair weights = load_weights(own, has_blocks ? scales + p * PAIR : NULL, dtype);
-            UNROLL
-            for (int64_t r = 0; r < rows; r++) {
-                F32 factor = splat(a[r * depth + k]);
-                sums[r][p].half[0] = mul_add(factor, weights.half[0], sums[r][p].half[0]);
-                sums[r][p].half[1] = mul_add(factor, weights.half[1], sums[r][p].half[1]);
-            }
-        }
+        for (int64_t i = 0; i < line_steps; i++)
+            if (i == 0 || k + i < depth)
+                stream_step(sums, a + k + i, from + i * step_bytes, has_blocks ? scales : NULL, depth, rows, pairs,
+                            dtype);
     }
     UNROLL
     for (int64_t r = 0; r < rows; r++) {
