@@ -29,19 +29,9 @@ class Trainer:
         output = self.folder / f"{name}-{seed}"
         data = ["--data", self.folder / "train", "--validation", self.folder / "held-out", "--token-type", "u8"]
         # At three times this rate with a short warm-up, BF16's own seeds end a fifth apart, which would hide a recipe.
-        schedule = [
-            "--steps",
-            self.steps,
-            "--lr",
-            1e-3,
-            "--warmup",
-            self.steps // 5,
-            "--validate-every",
-            100,
-            "--validation-batches",
-            64,
-        ]
-        fuse8.call("train", SPEC, "--init", "--seed", seed, "-o", output, *data, *schedule, *more)
+        schedule = ["--steps", self.steps, "--lr", 1e-3, "--warmup", self.steps // 5]
+        validation = ["--validate-every", 100, "--validation-batches", 64]
+        fuse8.call("train", SPEC, "--init", "--seed", seed, "-o", output, *data, *schedule, *validation, *more)
         with (output / "log.csv").open() as log:
             return list(csv.DictReader(log))
 
