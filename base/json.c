@@ -42,8 +42,9 @@ Phrase json_problem(const json_error_t *error) {
 static Status parse(const char *path, const MappedFile *file, json_t **value, Diag *diag) {
     Span text = {file->bytes, file->size};
     TRY(text_open(path, &text, diag));
-    if (is_past_limit(file))
-        return FAIL(diag, ERR_FORMAT, "%s is past the limit of %d bytes for JSON", path, MAX_JSON_BYTES);
+    const char *limit = json_limit_passed((Span){file->bytes, file->size});
+    if (limit)
+        return FAIL(diag, ERR_FORMAT, "%s is past the limit of %s", path, limit);
     blank_trailing_commas(file->bytes + (file->size - text.size), text.size);
     json_error_t error;
     *value = json_parse(text.bytes, text.size, 0, &error);

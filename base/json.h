@@ -6,9 +6,8 @@
 
 #include "base/diag.h"
 #include "base/json_checked.h"
+#include "base/json_limits.h"
 #include "base/names.h"
-
-enum { MAX_JSON_BYTES = 100000000 }; /* what safetensors allows its header */
 
 Phrase json_problem(const json_error_t *error); /* why a text did not parse */
 

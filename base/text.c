@@ -2,9 +2,7 @@
 
 #include <string.h>
 
-#define STARTS_WITH(contents, literal) starts_with(contents, literal, sizeof(literal) - 1)
-
-static bool starts_with(Span contents, const char *start, size_t size) {
+bool span_starts_with(Span contents, const char *start, size_t size) {
     return contents.size >= size && !memcmp(contents.bytes, start, size);
 }
 

@@ -4,6 +4,9 @@
 
 #include "base/file.h"
 
+bool span_starts_with(Span contents, const char *start, size_t size);
+#define STARTS_WITH(contents, literal) span_starts_with(contents, literal, sizeof(literal) - 1)
+
 /* Refuses the small file that a clone without Git LFS has in place of a large one. */
 MUST_USE Status refuse_lfs_pointer(const char *path, Span contents, Diag *diag);
 

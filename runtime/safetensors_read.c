@@ -106,13 +106,10 @@ static Status add_entries(Tensors *tensors, const char *path, Shard shard, json_
     return OK;
 }
 
-static bool starts_with(const MappedFile *file, const char *text) {
-    return file->size >= strlen(text) && !memcmp(file->bytes, text, strlen(text));
-}
-
 static Status read_header_size(const char *path, const MappedFile *file, uint64_t *size, Diag *diag) {
-    TRY(refuse_lfs_pointer(path, (Span){file->bytes, file->size}, diag));
-    if (starts_with(file, "PK\x03\x04"))
+    Span contents = {file->bytes, file->size};
+    TRY(refuse_lfs_pointer(path, contents, diag));
+    if (STARTS_WITH(contents, "PK\x03\x04"))
         return FAIL(diag, ERR_FORMAT, "%s is a zip archive, such as torch.save writes, and not a safetensors file",
                     path);
     if (file->size <= sizeof *size)
@@ -120,11 +117,10 @@ static Status read_header_size(const char *path, const MappedFile *file, uint64_
     memcpy(size, file->bytes, sizeof *size);
     if (file->bytes[sizeof *size] != '{')
         return FAIL(diag, ERR_FORMAT, "%s is not a safetensors file", path);
-    if (*size > MAX_JSON_BYTES)
-        return FAIL(diag, ERR_FORMAT, "%s: the header is past the limit of %d bytes", path, MAX_JSON_BYTES);
     if (*size > file->size - sizeof *size)
         return FAIL(diag, ERR_FORMAT, "%s is truncated: it ends within its header", path);
-    return OK;
+    const char *limit = json_limit_passed((Span){file->bytes + sizeof *size, *size});
+    return limit ? FAIL(diag, ERR_FORMAT, "%s: the header is past the limit of %s", path, limit) : OK;
 }
 
 static Status load_file(Tensors *tensors, const char *path, Shard shard, Diag *diag) {
@@ -153,9 +149,11 @@ static Status load_shard(Tensors *tensors, const char *index_path, Shard shard, 
     const char *slash = strrchr(index_path, '/');
     char *folder = strndup(index_path, slash ? (size_t)(slash + 1 - index_path) : 0);
     char *path = folder ? path_join(folder, shard.name) : NULL;
-    Status status = !path               ? FAIL_MEMORY(diag)
-                    : path_exists(path) ? load_file(tensors, path, shard, diag)
-                                        : FAIL(diag, ERR_IO, "the shard %s is missing; %s lists it", path, index_path);
+    Status status = path ? OK : FAIL_MEMORY(diag);
+    if (status == OK && !path_exists(path))
+        status = FAIL(diag, ERR_IO, "the shard %s is missing; %s lists it", path, index_path);
+    if (status == OK)
+        status = load_file(tensors, path, shard, diag);
     free(path);
     free(folder);
     return status;
@@ -204,12 +202,15 @@ static Status note_promised_scales(Tensors *tensors, const char *folder, Diag *d
 static Status load_folder(Tensors *tensors, const char *folder, Diag *diag) {
     TRY(note_promised_scales(tensors, folder, diag));
     char *single = path_join(folder, "model.safetensors"), *index = path_join(folder, "model.safetensors.index.json");
-    Status status =
-        !single || !index     ? FAIL_MEMORY(diag)
-        : path_exists(single) ? load_file(tensors, single, (Shard){0}, diag)
-        : path_exists(index)
-            ? load_index(tensors, index, diag)
-            : FAIL(diag, ERR_TENSOR, "%s has neither model.safetensors nor model.safetensors.index.json", folder);
+    Status status;
+    if (!single || !index)
+        status = FAIL_MEMORY(diag);
+    else if (path_exists(single))
+        status = load_file(tensors, single, (Shard){0}, diag);
+    else if (path_exists(index))
+        status = load_index(tensors, index, diag);
+    else
+        status = FAIL(diag, ERR_TENSOR, "%s has neither model.safetensors nor model.safetensors.index.json", folder);
     free(single);
     free(index);
     return status;

@@ -50,7 +50,10 @@ static Status stage_parts(const Tensors *tensors, const char *path, json_t *head
     parts[0] = (Span){&padded, sizeof padded};
     parts[1] = (Span){text, length};
     parts[2] = (Span){"        ", padded - length};
-    Status status = file_stage(path, parts, HEADER_PARTS + tensors->count, staged, diag);
+    const char *limit = json_limit_passed(parts[1]);
+    Status status =
+        limit ? FAIL(diag, ERR_TENSOR, "cannot write %s: the header would be past the limit of %s", path, limit)
+              : file_stage(path, parts, HEADER_PARTS + tensors->count, staged, diag);
     free(text);
     return status;
 }

@@ -2,6 +2,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "base/json_limits.h"
 #include "tests/support/support.h"
 
 TestSuite(limits, .fini = remove_scratch);
@@ -70,16 +71,46 @@ Test(limits, a_pipe_is_read_no_further_than_the_limit) {
 Test(limits, headers_and_json_have_theirs) {
     f8_tensors *set;
     CHECK(f8_tensors_create(&set, error));
-    const uint64_t start[] = {100000001, '{'};
+    const uint64_t start[] = {MAX_JSON_BYTES + 1, '{'};
     CHECK_FAILS(f8_tensors_load(set, sparse_file("wide", start, sizeof start, 200000000), error), F8_ERROR_FORMAT,
-                "limit of 100000000 bytes");
-    CHECK_FAILS(f8_tensors_load(set, sparse_file("index.json", "{   ", 4, 100000001), error), F8_ERROR_FORMAT,
-                "limit of 100000000 bytes");
+                "limit of 32 MiB");
+    CHECK_FAILS(f8_tensors_load(set, sparse_file("index.json", "{   ", 4, MAX_JSON_BYTES + 1), error), F8_ERROR_FORMAT,
+                "limit of 32 MiB");
     f8_tensors_destroy(set);
     write_text("config.json", text_of("{\"a\": %s", repeated("[", 100000)));
     expect_refusal(".", "limit of 2048 levels");
     write_text("config.json", "{\"model_type\": \"gpt2\", \"n_layer\": 2147483647}");
     expect_refusal(".", "past the limit of");
+}
+
+/* The longest list of `item` that is within the limits, and a flaw after it, which only a whole parse finds. */
+static void expect_largest_list_parsed(const char *item) {
+    int length = (int)strlen(item), most = MAX_JSON_BYTES / length - 2, fits = 0;
+    char *text = text_of("{\"a\":[%s", repeated(item, most));
+    size_t start = strlen(text) - (size_t)(most * length);
+    for (int step = 1 << 24; step >= 1 << 16; step /= 2)
+        if (fits + step <= most && !json_limit_passed((Span){text, start + (size_t)((fits + step) * length)}))
+            fits += step;
+    cr_assert_gt(fits, 0);
+    write_bytes("config.json", text, start + (size_t)(fits * length));
+    expect_refusal(".", "not valid JSON");
+    write_text("config.json", text);
+    expect_refusal(".", "limit of 128 MiB of memory");
+}
+
+Test(limits, no_json_takes_more_memory_than_its_limit) {
+    expect_largest_list_parsed("{\"\":{}},");
+    expect_largest_list_parsed("[0,\"\"],");
+}
+
+Test(limits, a_header_that_could_not_be_read_is_not_written) {
+    f8_tensors *set;
+    CHECK(f8_tensors_create(&set, error));
+    char *name = repeated("n", MAX_JSON_BYTES);
+    CHECK(f8_tensors_allocate(set, name, &(f8_tensor){NULL, F8_F32}, error));
+    CHECK_FAILS(f8_tensors_save(set, write_text("file", "earlier"), error), F8_ERROR_TENSOR, "limit of 32 MiB");
+    cr_expect_str_eq(read_file(scratch_path("file"), NULL), "earlier");
+    f8_tensors_destroy(set);
 }
 
 Test(limits, a_model_of_405_billion_params_compiles_for_training) {
