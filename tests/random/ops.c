@@ -16,7 +16,7 @@ static bool fits(const Writer *w, Axes axes, int times) {
 /* For a new last axis in x's place, of which there will also be a matrix with x's. */
 static Axis draw_width(Writer *w, const Variable *x) {
     int most = w->most_elements / (int)max64(axes_bound(leading_axes(x->axes)), columns_of(x));
-    return fixed_axis(one_in(w, 60) ? 0 : draw_size(w, most));
+    return fixed_axis(one_in(w, 60) ? 0 : draw_shareable(w, most));
 }
 
 static int draw_divisor(Writer *w, int number) {
@@ -24,6 +24,15 @@ static int draw_divisor(Writer *w, int number) {
     while (number % divisor)
         divisor--;
     return divisor;
+}
+
+/* Of `width` columns, and so that the tensor team can split them wherever the width allows. */
+static int draw_heads(Writer *w, int width) {
+    return width % w->tp ? draw_divisor(w, width) : w->tp * draw_divisor(w, width / w->tp);
+}
+
+static int draw_queries_per_key(Writer *w, int heads) {
+    return draw_divisor(w, heads % w->tp ? heads : heads / w->tp);
 }
 
 static Variable *last_named(Writer *w, const char *name) {
@@ -77,6 +86,8 @@ static bool write_binary(Writer *w, Variable *x) {
 }
 
 static bool write_cast(Writer *w, Variable *x) {
+    if (w->is_all_f32)
+        return false;
     DType dtype = one_in(w, 2) ? w->dtype : (DType)draw(w, DTYPE_I32);
     return assign(w, dtype, x->axes, one_in(w, 8) ? "cast(cast(3 * %s, i32), %s)" : "cast(%s, %s)", use(w, x),
                   dtype_names[dtype]);
@@ -150,7 +161,8 @@ static bool write_split(Writer *w, Variable *x) {
     }
     if (!has_fixed_row(x) || columns_of(x) < 2)
         return false;
-    int left = draw_size(w, columns_of(x) - 1), gap = draw(w, columns_of(x) - left), right = columns_of(x) - left - gap;
+    int left = draw_shareable(w, columns_of(x) - 1), gap = draw(w, columns_of(x) - left) / w->tp * w->tp;
+    int right = columns_of(x) - left - gap;
     Variable *first = add_variable(w, x->dtype, with_columns(x->axes, fixed_axis(left)));
     Variable *last = add_variable(w, x->dtype, with_columns(x->axes, fixed_axis(right)));
     write_line(w, "%s, unread, %s = split(%s, [%d, %d, %d])", first->name, last->name, use(w, x), left, gap, right);
@@ -160,7 +172,7 @@ static bool write_split(Writer *w, Variable *x) {
 static bool write_concat(Writer *w, Variable *x) {
     if (!x->axes.rank || !fits(w, x->axes, 2))
         return false;
-    Axis more = one_in(w, 2) ? last_axis(x->axes) : fixed_axis(draw_size(w, columns_of(x)));
+    Axis more = one_in(w, 2) ? last_axis(x->axes) : fixed_axis(draw_shareable(w, columns_of(x)));
     const char *other = draw_partner(w, with_columns(x->axes, more));
     return assign(w, x->dtype, with_columns(x->axes, join_axes(last_axis(x->axes), '+', more)), "concat(%s, %s)",
                   use(w, x), other);
@@ -177,6 +189,8 @@ static bool write_stack(Writer *w, Variable *x) {
 }
 
 const char *draw_precision(Writer *w) {
+    if (w->is_all_f32)
+        return "";
     const char *recipe = ONE_OF(w, "none", "delayed", "tensorwise", "rowwise", "blockwise", "mxfp8", "\"mxfp8-32x32\"");
     const char *format = !strcmp(recipe, "tensorwise") && one_in(w, 2) ? "hif8" : ONE_OF(w, "e4m3", "hybrid");
     const char *own = perhaps(w, 5, text_of(", recipe = %s, format = %s", recipe, format));
@@ -189,11 +203,20 @@ static const char *draw_weight(Writer *w, Axis outputs, Axis inputs) {
     return draw_partner(w, matrix_of(outputs, inputs));
 }
 
+static const char *draw_parallel(Writer *w, Axis outputs, Axis inputs) {
+    if (w->tp == 1 || one_in(w, 8))
+        return "";
+    bool by_columns = one_in(w, 2);
+    Axis split = by_columns ? outputs : inputs;
+    return split.varies || split.bound % w->tp ? "" : text_of(", parallel = %s", by_columns ? "column" : "row");
+}
+
 static Variable *project(Writer *w, Variable *x, Axis width) {
     const char *weight = draw_weight(w, width, last_axis(x->axes));
     const char *bias = one_in(w, 3) ? draw_partner(w, vector_of(width)) : "none";
-    return assign(w, x->dtype, with_columns(x->axes, width), "linear(%s, %s, %s%s)", use(w, x), weight, bias,
-                  draw_precision(w));
+    const char *parallel = draw_parallel(w, width, last_axis(x->axes));
+    return assign(w, x->dtype, with_columns(x->axes, width), "linear(%s, %s, %s%s%s)", use(w, x), weight, bias,
+                  parallel, draw_precision(w));
 }
 
 /* Now and then against its own rows, as attention's scores are. */
@@ -244,7 +267,7 @@ static bool write_experts(Writer *w, Variable *x) {
 static bool write_rope(Writer *w, Variable *x) {
     if (x->axes.rank < 2 || !has_fixed_row(x) || !columns_of(x) || columns_of(x) % 2)
         return false;
-    int heads = draw_divisor(w, columns_of(x) / 2);
+    int heads = draw_heads(w, columns_of(x) / 2);
     const char *positions = one_in(w, 2) ? use(w, add_input(w, "positions", DTYPE_I32, leading_axes(x->axes))) : "none";
     const char *slower = text_of(", frequency_scale = 1 / (1 + cast(iota([%d]), f32))", columns_of(x) / heads / 2);
     return assign(w, x->dtype, x->axes, "rope(%s, heads = %d, positions = %s, theta = 100%s)", use(w, x), heads,
@@ -256,8 +279,8 @@ static bool write_attention(Writer *w, Variable *x) {
         return false;
     if (one_in(w, 4) && fits(w, with_columns(x->axes, fixed_axis(64)), 1))
         x = project(w, x, fixed_axis(64)); /* heads that tensor cores take */
-    int heads = draw_divisor(w, columns_of(x));
-    Axes shared = with_columns(x->axes, fixed_axis(columns_of(x) / draw_divisor(w, heads)));
+    int heads = draw_heads(w, columns_of(x));
+    Axes shared = with_columns(x->axes, fixed_axis(columns_of(x) / draw_queries_per_key(w, heads)));
     const char *k = one_in(w, 3) ? use(w, project(w, x, last_axis(shared))) : draw_partner(w, shared);
     const char *v = draw_partner(w, shared), *options = perhaps(w, 2, ", causal = false");
     if (one_in(w, 3))
@@ -273,11 +296,11 @@ static bool write_attention(Writer *w, Variable *x) {
 static bool write_paged_attention(Writer *w, Variable *x) {
     if (w->trains || x->axes.rank != 2 || !has_fixed_row(x) || !columns_of(x) || x->axes.items[0].bound > 70)
         return false;
-    int heads = draw_divisor(w, columns_of(x)), sequences = 1 + draw(w, 3), page = draw_size(w, 20);
+    int heads = draw_heads(w, columns_of(x)), sequences = 1 + draw(w, 3), page = draw_size(w, 20);
     int pages = (int)ceil_div(x->axes.items[0].bound + MOST_CACHED_TOKENS, page);
-    Axes shared = with_columns(x->axes, fixed_axis(columns_of(x) / draw_divisor(w, heads)));
+    Axes shared = with_columns(x->axes, fixed_axis(columns_of(x) / draw_queries_per_key(w, heads)));
     const char *k = draw_partner(w, shared), *v = draw_partner(w, shared), *cache = text_of("s%d", w->count);
-    bool is_fp8 = one_in(w, 3);
+    bool is_fp8 = !w->is_all_f32 && one_in(w, 3);
     write_line(w, "element = %s", is_fp8 ? "\"e4m3\"" : dtype_names[draw_dtype(w)]);
     write_line(w, "state %s: element[%d, %d, %d] = 0.5", cache, sequences * pages, page, 2 * last_axis(shared).bound);
     const char *places = use(w, add_input(w, "places", DTYPE_I32, leading_axes(x->axes)));
@@ -339,6 +362,8 @@ void write_op(Writer *w) {
         {write_state, 4},          {write_paged_attention, 10},
     };
     enum { MOST_WEIGHT = 20 };
+    if (w->tp > 1 && one_in(w, 4) && write_linear(w, draw_operand(w)))
+        return; /* only linears set ranks to work */
     for (;;) {
         int kind = draw(w, COUNT_OF(kinds));
         if (draw(w, MOST_WEIGHT) < kinds[kind].weight && kinds[kind].write(w, draw_operand(w)))

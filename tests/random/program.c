@@ -39,7 +39,7 @@ static void write_first_input(Draft *d) {
         axes = with_last_axis(axes, draw_leading_axis(d, "batch", 4));
     if (!one_in(w, 16))
         axes = with_last_axis(axes, draw_leading_axis(d, "tokens", w->most_elements / 24 / axes_bound(axes)));
-    axes = with_last_axis(axes, fixed_axis(draw_size(w, (int)min64(w->most_elements / axes_bound(axes), 600))));
+    axes = with_last_axis(axes, fixed_axis(draw_shareable(w, (int)min64(w->most_elements / axes_bound(axes), 600))));
     add_input(w, "x", draw_dtype(w), axes);
 }
 
@@ -117,7 +117,21 @@ static void choose_recipe(Draft *d) {
         add_option(d, perhaps(w, 8, rare[i]));
 }
 
-Program random_program(uint64_t seed, bool is_brief) {
+/* Replicas differ from separate runs only in training. */
+static void choose_layout(Draft *d, int ranks) {
+    Writer *w = &d->writer;
+    int dp = ranks % 2 == 0 && w->trains && one_in(w, ranks == 2 ? 6 : 2) ? 2 : 1, chunks = 1 + draw(w, 3);
+    w->tp = ranks / dp;
+    d->program.dp = dp;
+    d->program.layout = text_of("tp:%d dp:%d chunks:%d%s", w->tp, dp, chunks, perhaps(w, 2, " sequence"));
+    d->program.is_all_f32 = w->is_all_f32 = one_in(w, 2);
+    if (w->is_all_f32) {
+        w->dtype = DTYPE_F32;
+        w->mixing = 0;
+    }
+}
+
+Program random_program(uint64_t seed, bool is_brief, int ranks) {
     Draft *d = kept(sizeof *d);
     Writer *w = &d->writer;
     w->random = (uint64_t)hash_pair((int32_t)seed, (int32_t)(seed >> 32)) << 32 ^ seed;
@@ -127,10 +141,16 @@ Program random_program(uint64_t seed, bool is_brief) {
     w->dtype = one_in(w, 2) ? DTYPE_F32 : one_in(w, 3) ? DTYPE_F16 : DTYPE_BF16;
     w->mixing = one_in(w, 4) ? 3 : 0;
     w->most_elements = one_in(w, 40) && !is_brief ? 40000 : one_in(w, 4) ? 6000 : 1000;
+    w->tp = 1;
+    if (ranks > 1)
+        choose_layout(d, ranks);
     write_first_input(d);
     write_ops(d, 1 + draw(w, is_brief ? 4 : 12));
     const char *results = write_results(w);
-    choose_recipe(d);
+    if (w->is_all_f32)
+        add_option(d, "none");
+    else
+        choose_recipe(d);
     if (w->trains)
         choose_training(d);
     d->program.spec = text_of("%slayer entry(%s) -> (%s) {\n%s}\n", d->head, w->inputs, results, w->body);

@@ -8,11 +8,14 @@ enum { PROGRAM_STEPS = 2, MOST_CACHED_TOKENS = 40 /* of a sequence, before a ste
 
 typedef struct Program {
     const char *spec, *options;
+    const char *layout; /* the further options that share it among ranks */
+    int dp;
+    bool is_all_f32; /* only a program for several ranks is, on purpose */
     int64_t dims[PROGRAM_STEPS][MAX_DIMS];
 } Program;
 
 /* A brief program has about a third of the ops, for a back end on which each kernel takes long to compile. */
-Program random_program(uint64_t seed, bool is_brief);
+Program random_program(uint64_t seed, bool is_brief, int ranks);
 
 /* Params, or one step's inputs and result gradients, for a plan of any target. */
 f8_tensors *random_params(const f8_plan *plan, uint64_t seed);

@@ -1,38 +1,11 @@
-/* Random programs, on the back end that this is built for. FUSE8_SEEDS=FIRST:COUNT chooses others than the usual few,
- * and scripts/campaign runs thousands. */
-#include <signal.h>
-#include <unistd.h>
-
+/* Random programs on one rank, on the back end that this is built for. */
 #include "api/variants.h"
 #include "runtime/cpu/simd.h"
 #include "runtime/instance.h"
-#include "tests/conformance/conformance.h"
-#include "tests/random/program.h"
+#include "tests/random/campaign.h"
 #include "tests/random/witness.h"
 
-static const char *volatile under_test;
-
-static void name_the_program(void) {
-    if (under_test && write(STDERR_FILENO, under_test, strlen(under_test)) > 0)
-        under_test = NULL;
-}
-
-static struct sigaction earlier_actions[NSIG];
-
-static void name_the_program_and_crash(int number) {
-    name_the_program();
-    sigaction(number, &earlier_actions[number], NULL);
-    raise(number);
-}
-
-static void catch_crashes(void) {
-    static const int crashes[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGALRM};
-    for (int i = 0; i < COUNT_OF(crashes); i++)
-        sigaction(crashes[i], &(struct sigaction){.sa_handler = name_the_program_and_crash},
-                  &earlier_actions[crashes[i]]);
-}
-
-TestSuite(random, .init = catch_crashes, .fini = name_the_program);
+TestSuite(random, .fini = name_failed_program);
 
 typedef struct Trial {
     uint64_t seed;
@@ -43,20 +16,6 @@ typedef struct Trial {
     f8_tensors *inputs[PROGRAM_STEPS], *after[PROGRAM_STEPS];
     bool overflowed, needed_witness;
 } Trial;
-
-static bool on_gpu(void) {
-    return strcmp(BACK_END, "cpu") != 0;
-}
-
-/* From its first value, the loss scale of f16 would overflow in all the steps that a program takes. */
-static void lower_loss_scale(const Run *run) {
-    f8_tensors *checkpoint;
-    CHECK(f8_tensors_create(&checkpoint, error));
-    CHECK(f8_instance_read_checkpoint(run->instance, checkpoint, error));
-    ((float *)tensor_in(checkpoint, PROGRESS_NAME).data)[PROGRESS_LOSS_SCALE] = 4;
-    CHECK(f8_instance_write_checkpoint(run->instance, checkpoint, error));
-    f8_tensors_destroy(checkpoint);
-}
 
 /* All plans of a program share its weights. */
 static Run start(const Trial *t, f8_plan *plan, int threads, const char *cpu_kernels) {
@@ -73,12 +32,6 @@ static void finish(const Run *run) {
     f8_plan_destroy(run->plan);
 }
 
-static void bind_inputs(const Trial *t, Run *run, int step) {
-    run->inputs = t->inputs[step];
-    for (size_t i = 0; i < f8_tensors_count(run->inputs); i++)
-        run_bind(run, f8_tensors_name(run->inputs, i));
-}
-
 static void take_step(const Trial *t, const Run *run) {
     f8_optimizer_options options = {sizeof options, .weight_decay = 0.1, .max_gradient_norm = (double)(t->seed % 2)};
     if (strstr(t->options, "zero_redundancy") && !t->optimizes)
@@ -87,27 +40,15 @@ static void take_step(const Trial *t, const Run *run) {
     CHECK(f8_wait(run->instance, NULL, error));
 }
 
-/* Any NaN stands for any other. */
 static void expect_subjects_bits(const Trial *t, const Run *run, int step, const char *who) {
     f8_tensors *after = snapshot_of(run);
-    cr_assert_eq(f8_tensors_count(after), f8_tensors_count(t->after[step]), "%s has other tensors", who);
-    const char *name;
-    for (size_t n = 0; (name = f8_tensors_name(after, n)); n++) {
-        f8_tensor theirs = tensor_in(after, name), ours = tensor_in(t->after[step], name);
-        cr_assert_eq(f8_tensor_count(&theirs), f8_tensor_count(&ours), "%s", name);
-        for (int64_t i = 0, count = f8_tensor_count(&ours); i < count; i++) {
-            double a = dtype_load((DType)ours.dtype, ours.data, i), b = dtype_load((DType)theirs.dtype, theirs.data, i);
-            if (memcmp(&a, &b, sizeof a) != 0 && !(isnan(a) && isnan(b)))
-                cr_assert_fail("step %d: element %lld of '%s' is %.9g, but %s gives %.9g", step, (long long)i, name, a,
-                               who, b);
-        }
-    }
+    expect_twin_bits(t->after[step], after, step, who);
     f8_tensors_destroy(after);
 }
 
 static void expect_twin(const Trial *t, Run twin, const char *who) {
     for (int step = 0; step < PROGRAM_STEPS; step++) {
-        bind_inputs(t, &twin, step);
+        bind_all(&twin, t->inputs[step]);
         take_step(t, &twin);
         expect_subjects_bits(t, &twin, step, who);
     }
@@ -130,7 +71,7 @@ static void expect_twins(const Trial *t) {
 static bool run_subject(Trial *t, const Graph *meaning) {
     bool agrees = on_gpu();
     for (int step = 0; step < PROGRAM_STEPS; step++) {
-        bind_inputs(t, &t->subject, step);
+        bind_all(&t->subject, t->inputs[step]);
         f8_tensors *before = agrees ? snapshot_of(&t->subject) : NULL;
         take_step(t, &t->subject);
         t->after[step] = snapshot_of(&t->subject);
@@ -143,7 +84,7 @@ static bool run_subject(Trial *t, const Graph *meaning) {
 static void hear_witness(Trial *t, const Graph *tapped, PassContext cx, Extent varying_rows) {
     Run witness = start(t, compile_witness(tapped, cx, varying_rows, t->program.spec, t->options), 1, NULL);
     for (int step = 0; step < PROGRAM_STEPS; step++) {
-        bind_inputs(t, &witness, step);
+        bind_all(&witness, t->inputs[step]);
         f8_tensors *before = snapshot_of(&witness);
         take_step(t, &witness);
         Testimony testimony = judge_step(tapped, &witness, before);
@@ -181,22 +122,10 @@ static void try_graph(Graph *g, PassContext *cx, void *context) {
         check_gradients(t, g, *cx);
 }
 
-static const char *describe(const Trial *t) {
-    const char *dims = "";
-    for (int step = 0; step < PROGRAM_STEPS; step++)
-        dims = text_of("%s (%d, %d)", dims, (int)t->program.dims[step][0], (int)t->program.dims[step][1]);
-    const char *chip = on_gpu() && !on_real_gpu() ? text_of(" on sm_%s", getenv("FUSE8_SIM_ARCH")) : "";
-    return text_of("Seed %llu failed%s, with the options \"%s\" and the dims%s:\n%s\n", (unsigned long long)t->seed,
-                   chip, t->options, dims, t->program.spec);
-}
-
-static Trial try_program(uint64_t seed) {
-    static const char *const chips[] = {"90", "120", "90", "89", "90", "100", "80"};
-    setenv("FUSE8_SIM_ARCH", chips[seed % COUNT_OF(chips)], true);
-    Trial t = {seed, random_program(seed, on_gpu())};
+static const char *try_program(uint64_t seed) {
+    Trial t = {seed, begin_program(seed, 1)};
     t.options = text_of("%s " BACK_END, t.program.options);
     t.optimizes = strstr(t.options, "adamw");
-    under_test = describe(&t);
 
     f8_plan *plan = compile_spec(t.program.spec, t.options);
     t.subject.params = random_params(plan, seed);
@@ -213,21 +142,9 @@ static Trial try_program(uint64_t seed) {
         f8_tensors_destroy(t.inputs[step]);
         f8_tensors_destroy(t.after[step]);
     }
-    under_test = NULL;
-    return t;
+    return text_of("%s%s", t.needed_witness ? ", op by op" : "", t.overflowed ? ", but for ops after an overflow" : "");
 }
 
 Test(random, programs_agree_with_the_reference) {
-    uint64_t first = 1, count = on_gpu() ? 1 : 150;
-    char *chosen = getenv("FUSE8_SEEDS");
-    if (chosen) {
-        first = strtoull(chosen, &chosen, 10);
-        count = *chosen == ':' ? strtoull(chosen + 1, NULL, 10) : 1;
-    }
-    for (uint64_t seed = first; seed < first + count; seed++) {
-        Trial t = try_program(seed);
-        if (chosen)
-            dprintf(STDOUT_FILENO, "Seed %llu passed%s%s\n", (unsigned long long)seed,
-                    t.needed_witness ? ", op by op" : "", t.overflowed ? ", but for ops after an overflow" : "");
-    }
+    try_seeds(on_gpu() ? 1 : 150, try_program);
 }

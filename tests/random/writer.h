@@ -32,6 +32,8 @@ typedef struct Variable {
 typedef struct Writer {
     uint64_t random;
     bool trains;
+    bool is_all_f32;
+    int tp;
     DType dtype;       /* of most tensors */
     int mixing;        /* one in so many has another; 0 for none */
     int most_elements; /* of a tensor */
@@ -49,6 +51,8 @@ const char *draw_word(Writer *w, const char *const *words, int count);
 #define ONE_OF(w, ...) draw_word(w, (const char *const[]){__VA_ARGS__}, COUNT_OF(((const char *const[]){__VA_ARGS__})))
 DType draw_dtype(Writer *w);
 int draw_size(Writer *w, int most); /* often just at or beside the edge of a vector, a tile or a block */
+
+int draw_shareable(Writer *w, int most); /* such a size that the tensor team can mostly split, and its halves too */
 
 Axis fixed_axis(int size);
 Axis join_axes(Axis a, char sign, Axis b); /* '+' or '*' */
