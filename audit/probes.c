@@ -70,9 +70,8 @@ static const char *expose(Prober *p, Ref ref) {
 }
 
 static Site describe_site(Prober *p, Node gemm) {
-    const char *source;
-    Site site = {keep_text(p, gemm.name), place_of(p, gemm.loc), gemm.attrs.gemm,
-                 .recipe = linear_recipe(p->cx, &gemm, &source), .groups = gemm.attrs.groups};
+    Site site = {keep_text(p, gemm.name), place_of(p, gemm.loc), gemm.attrs.gemm, .recipe = linear_recipe(p->cx, &gemm),
+                 .groups = gemm.attrs.groups};
     site.format = linear_format(p->cx, &gemm, site.recipe);
     site.asked_format = gemm.attrs.format ? (Format)gemm.attrs.format : p->cx->format;
     site.is_settled = gemm.attrs.recipe || (site.groups && !p->cx->fp8_experts);

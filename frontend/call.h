@@ -71,25 +71,42 @@ static inline Value add(const Call *c, Node node) {
     return tensor_value(c->failed ? 0 : graph_add(c->g, node));
 }
 
-/* builtins.c. `heads`, `window`, `softcap` and `scale`. */
-Attrs attention_options(Call *c, Ref q);
+bool require_float(Call *c, Ref x); /* false after any failure */
 
-/* states.c */
-Value call_paged_attention(Call *c);
+/* Views the argument, an i32 for each row of x, as a column beside x. */
+Ref index_column(Call *c, const char *name, Ref x);
 
-/* dropout.c */
-Value call_dropout(Call *c);
+/* call_math.c */
+Value call_norm(Call *c);
+Value call_unary(Call *c);
+Value call_function(Call *c);
+Value call_gated(Call *c);
+Value call_reduce(Call *c);
+Value call_cast(Call *c);
+Value call_embedding(Call *c);
+Value call_cross_entropy(Call *c);
 
-/* lists.c */
+/* call_shapes.c */
 Value call_shape(Call *c);
 Value call_iota(Call *c);
 Value call_stack(Call *c);
+Value call_reshape(Call *c);
+Value call_split(Call *c);
+Value call_concat(Call *c);
 
-/* linears.c */
+/* call_linears.c */
 Value call_linear(Call *c);
 Value call_grouped_linear(Call *c);
 Value call_route(Call *c);
 Value call_dispatch(Call *c);
 Value call_combine(Call *c);
+
+/* call_attention.c */
+Value call_rope(Call *c);
+Value call_attention(Call *c);
+Value call_paged_attention(Call *c);
+
+/* call_dropout.c */
+Value call_dropout(Call *c);
 
 #endif

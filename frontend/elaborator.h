@@ -41,6 +41,10 @@ typedef struct Value {
     };
 } Value;
 
+static inline bool is_none(Value value) {
+    return value.kind == VALUE_STRING && !strcmp(value.string, "none");
+}
+
 typedef struct Binding {
     const char *name;
     Value value;
@@ -58,16 +62,12 @@ typedef struct Precision {
     Accumulate accumulate;
 } Precision;
 
-/* One call of a layer. */
-static inline bool is_none(Value value) {
-    return value.kind == VALUE_STRING && !strcmp(value.string, "none");
-}
-
 typedef struct DeclaredState {
     const char *variable;
     Ref tensor;
 } DeclaredState;
 
+/* One call of a layer. */
 typedef struct Frame {
     const Stmt *layer;
     const char *prefix; /* of its parameters' names */
@@ -116,11 +116,20 @@ void scope_bind(Elaborator *e, Scope *scope, const char *name, Value value);
 Value apply_unary(Elaborator *e, const Expr *expr, Value x);
 Value apply_binary(Elaborator *e, const Expr *expr, Value a, Value b);
 
-/* expressions.c */
-Value evaluate(Elaborator *e, const Expr *expr);
-bool is_word_option(const char *name); /* such as `recipe`, whose values are bare words */
+/* limits.c. The first counts a step. Past a limit, both report it once and set `stopped`. */
 bool within_limits(Elaborator *e, Loc loc);
 bool has_room_for_nodes(Elaborator *e, Loc loc, int64_t count);
+
+/* expressions.c */
+Value evaluate(Elaborator *e, const Expr *expr);
+const Value *find_variable(const Elaborator *e, const char *name); /* local or global; NULL if there is none */
+
+/* defines.c. The second gives a const's value or a dim's bound. */
+MUST_USE Status check_defines(Elaborator *e, const Spec *spec, const Stmts *declarations);
+Value evaluate_declared(Elaborator *e, const Spec *spec, const Stmt *stmt);
+
+/* arguments.c */
+bool is_word_option(const char *name); /* such as `recipe`, whose values are bare words */
 
 /* Evaluates a call's arguments into `values`, one for each of `names`. The first `positional` may be given by
  * position, and the first `required` must be given. */
@@ -132,6 +141,7 @@ Value call_layer(Elaborator *e, const Stmt *layer, const Expr *call);
 Value run_layer(Elaborator *e, Frame *frame);
 bool evaluate_type(Elaborator *e, const Expr *type, Node *node);
 bool claim_tensor_name(Elaborator *e, const char *name, Loc loc);
+Ref add_declared(Elaborator *e, const Stmt *stmt, Node node); /* a param or a state */
 
 /* builtins.c */
 bool is_builtin(const char *name);

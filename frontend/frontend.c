@@ -1,120 +1,12 @@
-/* The top level of a spec: consts and dims with their overrides, and the entry layer. */
-#include <errno.h>
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
-
-#include "base/file.h"
-#include "base/text.h"
+/* The top level of a spec: its declarations, and the entry layer. */
 #include "frontend/elaborator.h"
 #include "frontend/link.h"
-
-Status spec_text_from_bytes(Arena *arena, const char *file, const char *bytes, size_t size, const char **text,
-                            Diag *diag) {
-    Span contents = {bytes, size};
-    TRY(text_open(file, &contents, diag));
-    if (memchr(bytes, '\0', (size_t)min64((int64_t)size, MAX_SPEC_BYTES)))
-        return FAIL(diag, ERR_FORMAT, "%s is a binary file, not a spec or a plan", file);
-    if (size > MAX_SPEC_BYTES)
-        return FAIL(diag, ERR_FORMAT, "%s is past the limit of %d MiB for a spec", file, MAX_SPEC_BYTES >> 20);
-    char *copy = arena_string(arena, contents.bytes, contents.size);
-    if (!strchr(copy, '\n')) /* its lines may end in carriage returns alone */
-        for (char *end = strchr(copy, '\r'); end; end = strchr(end, '\r'))
-            *end = '\n';
-    *text = copy;
-    return OK;
-}
-
-/* The bytes are copied first, since the arena may jump while the file is mapped. */
-Status spec_text_from_file(Arena *arena, const char *path, const char **text, Diag *diag) {
-    MappedFile file;
-    TRY(file_map(path, &file, diag));
-    size_t size = (size_t)min64((int64_t)file.size, MAX_SPEC_BYTES + 1);
-    char *bytes = arena_try_alloc(arena, size + 1);
-    if (bytes && size)
-        memcpy(bytes, file.bytes, size);
-    file_unmap(&file);
-    return bytes ? spec_text_from_bytes(arena, path, bytes, size, text, diag) : FAIL_MEMORY(diag);
-}
 
 static void bind_predefined(Elaborator *e) {
     for (DType dtype = DTYPE_F32; dtype <= DTYPE_I32; dtype++)
         scope_bind(e, &e->globals, dtype_names[dtype], (Value){VALUE_DTYPE, .dtype = dtype});
     scope_bind(e, &e->globals, "true", (Value){VALUE_BOOL, .integer = true});
     scope_bind(e, &e->globals, "false", (Value){VALUE_BOOL, .integer = false});
-}
-
-static const char *define_name(Elaborator *e, const char *define) {
-    return arena_string(e->arena, define, strcspn(define, "="));
-}
-
-static Status check_defines(Elaborator *e, const Spec *spec, const Stmts *declarations) {
-    for (int i = 0; i < spec->define_count; i++) {
-        Guess guess = {define_name(e, spec->defines[i])};
-        bool declared = false;
-        for (int j = 0; j < declarations->count; j++) {
-            const Stmt *stmt = declarations->items[j];
-            if (stmt->kind != STMT_LAYER) {
-                declared |= !strcmp(stmt->name->text, guess.wrong);
-                guess_consider(&guess, stmt->name->text);
-            }
-        }
-        if (!declared)
-            diag_report(e->diag, ERR_SPEC, "-D %s: %s has no const or dim named '%s'%s", spec->defines[i], spec->file,
-                        guess.wrong, guess_hint(&guess).text);
-    }
-    return e->diag->status;
-}
-
-/* The last one wins. */
-static const char *find_override(const Spec *spec, const char *name) {
-    const char *value = NULL;
-    for (int i = spec->define_count - 1; i >= 0 && !value; i--)
-        value = setting_value(spec->defines[i], name);
-    return value;
-}
-
-static Value read_literal(Elaborator *e, const char *text) {
-    char *end;
-    errno = 0;
-    int64_t integer = strtoll(text, &end, 10);
-    if (*text && !*end && !errno)
-        return (Value){VALUE_INTEGER, .integer = integer};
-    double number = strtod(text, &end);
-    if (*text && !*end && isfinite(number))
-        return (Value){VALUE_FLOAT, .number = number};
-    const Value *named = scope_find(&e->globals, text);
-    if (named)
-        return *named;
-    size_t length = strlen(text), quoted = length >= 2 && text[0] == '"' && text[length - 1] == '"';
-    return (Value){VALUE_STRING, .string = arena_string(e->arena, text + quoted, length - 2 * quoted)};
-}
-
-/* The default says what kind of value is wanted. Other overrides may have made it invalid, which is no error. */
-static ValueKind kind_of_default(Elaborator *e, const Expr *value) {
-    Diag *real = e->diag, muted;
-    diag_init(&muted);
-    e->diag = &muted;
-    ValueKind kind = evaluate(e, value).kind;
-    e->diag = real;
-    e->stopped = false;
-    return kind;
-}
-
-static Value evaluate_declared(Elaborator *e, const Spec *spec, const Stmt *stmt) {
-    const char *override = find_override(spec, stmt->name->text);
-    if (!override)
-        return evaluate(e, stmt->value);
-    ValueKind wanted = kind_of_default(e, stmt->value);
-    Value value = read_literal(e, override);
-    if (wanted == VALUE_FLOAT && value.kind == VALUE_INTEGER)
-        value = (Value){VALUE_FLOAT, .number = (double)value.integer};
-    if (wanted == VALUE_STRING && value.kind != VALUE_STRING)
-        value = (Value){VALUE_STRING, .string = override};
-    value.loc = stmt->name->loc;
-    bool fits = wanted == VALUE_ERROR || (wanted == VALUE_INTEGER && value.kind == VALUE_FLOAT) ||
-                as_kind(e, value, wanted, phrase("-D %s", stmt->name->text).text);
-    return fits ? value : (Value){VALUE_ERROR};
 }
 
 static Value declare_dim(Elaborator *e, const Stmt *stmt, Value bound) {
@@ -142,8 +34,10 @@ static void declare_layer(Elaborator *e, Stmt *layer) {
     Map seen = {0};
     for (int i = 0; i < layer->inputs.count; i++) {
         const Expr *input = layer->inputs.items[i];
-        if (++*map_name_slot(e->arena, &seen, input->text))
+        int32_t *earlier = map_name_slot(e->arena, &seen, input->text);
+        if (*earlier != NONE)
             fail_at(e, input->loc, "the input '%s' is declared twice", input->text);
+        *earlier = i;
     }
 }
 

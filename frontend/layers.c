@@ -44,18 +44,24 @@ static bool evaluate_fill(Elaborator *e, const Expr *value, Node *param) {
            as_number(e, deviation, "the deviation", &param->attrs.value);
 }
 
+Ref add_declared(Elaborator *e, const Stmt *stmt, Node node) {
+    if (!shape_is_constant(e->g->sizes, &node.shape)) {
+        fail_at(e, stmt->type->loc, "a %s's shape cannot depend on a dim, but this is %s",
+                stmt->kind == STMT_PARAM ? "param" : "state", node_type_text(e->g, &node).text);
+        return 0;
+    }
+    e->g->cursor.loc = stmt->name->loc;
+    e->g->cursor.label = NULL;
+    return graph_add(e->g, node);
+}
+
 static Value declare_param(Elaborator *e, const Stmt *stmt) {
     const char *name = arena_format(e->arena, "%s%s", e->frame->prefix, stmt->name->text);
     Node param = {OP_PARAM, .attrs.frozen = stmt->frozen, .name = name};
     if (!evaluate_type(e, stmt->type, &param) || !evaluate_fill(e, stmt->value, &param) ||
         !claim_tensor_name(e, name, stmt->name->loc))
         return (Value){VALUE_ERROR};
-    if (!shape_is_constant(e->g->sizes, &param.shape))
-        return fail_at(e, stmt->type->loc, "a param's shape cannot depend on a dim, but this is %s",
-                       node_type_text(e->g, &param).text);
-    e->g->cursor.loc = stmt->name->loc;
-    e->g->cursor.label = NULL;
-    return tensor_value(graph_add(e->g, param));
+    return tensor_value(add_declared(e, stmt, param));
 }
 
 static void run_assignment(Elaborator *e, const Stmt *stmt) {
@@ -173,6 +179,7 @@ static int32_t open_call(Elaborator *e, const char *prefix, bool recomputed) {
 }
 
 Value call_layer(Elaborator *e, const Stmt *layer, const Expr *call) {
+    enum { OPTION_NAME, OPTION_RECIPE, OPTION_FORMAT, OPTION_ACCUMULATE, OPTION_RECOMPUTE };
     static const char *const options[] = {"name", "recipe", "format", "accumulate", "recompute", NULL};
     int count = layer->inputs.count;
     const char **names = NEW(e->arena, const char *, count + COUNT_OF(options));
@@ -182,9 +189,10 @@ Value call_layer(Elaborator *e, const Stmt *layer, const Expr *call) {
     Value *arguments = NEW(e->arena, Value, count + COUNT_OF(options));
     if (!bind_arguments(e, call, names, count, count, arguments))
         return (Value){VALUE_ERROR};
-    Frame *caller = e->frame, frame = {layer, prefix_of_call(e, call, arguments[count]), caller->precision};
-    Value recompute = arguments[count + 4];
-    if (!as_precision(e, arguments + count + 1, &frame.precision) || !frame.prefix ||
+    Frame *caller = e->frame,
+          frame = {layer, prefix_of_call(e, call, arguments[count + OPTION_NAME]), caller->precision};
+    Value recompute = arguments[count + OPTION_RECOMPUTE];
+    if (!as_precision(e, arguments + count + OPTION_RECIPE, &frame.precision) || !frame.prefix ||
         (recompute.kind != VALUE_ABSENT && !as_kind(e, recompute, VALUE_BOOL, "recompute")))
         return (Value){VALUE_ERROR};
 

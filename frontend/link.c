@@ -9,16 +9,15 @@
 
 enum { MAX_IMPORTS = 256 };
 
-extern const char embedded_layers_f8[], embedded_decoder_f8[], embedded_llama_f8[], embedded_mistral_f8[],
-    embedded_mixtral_f8[], embedded_qwen2_f8[], embedded_qwen3_f8[], embedded_gpt2_f8[], embedded_serving_f8[],
-    embedded_training_f8[];
+/* The files of frontend/models/, which the build embeds. */
+#define BUNDLED(X) X(layers) X(decoder) X(llama) X(mistral) X(mixtral) X(qwen2) X(qwen3) X(gpt2) X(serving) X(training)
+#define DECLARE_TEXT(stem) extern const char embedded_##stem##_f8[];
+#define NAME_OF(stem) #stem ".f8",
+#define TEXT_OF(stem) embedded_##stem##_f8,
 
-static const char *const bundled_names[] = {"layers.f8",  "decoder.f8",  "llama.f8", "mistral.f8",
-                                            "mixtral.f8", "qwen2.f8",    "qwen3.f8", "gpt2.f8",
-                                            "serving.f8", "training.f8", NULL};
-static const char *const bundled_texts[] = {
-    embedded_layers_f8, embedded_decoder_f8, embedded_llama_f8, embedded_mistral_f8, embedded_mixtral_f8,
-    embedded_qwen2_f8,  embedded_qwen3_f8,   embedded_gpt2_f8,  embedded_serving_f8, embedded_training_f8};
+BUNDLED(DECLARE_TEXT)
+static const char *const bundled_names[] = {BUNDLED(NAME_OF) NULL};
+static const char *const bundled_texts[] = {BUNDLED(TEXT_OF)};
 
 typedef struct Linker {
     Arena *arena;
@@ -119,7 +118,8 @@ static void follow_import(Linker *l, const Expr *import) {
     } else if (l->count > MAX_IMPORTS) {
         diag_error_at(l->diag, import->loc, "this is past the limit of %d imported files", MAX_IMPORTS);
     } else {
-        const char *text = (bundled_name(path) ? read_bundled : read_from_disk)(l, path, import->loc);
+        const char *text =
+            bundled_name(path) ? read_bundled(l, path, import->loc) : read_from_disk(l, path, import->loc);
         if (text) {
             l->files[l->count++] = (SourceFile){path, text};
             link_file(l, l->count - 1);

@@ -66,7 +66,7 @@ static Value size_arithmetic(Elaborator *e, const Expr *expr, Value a, Value b) 
 
 static Value integer_arithmetic(Elaborator *e, const Expr *expr, int64_t a, int64_t b) {
     Value result = {VALUE_INTEGER};
-    bool overflows;
+    bool overflows = false;
     if (expr->op == OPERATOR_ADD)
         overflows = __builtin_add_overflow(a, b, &result.integer);
     else if (expr->op == OPERATOR_SUB)
@@ -75,8 +75,8 @@ static Value integer_arithmetic(Elaborator *e, const Expr *expr, int64_t a, int6
         overflows = __builtin_mul_overflow(a, b, &result.integer);
     else if (b == 0)
         return fail_at(e, expr->loc, "division by zero");
-    else if ((overflows = a == INT64_MIN))
-        result.integer = 0;
+    else if (a == INT64_MIN)
+        overflows = true;
     else if (expr->op == OPERATOR_MOD)
         result.integer = a % b + (a % b && (a < 0) != (b < 0) ? b : 0);
     else if (a % b == 0)

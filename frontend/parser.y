@@ -131,8 +131,8 @@ lines
 statement
     : param
     | FROZEN param                           { $$ = $2; $$->frozen = true; }
-        | STATE NAME ':' type initial            { $$ = STMT(STMT_STATE, $2, .type = $4, .value = $5); }
-    | names '=' expr                            { $$ = STMT(STMT_ASSIGN, .targets = $1, .value = $3); }
+    | STATE NAME ':' type initial            { $$ = STMT(STMT_STATE, $2, .type = $4, .value = $5); }
+    | names '=' expr                         { $$ = STMT(STMT_ASSIGN, .targets = $1, .value = $3); }
     | FOR NAME IN expr RANGE expr block      { $$ = STMT(STMT_FOR, $2, .value = $4, .limit = $6, .body = $7); }
     | conditional
     ;

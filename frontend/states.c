@@ -1,8 +1,8 @@
-/* A layer's `state`, which lasts from step to step, and attention over one that is a paged cache. */
-#include <math.h>
+/* A layer's `state`, which lasts from step to step. */
 #include <string.h>
 
-#include "frontend/call.h"
+#include "frontend/elaborator.h"
+#include "ir/build.h"
 
 static bool evaluate_state_type(Elaborator *e, const Expr *type, Node *state) {
     Value element = evaluate(e, type->left);
@@ -18,12 +18,7 @@ Value declare_state(Elaborator *e, const Stmt *stmt) {
     if (!evaluate_state_type(e, stmt->type, &state) || !claim_tensor_name(e, name, stmt->name->loc) ||
         (stmt->value && !as_number(e, evaluate(e, stmt->value), "a state's first value", &state.attrs.value)))
         return (Value){VALUE_ERROR};
-    if (!shape_is_constant(e->g->sizes, &state.shape))
-        return fail_at(e, stmt->type->loc, "a state's shape cannot depend on a dim, but this is %s",
-                       node_type_text(e->g, &state).text);
-    e->g->cursor.loc = stmt->name->loc;
-    e->g->cursor.label = NULL;
-    Ref ref = graph_add(e->g, state);
+    Ref ref = add_declared(e, stmt, state);
     if (ref)
         PUSH(e->arena, e->frame->states, (DeclaredState){stmt->name->text, ref});
     return tensor_value(ref);
@@ -66,47 +61,4 @@ void finish_states(Elaborator *e) {
             is_read[source] = true;
         }
     graph_reorder(g, NULL);
-}
-
-static Ref as_cached(Call *c, Ref rows, DType dtype, double scale) {
-    if (!dtype_is_fp8(dtype))
-        return build_cast(c->g, rows, dtype);
-    c->g->cursor.label = "quantize";
-    Ref codes = graph_add(c->g, (Node){OP_QUANTIZE, dtype, {rows, build_constant(c->g, 1 / scale)}});
-    c->g->cursor.label = op_names[OP_PAGED_ATTENTION];
-    return codes;
-}
-
-static bool check_cached(Call *c, Ref k, Ref v, Ref cache) {
-    Node key = node_of(c, k), value = node_of(c, v), table = node_of(c, cache);
-    if (table.op != OP_LAYER_STATE || table.shape.rank != 3 || table.dtype == DTYPE_I32 || table.rows == EXTENT_ZERO)
-        REFUSE("cache must be a state of floats, [pages, tokens of a page, 2 * the width of k], but it is %s%s",
-               TYPE(cache), table.op == OP_LAYER_STATE ? "" : " and no state");
-    else if (key.shape.rank != 2 || !shape_equal(&key.shape, &value.shape) || key.dtype != value.dtype ||
-             key.dtype == DTYPE_I32)
-        REFUSE("k and v must be floats of one type, [tokens, heads * size], but they are %s and %s", TYPE(k), TYPE(v));
-    else if (given(c, "cache_scale") && !dtype_is_fp8(table.dtype))
-        REFUSE("cache_scale goes with an \"e4m3\" cache, but this is %s", TYPE(cache));
-    else
-        return true;
-    return false;
-}
-
-Value call_paged_attention(Call *c) {
-    Ref q = tensor(c, "q"), k = tensor(c, "k"), v = tensor(c, "v"), cache = tensor(c, "cache");
-    Ref positions = tensor(c, "positions"), pages = tensor(c, "pages"), offsets = tensor(c, "offsets");
-    Attrs attrs = attention_options(c, q);
-    attrs.value = number(c, "cache_scale", 1);
-    require(c, attrs.value >= 0x1p-60 && attrs.value <= 0x1p60, "cache_scale", "from 2^-60 to 2^60");
-    if (c->failed || !check_cached(c, k, v, cache))
-        return tensor_value(0);
-    Node table = node_of(c, cache);
-    attrs.inner = table.shape.axes[1];
-    Attrs placing = {.window = attrs.window, .size = table.shape.axes[0], .inner = attrs.inner};
-    Ref slots = graph_add(c->g, (Node){OP_CACHE_SLOTS, DTYPE_I32, {positions, pages, offsets}, .attrs = placing});
-    Ref rows = as_cached(c, build_concat(c->g, (Ref[]){k, v}, 2, node_of(c, k).dtype), table.dtype, attrs.value);
-    Ref stored = graph_add(c->g, (Node){OP_STORE_ROWS, table.dtype, {cache, slots, rows}});
-    Node node = {
-        OP_PAGED_ATTENTION, node_of(c, q).dtype, {q, stored, slots, positions, pages, offsets}, .attrs = attrs};
-    return add(c, node);
 }

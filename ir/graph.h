@@ -95,6 +95,9 @@ Ref graph_add(Graph *g, Node node);
 /* Moves the cursor so that new nodes stand in for `ref`: just before it, with its position, label and stage. */
 void graph_cursor_at(Graph *g, Ref ref);
 
+/* Turns `ref` into a view of `by`, which has its elements, so that its readers need not change. */
+void graph_replace(Graph *g, Ref ref, Ref by);
+
 /* Restores the order, and drops the nodes that `keep` does not mark, if it is given. Every Ref changes. */
 void graph_reorder(Graph *g, const bool *keep);
 

@@ -1,7 +1,10 @@
 #include "ir/ops.h"
 
+enum { W0 = 1, W1 = 2, W2 = 4, W3 = 8, W4 = 16, W5 = 32, ALL = ~0 };
+
 const OpInfo op_info[OP_COUNT] = {
-#define OP(id, spelling, class, required, most, whole, ...) [OP_##id] = {CLASS_##class, required, most, whole},
+#define OP(id, spelling, class, required, most, whole, ...) \
+    [OP_##id] = {CLASS_##class, required, most, (whole) & ((1 << (most)) - 1)},
 #include "ir/ops.def"
 };
 

@@ -29,7 +29,7 @@ typedef enum OpClass {
 typedef struct OpInfo {
     OpClass class;
     int required_operands, max_operands;
-    unsigned whole_operands;
+    unsigned whole_operands; /* a bit for each */
 } OpInfo;
 
 extern const OpInfo op_info[OP_COUNT];

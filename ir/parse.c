@@ -123,7 +123,7 @@ static Extent read_extent(Reader *r) {
         Extent term = read_factor(r);
         while (accept(r, "*"))
             term = extent_mul(r->g->sizes, term, read_factor(r));
-        sum = (negative ? extent_sub : extent_add)(r->g->sizes, sum, term);
+        sum = negative ? extent_sub(r->g->sizes, sum, term) : extent_add(r->g->sizes, sum, term);
         negative = accept(r, "-");
         if (!negative && !accept(r, "+"))
             return check_extent(r, sum);

@@ -1,3 +1,4 @@
+/* Writes the text form. */
 #include <inttypes.h>
 #include <string.h>
 

@@ -1,3 +1,4 @@
+/* Walks the graph. The loop of each op is in a reference_*.c. */
 #include "ir/reference_ops.h"
 
 static void (*const loops[OP_COUNT])(Eval *) = {

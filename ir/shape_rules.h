@@ -70,6 +70,11 @@ static inline bool keep_dtype(const Check *c) {
     return true;
 }
 
+/* A node without groups has one. */
+static inline Extent group_count(const Check *c) {
+    return extent_of(c->sizes, max64(c->node->attrs.groups, 1));
+}
+
 /* Checks the offsets of a node that may have groups, which divide `rows`. */
 bool need_groups(const Check *c, const Node *offsets, Extent rows);
 

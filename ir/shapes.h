@@ -24,7 +24,8 @@ static inline bool scale_is_by_line(const Node *matmul, const Node *scale) {
 /* A sum takes one scale at a time, because their product can underflow where the result does not. The activation's
  * comes last: it is the one that an outlier makes large enough to overflow on the way. */
 static inline int scaled_side(GemmRole role, int turn) {
-    return turn == (role == GEMM_WGRAD) ? MATMUL_B : MATMUL_A;
+    int first = role == GEMM_WGRAD ? MATMUL_A : MATMUL_B, last = role == GEMM_WGRAD ? MATMUL_B : MATMUL_A;
+    return turn == 0 ? first : last;
 }
 
 #endif

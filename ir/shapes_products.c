@@ -26,7 +26,7 @@ static bool need_scale(const Check *c, const Node *operand, const Node *scale, E
         return true;
     REQUIRE(dtype_is_fp8(operand->dtype), "only an FP8 operand has a scale");
     Extent count = extent_mul(c->sizes, scale->rows, scale->columns);
-    Extent groups = extent_of(c->sizes, max64(c->node->attrs.groups, 1));
+    Extent groups = group_count(c);
     REQUIRE(node_has_blocks(scale) ? count == extent_mul(c->sizes, operand->rows, operand->columns)
                                    : count == groups || count == lines,
             "the scale %s does not fit %s", TYPE(scale), TYPE(operand));
@@ -48,7 +48,7 @@ bool shape_matmul(const Check *c) {
     const Node *a = c->in[MATMUL_A], *b = c->in[MATMUL_B], *offsets = c->in[MATMUL_OFFSETS];
     const Attrs *attrs = &c->node->attrs;
     GemmShape gemm = gemm_shape(c->g, c->node);
-    Extent groups = extent_of(c->sizes, max64(attrs->groups, 1));
+    Extent groups = group_count(c);
     Extent b_depth = extent_mul(c->sizes, gemm.k, attrs->gemm == GEMM_DGRAD ? groups : EXTENT_ONE);
     REQUIRE(a->shape.rank == 2 && attrs->a_layout != LAYOUT_PANELS && b->shape.rank == 2 && gemm.n != NONE &&
                 summed_axis(b, attrs->b_layout) == b_depth && !attrs->groups == !offsets,

@@ -104,8 +104,9 @@ const Deal *sizes_find_deal(const Sizes *sizes, Extent rows) {
 }
 
 const Deal *sizes_deal(Sizes *sizes, Extent tokens, int ranks, int chunks, int unit) {
-    if (sizes_find_deal(sizes, tokens) || sizes->dim_count + 2 > MAX_DIMS)
-        return sizes_find_deal(sizes, tokens);
+    const Deal *known = sizes_find_deal(sizes, tokens);
+    if (known || sizes->dim_count + 2 > MAX_DIMS)
+        return known;
     int64_t piece = piece_size(extent_bound(sizes, tokens), ranks, chunks, unit);
     Phrase number = sizes->deals.count ? phrase("%d", sizes->deals.count + 1) : (Phrase){""};
     Deal deal = {tokens, add_dim(sizes, DIM_PIECE, arena_format(sizes->arena, "_piece%s", number.text), piece),
@@ -152,6 +153,13 @@ Extent shape_columns(const Shape *shape) {
 Shape shape_with_columns(Shape shape, Extent columns) {
     shape.rank += shape.rank == 0;
     shape.axes[shape.rank - 1] = columns;
+    return shape;
+}
+
+Shape shape_transposed(Shape shape) {
+    Extent columns = shape.axes[shape.rank - 1];
+    shape.axes[shape.rank - 1] = shape.axes[shape.rank - 2];
+    shape.axes[shape.rank - 2] = columns;
     return shape;
 }
 

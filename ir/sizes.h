@@ -68,6 +68,7 @@ bool shape_equal(const Shape *a, const Shape *b);
 Extent shape_product(Sizes *sizes, const Shape *shape, int from, int to);
 Extent shape_columns(const Shape *shape);                            /* the last axis; 1 for a scalar */
 Shape shape_with_columns(Shape shape, Extent columns);               /* a scalar becomes a vector */
+Shape shape_transposed(Shape shape);                                 /* swaps the last two axes */
 Shape shape_with_rank(const Shape *shape, int rank);                 /* adds leading axes of size 1 */
 bool shape_broadcast(const Shape *a, const Shape *b, Shape *result); /* as in NumPy; false if they do not fit */
 bool shape_is_constant(const Sizes *sizes, const Shape *shape);

@@ -1,3 +1,4 @@
+/* The verifier, which runs after every pass. */
 #ifndef FUSE8_IR_VERIFY_H
 #define FUSE8_IR_VERIFY_H
 

@@ -8,11 +8,10 @@ static const char *reason_for_precise(const Graph *g, const PassContext *cx, con
         return "it computes a gradient";
     if (node_at(g, gemm->operands[MATMUL_A_SCALE])->attrs.blocking.block.depth == LARGE_BLOCK)
         return "the sum of each block of 128 is scaled in FP32";
-    if (gemm->attrs.accumulate)
-        return gemm->attrs.accumulate == ACCUMULATE_FAST ? NULL
-               : cx->precision.text                      ? "the spec or the precision file asks for that"
-                                                         : "the spec asks for that";
-    return cx->fast_accumulation ? NULL : "fast accumulation is turned off";
+    if (gemm->attrs.accumulate == ACCUMULATE_PRECISE)
+        return cx->precision.text ? "the spec or the precision file asks for that" : "the spec asks for that";
+    return gemm->attrs.accumulate == ACCUMULATE_FAST || cx->fast_accumulation ? NULL
+                                                                              : "fast accumulation is turned off";
 }
 
 void pass_accumulate(Graph *g, PassContext *cx) {

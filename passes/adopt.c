@@ -35,8 +35,7 @@ static const char *find_obstacle(const Adopter *a, const Node *user, int operand
     if (user->op != OP_MATMUL || operand != MATMUL_B)
         return "it is not only a linear's weight";
     const StoredWeight *stored = a->stored[param];
-    const char *source;
-    Recipe recipe = linear_recipe(a->cx, user, &source);
+    Recipe recipe = linear_recipe(a->cx, user);
     if (recipe == RECIPE_NONE)
         return "its linear is not in FP8";
     Block wanted = recipe_rules[recipe].weight_block, grid = scale_grid(a->g, user, stored->block);
@@ -119,8 +118,7 @@ static void adopt(Adopter *a, Ref ref, const StoredWeight *stored) {
         node_at(g, view)->dtype = stored->dtype;
     graph_cursor_at(g, ref);
     g->cursor.label = "scale";
-    const char *source;
-    Recipe recipe = linear_recipe(a->cx, &matmul, &source);
+    Recipe recipe = linear_recipe(a->cx, &matmul);
     bool by_line = stored->block.lines || (recipe == RECIPE_ROWWISE && !matmul.attrs.groups);
     matmul.operands[MATMUL_B_SCALE] = stored->block.depth ? block_scales(a, stored, &matmul)
                                       : by_line
@@ -153,7 +151,10 @@ static void find_stored(Adopter *a) {
             if (node->op == OP_MATMUL && i == MATMUL_B && a->cx->follows_checkpoint && !node->attrs.recipe &&
                 (a->cx->fp8_experts || !node->attrs.groups))
                 node->attrs.recipe = stored_recipe(a->stored[source]);
-            if (!a->obstacle[source] && (a->obstacle[source] = find_obstacle(a, node, i, source)))
+            if (a->obstacle[source])
+                continue;
+            a->obstacle[source] = find_obstacle(a, node, i, source);
+            if (a->obstacle[source])
                 remark_missed(&a->cx->remarks, node->loc, "a stored FP8 weight is dequantized as it loads: %s",
                               a->obstacle[source]);
         }

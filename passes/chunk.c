@@ -70,8 +70,10 @@ static void choose(const Graph *g, Region *regions) {
             regions[chain_of(regions, regions[r].producers.items[p])].chain = r;
     }
     for (int r = 1; r < count; r++)
-        if (regions[r].core && regions[r].deal)
-            (is_collective(&regions[r]) ? has_collective : has_gemm)[chain_of(regions, r)] = true;
+        if (regions[r].core && regions[r].deal) {
+            has_collective[chain_of(regions, r)] |= is_collective(&regions[r]);
+            has_gemm[chain_of(regions, r)] |= !is_collective(&regions[r]);
+        }
     for (Region *region = regions + 1; region < regions + count; region++) {
         int32_t chain = chain_of(regions, (int32_t)(region - regions));
         region->follows_anchor = region->leads_to_anchor = region->core && has_gemm[chain] && has_collective[chain];

@@ -21,8 +21,7 @@ static void stack_and_join(Graph *g, const PassContext *cx, Ref ref) {
     g->cursor.label = NULL;
     node.attrs.size = node.rows;
     Ref joined = graph_add(g, (Node){OP_JOIN_COLUMNS, node.dtype, {stack}, .attrs = node.attrs});
-    *node_at(g, ref) =
-        (Node){OP_RESHAPE, node.dtype, {joined}, node.shape, .loc = node.loc, node.rows, node.columns, node.stage};
+    graph_replace(g, ref, joined);
 }
 
 void pass_stage_collectives(Graph *g, PassContext *cx) {

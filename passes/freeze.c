@@ -20,6 +20,6 @@ void pass_freeze(Graph *g, PassContext *cx) {
             remark_applied(&cx->remarks, (Loc){0}, "'%s' freezes %d param%s", *glob, matches, matches == 1 ? "" : "s");
         else
             diag_report(g->diag, ERR_OPTION, "nothing to freeze: no param matches '%s'%s", *glob,
-                        example ? phrase("; a glob covers a whole name, such as '%s'", example).text : "");
+                        glob_hint(example).text);
     }
 }

@@ -1,3 +1,4 @@
+/* The part of fusion that explains it, once the regions are settled. */
 #include <string.h>
 
 #include "passes/fuse.h"

@@ -33,14 +33,16 @@ static bool is_fp8(const Rewrite *r) {
 }
 
 /* Right after its operand it fuses with what makes that. Right before the GEMM it adds nothing to what is saved. */
-static void wrap_operand(Rewrite *r, int side, Node wrapper, bool beside_producer) {
+typedef enum WrapperPlace { BESIDE_PRODUCER, BESIDE_GEMM } WrapperPlace;
+
+static void wrap_operand(Rewrite *r, int side, Node wrapper, WrapperPlace place) {
     Ref last = (Ref)max64(wrapper.operands[0], wrapper.operands[1]);
     graph_cursor_at(r->g, r->ref);
     r->g->cursor.label = NULL;
     const Node *source = node_at(r->g, last);
     bool can_keep = !r->cx->zero_redundancy || wrapper.op != OP_WIDEN;
-    if (source->stage == STAGE_PREPARE ? can_keep
-                                       : beside_producer && node_does_work(node_at(r->g, graph_storage(r->g, last)))) {
+    bool can_fuse = place == BESIDE_PRODUCER && node_does_work(node_at(r->g, graph_storage(r->g, last)));
+    if (source->stage == STAGE_PREPARE ? can_keep : can_fuse) {
         r->g->cursor.stage = source->stage;
         r->g->cursor.before = source->before ? source->before : last + 1;
     }
@@ -74,7 +76,7 @@ static void widen_operands(Rewrite *r, const char *reason) {
     defer_scales(r);
     for (int side = MATMUL_A; side <= MATMUL_B; side++) {
         wrap_operand(r, side, (Node){OP_WIDEN, DTYPE_BF16, {r->gemm.operands[side], by_blocks ? r->scales[side] : 0}},
-                     false);
+                     BESIDE_GEMM);
         r->scales[side] = by_blocks ? 0 : r->scales[side];
     }
     r->gemm.attrs.accumulate = ACCUMULATE_PRECISE;
@@ -94,7 +96,7 @@ static void lay_out_scales(Rewrite *r) {
                                 gathered.dtype,
                                 {r->gemm.operands[MATMUL_A_SCALE + side]},
                                 .attrs.blocking = gathered.attrs.blocking},
-                         false);
+                         BESIDE_GEMM);
         Node *codes = node_at(r->g, r->gemm.operands[side]),
              *scales = node_at(r->g, r->gemm.operands[MATMUL_A_SCALE + side]);
         scales->dtype = as_mx ? DTYPE_E8M0 : DTYPE_F32;
@@ -125,7 +127,7 @@ static void choose_types(Rewrite *r) {
     }
     for (int side = MATMUL_A; side <= MATMUL_B && mixed; side++)
         if (operand(r, side)->dtype != DTYPE_F32)
-            wrap_operand(r, side, (Node){OP_CAST, DTYPE_F32, {r->gemm.operands[side]}}, false);
+            wrap_operand(r, side, (Node){OP_CAST, DTYPE_F32, {r->gemm.operands[side]}}, BESIDE_GEMM);
 }
 
 static bool needs_padding(const Rewrite *r, Extent size, int multiple) {
@@ -157,7 +159,7 @@ static void pad_operands(Rewrite *r) {
             wrapper.op = OP_TRANSPOSE;
             wrapper.operands[0] = from->operands[0];
         }
-        wrap_operand(r, side, wrapper, dtype_is_fp8(from->dtype));
+        wrap_operand(r, side, wrapper, dtype_is_fp8(from->dtype) ? BESIDE_PRODUCER : BESIDE_GEMM);
         remark_applied(&r->cx->remarks, r->gemm.loc, "%s gets its %s operand padded with zeros", r->role,
                        side == MATMUL_A ? "first" : "second");
     }
@@ -206,8 +208,7 @@ static void legalize(Graph *g, PassContext *cx, Ref ref) {
     if (r.bias)
         y = build_binary(g, OP_ADD, old.dtype, y, r.bias);
     g->cursor.label = "cast";
-    y = build_cast(g, y, old.dtype);
-    *node_at(g, ref) = (Node){OP_RESHAPE, old.dtype, {y}, old.shape, .loc = old.loc, old.rows, old.columns, old.stage};
+    graph_replace(g, ref, build_cast(g, y, old.dtype));
 }
 
 static bool has_few_rows(const Graph *g, const PassContext *cx, const Node *gemm) {
@@ -254,7 +255,10 @@ void pass_legalize(Graph *g, PassContext *cx) {
             continue;
         if (!node_at(g, ref)->attrs.groups && has_few_rows(g, cx, node_at(g, ref)))
             generate_for_few_rows(g, cx, ref);
-        (runs_in_library(cx->target, node_at(g, ref)) ? legalize : remark_on_generated)(g, cx, ref);
+        if (runs_in_library(cx->target, node_at(g, ref)))
+            legalize(g, cx, ref);
+        else
+            remark_on_generated(g, cx, ref);
     }
     graph_reorder(g, NULL);
 }

@@ -132,21 +132,21 @@ static Ref plus(Graph *g, Ref total, Ref term) {
 /* The ranks' sum covers what each has whole too, so that all get the same bits, and clip alike. */
 static Ref sum_squares(const Optimizer *o, const Ref *gradients) {
     Graph *g = o->g;
-    Ref *sums = NEW(g->arena, Ref, o->masters.count), totals[2] = {0};
+    Ref *sums = NEW(g->arena, Ref, o->masters.count), of_shares = 0, of_wholes = 0;
     for (int i = 0; i < o->masters.count; i++) {
         g->cursor.loc = node_at(g, o->masters.items[i])->loc;
         sums[i] =
             build_sum_to(g, build_binary(g, OP_MUL, DTYPE_F32, gradients[i], gradients[i]), (Shape){0}, DTYPE_F32);
     }
     for (int i = 0; i < o->masters.count; i++) {
-        Ref *total = &totals[node_at(g, gradients[i])->attrs.segments != 0];
+        Ref *total = node_at(g, gradients[i])->attrs.segments ? &of_shares : &of_wholes;
         *total = plus(g, *total, build_unary(g, OP_SETTLED, DTYPE_F32, sums[i]));
     }
     if (o->cx->tp == 1)
-        return totals[false];
-    Ref own = totals[false] ? plus(g, totals[true],
-                                   build_binary(g, OP_DIV, DTYPE_F32, totals[false], build_constant(g, o->cx->tp)))
-                            : totals[true];
+        return of_wholes;
+    Ref own = of_wholes
+                  ? plus(g, of_shares, build_binary(g, OP_DIV, DTYPE_F32, of_wholes, build_constant(g, o->cx->tp)))
+                  : of_shares;
     g->cursor.label = NULL;
     return build_unary(g, OP_ALL_REDUCE, DTYPE_F32, own);
 }

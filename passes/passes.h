@@ -14,6 +14,11 @@ typedef struct Globs {
     int count;
 } Globs;
 
+/* For the message about a glob that matches nothing. `example` may be NULL. */
+static inline Phrase glob_hint(const char *example) {
+    return example ? phrase("; a glob covers a whole name, such as '%s'", example) : (Phrase){""};
+}
+
 typedef struct PassContext {
     const Target *target;
     bool train;
@@ -49,7 +54,7 @@ typedef struct PassContext {
     Extent few_rows;
 
     Remarks remarks;
-    bool reported_unread; /* dce runs twice, and says it once */
+    bool reported_unread; /* dce runs more than once, and says it once */
 
     /* Called with the graph after the pass named `dump_after`, or after each if that is "all". */
     const char *dump_after;

@@ -1,3 +1,4 @@
+/* The passes in their order, and the driver that dumps and verifies between them. */
 #include <string.h>
 
 #include "ir/text.h"
@@ -62,14 +63,18 @@ static Status inspect(const Graph *g, const PassContext *cx, const char *after, 
     return has_run ? graph_verify(g, after) : OK;
 }
 
+static const Pass *pass_after(const char *done) {
+    for (int i = 0; i < COUNT_OF(pipeline); i++)
+        if (!strcmp(pipeline[i].name, done))
+            return &pipeline[i + 1];
+    return pipeline; /* after the front end */
+}
+
 Status run_passes_after(Graph *g, PassContext *cx, const char *done) {
     cx->remarks = (Remarks){g->arena};
     cx->reported_unread = false;
     TRY(inspect(g, cx, done, true));
-    const Pass *pass = pipeline;
-    while (strcmp(done, "frontend") != 0 && strcmp(pass++->name, done) != 0)
-        continue;
-    for (; pass < pipeline + COUNT_OF(pipeline); pass++) {
+    for (const Pass *pass = pass_after(done); pass < pipeline + COUNT_OF(pipeline); pass++) {
         cx->remarks.pass = pass->name;
         bool applies = !pass->applies || pass->applies(cx);
         if (applies)

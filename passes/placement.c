@@ -42,10 +42,10 @@ static bool can_deal(const Placer *p, const Node *node) {
 }
 
 static Placement follow_operands(const Placer *p, const Node *node) {
+    if (is_parallel(node, PARALLEL_COLUMN))
+        return PLACED_COLUMNS;
     if (node->op == OP_MATMUL)
-        return is_parallel(node, PARALLEL_COLUMN)                     ? PLACED_COLUMNS
-               : is_parallel(node, PARALLEL_ROW) && can_deal(p, node) ? PLACED_TOKENS
-                                                                      : PLACED_WHOLE;
+        return is_parallel(node, PARALLEL_ROW) && can_deal(p, node) ? PLACED_TOKENS : PLACED_WHOLE;
     Placement placement = PLACED_WHOLE;
     for (int i = 0; i < MAX_OPERANDS; i++) {
         Placement theirs = p->of[node->operands[i]];
@@ -116,11 +116,13 @@ static void align_operands(Placer *p, Ref ref) {
         align(p, first, extent_bound(p->g->sizes, node->attrs.start), ref);
     } else if (node->op == OP_STORE_ROWS) {
         align(p, node->operands[2], 0, ref);
+    } else if (node->op == OP_GATED) {
+        align(p, first, 0, ref);
+        align(p, first, width_of(p, ref), ref);
     } else if (node->op != OP_MATMUL) {
         align(p, first, 0, ref);
         if (node_class(node) != CLASS_ATTENTION)
-            align(p, node->op == OP_GATED ? first : node->operands[1], node->op == OP_GATED ? width_of(p, ref) : 0,
-                  ref);
+            align(p, node->operands[1], 0, ref);
     }
 }
 
@@ -142,7 +144,8 @@ static void check_heads(const Placer *p, Ref ref) {
         diag_error_at(p->g->diag, node->loc, "paged_attention: q, k and v must all come from column linears, or none");
         return;
     }
-    for (int i = 0; i <= (is_paged ? PAGED_CACHE : attends ? ATTEND_V : 0); i++) {
+    int last_with_heads = is_paged ? PAGED_CACHE : attends ? ATTEND_V : 0;
+    for (int i = 0; i <= last_with_heads; i++) {
         Indices segments = segments_of(p, node->operands[i]);
         bool is_cut = attends && segments.count > 1 + (is_paged && i == PAGED_CACHE);
         for (int s = 0; s < segments.count && !p->g->diag->errors; s++)
@@ -201,8 +204,7 @@ bool place_values(Graph *g, const PassContext *cx, Placements *placements) {
 /* A piece holds whole blocks of scales, and whole bands of a GPU's kernels. */
 static int piece_unit(const Graph *g, const PassContext *cx) {
     for (const Node *node = g->nodes.items; node < g->nodes.items + g->nodes.count; node++) {
-        const char *source;
-        int depth = node->op == OP_MATMUL ? recipe_rules[linear_recipe(cx, node, &source)].block.depth : 0;
+        int depth = node->op == OP_MATMUL ? recipe_rules[linear_recipe(cx, node)].block.depth : 0;
         if (depth == LARGE_BLOCK || (depth && (cx->target->scale_modes & TAKES_MX_BLOCKS)))
             return LARGE_BLOCK;
     }

@@ -239,12 +239,11 @@ static void quantize_operand(Quantizer *q, Ref gemm, int side, Recipe recipe, Fo
 
 static void quantize_gemm(Quantizer *q, Ref gemm) {
     Node node = *node_at(q->g, gemm);
-    const char *source;
-    Recipe recipe = linear_recipe(q->cx, &node, &source);
+    Recipe recipe = linear_recipe(q->cx, &node);
     if (recipe == RECIPE_NONE) {
         if (node.attrs.gemm == GEMM_FPROP)
             remark_missed(&q->cx->remarks, node.loc, "%s stays in %s: %s asks for the recipe none", node_label(&node),
-                          dtype_names[node.dtype], source);
+                          dtype_names[node.dtype], recipe_chooser(q->cx, &node));
         return;
     }
     Format format = linear_format(q->cx, &node, recipe);
@@ -266,8 +265,7 @@ static void quantize_gemm(Quantizer *q, Ref gemm) {
 static bool *find_wide_reads(const Graph *g, const PassContext *cx) {
     bool *is_read = NEW(g->arena, bool, g->nodes.count);
     for (const Node *node = g->nodes.items; node < g->nodes.items + g->nodes.count; node++) {
-        const char *source;
-        bool casts = node->op == OP_MATMUL && linear_recipe(cx, node, &source) != RECIPE_NONE;
+        bool casts = node->op == OP_MATMUL && linear_recipe(cx, node) != RECIPE_NONE;
         for (int i = casts ? MATMUL_BIAS : 0; i < MAX_OPERANDS && node_does_work(node); i++)
             is_read[graph_storage(g, node->operands[i])] = true;
     }

@@ -20,14 +20,22 @@ const Element format_elements[][PART_COUNT] = {
     [FORMAT_HIF8] = {{DTYPE_HIF8, 15}, {DTYPE_HIF8, 15}, {DTYPE_HIF8, 224}},
 };
 
-Recipe linear_recipe(const PassContext *cx, const Node *matmul, const char **source) {
-    if (matmul->attrs.recipe) {
-        *source = cx->precision.text ? "the spec or the precision file" : "the spec";
+static bool is_held_back(const PassContext *cx, const Node *matmul) {
+    return matmul->attrs.groups && !cx->fp8_experts;
+}
+
+Recipe linear_recipe(const PassContext *cx, const Node *matmul) {
+    if (matmul->attrs.recipe)
         return matmul->attrs.recipe;
-    }
-    bool held_back = matmul->attrs.groups && !cx->fp8_experts;
-    *source = held_back ? "--no-use-gmm-fp8" : cx->follows_checkpoint ? "the checkpoint" : "the compile option";
-    return held_back || cx->follows_checkpoint ? RECIPE_NONE : cx->recipe;
+    return is_held_back(cx, matmul) || cx->follows_checkpoint ? RECIPE_NONE : cx->recipe;
+}
+
+const char *recipe_chooser(const PassContext *cx, const Node *matmul) {
+    if (matmul->attrs.recipe)
+        return cx->precision.text ? "the spec or the precision file" : "the spec";
+    if (is_held_back(cx, matmul))
+        return "--no-use-gmm-fp8";
+    return cx->follows_checkpoint ? "the checkpoint" : "the compile option";
 }
 
 Format linear_format(const PassContext *cx, const Node *matmul, Recipe recipe) {

@@ -25,8 +25,8 @@ typedef struct Element {
 extern const RecipeRule recipe_rules[];
 extern const Element format_elements[][PART_COUNT];
 
-/* `source` says who chose it, for a remark. */
-Recipe linear_recipe(const PassContext *cx, const Node *matmul, const char **source);
+Recipe linear_recipe(const PassContext *cx, const Node *matmul);
+const char *recipe_chooser(const PassContext *cx, const Node *matmul); /* for a remark */
 Format linear_format(const PassContext *cx, const Node *matmul, Recipe recipe);
 
 /* An operand of a matmul, before any pass has laid it out: a matrix whose rows the groups divide. */

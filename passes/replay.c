@@ -33,14 +33,13 @@ static void find_scopes(Replayer *r, const Globs *globs) {
             if (!fnmatch(globs->items[i], call->name, 0))
                 is_matched[i] = is_chosen = true;
         example = example || !*call->name ? example : call->name;
-        r->scope_of_call[index] = r->scope_of_call[call->parent] ? r->scope_of_call[call->parent]
-                                  : is_chosen                    ? index
-                                                                 : 0;
+        int32_t outer = r->scope_of_call[call->parent];
+        r->scope_of_call[index] = is_chosen && !outer ? index : outer;
     }
     for (int i = 0; i < globs->count; i++)
         if (!is_matched[i])
             diag_report(g->diag, ERR_OPTION, "nothing to recompute: no layer call matches '%s'%s", globs->items[i],
-                        example ? phrase("; a glob covers a whole name, such as '%s'", example).text : "");
+                        glob_hint(example).text);
 }
 
 /* What may have changed by backward must be saved, and what is small or takes a pass over all rows had better be. */

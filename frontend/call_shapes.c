@@ -1,4 +1,4 @@
-/* The ops that go between lists and tensors. None has a node of its own in the IR. */
+/* The ops that rearrange tensors, and those that go between lists and tensors. */
 #include "frontend/call.h"
 
 Value call_shape(Call *c) {
@@ -63,4 +63,63 @@ Value call_stack(Call *c) {
     shape.axes[0] = extent_of(c->g->sizes, list.count);
     Ref joined = list.count == 1 ? parts[0] : join_rows(c->g, parts, list.count);
     return tensor_value(joined ? build_reshape(c->g, joined, shape) : 0);
+}
+
+Value call_reshape(Call *c) {
+    Ref x = tensor(c, "x");
+    if (!given_as(c, "shape", VALUE_LIST) || c->failed)
+        return tensor_value(0);
+    Value list = argument(c, "shape");
+    Value *sizes = arena_copy(c->e->arena, list.items, (size_t)list.count, sizeof *sizes);
+    list.items = sizes;
+    int open_axis = NONE;
+    for (int axis = 0; axis < list.count && open_axis == NONE; axis++)
+        if (sizes[axis].kind == VALUE_INTEGER && sizes[axis].integer == -1)
+            sizes[open_axis = axis].integer = 1;
+    Shape shape;
+    if (!as_shape(c->e, list, &shape))
+        return tensor_value(0);
+    if (open_axis != NONE) {
+        Node input = node_of(c, x);
+        Extent known = shape_product(c->g->sizes, &shape, 0, shape.rank);
+        shape.axes[open_axis] = extent_div(c->g->sizes, extent_mul(c->g->sizes, input.rows, input.columns), known);
+        if (shape.axes[open_axis] == NONE)
+            return REFUSE("no size for -1 fits: the elements of %s are not a multiple of %s", TYPE(x),
+                          extent_format(c->g->sizes, known).text);
+    }
+    return tensor_value(build_reshape(c->g, x, shape));
+}
+
+Value call_split(Call *c) {
+    Ref x = tensor(c, "x");
+    if (!given_as(c, "sizes", VALUE_LIST) || c->failed)
+        return tensor_value(0);
+    Value list = argument(c, "sizes");
+    Extent *sizes = NEW(c->e->arena, Extent, list.count), total = EXTENT_ZERO;
+    for (int i = 0; i < list.count; i++) {
+        if (!as_extent(c->e, list.items[i], "a size", &sizes[i]))
+            return tensor_value(0);
+        total = extent_add(c->g->sizes, total, sizes[i]);
+    }
+    if (total != node_of(c, x).columns)
+        return REFUSE("the sizes add up to %s, but x is %s", extent_format(c->g->sizes, total).text, TYPE(x));
+    Value *parts = NEW(c->e->arena, Value, list.count);
+    Extent start = EXTENT_ZERO;
+    for (int i = 0; i < list.count; i++) {
+        parts[i] = tensor_value(build_slice(c->g, x, start, sizes[i]));
+        start = extent_add(c->g->sizes, start, sizes[i]);
+    }
+    return list.count == 1 ? parts[0] : (Value){VALUE_LIST, .items = parts, .count = list.count};
+}
+
+Value call_concat(Call *c) {
+    Value list = c->args[0];
+    Ref *parts = NEW(c->e->arena, Ref, list.count);
+    for (int i = 0; i < list.count; i++) {
+        c->failed |= !as_kind(c->e, list.items[i], VALUE_TENSOR, "an argument of concat");
+        parts[i] = list.items[i].tensor;
+    }
+    if (!list.count)
+        return REFUSE("needs %s", "at least one tensor");
+    return tensor_value(c->failed ? 0 : build_concat(c->g, parts, list.count, node_of(c, parts[0]).dtype));
 }

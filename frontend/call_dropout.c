@@ -20,11 +20,9 @@ Value call_dropout(Call *c) {
     Ref x = tensor(c, "x");
     double p = number(c, "p", 0);
     require(c, p >= 0 && (float)p < 1, "p", "at least 0 and below 1");
-    if (c->failed)
+    if (!require_float(c, x))
         return tensor_value(0);
     Node input = node_of(c, x);
-    if (!dtype_is_float(input.dtype))
-        return REFUSE("needs a float tensor, but got %s; convert it with cast(x, f32)", TYPE(x));
     if (!c->e->train || p == 0)
         return tensor_value(x);
 

@@ -1,0 +1,108 @@
+/* Rope, and attention over whole sequences or a paged cache. */
+#include <math.h>
+
+#include "frontend/call.h"
+
+/* A factor for each column of the rope table, whose two halves have the same frequencies. */
+static Ref frequency_factors(Call *c, Extent size) {
+    Ref scale = tensor(c, "frequency_scale");
+    if (!scale)
+        return 0;
+    Node given_scale = node_of(c, scale);
+    if (given_scale.shape.rank == 1 && dtype_is_float(given_scale.dtype) &&
+        extent_add(c->g->sizes, given_scale.columns, given_scale.columns) == size)
+        return build_concat(c->g, (Ref[]){scale, scale}, 2, DTYPE_F32);
+    REFUSE("frequency_scale must be a float for each pair in a head of size %s, but it is %s",
+           extent_format(c->g->sizes, size).text, TYPE(scale));
+    c->failed = true;
+    return 0;
+}
+
+Value call_rope(Call *c) {
+    Ref x = tensor(c, "x");
+    int32_t heads = count(c, "heads");
+    double theta = number(c, "theta", 10000);
+    require(c, theta > 0, "theta", "positive");
+    Ref positions = given(c, "positions") ? index_column(c, "positions", x) : 0;
+    if (c->failed)
+        return tensor_value(0);
+    Node input = node_of(c, x);
+    Extent size = extent_div(c->g->sizes, input.columns, extent_of(c->g->sizes, heads));
+    if (input.shape.rank < 2)
+        return REFUSE("x must be [batch, seq, heads * size] or [tokens, heads * size], but it is %s", TYPE(x));
+    if (size == NONE)
+        return REFUSE("x is %s, which does not split into %d heads", TYPE(x), heads);
+    if (!positions)
+        positions =
+            graph_add(c->g, (Node){OP_POSITIONS, DTYPE_I32, .shape = shape_with_columns(input.shape, EXTENT_ONE),
+                                   .attrs.size = input.shape.axes[input.shape.rank - 2]});
+    Ref factors = frequency_factors(c, size);
+    Ref table = graph_add(
+        c->g, (Node){OP_ROPE_TABLE, DTYPE_F32, {positions, factors}, .attrs = {.theta = theta, .size = size}});
+    return add(c, (Node){OP_ROPE, input.dtype, {x, table}});
+}
+
+static Attrs attention_options(Call *c, Ref q) {
+    Attrs attrs = {.heads = count(c, "heads"), .causal = true};
+    attrs.window = count(c, "window");
+    attrs.softcap = number(c, "softcap", 0);
+    require(c, attrs.softcap > 0, "softcap", "positive");
+    double size = (double)max64(extent_bound(c->g->sizes, node_of(c, q).columns) / max64(attrs.heads, 1), 1);
+    attrs.scale = number(c, "scale", 1 / sqrt(size));
+    return attrs;
+}
+
+Value call_attention(Call *c) {
+    Node node = {OP_ATTENTION};
+    node.operands[ATTEND_Q] = tensor(c, "q");
+    node.operands[ATTEND_K] = tensor(c, "k");
+    node.operands[ATTEND_V] = tensor(c, "v");
+    node.operands[ATTEND_OFFSETS] = tensor(c, "offsets");
+    node.attrs = attention_options(c, node.operands[ATTEND_Q]);
+    node.attrs.causal = flag(c, "causal", true);
+    node.dtype = node_of(c, node.operands[ATTEND_Q]).dtype;
+    return add(c, node);
+}
+
+static Ref as_cached(Call *c, Ref rows, DType dtype, double scale) {
+    if (!dtype_is_fp8(dtype))
+        return build_cast(c->g, rows, dtype);
+    c->g->cursor.label = "quantize";
+    Ref codes = graph_add(c->g, (Node){OP_QUANTIZE, dtype, {rows, build_constant(c->g, 1 / scale)}});
+    c->g->cursor.label = op_names[OP_PAGED_ATTENTION];
+    return codes;
+}
+
+static bool check_cached(Call *c, Ref k, Ref v, Ref cache) {
+    Node key = node_of(c, k), value = node_of(c, v), table = node_of(c, cache);
+    if (table.op != OP_LAYER_STATE || table.shape.rank != 3 || table.dtype == DTYPE_I32 || table.rows == EXTENT_ZERO)
+        REFUSE("cache must be a state of floats, [pages, tokens of a page, 2 * the width of k], but it is %s%s",
+               TYPE(cache), table.op == OP_LAYER_STATE ? "" : " and no state");
+    else if (key.shape.rank != 2 || !shape_equal(&key.shape, &value.shape) || key.dtype != value.dtype ||
+             key.dtype == DTYPE_I32)
+        REFUSE("k and v must be floats of one type, [tokens, heads * size], but they are %s and %s", TYPE(k), TYPE(v));
+    else if (given(c, "cache_scale") && !dtype_is_fp8(table.dtype))
+        REFUSE("cache_scale goes with an \"e4m3\" cache, but this is %s", TYPE(cache));
+    else
+        return true;
+    return false;
+}
+
+Value call_paged_attention(Call *c) {
+    Ref q = tensor(c, "q"), k = tensor(c, "k"), v = tensor(c, "v"), cache = tensor(c, "cache");
+    Ref positions = tensor(c, "positions"), pages = tensor(c, "pages"), offsets = tensor(c, "offsets");
+    Attrs attrs = attention_options(c, q);
+    attrs.value = number(c, "cache_scale", 1);
+    require(c, attrs.value >= 0x1p-60 && attrs.value <= 0x1p60, "cache_scale", "from 2^-60 to 2^60");
+    if (c->failed || !check_cached(c, k, v, cache))
+        return tensor_value(0);
+    Node table = node_of(c, cache);
+    attrs.inner = table.shape.axes[1];
+    Attrs placing = {.window = attrs.window, .size = table.shape.axes[0], .inner = attrs.inner};
+    Ref slots = graph_add(c->g, (Node){OP_CACHE_SLOTS, DTYPE_I32, {positions, pages, offsets}, .attrs = placing});
+    Ref rows = as_cached(c, build_concat(c->g, (Ref[]){k, v}, 2, node_of(c, k).dtype), table.dtype, attrs.value);
+    Ref stored = graph_add(c->g, (Node){OP_STORE_ROWS, table.dtype, {cache, slots, rows}});
+    Node node = {
+        OP_PAGED_ATTENTION, node_of(c, q).dtype, {q, stored, slots, positions, pages, offsets}, .attrs = attrs};
+    return add(c, node);
+}

@@ -1,0 +1,91 @@
+/* The ops that compute within a row or reduce, the lookup of rows, and the loss. */
+#include <math.h>
+
+#include "frontend/call.h"
+
+Value call_norm(Call *c) {
+    Ref x = tensor(c, "x"), gain = tensor(c, "gain"), bias = c->op == OP_LAYERNORM ? tensor(c, "bias") : 0;
+    Attrs attrs = {.eps = number(c, "eps", 1e-5), .zero_centered = flag(c, "zero_centered", false)};
+    require(c, attrs.eps >= 0, "eps", "zero or more");
+    return add(c, (Node){c->op, node_of(c, x).dtype, {x, gain, bias}, .attrs = attrs});
+}
+
+Value call_unary(Call *c) {
+    Ref x = tensor(c, "x");
+    return add(c, (Node){c->op, node_of(c, x).dtype, {x}});
+}
+
+/* These also take a number, as in `scale = 1 / sqrt(size)`. */
+Value call_function(Call *c) {
+    ValueKind kind = argument(c, "x").kind;
+    if (kind != VALUE_INTEGER && kind != VALUE_FLOAT)
+        return call_unary(c);
+    double x = number(c, "x", 0), y = c->op == OP_SQRT ? sqrt(x) : c->op == OP_LOG ? log(x) : exp(x);
+    return isfinite(y) ? (Value){VALUE_FLOAT, .number = y} : REFUSE("the result for %g is not a finite number", x);
+}
+
+Value call_gated(Call *c) {
+    Ref x = tensor(c, "x");
+    return add(c, (Node){OP_GATED, node_of(c, x).dtype, {x}, .attrs.of = c->op});
+}
+
+/* Nothing divided by nothing is 0 here, so that an empty batch has a finite mean. */
+static Ref divide_by_count(Graph *g, Ref total, Ref count, DType dtype) {
+    Ref divisor = build_binary(g, OP_POSITIVE_OR, DTYPE_F32, count, build_constant(g, 1));
+    return build_binary(g, OP_DIV, dtype, total, divisor);
+}
+
+Value call_reduce(Call *c) {
+    Ref x = tensor(c, "x");
+    int64_t axis = given_as(c, "axis", VALUE_INTEGER) ? argument(c, "axis").integer : -1;
+    if (c->failed)
+        return tensor_value(0);
+    Node input = node_of(c, x);
+    if (axis < -input.shape.rank || axis >= input.shape.rank)
+        return REFUSE("%s has no axis %lld", TYPE(x), (long long)axis);
+    if (!require_float(c, x))
+        return tensor_value(0);
+    Shape shape = input.shape;
+    Extent *reduced = &shape.axes[axis < 0 ? axis + shape.rank : axis], size = *reduced;
+    *reduced = EXTENT_ONE;
+    if (c->op == OP_ADD)
+        return tensor_value(build_sum_to(c->g, x, shape, input.dtype));
+    Ref total = build_sum_to(c->g, x, shape, DTYPE_F32);
+    if (size != EXTENT_ZERO && extent_is_constant(c->g->sizes, size))
+        return tensor_value(build_binary(c->g, OP_DIV, input.dtype, total, build_size(c->g, size)));
+    return tensor_value(divide_by_count(c->g, total, build_size(c->g, size), input.dtype));
+}
+
+Value call_cast(Call *c) {
+    Ref x = tensor(c, "x");
+    bool valid = given_as(c, "type", VALUE_DTYPE) && x;
+    return tensor_value(valid ? build_cast(c->g, x, argument(c, "type").dtype) : 0);
+}
+
+Value call_embedding(Call *c) {
+    Ref ids = tensor(c, "ids"), table = tensor(c, "table");
+    if (c->failed)
+        return tensor_value(0);
+    Shape column = node_of(c, ids).shape;
+    if (node_of(c, ids).dtype != DTYPE_I32 || column.rank == MAX_RANK)
+        return REFUSE("ids must be i32, with fewer than %d axes, but it is %s", MAX_RANK, TYPE(ids));
+    column.axes[column.rank++] = EXTENT_ONE;
+    ids = build_reshape(c->g, ids, column);
+    return add(c, (Node){OP_EMBEDDING, node_of(c, table).dtype, {ids, table}});
+}
+
+Value call_cross_entropy(Call *c) {
+    enum { MEAN, SUM };
+    int reduction = MEAN;
+    c->failed |=
+        !as_word(c->e, argument(c, "reduction"), "reduction", (const char *const[]){"mean", "sum", NULL}, &reduction);
+    Ref logits = tensor(c, "logits"), labels = index_column(c, "labels", logits);
+    if (c->failed)
+        return tensor_value(0);
+    Ref losses = graph_add(c->g, (Node){OP_CROSS_ENTROPY, DTYPE_F32, {logits, labels}});
+    Ref total = build_sum_to(c->g, losses, (Shape){0}, DTYPE_F32);
+    if (reduction == SUM)
+        return tensor_value(total);
+    Ref counted = build_sum_to(c->g, build_unary(c->g, OP_COUNTED, DTYPE_F32, labels), (Shape){0}, DTYPE_F32);
+    return tensor_value(divide_by_count(c->g, total, counted, DTYPE_F32));
+}

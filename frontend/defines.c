@@ -1,0 +1,79 @@
+/* -D NAME=VALUE, which overrides a const or the bound of a dim. */
+#include <errno.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "frontend/elaborator.h"
+
+static const char *define_name(Elaborator *e, const char *define) {
+    return arena_string(e->arena, define, strcspn(define, "="));
+}
+
+Status check_defines(Elaborator *e, const Spec *spec, const Stmts *declarations) {
+    for (int i = 0; i < spec->define_count; i++) {
+        Guess guess = {define_name(e, spec->defines[i])};
+        bool declared = false;
+        for (int j = 0; j < declarations->count; j++) {
+            const Stmt *stmt = declarations->items[j];
+            if (stmt->kind != STMT_LAYER) {
+                declared |= !strcmp(stmt->name->text, guess.wrong);
+                guess_consider(&guess, stmt->name->text);
+            }
+        }
+        if (!declared)
+            diag_report(e->diag, ERR_SPEC, "-D %s: %s has no const or dim named '%s'%s", spec->defines[i], spec->file,
+                        guess.wrong, guess_hint(&guess).text);
+    }
+    return e->diag->status;
+}
+
+/* The last one wins. */
+static const char *find_override(const Spec *spec, const char *name) {
+    const char *value = NULL;
+    for (int i = spec->define_count - 1; i >= 0 && !value; i--)
+        value = setting_value(spec->defines[i], name);
+    return value;
+}
+
+static Value read_literal(Elaborator *e, const char *text) {
+    char *end;
+    errno = 0;
+    int64_t integer = strtoll(text, &end, 10);
+    if (*text && !*end && !errno)
+        return (Value){VALUE_INTEGER, .integer = integer};
+    double number = strtod(text, &end);
+    if (*text && !*end && isfinite(number))
+        return (Value){VALUE_FLOAT, .number = number};
+    const Value *named = scope_find(&e->globals, text);
+    if (named)
+        return *named;
+    size_t length = strlen(text), quoted = length >= 2 && text[0] == '"' && text[length - 1] == '"';
+    return (Value){VALUE_STRING, .string = arena_string(e->arena, text + quoted, length - 2 * quoted)};
+}
+
+/* The default says what kind of value is wanted. Other overrides may have made it invalid, which is no error. */
+static ValueKind kind_of_default(Elaborator *e, const Expr *value) {
+    Diag *real = e->diag, muted;
+    diag_init(&muted);
+    e->diag = &muted;
+    ValueKind kind = evaluate(e, value).kind;
+    e->diag = real;
+    e->stopped = false;
+    return kind;
+}
+
+Value evaluate_declared(Elaborator *e, const Spec *spec, const Stmt *stmt) {
+    const char *override = find_override(spec, stmt->name->text);
+    if (!override)
+        return evaluate(e, stmt->value);
+    ValueKind wanted = kind_of_default(e, stmt->value);
+    Value value = read_literal(e, override);
+    if (wanted == VALUE_FLOAT && value.kind == VALUE_INTEGER)
+        value = (Value){VALUE_FLOAT, .number = (double)value.integer};
+    if (wanted == VALUE_STRING && value.kind != VALUE_STRING)
+        value = (Value){VALUE_STRING, .string = override};
+    value.loc = stmt->name->loc;
+    bool fits = wanted == VALUE_ERROR || (wanted == VALUE_INTEGER && value.kind == VALUE_FLOAT) ||
+                as_kind(e, value, wanted, phrase("-D %s", stmt->name->text).text);
+    return fits ? value : (Value){VALUE_ERROR};
+}

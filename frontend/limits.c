@@ -1,0 +1,26 @@
+/* Stops an elaboration that passes one of the limits in frontend.h. */
+#include "frontend/elaborator.h"
+
+bool has_room_for_nodes(Elaborator *e, Loc loc, int64_t count) {
+    if (!e->stopped && e->g->nodes.count + count > MAX_NODES) {
+        fail_at(e, loc, "the graph grows past the limit of %d ops", MAX_NODES);
+        e->stopped = true;
+    }
+    return !e->stopped;
+}
+
+bool within_limits(Elaborator *e, Loc loc) {
+    if (e->stopped)
+        return false;
+    if (e->depth > MAX_DEPTH)
+        fail_at(e, loc, "calls and expressions nest past the limit of %d levels", MAX_DEPTH);
+    else if (++e->steps > MAX_STEPS)
+        fail_at(e, loc, "loops and calls expand past the limit of %d steps", MAX_STEPS);
+
+    else if (arena_bytes(e->arena) > MAX_SPEC_MEMORY)
+        fail_at(e, loc, "loops and calls expand past the limit of %d MiB of memory for a spec", MAX_SPEC_MEMORY >> 20);
+    else if (e->diag->errors <= MAX_SPEC_ERRORS)
+        return has_room_for_nodes(e, loc, 0);
+    e->stopped = true;
+    return false;
+}

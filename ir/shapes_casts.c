@@ -1,0 +1,53 @@
+/* The shape rules of scales and casts to FP8. */
+#include "base/health.h"
+#include "ir/shape_rules.h"
+
+bool shape_tally(const Check *c) {
+    Shape column = shape_2d(c->in[0]->rows, EXTENT_ONE);
+    REQUIRE(c->in[0]->columns == extent_of(c->sizes, HEALTH_COLUMNS) && shape_equal(&c->in[1]->shape, &column),
+            "needs rows of %d counters, and an amax for each", HEALTH_COLUMNS);
+    return need_floats(c) && need_same_shape(c, c->in[1], c->in[2]) && shape_alike(c);
+}
+
+bool shape_widen(const Check *c) {
+    REQUIRE(dtype_size(c->in[0]->dtype) == 1, "needs 8-bit codes, but got %s", TYPE(c->in[0]));
+    REQUIRE(!c->in[1] || node_has_blocks(c->in[1]), "needs the scales of blocks, but got %s", TYPE(c->in[1]));
+    return (!c->in[1] || need_same_shape(c, c->in[0], c->in[1])) && take_shape(c, c->in[0]->shape);
+}
+
+bool shape_quantize(const Check *c) {
+    REQUIRE(dtype_is_fp8(c->node->dtype), "gives an FP8 type");
+    return need_floats(c) && take_shape(c, c->in[0]->shape) && need_simple_broadcast(c, c->in[1]);
+}
+
+bool shape_quantize_blocks(const Check *c) {
+    const Node *x = c->in[0];
+    REQUIRE(dtype_is_fp8(c->node->dtype) && node_has_blocks(c->node) && x->shape.rank == 2,
+            "casts a matrix to FP8, by blocks");
+    return need_float(c, x) && need_groups(c, c->in[1], x->rows) &&
+           take_shape(c, c->node->attrs.transposed ? shape_transposed(x->shape) : x->shape);
+}
+
+bool shape_lay_scales(const Check *c) {
+    const Node *node = c->node, *scales = c->in[0];
+    if (node_has_blocks(scales))
+        return take_shape(c, scales->shape);
+    REQUIRE(node_has_blocks(node) && node->shape.rank == 2 && node->shape.axes[0] == scales->rows &&
+                extent_bound(c->sizes, scales->columns) ==
+                    ceil_div(extent_bound(c->sizes, node->shape.axes[1]), node->attrs.blocking.block.depth),
+            "%s is not a scale for each row and step", TYPE(scales));
+    return need_floats(c);
+}
+
+bool shape_amax(const Check *c) {
+    REQUIRE(c->node->dtype == DTYPE_F32, "gives f32");
+    return need_float(c, c->in[0]) && need_groups(c, c->in[1], c->in[0]->rows) &&
+           take_shape(c, (Shape){1, {group_count(c)}});
+}
+
+bool shape_push_amax(const Check *c) {
+    const Node *history = c->in[0], *amax = c->in[1];
+    REQUIRE(amax->rows == history->rows && amax->columns == EXTENT_ONE, "needs a number for each row of %s, but got %s",
+            TYPE(history), TYPE(amax));
+    return need_floats(c) && shape_alike(c);
+}

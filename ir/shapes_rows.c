@@ -1,0 +1,203 @@
+/* The shape rules of the ops that work within a row, reduce, or move values. */
+#include "ir/shape_rules.h"
+
+bool shape_given(const Check *c) {
+    REQUIRE(c->node->name, "needs a name");
+    return true;
+}
+
+bool shape_prepared(const Check *c) {
+    REQUIRE(c->node->stage == STAGE_PREPARE, "belongs to the prepare stage");
+    return true;
+}
+
+bool shape_scalar(const Check *c) {
+    return take_shape(c, (Shape){0});
+}
+
+bool shape_alike(const Check *c) {
+    return keep_dtype(c) && take_shape(c, c->in[0]->shape);
+}
+
+bool shape_reshape(const Check *c) {
+    const Shape *to = &c->node->shape;
+    Extent have = extent_mul(c->sizes, c->in[0]->rows, c->in[0]->columns);
+    Extent want = shape_product(c->sizes, to, 0, to->rank);
+    REQUIRE(have == want, "%s has %s elements, but %s has %s", TYPE(c->in[0]), extent_format(c->sizes, have).text,
+            shape_format(c->sizes, to).text, extent_format(c->sizes, want).text);
+    return keep_dtype(c);
+}
+
+bool shape_result(const Check *c) {
+    const Node *from = c->in[0];
+    int index = c->node->attrs.index;
+    if (from->op == OP_ATTENTION && index == 1 && c->node->dtype == DTYPE_F32)
+        return take_shape(c, shape_with_columns(from->shape, extent_of(c->sizes, from->attrs.heads)));
+    if (from->op == OP_QUANTIZE_BLOCKS && index == 1 && node_has_blocks(c->node))
+        return take_shape(c, node_at(c->g, from->operands[0])->shape);
+    if (from->op == OP_SORT && index == SORT_SOURCES)
+        return keep_dtype(c) && take_shape(c, shape_2d(extent_mul(c->sizes, from->rows, from->columns), EXTENT_ONE));
+    if (from->op == OP_SORT && index == SORT_COUNTS)
+        return keep_dtype(c) && take_shape(c, (Shape){1, {from->attrs.size}});
+    REQUIRE(from->op == OP_ATTENTION_GRAD && (index == 1 || index == 2), "%s has no such result", op_names[from->op]);
+    return take_shape(c, node_at(c->g, from->operands[index])->shape);
+}
+
+bool shape_assign(const Check *c) {
+    Op op = c->in[0]->op;
+    REQUIRE(op == OP_STATE || op == OP_LAYER_STATE || op == OP_OPTIMIZER_STATE || op == OP_COUNTERS || op == OP_PARAM,
+            "writes only to a state tensor or a param");
+    return need_same_shape(c, c->in[0], c->in[1]) && shape_alike(c);
+}
+
+bool shape_cast(const Check *c) {
+    REQUIRE(c->in[0]->dtype <= DTYPE_I32 && c->node->dtype <= DTYPE_I32, "converts among f32, bf16, f16 and i32");
+    return take_shape(c, c->in[0]->shape);
+}
+
+bool need_simple_broadcast(const Check *c, const Node *x) {
+    const Shape *to = &c->node->shape;
+    Shape joined;
+    REQUIRE(shape_broadcast(&x->shape, to, &joined) && shape_equal(&joined, to) &&
+                (x->rows == EXTENT_ONE || x->rows == shape_product(c->sizes, to, 0, to->rank - 1)),
+            "cannot broadcast %s to %s", TYPE(x), shape_format(c->sizes, to).text);
+    return true;
+}
+
+bool shape_broadcast_to(const Check *c) {
+    return need_floats(c) && need_simple_broadcast(c, c->in[0]);
+}
+
+bool shape_pointwise(const Check *c) {
+    const Node *a = c->in[0], *b = c->in[1] ? c->in[1] : a;
+    REQUIRE(shape_broadcast(&a->shape, &b->shape, &c->node->shape), "cannot broadcast %s with %s", TYPE(a), TYPE(b));
+    return need_floats(c) && need_simple_broadcast(c, a) && need_simple_broadcast(c, b);
+}
+
+bool shape_twins(const Check *c) {
+    return need_same_shape(c, c->in[0], c->in[1]) && shape_pointwise(c);
+}
+
+static bool need_activation(const Check *c) {
+    REQUIRE(c->node->attrs.of >= OP_RELU && c->node->attrs.of <= OP_SQRT, "`of` must name an activation");
+    return true;
+}
+
+bool shape_unary_grad(const Check *c) {
+    return need_activation(c) && shape_twins(c);
+}
+
+bool shape_counted(const Check *c) {
+    return need_index_per_row(c, c->in[0]) && take_shape(c, c->in[0]->shape);
+}
+
+static bool need_row_vector(const Check *c, const Node *x, const Node *vector, const char *what) {
+    REQUIRE(!vector || (vector->shape.rank == 1 && vector->columns == x->columns),
+            "x is %s, so the %s must be [%s], but it is %s", TYPE(x), what, extent_format(c->sizes, x->columns).text,
+            TYPE(vector));
+    return true;
+}
+
+bool shape_norm(const Check *c) {
+    const Node *x = c->in[0];
+    return need_floats(c) && need_row_vector(c, x, c->in[1], "gain") && need_row_vector(c, x, c->in[2], "bias") &&
+           take_shape(c, x->shape);
+}
+
+bool shape_norm_grad(const Check *c) {
+    REQUIRE(c->node->attrs.of == OP_RMSNORM || c->node->attrs.of == OP_LAYERNORM, "`of` must name a norm");
+    return need_row_vector(c, c->in[1], c->in[2], "gain") && shape_twins(c);
+}
+
+bool shape_gated(const Check *c) {
+    Extent half = extent_div(c->sizes, c->in[0]->columns, extent_of(c->sizes, 2));
+    REQUIRE(half != NONE, "the last axis of %s must be even, to be split into gate and value", TYPE(c->in[0]));
+    return need_activation(c) && need_floats(c) && take_shape(c, shape_with_columns(c->in[0]->shape, half));
+}
+
+bool shape_gated_grad(const Check *c) {
+    const Node *dy = c->in[0], *x = c->in[1];
+    REQUIRE(dy->rows == x->rows && extent_add(c->sizes, dy->columns, dy->columns) == x->columns, "%s is not half of %s",
+            TYPE(dy), TYPE(x));
+    return need_activation(c) && need_floats(c) && take_shape(c, x->shape);
+}
+
+bool shape_slice(const Check *c) {
+    const Attrs *attrs = &c->node->attrs;
+    Extent rest = extent_sub(c->sizes, c->in[0]->columns, extent_add(c->sizes, attrs->start, attrs->size));
+    REQUIRE(extent_bound(c->sizes, rest) >= 0, "reaches past the end of %s", TYPE(c->in[0]));
+    return keep_dtype(c) && take_shape(c, shape_with_columns(c->in[0]->shape, attrs->size));
+}
+
+bool shape_concat(const Check *c) {
+    const Node *a = c->in[0], *b = c->in[1];
+    REQUIRE(same_leading_axes(a, b), "%s and %s must agree on every axis but the last", TYPE(a), TYPE(b));
+    bool integers = a->dtype == DTYPE_I32 && b->dtype == DTYPE_I32;
+    return (integers ? keep_dtype(c) : need_floats(c)) &&
+           take_shape(c, shape_with_columns(a->shape, extent_add(c->sizes, a->columns, b->columns)));
+}
+
+bool shape_repeat_rows(const Check *c) {
+    const Shape *to = &c->node->shape;
+    const Node *x = c->in[0];
+    REQUIRE(shape_columns(to) == x->columns &&
+                shape_product(c->sizes, to, 0, to->rank - 1) == extent_mul(c->sizes, x->rows, c->node->attrs.size),
+            "cannot repeat %s to %s", TYPE(x), shape_format(c->sizes, to).text);
+    return keep_dtype(c);
+}
+
+bool shape_row_reduce(const Check *c) {
+    return need_floats(c) && take_shape(c, shape_with_columns(c->in[0]->shape, EXTENT_ONE));
+}
+
+bool shape_column_reduce(const Check *c) {
+    return need_float(c, c->in[0]) && need_groups(c, c->in[1], c->in[0]->rows) &&
+           take_shape(c, shape_2d(group_count(c), c->in[0]->columns));
+}
+
+bool shape_positions(const Check *c) {
+    REQUIRE(c->node->dtype == DTYPE_I32 && shape_columns(&c->node->shape) == EXTENT_ONE, "gives an i32 for each row");
+    return true;
+}
+
+bool shape_rope_table(const Check *c) {
+    Extent size = c->node->attrs.size;
+    REQUIRE(extent_is_constant(c->sizes, size) && size != EXTENT_ZERO && extent_bound(c->sizes, size) % 2 == 0,
+            "the head size must be even, but it is %s", extent_format(c->sizes, size).text);
+    REQUIRE(!c->in[1] || shape_equal(&c->in[1]->shape, &(Shape){1, {size}}), "needs a factor for each column");
+    return need_index_per_row(c, c->in[0]) && take_shape(c, shape_with_columns(c->in[0]->shape, size));
+}
+
+bool shape_rope(const Check *c) {
+    const Node *x = c->in[0], *table = c->in[1];
+    REQUIRE(x->rows == table->rows && extent_div(c->sizes, x->columns, table->columns) != NONE,
+            "the table %s does not fit %s", TYPE(table), TYPE(x));
+    return need_floats(c) && take_shape(c, x->shape);
+}
+
+bool shape_embedding(const Check *c) {
+    const Node *ids = c->in[0], *table = c->in[1];
+    REQUIRE(table->shape.rank == 2, "the table must be [entries, width], but it is %s", TYPE(table));
+    return need_index_per_row(c, ids) && need_float(c, table) &&
+           take_shape(c, shape_with_columns(ids->shape, table->columns));
+}
+
+bool shape_embedding_grad(const Check *c) {
+    const Node *ids = c->in[0], *dy = c->in[1];
+    REQUIRE(ids->rows == dy->rows && c->node->dtype == DTYPE_F32, "%s and %s do not fit", TYPE(ids), TYPE(dy));
+    return need_index_per_row(c, ids) && need_float(c, dy) && take_shape(c, shape_2d(c->node->attrs.size, dy->columns));
+}
+
+bool shape_cross_entropy(const Check *c) {
+    const Node *logits = c->in[0], *labels = c->in[1], *dy = c->in[2];
+    REQUIRE(labels->rows == logits->rows, "%s and %s do not fit", TYPE(logits), TYPE(labels));
+    return need_float(c, logits) && need_index_per_row(c, labels) && (!dy || need_same_shape(c, labels, dy)) &&
+           take_shape(c, dy ? logits->shape : labels->shape);
+}
+
+bool shape_transpose(const Check *c) {
+    Shape shape = c->in[0]->shape;
+    REQUIRE(shape.rank >= 2, "needs at least two axes, but got %s", TYPE(c->in[0]));
+    REQUIRE(!c->node->attrs.groups || shape.rank == 2, "only a matrix has groups");
+    return keep_dtype(c) && need_groups(c, c->in[1], c->in[0]->rows) && take_shape(c, shape_transposed(shape));
+}
