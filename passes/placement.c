@@ -19,7 +19,8 @@ static bool is_parallel(const Node *node, Parallel how) {
 
 static bool is_elementwise(const Graph *g, const Node *node) {
     if (node_class(node) == CLASS_VIEW)
-        return node->columns == node_at(g, node->operands[0])->columns;
+        return node->columns == node_at(g, node->operands[0])->columns &&
+               node->rows == node_at(g, node->operands[0])->rows;
     return node_class(node) == CLASS_POINTWISE && node->op != OP_OUTPUT && node->op != OP_ASSIGN &&
            node->op != OP_BROADCAST;
 }
@@ -146,7 +147,8 @@ static void check_heads(const Placer *p, Ref ref) {
     }
     int last_with_heads = is_paged ? PAGED_CACHE : attends ? ATTEND_V : 0;
     for (int i = 0; i <= last_with_heads; i++) {
-        Indices segments = segments_of(p, node->operands[i]);
+        /* The result has q's heads, and is cut where q is; but a q that is whole has no cuts of its own. */
+        Indices segments = segments_of(p, i == 0 ? ref : node->operands[i]);
         bool is_cut = attends && segments.count > 1 + (is_paged && i == PAGED_CACHE);
         for (int s = 0; s < segments.count && !p->g->diag->errors; s++)
             if (segments.items[s] % size || is_cut)

@@ -66,3 +66,20 @@ Test(rank_passes, a_wgrad_runs_beside_the_sum_of_its_dgrad) {
     const char *kernels = kernels_of(parallel_mlp_spec, "train none tp:2", NULL);
     EXPECT_HAS(strstr(strstr(kernels, "(dgrad)"), "all_reduce"), "(wgrad)");
 }
+
+Test(rank_passes, heads_that_a_later_op_cuts_are_refused_also_where_only_the_keys_are_split) {
+    expect_refusal("layer f(x: f32[5, 32]) -> y {\n"
+                   "  param w: f32[32, 32]\n"
+                   "  y = swiglu(attention(x, linear(x, w, parallel = column), x, heads = 8))\n"
+                   "}\n",
+                   "tp:2", "other ops cut across them");
+}
+
+Test(rank_passes, a_reshape_of_no_columns_does_not_keep_its_rows) {
+    const char *spec = "dim tokens <= 11\n"
+                       "layer f(x: f32[tokens, 8]) -> y {\n"
+                       "  param w: f32[0, 8]\n"
+                       "  y = tanh(reshape(linear(x, w, parallel = row), [0]))\n"
+                       "}\n";
+    EXPECT_HAS(explain_spec(spec, "train tp:2 sequence"), "reshape needs all its rows");
+}

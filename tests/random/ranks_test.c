@@ -77,6 +77,8 @@ static f8_tensors *take_step(const Trial *t, Run *run, int step, int nudge) {
         uint64_t seed = (t->seed * PROGRAM_STEPS + (uint64_t)step) * MOST_REPLICAS + (uint64_t)replica;
         batches[i] = nudged(t, random_inputs(t->alone, t->program.dims[step], seed), nudge);
         bind_all(run, batches[i]);
+        if (dp > 1) /* or the second micro-batch would be scaled by the first one's amaxes */
+            CHECK(f8_instance_write_state(run->instance, NULL, error));
         CHECK(f8_step(run->instance, i ? F8_ACCUMULATE : 0, error));
         CHECK(f8_wait(run->instance, NULL, error));
     }
@@ -171,9 +173,9 @@ static const char *try_program(uint64_t seed) {
         return ", by a refusal";
     t.alone = compile_spec(t.program.spec, text_of("%s cpu", t.program.options));
     Outputs outputs = run_plan(&t, shared, 0);
-    if (!on_gpu())
-        expect_same_bits_unfused(&t, outputs);
     bool judged_all = expect_as_on_one_rank(&t, outputs);
+    if (!on_gpu()) /* last, so that no rank reports a program as passed that another has failed */
+        expect_same_bits_unfused(&t, outputs);
     destroy_outputs(outputs);
     f8_plan_destroy(t.alone);
     f8_plan_destroy(shared);
