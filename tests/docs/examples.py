@@ -17,10 +17,8 @@ BLOCK = re.compile(
     r"^ *```(?P<language>\w*)\n(?P<text>.*?)^ *```$",
     re.MULTILINE | re.DOTALL,
 )
-# They install, build, download or measure at full size.
-OTHER_PROGRAMS = re.compile(
-    r"(\w+=\S* +)*(sudo|apt\S*|pip|python3?|git|hf|curl|cmake|cc|gcc|(scripts|bench|\.ci)/\S+)(\s|$)"
-)
+# They fetch packages, build or measure at full size. python/tests/test_manual.py runs the manual's Python.
+OTHER_PROGRAMS = re.compile(r"(\w+=\S* +)*(pip|python|hf|(scripts|bench|\.ci)/(?!simulate)\S+)(\s|$)")
 
 
 @dataclass
@@ -53,6 +51,7 @@ def commands_of(block: Block) -> list[str]:
 @dataclass
 class Checker:
     environment: dict[str, str]
+    has_simulator: bool
     has_nvrtc: bool = False
     passed: int = 0
     not_run: int = 0
@@ -93,10 +92,15 @@ class Checker:
             if option not in usage:
                 self.failures.append(f"{place}: no such option as {option} in: {command}")
 
+    def can_run(self, command: str) -> bool:
+        if "scripts/simulate" in command:
+            return self.has_simulator
+        return not OTHER_PROGRAMS.match(command) and (self.has_nvrtc or "--target sm_" not in command)
+
     def check_commands(self, block: Block, folder: Path) -> None:
         runnable = []
         for command in commands_of(block):
-            if block.skipped or OTHER_PROGRAMS.match(command) or ("--target sm_" in command and not self.has_nvrtc):
+            if block.skipped or not self.can_run(command):
                 self.check_options(block.place, command, folder)
                 self.not_run += 1
             else:
@@ -116,10 +120,13 @@ class Checker:
             self.check_spec(block, folder)
 
 
-def make_stock(checker: Checker, stock: Path) -> None:
+def make_stock(checker: Checker, build: Path, stock: Path) -> None:
     shutil.copytree(ROOT / "examples", stock / "examples")
     shutil.copy(ROOT / "README.md", stock)
-    (stock / "build").symlink_to(HERE / "bin")
+    (stock / "scripts").symlink_to(ROOT / "scripts")
+    (stock / "build").mkdir()
+    (stock / "build" / "fuse8").symlink_to(HERE / "bin" / "fuse8")
+    (stock / "build" / "cmake_install.cmake").symlink_to(build / "cmake_install.cmake")
     checker.expect("tests/docs/stock.sh", (HERE / "stock.sh").read_text(), stock, 0)
 
 
@@ -136,17 +143,21 @@ def main(build: Path, pages: list[Path]) -> int:
                 "CUDA_VISIBLE_DEVICES": "",
                 "OMP_WAIT_POLICY": "passive",
                 "TMPDIR": name,
+                "HOME": name,
+                "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
+                "BUILD_DIR": str(build.resolve()),
                 "OMPI_ALLOW_RUN_AS_ROOT": "1",
                 "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
                 "OMPI_MCA_rmaps_base_oversubscribe": "1",
-            }
+            },
+            has_simulator=(build / "simulator" / "libcuda.so.1").exists(),
         )
         checker.has_nvrtc = bool(re.search(r"(?m)^ *NVRTC: \d", checker.shell("fuse8 info", scratch).stdout))
         for spec in sorted((ROOT / "examples").glob("*.f8")):
             checker.expect(
                 str(spec), f"fuse8 explain {spec.name} && fuse8 explain {spec.name} --mode train", spec.parent
             )
-        make_stock(checker, scratch / "stock")
+        make_stock(checker, build.resolve(), scratch / "stock")
         for page in pages:
             folder = shutil.copytree(scratch / "stock", scratch / "page", symlinks=True)
             for block in read_blocks(page):

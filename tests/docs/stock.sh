@@ -4,6 +4,9 @@ set -euo pipefail
 
 sed -i -E "s/^const hidden = [0-9]+/const hidden = $NARROW_HIDDEN/" examples/*.f8
 cp examples/*.f8 .
+cp examples/serve.c app.c
+mkdir parts
+echo "const heads = 4" >parts/attention.f8
 
 # A stand-in for the model that the manual uses, with its vocabulary but tiny layers.
 model=SmolLM2-135M-Instruct
