@@ -59,8 +59,9 @@ endif()
 
 file(GLOB runtime_sources CONFIGURE_DEPENDS base/*.c runtime/*.c runtime/cpu/*.c runtime/cuda/*.c
   runtime/comm/*.c)
-add_library(runtime_objects OBJECT ${runtime_sources} api/boundary.c api/health.c api/instance.c api/libraries.c api/plan.c
-  api/ranks.c api/targets.c api/tensors.c api/training.c)
+set(runtime_api api/boundary.c api/health.c api/instance.c api/libraries.c api/plan.c api/ranks.c api/targets.c
+  api/tensors.c api/training.c)
+add_library(runtime_objects OBJECT ${runtime_sources} ${runtime_api})
 target_link_libraries(runtime_objects PRIVATE fuse8_dependencies)
 add_library(no_compiler_objects OBJECT api/no_compiler.c)
 
@@ -87,11 +88,11 @@ foreach(text IN LISTS texts)
 endforeach()
 
 file(GLOB compiler_sources CONFIGURE_DEPENDS ir/*.c frontend/*.c passes/*.c codegen/*.c codegen/cuda/*.c picture/*.c
-  api/draw.c audit/*.c api/audit.c)
-add_library(compiler_objects OBJECT ${compiler_sources} api/compile.c api/export.c api/options.c api/quantize.c
-  api/quantized_folder.c api/stored.c api/variants.c
-  ${BISON_parser_OUTPUTS}
-  ${FLEX_scanner_OUTPUTS} ${embedded_sources})
+  audit/*.c)
+set(compiler_api api/audit.c api/compile.c api/draw.c api/export.c api/model_folder.c api/options.c api/options_text.c
+  api/quantize.c api/quantized_folder.c api/stored.c api/variants.c)
+add_library(compiler_objects OBJECT ${compiler_sources} ${compiler_api} ${BISON_parser_OUTPUTS} ${FLEX_scanner_OUTPUTS}
+  ${embedded_sources})
 target_link_libraries(compiler_objects PRIVATE fuse8_dependencies)
 
 # ---- Libraries and programs

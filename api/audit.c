@@ -1,3 +1,4 @@
+/* The public calls for audits. */
 #include "audit/audit.h"
 
 #include <float.h>
@@ -5,8 +6,6 @@
 #include <string.h>
 
 #include "api/boundary.h"
-#include "api/plain_locale.h"
-#include "runtime/cpu/cpu.h"
 
 /* An audit's trials are large, so only what it has to say outlives it. */
 struct f8_audit {
@@ -46,9 +45,7 @@ static Status read_options(const f8_audit_options *theirs, Audit *audit) {
     TRY(choose_word("measure", options->measure, measure_names, &(int){0}, diag));
     if (!(options->budget >= 0 && options->budget <= DBL_MAX))
         return FAIL(diag, ERR_OPTION, "the budget must be a finite number above 0, but it is %g", options->budget);
-    if (options->threads < 0 || options->threads > MAX_THREADS)
-        return FAIL(diag, ERR_OPTION, "the number of threads must be from 1 to %d, but it is %lld", MAX_THREADS,
-                    (long long)options->threads);
+    TRY(check_thread_count(options->threads, diag));
     audit->model.state = (const Tensors *)options->state;
     audit->model.device = (DeviceOptions){(int)options->threads, options->cpu_kernels};
     audit->model.seed = options->seed;
@@ -58,11 +55,10 @@ static Status read_options(const f8_audit_options *theirs, Audit *audit) {
 static Status run_audit(Model model, const f8_audit_options *options, f8_audit **audit, Diag *diag) {
     Job job = {{.diag = diag, .model = model}};
     TRY(read_options(options, &job.audit));
-    if (!(job.outcome = calloc(1, sizeof *job.outcome)))
+    job.outcome = calloc(1, sizeof *job.outcome);
+    if (!job.outcome)
         return FAIL_MEMORY(diag);
-    PlainLocale locale = enter_plain_locale();
     Status status = arena_run(audit_in_arena, &job, diag);
-    leave_plain_locale(locale);
     audit_close(&job.audit);
     if (status == OK)
         *audit = job.outcome;

@@ -4,12 +4,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "runtime/cpu/cpu.h"
+
 static_assert((int)F8_ERROR_INTERNAL == ERR_INTERNAL && (int)F8_ERROR_TENSOR == ERR_TENSOR, "the statuses agree");
 static_assert((int)F8_BOOL == DTYPE_BOOL && (int)F8_E4M3 == DTYPE_E4M3, "the dtypes agree");
 static_assert((int)F8_HEALTH == ROLE_HEALTH && (int)F8_RESULT == ROLE_RESULT, "the roles agree");
 static_assert(F8_MAX_RANK == MAX_RANK && sizeof((f8_error){0}.message) == DIAG_CAPACITY, "the limits agree");
 
-enum { LARGEST_STRUCT = 4096 };
+enum { LARGEST_STRUCT = 4096, DEVICE_ALIGNMENT = 16 };
 
 const char *f8_version(void) {
     return F8_VERSION;
@@ -38,16 +40,20 @@ static Status size_of_theirs(const void *theirs, size_t *size, Diag *diag) {
     return OK;
 }
 
+Status refuse_later_option(Diag *diag) {
+    return FAIL(diag, ERR_UNSUPPORTED, "an option is set that came after this release, %s", F8_VERSION);
+}
+
 Status read_sized(void *ours, size_t our_size, const void *theirs, Diag *diag) {
     memset(ours, 0, our_size);
-    size_t size = 0;
-    if (theirs)
-        TRY(size_of_theirs(theirs, &size, diag));
+    if (!theirs)
+        return OK;
+    size_t size;
+    TRY(size_of_theirs(theirs, &size, diag));
     for (size_t at = our_size; at < size; at++)
         if (((const char *)theirs)[at])
-            return FAIL(diag, ERR_UNSUPPORTED, "an option is set that came after this release, %s", F8_VERSION);
-    if (theirs)
-        memcpy(ours, theirs, size < our_size ? size : our_size);
+            return refuse_later_option(diag);
+    memcpy(ours, theirs, size < our_size ? size : our_size);
     return OK;
 }
 
@@ -60,20 +66,37 @@ Status write_sized(void *theirs, const void *ours, size_t our_size, Diag *diag) 
     return OK;
 }
 
-Status read_tensor(const f8_tensor *given, const char *name, bool needs_data, Tensor *tensor, Diag *diag) {
-    static char nothing[sizeof(double)] __attribute__((aligned(sizeof(double)))); /* never written */
+Status check_thread_count(int64_t threads, Diag *diag) {
+    if (threads < 0 || threads > MAX_THREADS)
+        return FAIL(diag, ERR_OPTION, "the number of threads must be from 1 to %d, but it is %lld", MAX_THREADS,
+                    (long long)threads);
+    return OK;
+}
+
+Status read_tensor_type(const f8_tensor *given, const char *name, Tensor *tensor, Diag *diag) {
     if (!f8_dtype_size(given->dtype) || f8_tensor_count(given) < 0)
         return FAIL(diag, ERR_TENSOR, "'%s' has no valid dtype, rank or shape", name);
-    bool on_device = given->device == F8_CUDA;
-    if (given->device != F8_HOST && !(on_device && needs_data))
+    if (given->device != F8_HOST)
         return FAIL(diag, ERR_TENSOR, "'%s' is not in host memory", name);
-    size_t alignment = on_device ? 16 : f8_dtype_size(given->dtype);
-    if (needs_data && !given->data && f8_tensor_count(given))
-        return FAIL(diag, ERR_TENSOR, "'%s' has elements, but its data pointer is NULL", name);
-    if (needs_data && (uintptr_t)given->data % alignment)
-        return FAIL(diag, ERR_TENSOR, "the data of '%s' are not aligned to %zu bytes", name, alignment);
-    *tensor = (Tensor){given->data ? given->data : nothing, (DType)given->dtype, given->rank, .on_device = on_device};
+    *tensor = (Tensor){NULL, (DType)given->dtype, given->rank};
     memcpy(tensor->shape, given->shape, (size_t)given->rank * sizeof *given->shape);
+    return OK;
+}
+
+Status read_tensor(const f8_tensor *given, const char *name, Tensor *tensor, Diag *diag) {
+    static char nothing[sizeof(double)] __attribute__((aligned(sizeof(double)))); /* never written */
+    bool on_device = given->device == F8_CUDA;
+    f8_tensor type = *given;
+    if (on_device)
+        type.device = F8_HOST;
+    TRY(read_tensor_type(&type, name, tensor, diag));
+    size_t alignment = on_device ? DEVICE_ALIGNMENT : f8_dtype_size(given->dtype);
+    if (!given->data && f8_tensor_count(given))
+        return FAIL(diag, ERR_TENSOR, "'%s' has elements, but its data pointer is NULL", name);
+    if ((uintptr_t)given->data % alignment)
+        return FAIL(diag, ERR_TENSOR, "the data of '%s' are not aligned to %zu bytes", name, alignment);
+    tensor->data = given->data ? given->data : nothing;
+    tensor->on_device = on_device;
     return OK;
 }
 
@@ -85,7 +108,10 @@ f8_tensor public_tensor(const Tensor *tensor) {
 }
 
 Status choose_word(const char *what, const char *word, const char *const *names, int *index, Diag *diag) {
-    if (!word || (*index = names_find(names, word)) != NONE)
+    if (!word)
+        return OK;
+    *index = names_find(names, word);
+    if (*index != NONE)
         return OK;
     Guess guess = {word};
     guess_consider_all(&guess, names);

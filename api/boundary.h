@@ -7,6 +7,7 @@
 #include "runtime/plan_file.h"
 #include "runtime/tensors.h"
 
+/* Copies the outcome of a call to `error`, which may be NULL. */
 f8_status publish(Status status, const Diag *diag, f8_error *error);
 
 /* The body of a public function. `work` is an expression that may use `diag`, and runs only if `given` holds. */
@@ -22,10 +23,17 @@ f8_status publish(Status status, const Diag *diag, f8_error *error);
 MUST_USE Status read_sized(void *ours, size_t our_size, const void *theirs, Diag *diag);
 MUST_USE Status write_sized(void *theirs, const void *ours, size_t our_size, Diag *diag);
 
+/* For a field that means nothing to this release, and is not zero. */
+MUST_USE Status refuse_later_option(Diag *diag);
+
 /* Finds the word of an option. Leaves `index` as it is for a NULL word. */
 MUST_USE Status choose_word(const char *what, const char *word, const char *const *names, int *index, Diag *diag);
 
-MUST_USE Status read_tensor(const f8_tensor *given, const char *name, bool needs_data, Tensor *tensor, Diag *diag);
+MUST_USE Status check_thread_count(int64_t threads, Diag *diag); /* 0 is the default */
+
+/* The second is for a tensor that is yet to be allocated, in host memory, and does not look at its data. */
+MUST_USE Status read_tensor(const f8_tensor *given, const char *name, Tensor *tensor, Diag *diag);
+MUST_USE Status read_tensor_type(const f8_tensor *given, const char *name, Tensor *tensor, Diag *diag);
 f8_tensor public_tensor(const Tensor *tensor);
 
 /* NULL in the library that has no compiler. */

@@ -7,7 +7,6 @@
 #include "api/options.h"
 #include "api/stored.h"
 #include "api/variants.h"
-#include "base/json.h"
 #include "frontend/frontend.h"
 #include "frontend/import.h"
 #include "runtime/safetensors.h"
@@ -88,27 +87,36 @@ static Status folder_has(const void *folder, const char *name, bool *found, Diag
     return status;
 }
 
+/* The bundled spec whose entry takes the place of the family's; NULL for none. */
+static const char *entry_for(const f8_compile_options *options) {
+    if (options->mode && !strcmp(options->mode, "serve"))
+        return "serving.f8";
+    return options->optimizer && strcmp(options->optimizer, "none") != 0 ? "training.f8" : NULL;
+}
+
 static Status import(const char *folder, const f8_compile_options *options, char **spec, Promised *promised,
                      Diag *diag) {
     const f8_tensors *weights = options->weights;
-    bool serves = options->mode && !strcmp(options->mode, "serve"),
-         optimizes = options->optimizer && strcmp(options->optimizer, "none") != 0;
     WeightProbe probe = weights ? (WeightProbe){tensors_have, weights} : (WeightProbe){folder_has, folder};
-    return import_folder(folder, probe, serves ? "serving.f8" : optimizes ? "training.f8" : NULL, spec, promised, diag);
+    return import_folder(folder, probe, entry_for(options), spec, promised, diag);
+}
+
+static Compilation recompilation(const PlanSource *source, Diag *diag) {
+    return (Compilation){
+        "<spec>", {source->spec, strlen(source->spec)}, .stored_options = source->options, .diag = diag};
 }
 
 static Status rebuild(const PlanSource *source, Plan **plan, Diag *diag) {
-    return compile(
-        (Compilation){"<spec>", {source->spec, strlen(source->spec)}, .stored_options = source->options, plan, diag});
+    Compilation c = recompilation(source, diag);
+    c.plan = plan;
+    return compile(c);
 }
 
 Status with_source_graph(const PlanSource *source, GraphUse *use, void *context, Diag *diag) {
-    return compile((Compilation){"<spec>",
-                                 {source->spec, strlen(source->spec)},
-                                 .stored_options = source->options,
-                                 .diag = diag,
-                                 .use = use,
-                                 context});
+    Compilation c = recompilation(source, diag);
+    c.use = use;
+    c.context = context;
+    return compile(c);
 }
 
 PlanRebuilder *const plan_rebuilder = rebuild;
@@ -172,16 +180,4 @@ f8_status f8_compile_text(const char *spec, const char *name, const f8_compile_o
 
 f8_status f8_import(const char *folder, char **spec, f8_error *error) {
     RETURN_STATUS(folder && spec, import(folder, &(f8_compile_options){0}, spec, &(Promised){0}, diag));
-}
-
-static Status read_json(const char *path, char **text, Diag *diag) {
-    json_t *object;
-    TRY(json_read_object(path, &object, diag));
-    *text = json_print(object, JSON_COMPACT);
-    json_decref(object);
-    return *text ? OK : FAIL_MEMORY(diag);
-}
-
-f8_status f8_json_read(const char *path, char **text, f8_error *error) {
-    RETURN_STATUS(path && text, read_json(path, text, diag));
 }

@@ -1,3 +1,4 @@
+/* The compile pipeline, for those that need the graph of a plan. */
 #ifndef FUSE8_API_COMPILE_H
 #define FUSE8_API_COMPILE_H
 

@@ -12,18 +12,28 @@ typedef struct Request {
     char **html;
 } Request;
 
+static bool is_whole(const f8_error_table *table) {
+    if ((table->column_count && !table->columns) || (table->row_count && !table->rows))
+        return false;
+    for (size_t i = 0; i < table->column_count; i++)
+        if (!table->columns[i])
+            return false;
+    for (size_t i = 0; i < table->row_count; i++)
+        if (!table->rows[i].name || (table->column_count && !table->rows[i].figures))
+            return false;
+    return true;
+}
+
 static Status read_errors(Arena *arena, const f8_error_table *given, ErrorTable *errors, Diag *diag) {
-    bool is_whole = (given->columns || !given->column_count) && (given->rows || !given->row_count);
-    ErrorRow *rows = NEW(arena, ErrorRow, is_whole ? given->row_count : 0);
-    for (size_t i = 0; is_whole && i < given->column_count; i++)
-        is_whole = given->columns[i];
-    for (size_t i = 0; is_whole && i < given->row_count; i++) {
+    if (!is_whole(given))
+        return FAIL(diag, ERR_ARGUMENT, "f8_plan_draw: a column, a row, its name or its figures are NULL");
+    ErrorRow *rows = NEW(arena, ErrorRow, given->row_count);
+    for (size_t i = 0; i < given->row_count; i++) {
         const f8_error_row *row = &given->rows[i];
         rows[i] = (ErrorRow){row->name, row->file, row->figures, row->remark, row->line};
-        is_whole = row->name && (row->figures || !given->column_count);
     }
     *errors = (ErrorTable){given->summary, given->columns, given->column_count, rows, given->row_count};
-    return is_whole ? OK : FAIL(diag, ERR_ARGUMENT, "f8_plan_draw: a column, a row, its name or its figures are NULL");
+    return OK;
 }
 
 static Status draw_from(const Graph *forward, PassContext cx, void *context) {

@@ -5,9 +5,7 @@
 #include <sys/stat.h>
 
 #include "api/boundary.h"
-#include "api/quantized_folder.h"
-#include "base/folder.h"
-#include "base/json.h"
+#include "api/model_folder.h"
 #include "runtime/safetensors.h"
 #include "runtime/weight_casts.h"
 
@@ -75,39 +73,33 @@ static Status collect_tensors(Export *x) {
 }
 
 static Status write_files(const Export *x, json_t *config) {
-    if (paths_are_same(x->folder, x->output))
-        return FAIL(x->diag, ERR_IO, "cannot write %s: it is the model's own folder", x->output);
+    TRY(model_folder_check_apart(x->folder, x->output, x->diag));
     if (mkdir(x->output, 0777) && errno != EEXIST)
         return fail_errno(x->diag, "write", x->output);
     json_object_del(config, "quantization_config");
-    char *weights_path = path_join(x->output, "model.safetensors"), *config_path = path_join(x->output, "config.json");
+    char *weights_path = path_join(x->output, "model.safetensors");
     StagedFile staged = {0};
-    Status status = weights_path && config_path ? safetensors_stage(x->written, weights_path, &staged, x->diag)
-                                                : FAIL_MEMORY(x->diag);
+    Status status = weights_path ? safetensors_stage(x->written, weights_path, &staged, x->diag) : FAIL_MEMORY(x->diag);
     if (status == OK)
-        status = folder_copy_files(x->folder, x->output, accompanies_weights, x->diag);
+        status = model_folder_copy_companions(x->folder, x->output, x->diag);
     if (status == OK)
-        status = json_write(config_path, config, x->diag);
+        status = model_folder_write_json(x->output, "config.json", config, x->diag);
     if (status == OK)
         status = file_commit(&staged, x->diag);
     file_discard(&staged);
     free(weights_path);
-    free(config_path);
     return status;
 }
 
 static Status export_folder(Export x) {
-    char *path = path_join(x.folder, "config.json");
-    json_t *config = NULL;
-    Status status = path ? json_read_object(path, &config, x.diag) : FAIL_MEMORY(x.diag);
-    if (status == OK)
-        status = collect_tensors(&x);
+    json_t *config;
+    TRY(model_folder_read_config(x.folder, &config, x.diag));
+    Status status = collect_tensors(&x);
     if (status == OK)
         status = write_files(&x, config);
     tensors_destroy(x.written);
     tensors_destroy(x.own);
     json_decref(config);
-    free(path);
     return status;
 }
 

@@ -1,3 +1,4 @@
+/* The public calls for health counters. A tensor of counters has a row for each group. */
 #include "base/health.h"
 
 #include <string.h>
@@ -9,8 +10,10 @@
 /* The rows of one tensor of counters; none for any other tensor. */
 static int64_t count_groups(const Plan *plan, int index) {
     const PlanTensor *tensor = &plan->tensors.items[index];
-    return tensor->role == ROLE_HEALTH ? tensor_count((Tensor[]){plan_tensor_at(plan, tensor, NULL)}) / HEALTH_COLUMNS
-                                       : 0;
+    if (tensor->role != ROLE_HEALTH)
+        return 0;
+    Tensor type = plan_tensor_at(plan, tensor, NULL);
+    return tensor_count(&type) / HEALTH_COLUMNS;
 }
 
 static Status require_counters(const Plan *plan, Diag *diag) {

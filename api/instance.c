@@ -30,9 +30,7 @@ static Status create(const Plan *plan, Weights *weights, const f8_instance_optio
                      Diag *diag) {
     f8_instance_options options;
     TRY(read_sized(&options, sizeof options, theirs, diag));
-    if (options.threads < 0 || options.threads > MAX_THREADS)
-        return FAIL(diag, ERR_OPTION, "the number of threads must be from 1 to %d, but it is %lld", MAX_THREADS,
-                    (long long)options.threads);
+    TRY(check_thread_count(options.threads, diag));
     if (options.cuda_device < 0 || options.cuda_device > INT32_MAX)
         return FAIL(diag, ERR_OPTION, "there is no GPU %lld", (long long)options.cuda_device);
     Communicator *communicator = (Communicator *)options.communicator;
@@ -59,7 +57,7 @@ f8_status f8_instance_set_stream(f8_instance *instance, void *cuda_stream, f8_er
 static Status bind_tensor(Instance *instance, const char *name, const f8_tensor *given, Diag *diag) {
     Tensor tensor;
     if (given)
-        TRY(read_tensor(given, name, true, &tensor, diag));
+        TRY(read_tensor(given, name, &tensor, diag));
     return instance_bind(instance, name, given ? &tensor : NULL, diag);
 }
 
@@ -117,31 +115,31 @@ f8_status f8_evaluate(f8_instance *instance, f8_tape *tape, f8_error *error) {
     RETURN_STATUS(instance, instance_evaluate((Instance *)instance, (Tape *)tape, diag));
 }
 
-static Status read_flags(uint32_t flags, const char *function, StepFlags *read, Diag *diag) {
+static Status read_flags(const char *function, uint32_t flags, StepFlags *read, Diag *diag) {
     if (flags & ~(uint32_t)(F8_ACCUMULATE | F8_SAME_INPUTS | F8_DEFER_REDUCTION))
         return FAIL(diag, ERR_ARGUMENT, "%s: unknown flags 0x%x", function, flags);
     *read = (StepFlags){flags & F8_ACCUMULATE, flags & F8_DEFER_REDUCTION, flags & F8_SAME_INPUTS};
     return OK;
 }
 
-static Status backward(Instance *instance, Tape *tape, uint32_t flags, Diag *diag) {
+static Status backward(const char *function, Instance *instance, Tape *tape, uint32_t flags, Diag *diag) {
     StepFlags read;
-    TRY(read_flags(flags, "f8_backward", &read, diag));
+    TRY(read_flags(function, flags, &read, diag));
     return instance_backward(instance, tape, read, diag);
 }
 
 f8_status f8_backward(f8_instance *instance, f8_tape *tape, uint32_t flags, f8_error *error) {
-    RETURN_STATUS(instance, backward((Instance *)instance, (Tape *)tape, flags, diag));
+    RETURN_STATUS(instance, backward(__func__, (Instance *)instance, (Tape *)tape, flags, diag));
 }
 
-Status step_with_flags(Instance *instance, uint32_t flags, const Settings *settings, Diag *diag) {
+Status step_with_flags(const char *function, Instance *instance, uint32_t flags, const Settings *settings, Diag *diag) {
     StepFlags read;
-    TRY(read_flags(flags, settings ? "f8_train_step" : "f8_step", &read, diag));
+    TRY(read_flags(function, flags, &read, diag));
     return instance_step(instance, read, settings, diag);
 }
 
 f8_status f8_step(f8_instance *instance, uint32_t flags, f8_error *error) {
-    RETURN_STATUS(instance, step_with_flags((Instance *)instance, flags, NULL, diag));
+    RETURN_STATUS(instance, step_with_flags(__func__, (Instance *)instance, flags, NULL, diag));
 }
 
 static Status take_events(Instance *instance, uint32_t *events, Diag *diag) {

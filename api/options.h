@@ -6,9 +6,15 @@
 #include "frontend/frontend.h"
 #include "passes/passes.h"
 
-extern const char *const mx_rounding_names[]; /* "up", then "floor" */
+/* The words of the options, each list ended by NULL. */
+extern const char *const compile_mode_names[]; /* "infer", "train", then "serve" */
+extern const char *const mx_rounding_names[];  /* "up", then "floor" */
+extern const char *const optimizer_names[];    /* "none", then "adamw" */
+extern const char *const amax_rule_names[];    /* by AmaxRule */
 
 MUST_USE Status options_check(const f8_compile_options *options, PassContext *cx, Diag *diag);
+
+/* ---- options_text.c */
 
 /* In the form of PlanSource, with every default spelled out, since a later release may have other defaults. */
 const char *options_to_text(Arena *arena, const f8_compile_options *options, const PassContext *cx, const Spec *spec);

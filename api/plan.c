@@ -1,3 +1,4 @@
+/* The public calls that save, load and describe a plan. None needs the compiler. */
 #include "api/boundary.h"
 #include "runtime/explain.h"
 
@@ -64,12 +65,11 @@ static Status describe_tensor(const Plan *plan, size_t index, f8_tensor_info *th
                     index);
     const PlanTensor *tensor = &plan->tensors.items[index];
     f8_tensor_info info = {
-        0,
-        plan_text(plan, tensor->name),
-        tensor->role,
-        tensor->dtype,
-        tensor->rank,
-        tensor->frozen,
+        .name = plan_text(plan, tensor->name),
+        .role = tensor->role,
+        .dtype = tensor->dtype,
+        .rank = tensor->rank,
+        .frozen = tensor->frozen,
         .optional = tensor->role == ROLE_RESULT_GRAD && tensor->fill != FILL_NONE,
         .is_share = tensor->segment_count > 0,
         .split_axis = tensor->segment_count ? tensor->split_axis : 0,
@@ -98,9 +98,14 @@ f8_status f8_plan_dim(const f8_plan *plan, size_t index, const char **name, int6
     RETURN_STATUS(plan && name && bound, describe_dim((const Plan *)plan, index, name, bound, diag));
 }
 
+static Status explain(const Plan *plan, f8_explanation kind, char **text, Diag *diag) {
+    switch (kind) {
+    case F8_EXPLAIN_TEXT: return explain_text(plan, text, diag);
+    case F8_EXPLAIN_JSON: return explain_json(plan, text, diag);
+    default: return FAIL(diag, ERR_ARGUMENT, "%d is not a kind of explanation", kind);
+    }
+}
+
 f8_status f8_plan_explain(const f8_plan *plan, f8_explanation kind, char **text, f8_error *error) {
-    RETURN_STATUS(plan && text, kind == F8_EXPLAIN_TEXT ? explain_text((const Plan *)plan, text, diag)
-                                : kind == F8_EXPLAIN_JSON
-                                    ? explain_json((const Plan *)plan, text, diag)
-                                    : FAIL(diag, ERR_ARGUMENT, "%d is not a kind of explanation", kind));
+    RETURN_STATUS(plan && text, explain((const Plan *)plan, kind, text, diag));
 }

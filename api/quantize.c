@@ -12,7 +12,7 @@ enum { DEFAULT_SHARD_BYTES = 1 << 30 };
 
 static const char *const stored_recipe_names[] = {"tensorwise", "rowwise", "blockwise", "mxfp8", "mxfp8-32x32", NULL};
 
-/* No published layout has blocks of 32x32, so they are stored as 1x32. */
+/* In the order of those names. No published layout has blocks of 32x32, so they are stored as 1x32. */
 static const WeightCast stored_recipes[] = {
     {{0, 0}, {0, 0}, SCALE_EXACT},
     {{1, 0}, {1, 0}, SCALE_EXACT},
@@ -75,7 +75,7 @@ static Status quantize(const char *folder, const char *output, const f8_quantize
     Job job = {{folder, output}, .diag = diag};
     TRY(read_options(options, &job.folder, diag));
     Promised promised;
-    Status status = import_folder(folder, (WeightProbe){0}, false, &job.spec, &promised, diag);
+    Status status = import_folder(folder, (WeightProbe){0}, NULL, &job.spec, &promised, diag);
     if (status == OK && promised.scales)
         status = FAIL(diag, ERR_UNSUPPORTED, "%s is already quantized; start from the original model", folder);
     if (status == OK)

@@ -3,12 +3,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/model_folder.h"
 #include "base/folder.h"
-#include "base/json.h"
 #include "runtime/block.h"
 #include "runtime/safetensors.h"
-
-enum { LARGEST_COPIED_FILE = 256 << 20 };
 
 /* One for each tensor of the input. */
 typedef struct Entry {
@@ -29,10 +27,6 @@ typedef struct Writer {
 
 static bool is_cast(const ModelParam *param) {
     return param && param->use == USE_FP8_LINEAR;
-}
-
-static bool ends_with(const char *text, const char *ending) {
-    return strlen(text) >= strlen(ending) && !strcmp(text + strlen(text) - strlen(ending), ending);
 }
 
 static Status match_params(Writer *w) {
@@ -136,9 +130,7 @@ static Status write_shard(Writer *w, int number) {
 
 /* Takes over `object`, which is NULL if memory ran out. */
 static Status write_json(Writer *w, const char *name, json_t *object) {
-    char *path = path_join(w->staged.name, name);
-    Status status = path && object ? json_write(path, object, w->diag) : FAIL_MEMORY(w->diag);
-    free(path);
+    Status status = object ? model_folder_write_json(w->staged.name, name, object, w->diag) : FAIL_MEMORY(w->diag);
     json_decref(object);
     return status;
 }
@@ -148,7 +140,7 @@ static json_t *wide_linears(const QuantizedFolder *job) {
     json_t *names = json_array();
     bool has_head = false, failed = false;
     for (const ModelParam *param = job->params; param < job->params + job->param_count; param++) {
-        size_t length = strlen(param->name) - (ends_with(param->name, ".weight") ? strlen(".weight") : 0);
+        size_t length = strlen(param->name) - (name_ends_with(param->name, ".weight") ? strlen(".weight") : 0);
         has_head |= !strcmp(param->name, "lm_head.weight");
         if (param->use == USE_WIDE_LINEAR)
             failed |= json_array_append_new(names, json_stringn(param->name, length)) != 0;
@@ -170,11 +162,8 @@ static Block input_block(const QuantizedFolder *job) {
 }
 
 static Status write_config(Writer *w) {
-    char *path = path_join(w->job->input, "config.json");
-    json_t *config = NULL;
-    Status status = path ? json_read_object(path, &config, w->diag) : FAIL_MEMORY(w->diag);
-    free(path);
-    TRY(status);
+    json_t *config;
+    TRY(model_folder_read_config(w->job->input, &config, w->diag));
     json_t *described = quantization_describe(w->job->cast.stored, input_block(w->job), wide_linears(w->job));
     if (!json_object_set_new(config, "quantization_config", described))
         return write_json(w, "config.json", config);
@@ -182,18 +171,8 @@ static Status write_config(Writer *w) {
     return FAIL_MEMORY(w->diag);
 }
 
-bool accompanies_weights(const char *name, int64_t bytes) {
-    static const char *const weights[] = {".safetensors", ".index.json", ".bin",     ".pt",   ".pth",      ".ckpt",
-                                          ".h5",          ".gguf",       ".msgpack", ".onnx", ".onnx_data"};
-    for (int i = 0; i < COUNT_OF(weights); i++)
-        if (ends_with(name, weights[i]))
-            return false;
-    return *name != '.' && strcmp(name, "config.json") != 0 && bytes <= LARGEST_COPIED_FILE;
-}
-
 static Status write_all(Writer *w) {
-    if (paths_are_same(w->job->input, w->job->output))
-        return FAIL(w->diag, ERR_IO, "cannot write %s: it is the model's own folder", w->job->output);
+    TRY(model_folder_check_apart(w->job->input, w->job->output, w->diag));
     TRY(folder_stage(w->job->output, &w->staged, w->diag));
     TRY(tensors_create(&w->input, w->diag));
     TRY(safetensors_load(w->input, w->job->input, w->diag));
@@ -202,7 +181,7 @@ static Status write_all(Writer *w) {
     if (!w->entries || !w->weight_map)
         return FAIL_MEMORY(w->diag);
     TRY(match_params(w));
-    TRY(folder_copy_files(w->job->input, w->staged.name, accompanies_weights, w->diag));
+    TRY(model_folder_copy_companions(w->job->input, w->staged.name, w->diag));
     TRY(write_config(w));
     divide_into_shards(w);
     for (int number = 1; number <= w->shard_count; number++)

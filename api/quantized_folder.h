@@ -20,10 +20,6 @@ typedef struct QuantizedFolder {
     int param_count;
 } QuantizedFolder;
 
-/* Whether a copy of a model folder with new weights takes this file along. The old weights in another format would
- * contradict them. */
-bool accompanies_weights(const char *name, int64_t bytes);
-
 MUST_USE Status quantized_folder_write(const QuantizedFolder *folder, Diag *diag);
 
 #endif

@@ -52,7 +52,7 @@ f8_status f8_tensors_shard(f8_tensors *tensors, const f8_plan *plan, int32_t ran
 static Status gather(Instance *instance, const char *name, const f8_tensor *given, Tensors *into, Diag *diag) {
     Tensor own;
     if (given)
-        TRY(read_tensor(given, name, true, &own, diag));
+        TRY(read_tensor(given, name, &own, diag));
     return instance_gather(instance, name, given ? &own : NULL, into, diag);
 }
 

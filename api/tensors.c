@@ -1,3 +1,4 @@
+/* The public calls on tensors and their sets. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -69,7 +70,7 @@ f8_status f8_tensors_save_all(const f8_tensors *const *sets, const char *const *
 
 static Status put(Tensors *tensors, const char *name, const f8_tensor *given, Diag *diag) {
     Tensor tensor;
-    TRY(read_tensor(given, name, true, &tensor, diag));
+    TRY(read_tensor(given, name, &tensor, diag));
     return tensors_put(tensors, name, &tensor, NULL, diag);
 }
 
@@ -79,7 +80,7 @@ f8_status f8_tensors_put(f8_tensors *tensors, const char *name, const f8_tensor 
 
 static Status allocate(Tensors *tensors, const char *name, f8_tensor *given, Diag *diag) {
     Tensor tensor;
-    TRY(read_tensor(given, name, false, &tensor, diag));
+    TRY(read_tensor_type(given, name, &tensor, diag));
     TRY(tensors_allocate(tensors, name, &tensor, diag));
     given->data = tensor.data;
     return OK;
@@ -89,9 +90,14 @@ f8_status f8_tensors_allocate(f8_tensors *tensors, const char *name, f8_tensor *
     RETURN_STATUS(tensors && name && tensor, allocate((Tensors *)tensors, name, tensor, diag));
 }
 
+static Status convert(Tensors *tensors, const char *name, f8_dtype dtype, Diag *diag) {
+    if (!f8_dtype_size(dtype))
+        return FAIL(diag, ERR_ARGUMENT, "%d is not a dtype", dtype);
+    return tensors_convert(tensors, name, (DType)dtype, diag);
+}
+
 f8_status f8_tensors_convert(f8_tensors *tensors, const char *name, f8_dtype dtype, f8_error *error) {
-    RETURN_STATUS(tensors && name, f8_dtype_size(dtype) ? tensors_convert((Tensors *)tensors, name, (DType)dtype, diag)
-                                                        : FAIL(diag, ERR_ARGUMENT, "%d is not a dtype", dtype));
+    RETURN_STATUS(tensors && name, convert((Tensors *)tensors, name, dtype, diag));
 }
 
 static Status get(const Tensors *tensors, const char *name, f8_tensor *tensor, Diag *diag) {

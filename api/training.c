@@ -1,3 +1,4 @@
+/* The public calls for dropout, the optimizer and checkpoints. */
 #include <assert.h>
 #include <float.h>
 #include <math.h>
@@ -7,6 +8,10 @@
 
 static_assert((int)F8_SKIPPED_EMPTY == VERDICT_EMPTY && (int)F8_SKIPPED_OVERFLOW == VERDICT_OVERFLOW,
               "the verdicts agree");
+
+#define DEFAULT_BETA1 0.9
+#define DEFAULT_BETA2 0.999
+#define DEFAULT_EPSILON 1e-8F
 
 void f8_instance_seed(f8_instance *instance, uint64_t seed) {
     if (instance) {
@@ -20,27 +25,32 @@ void f8_instance_set_dropout(f8_instance *instance, bool active) {
         ((Instance *)instance)->skips_dropout = !active;
 }
 
-static Status check_amount(const char *what, double value, double beyond, Diag *diag) {
-    if (value >= 0 && value < beyond)
+static Status check_amount(const char *what, double value, Diag *diag) {
+    if (value >= 0 && value < FLT_MAX)
         return OK;
-    return FAIL(diag, ERR_OPTION, "%s must be at least 0 and %s, but it is %g", what,
-                beyond == 1 ? "below 1" : "finite", value);
+    return FAIL(diag, ERR_OPTION, "%s must be at least 0 and finite, but it is %g", what, value);
+}
+
+static Status check_beta(const char *what, double value, Diag *diag) {
+    if (value >= 0 && value < 1)
+        return OK;
+    return FAIL(diag, ERR_OPTION, "%s must be at least 0 and below 1, but it is %g", what, value);
 }
 
 static Status read_settings(double rate, const f8_optimizer_options *theirs, Settings *settings, Diag *diag) {
     f8_optimizer_options options;
     TRY(read_sized(&options, sizeof options, theirs, diag));
-    TRY(check_amount("the learning rate", rate, FLT_MAX, diag));
-    TRY(check_amount("beta1", options.beta1, 1, diag));
-    TRY(check_amount("beta2", options.beta2, 1, diag));
-    TRY(check_amount("epsilon", options.epsilon, FLT_MAX, diag));
-    TRY(check_amount("the weight decay", options.weight_decay, FLT_MAX, diag));
-    TRY(check_amount("the largest gradient norm", options.max_gradient_norm, FLT_MAX, diag));
+    TRY(check_amount("the learning rate", rate, diag));
+    TRY(check_beta("beta1", options.beta1, diag));
+    TRY(check_beta("beta2", options.beta2, diag));
+    TRY(check_amount("epsilon", options.epsilon, diag));
+    TRY(check_amount("the weight decay", options.weight_decay, diag));
+    TRY(check_amount("the largest gradient norm", options.max_gradient_norm, diag));
     *settings = (Settings){{
         [SETTING_RATE] = (float)rate,
-        [SETTING_UPTAKE1] = (float)(1 - (options.beta1 > 0 ? options.beta1 : 0.9)),
-        [SETTING_UPTAKE2] = (float)(1 - (options.beta2 > 0 ? options.beta2 : 0.999)),
-        [SETTING_EPSILON] = options.epsilon > 0 ? fmaxf((float)options.epsilon, FLT_MIN) : 1e-8F,
+        [SETTING_UPTAKE1] = (float)(1 - (options.beta1 > 0 ? options.beta1 : DEFAULT_BETA1)),
+        [SETTING_UPTAKE2] = (float)(1 - (options.beta2 > 0 ? options.beta2 : DEFAULT_BETA2)),
+        [SETTING_EPSILON] = options.epsilon > 0 ? fmaxf((float)options.epsilon, FLT_MIN) : DEFAULT_EPSILON,
         [SETTING_DECAY] = (float)options.weight_decay,
         [SETTING_MOST_NORM] = options.max_gradient_norm > 0 ? (float)options.max_gradient_norm : INFINITY,
     }};
@@ -58,16 +68,16 @@ f8_status f8_optimize(f8_instance *instance, double learning_rate, const f8_opti
     RETURN_STATUS(instance, optimize((Instance *)instance, learning_rate, options, diag));
 }
 
-static Status train_step(Instance *instance, uint32_t flags, double rate, const f8_optimizer_options *options,
-                         Diag *diag) {
+static Status train_step(const char *function, Instance *instance, uint32_t flags, double rate,
+                         const f8_optimizer_options *options, Diag *diag) {
     Settings settings;
     TRY(read_settings(rate, options, &settings, diag));
-    return step_with_flags(instance, flags, &settings, diag);
+    return step_with_flags(function, instance, flags, &settings, diag);
 }
 
 f8_status f8_train_step(f8_instance *instance, uint32_t flags, double learning_rate,
                         const f8_optimizer_options *options, f8_error *error) {
-    RETURN_STATUS(instance, train_step((Instance *)instance, flags, learning_rate, options, diag));
+    RETURN_STATUS(instance, train_step(__func__, (Instance *)instance, flags, learning_rate, options, diag));
 }
 
 static Status report_progress(Instance *instance, f8_progress *theirs, Diag *diag) {

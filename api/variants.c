@@ -1,23 +1,23 @@
 #include "api/variants.h"
 
-static bool has_node(const Graph *g, bool (*test)(const Node *, Extent), Extent rows) {
+static bool has_fp8_state(const Graph *g) {
     for (Ref ref = 1; ref < g->nodes.count; ref++)
-        if (test(node_at(g, ref), rows))
+        if (node_at(g, ref)->op == OP_STATE)
             return true;
     return false;
 }
 
-static bool is_state(const Node *node, Extent rows) {
-    (void)rows;
-    return node->op == OP_STATE;
-}
-
-static bool is_generated_for(const Node *node, Extent rows) {
-    return node->attrs.few_rows && node->rows == rows;
+static bool has_gemm_for_few(const Graph *g, Extent rows) {
+    for (Ref ref = 1; ref < g->nodes.count; ref++)
+        if (node_at(g, ref)->attrs.few_rows && node_at(g, ref)->rows == rows)
+            return true;
+    return false;
 }
 
 Extent find_varying_rows(const Graph *g, const PassContext *cx) {
-    for (Ref ref = 1; ref < g->nodes.count && cx->target->has_library_gemm && !cx->train; ref++) {
+    if (!cx->target->has_library_gemm || cx->train)
+        return EXTENT_ZERO;
+    for (Ref ref = 1; ref < g->nodes.count; ref++) {
         const Node *node = node_at(g, ref);
         if (node->op == OP_MATMUL && !node->attrs.groups && !extent_is_constant(g->sizes, node->rows) &&
             extent_bound(g->sizes, node->rows) > FEW_ROWS)
@@ -26,11 +26,13 @@ Extent find_varying_rows(const Graph *g, const PassContext *cx) {
     return EXTENT_ZERO;
 }
 
-static Status add_variant(PlanBuilder *plan, const Graph *forward, PassContext cx) {
+/* One for few rows is left out if no GEMM is any different for that. */
+static Status add_variant(PlanBuilder *plan, const Graph *forward, PassContext cx, Extent few_rows) {
     Graph *g = graph_clone(forward);
     cx.dump = NULL;
+    cx.few_rows = few_rows;
     TRY(run_passes(g, &cx));
-    if (cx.few_rows && !has_node(g, is_generated_for, cx.few_rows))
+    if (cx.few_rows && !has_gemm_for_few(g, cx.few_rows))
         return OK;
     return codegen_variant(plan, g, cx.target, (Guard){!cx.steady, builder_extent(plan, cx.few_rows)});
 }
@@ -47,14 +49,11 @@ Status build_variants(PlanBuilder *plan, const Graph *forward, PassContext cx) {
     builder_add_remarks(plan, &cx.remarks);
     TRY(codegen_variant(plan, steady, cx.target, (Guard){0}));
     Extent varying_rows = find_varying_rows(forward, &cx);
-    for (int cold = false; cold <= has_node(steady, is_state, 0); cold++) {
-        cx.steady = !cold;
-        cx.few_rows = EXTENT_ZERO;
-        if (cold)
-            TRY(add_variant(plan, forward, cx));
-        cx.few_rows = varying_rows;
-        if (cx.few_rows)
-            TRY(add_variant(plan, forward, cx));
-    }
-    return OK;
+    if (varying_rows)
+        TRY(add_variant(plan, forward, cx, varying_rows));
+    if (!has_fp8_state(steady))
+        return OK;
+    cx.steady = false;
+    TRY(add_variant(plan, forward, cx, EXTENT_ZERO));
+    return varying_rows ? add_variant(plan, forward, cx, varying_rows) : OK;
 }

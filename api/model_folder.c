@@ -1,0 +1,60 @@
+#include "api/model_folder.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "api/boundary.h"
+#include "base/folder.h"
+
+enum { LARGEST_COPIED_FILE = 256 << 20 };
+
+Status model_folder_check_apart(const char *folder, const char *output, Diag *diag) {
+    if (paths_are_same(folder, output))
+        return FAIL(diag, ERR_IO, "cannot write %s: it is the model's own folder", output);
+    return OK;
+}
+
+Status model_folder_read_config(const char *folder, json_t **config, Diag *diag) {
+    char *path = path_join(folder, "config.json");
+    Status status = path ? json_read_object(path, config, diag) : FAIL_MEMORY(diag);
+    free(path);
+    if (status != OK)
+        *config = NULL;
+    return status;
+}
+
+Status model_folder_write_json(const char *folder, const char *name, const json_t *object, Diag *diag) {
+    char *path = path_join(folder, name);
+    Status status = path ? json_write(path, object, diag) : FAIL_MEMORY(diag);
+    free(path);
+    return status;
+}
+
+bool name_ends_with(const char *name, const char *ending) {
+    return strlen(name) >= strlen(ending) && !strcmp(name + strlen(name) - strlen(ending), ending);
+}
+
+static bool is_companion(const char *name, int64_t bytes) {
+    static const char *const weights[] = {".safetensors", ".index.json", ".bin",     ".pt",   ".pth",      ".ckpt",
+                                          ".h5",          ".gguf",       ".msgpack", ".onnx", ".onnx_data"};
+    for (int i = 0; i < COUNT_OF(weights); i++)
+        if (name_ends_with(name, weights[i]))
+            return false;
+    return *name != '.' && strcmp(name, "config.json") != 0 && bytes <= LARGEST_COPIED_FILE;
+}
+
+Status model_folder_copy_companions(const char *folder, const char *output, Diag *diag) {
+    return folder_copy_files(folder, output, is_companion, diag);
+}
+
+static Status read_json(const char *path, char **text, Diag *diag) {
+    json_t *object;
+    TRY(json_read_object(path, &object, diag));
+    *text = json_print(object, JSON_COMPACT);
+    json_decref(object);
+    return *text ? OK : FAIL_MEMORY(diag);
+}
+
+f8_status f8_json_read(const char *path, char **text, f8_error *error) {
+    RETURN_STATUS(path && text, read_json(path, text, diag));
+}

@@ -1,0 +1,18 @@
+/* The files of a Hugging Face model folder other than its weights, for the calls that write a copy of one. */
+#ifndef FUSE8_API_MODEL_FOLDER_H
+#define FUSE8_API_MODEL_FOLDER_H
+
+#include "base/json.h"
+
+MUST_USE Status model_folder_check_apart(const char *folder, const char *output, Diag *diag);
+
+/* The caller owns `config`, which is NULL after a failure. */
+MUST_USE Status model_folder_read_config(const char *folder, json_t **config, Diag *diag);
+MUST_USE Status model_folder_write_json(const char *folder, const char *name, const json_t *object, Diag *diag);
+
+/* Copies the tokenizer and the like, and not the config. The old weights in another format would contradict the new. */
+MUST_USE Status model_folder_copy_companions(const char *folder, const char *output, Diag *diag);
+
+bool name_ends_with(const char *name, const char *ending);
+
+#endif
