@@ -5,21 +5,23 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
 #include "cli/cli.h"
 
+enum { HELP_COLUMN = 32 };
+
+/* What an option takes, and so the type of its field. */
 typedef enum OptionKind {
-    FLAG,
-    WORD,
-    REPEATED_WORD,
-    POSITIVE,
-    NATURAL,
-    SEED,
-    SECONDS,
-    AMOUNT,
-    SHARE,
-    LIMIT
+    FLAG,          /* int32_t */
+    WORD,          /* const char * */
+    REPEATED_WORD, /* Words */
+    POSITIVE,      /* int32_t, from 1 */
+    NATURAL,       /* int32_t, from 0 */
+    SEED,          /* uint64_t */
+    SECONDS,       /* double, above 0 */
+    AMOUNT,        /* double, from 0 */
+    SHARE,         /* double, above 0 and up to 1 */
+    LIMIT          /* double, above 0 */
 } OptionKind;
 
 typedef struct Option {
@@ -162,6 +164,18 @@ static const Option options[] = {
     {0},
 };
 
+static const Training default_training = {
+    .schedule = "cosine",
+    .micro_batches = 1,
+    .warmup = -1,
+    .ignored_token = -1,
+    .validation_batches = 16,
+    .save_every = 500,
+    .rate = 1e-4,
+    .final_rate = -1,
+    .optimizer = {sizeof(f8_optimizer_options), .weight_decay = 0.01, .max_gradient_norm = 1},
+};
+
 int usage_error(const char *command, const char *format, ...) {
     va_list args;
     va_start(args, format);
@@ -185,7 +199,7 @@ static void print_help(const Command *command) {
         if (option->group == OPTIONS_COMPILE && option[-1].group != OPTIONS_COMPILE)
             printf("\nTo compile a spec or a folder:\n");
         int width = printf("  %s %s", option->name, option->value ? option->value : "");
-        printf("%*s%s\n", 32 - width, "", option->help);
+        printf("%*s%s\n", HELP_COLUMN - width, "", option->help);
     }
 }
 
@@ -196,9 +210,11 @@ static const Option *find_option(const Command *command, const char *word, const
         if (!(option->group & command->options) || strncmp(word, option->name, length) != 0)
             continue;
         bool is_short = option->name[1] != '-';
-        *attached = !word[length] ? NULL : word + length + !is_short;
-        if (!word[length] || is_short || word[length] == '=')
-            return option;
+        const char *rest = word + length;
+        if (*rest && !is_short && *rest != '=')
+            continue;
+        *attached = *rest ? rest + !is_short : NULL;
+        return option;
     }
     return NULL;
 }
@@ -223,7 +239,8 @@ static int store_real(const Command *command, const Option *option, const char *
     char *end;
     *field = strtod(value, &end);
     int most = option->kind == SHARE ? 1 : INT32_MAX;
-    if (*end || !((*field > 0 || (option->kind == AMOUNT && *field == 0)) && *field <= most))
+    bool is_enough = option->kind == AMOUNT ? *field >= 0 : *field > 0;
+    if (*end || !is_enough || *field > most)
         return usage_error(command->name, "%s needs a number %s%s 0 and up to %d, but got '%s'", option->name,
                            option->kind == SECONDS ? "of seconds " : "", option->kind == AMOUNT ? "from" : "above",
                            most, value);
@@ -238,48 +255,23 @@ static int store(const Command *command, const Option *option, const char *value
     }
     if (!value || !*value)
         return usage_error(command->name, "%s needs its %s", option->name, option->value);
-    if (option->kind == WORD)
-        *(const char **)field = value;
-    else if (option->kind == REPEATED_WORD)
-        ((Words *)field)->items[((Words *)field)->count++] = value;
-    else if (option->kind >= SECONDS)
-        return store_real(command, option, value, field);
-    else
-        return store_number(command, option, value, field);
-    return EXIT_DONE;
-}
-
-static bool is_same_file(const char *a, const char *b) {
-    struct stat left, right;
-    return a && b && !stat(a, &left) && !stat(b, &right) && S_ISREG(left.st_mode) && left.st_dev == right.st_dev &&
-           left.st_ino == right.st_ino;
-}
-
-static bool is_same_output(const char *a, const char *b) {
-    return a && b && (!strcmp(a, b) || is_same_file(a, b));
-}
-
-/* Only the FP8 state is meant to be replaced by its successor. */
-static const char *overwritten_input(const Arguments *arguments) {
-    const char *outputs[] = {arguments->output, arguments->state_out, arguments->trace, arguments->html};
-
-    const Words inputs[] = {{(const char **)&arguments->model, 1},
-                            {(const char **)&arguments->compile.precision, 1},
-                            arguments->weights,
-                            arguments->inputs};
-    for (size_t o = 0; o < sizeof outputs / sizeof *outputs; o++)
-        for (size_t list = 0; list < sizeof inputs / sizeof *inputs; list++)
-            for (size_t i = 0; i < inputs[list].count; i++)
-                if (is_same_file(outputs[o], inputs[list].items[i]))
-                    return outputs[o];
-    if (is_same_file(arguments->trace, arguments->state_in))
-        return arguments->trace;
-    return is_same_file(arguments->output, arguments->state_in) ? arguments->output : NULL;
+    switch (option->kind) {
+    case WORD: *(const char **)field = value; return EXIT_DONE;
+    case REPEATED_WORD: {
+        Words *words = field;
+        words->items[words->count++] = value;
+        return EXIT_DONE;
+    }
+    case POSITIVE:
+    case NATURAL:
+    case SEED: return store_number(command, option, value, field);
+    default: return store_real(command, option, value, field);
+    }
 }
 
 static int parse_words(const Command *command, int argc, char **argv, Arguments *arguments) {
     bool options_ended = false;
-    for (int i = 0, status = EXIT_DONE; i < argc; i++) {
+    for (int i = 0; i < argc; i++) {
         const char *word = argv[i], *value;
         const Option *option = find_option(command, word, &value);
         if (options_ended || *word != '-') {
@@ -293,7 +285,8 @@ static int parse_words(const Command *command, int argc, char **argv, Arguments 
         } else {
             if (!value && option->kind != FLAG && i + 1 < argc && strncmp(argv[i + 1], "--", 2) != 0)
                 value = argv[++i];
-            if ((status = store(command, option, value, arguments)) != EXIT_DONE)
+            int status = store(command, option, value, arguments);
+            if (status != EXIT_DONE)
                 return status;
         }
     }
@@ -303,51 +296,64 @@ static int parse_words(const Command *command, int argc, char **argv, Arguments 
         !arguments->output)
         return usage_error(command->name, "%s needs a %s to write: give it with -o", command->name,
                            command->options & (OPTIONS_QUANTIZE | OPTIONS_TRAIN) ? "folder" : "file");
-    if (is_same_output(arguments->trace, arguments->output) || is_same_output(arguments->trace, arguments->state_out))
-        return usage_error(command->name, "--trace needs a file of its own, but %s is another output",
-                           arguments->trace);
-    if (overwritten_input(arguments))
-        return usage_error(command->name, "writing %s would destroy one of the command's own inputs",
-                           overwritten_input(arguments));
-    return EXIT_DONE;
+    return check_outputs(command->name, arguments);
 }
 
 static void dump_ir(void *context, const char *pass, const char *ir) {
     fprintf(context, "# after %s\n%s", pass, ir);
 }
 
-bool arguments_parse(const Command *command, int argc, char **argv, Arguments *arguments, int *status) {
-    *arguments = (Arguments){.compile = F8_COMPILE_OPTIONS_INIT, .training = TRAINING_DEFAULTS};
+static bool asks_for_help(int argc, char **argv) {
     for (int i = 0; i < argc; i++)
-        if (!strcmp(argv[i], "--help") || !strcmp(argv[i], "-h")) {
-            print_help(command);
-            *status = EXIT_DONE;
-            return false;
-        }
+        if (!strcmp(argv[i], "--help") || !strcmp(argv[i], "-h"))
+            return true;
+    return false;
+}
+
+/* Each list gets room for all the words. */
+static bool allocate_lists(Arguments *arguments, size_t word_count) {
     Words *lists[] = {&arguments->defines, &arguments->weights, &arguments->inputs, &arguments->frozen,
                       &arguments->recomputed};
     const size_t list_count = sizeof lists / sizeof(Words *);
-    const char **words = calloc(list_count * (size_t)argc + 1, sizeof *words);
-    if (!words) {
+    arguments->word_storage = calloc(list_count * word_count + 1, sizeof *arguments->word_storage);
+    if (!arguments->word_storage)
+        return false;
+    for (size_t i = 0; i < list_count; i++)
+        lists[i]->items = arguments->word_storage + i * word_count;
+    return true;
+}
+
+/* An empty list stays NULL, since a compiled plan refuses any option that is set. */
+static void complete_compile_options(Arguments *arguments) {
+    f8_compile_options *compile = &arguments->compile;
+    compile->define_count = arguments->defines.count;
+    compile->defines = arguments->defines.count ? arguments->defines.items : NULL;
+    compile->freeze_count = arguments->frozen.count;
+    compile->freeze = arguments->frozen.count ? arguments->frozen.items : NULL;
+    compile->recompute_count = arguments->recomputed.count;
+    compile->recompute = arguments->recomputed.count ? arguments->recomputed.items : NULL;
+    if (compile->dump_after) {
+        compile->dump = dump_ir;
+        compile->dump_context = stderr;
+    }
+}
+
+bool arguments_parse(const Command *command, int argc, char **argv, Arguments *arguments, int *status) {
+    *arguments = (Arguments){.compile = F8_COMPILE_OPTIONS_INIT, .training = default_training};
+    if (asks_for_help(argc, argv)) {
+        print_help(command);
+        *status = EXIT_DONE;
+        return false;
+    }
+    if (!allocate_lists(arguments, (size_t)argc)) {
         *status = report(&(f8_error){F8_ERROR_MEMORY, "out of memory"});
         return false;
     }
-    for (size_t i = 0; i < list_count; i++)
-        lists[i]->items = words + i * (size_t)argc;
     *status = parse_words(command, argc, argv, arguments);
-    arguments->compile.define_count = arguments->defines.count;
-    arguments->compile.defines = arguments->defines.count ? arguments->defines.items : NULL;
-    arguments->compile.freeze_count = arguments->frozen.count;
-    arguments->compile.freeze = arguments->frozen.count ? arguments->frozen.items : NULL;
-    arguments->compile.recompute_count = arguments->recomputed.count;
-    arguments->compile.recompute = arguments->recomputed.count ? arguments->recomputed.items : NULL;
-    if (arguments->compile.dump_after) {
-        arguments->compile.dump = dump_ir;
-        arguments->compile.dump_context = stderr;
-    }
+    complete_compile_options(arguments);
     return *status == EXIT_DONE;
 }
 
 void arguments_destroy(Arguments *arguments) {
-    free(arguments->defines.items);
+    free(arguments->word_storage);
 }

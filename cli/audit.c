@@ -1,6 +1,6 @@
+/* fuse8 audit: loads the data, shows progress, and delivers the report, the precision file and the page. */
 #include <stdio.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "cli/cli.h"
@@ -25,10 +25,7 @@ static void show_progress(void *context, const char *stage, int64_t done, int64_
 }
 
 static f8_status load_data(Model *model, const Arguments *arguments) {
-    for (size_t i = 0; i < arguments->inputs.count; i++)
-        TRY(f8_tensors_load(model->inputs, arguments->inputs.items[i], &model->error));
-    if (arguments->state_in)
-        TRY(f8_tensors_load(model->state, arguments->state_in, &model->error));
+    TRY(model_load_inputs(model, arguments));
     if (arguments->init)
         TRY(f8_tensors_fill(model->params, model->plan, F8_PARAM, arguments->seed, &model->error));
     model_warn_of_unused_weights(model, arguments);
@@ -89,9 +86,7 @@ int command_audit(const Arguments *arguments) {
     /* A folder has its loss, and the input `labels`, only with an optimizer. */
     Arguments own = *arguments;
     f8_compile_options *compile = &own.compile;
-    struct stat info;
-    if (!stat(own.model, &info) && S_ISDIR(info.st_mode) && compile->mode && !strcmp(compile->mode, "train") &&
-        !compile->optimizer)
+    if (is_folder(own.model) && compile->mode && !strcmp(compile->mode, "train") && !compile->optimizer)
         compile->optimizer = "adamw";
-    return with_model(&own, own.init ? WEIGHTS_OR_INIT : WEIGHTS_REQUIRED, audit_model);
+    return with_model(&own, WEIGHTS_REQUIRED, audit_model);
 }

@@ -7,10 +7,11 @@
 
 enum { FIGURES = 3 }; /* for each of forward and backward */
 
-static const char *const directions[] = {"forward", "backward"}, *const keys[FIGURES] = {"share", "most_underflow",
-                                                                                         "most_drift"};
+static const char *const directions[] = {"forward", "backward"};
+static const char *const keys[FIGURES] = {"share", "most_underflow", "most_drift"};
 static const char *const columns[2 * FIGURES] = {"Results' error, %",   "Underflow, %",       "Drift, %",
                                                  "Gradients' error, %", "Their underflow, %", "Their drift, %"};
+/* By a bit for each direction. */
 static const char *const remarks[] = {NULL, "first in forward", "first in backward", "first in both"};
 
 static f8_error_row row_of(const json_t *layer, double figures[2 * FIGURES]) {
@@ -43,8 +44,7 @@ f8_status model_save_audit_page(Model *model, const Arguments *arguments, const 
     f8_error_table table = {sizeof table, json_string_value(json_object_get(report, "findings")),
                             columns,      trains ? 2 * FIGURES : FIGURES,
                             rows,         count};
-    f8_status status = report && rows && figures ? model_save_page(model, arguments, &table)
-                                                 : model_fail(model, F8_ERROR_MEMORY, "out of memory");
+    f8_status status = report && rows && figures ? model_save_page(model, arguments, &table) : model_fail_memory(model);
     free(figures);
     free(rows);
     json_decref(report);

@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "cli/random.h"
+
 enum { IGNORED_LABEL = -100 };
 
 static f8_status refuse_model(Model *model) {
@@ -62,13 +64,6 @@ f8_status batches_open_file(Model *model, const Batches *batches, const char *pa
                       "the token file %s has %" PRId64 " tokens, and one sequence takes %" PRId64
                       "; -D can lower the model's length",
                       path, file->count, batches->stride + 1);
-}
-
-/* SplitMix64's finalizer */
-static uint64_t mix(uint64_t z) {
-    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9U;
-    z = (z ^ z >> 27) * 0x94D049BB133111EBU;
-    return z ^ z >> 31;
 }
 
 /* A Feistel network permutes a range of an even number of bits. Walking on until it lands below `count` makes that a

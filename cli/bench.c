@@ -1,3 +1,4 @@
+/* fuse8 bench: times steps on random data. bench_tokens.c has the form for language models. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -31,12 +32,10 @@ double sort_for_median(double *times, int count) {
 }
 
 void describe_device(const Model *model, const Arguments *arguments, char device[DEVICE_TEXT]) {
-    int threads = arguments->threads    ? arguments->threads
-                  : model->communicator ? model->place.threads
-                                        : f8_cpu_threads();
+    int default_threads = model->communicator ? model->place.threads : f8_cpu_threads();
+    int threads = arguments->threads ? arguments->threads : default_threads;
     const char *kernels = arguments->cpu_kernels ? arguments->cpu_kernels : f8_cpu_kernels(0);
     f8_gpu_info gpu = F8_GPU_INFO_INIT;
-
     if (strcmp(model->info.target, "cpu") != 0 && f8_gpu_describe(0, &gpu, NULL) == F8_OK)
         snprintf(device, DEVICE_TEXT, "%s", gpu.name);
     else
@@ -93,14 +92,14 @@ static f8_status trace_steps(Model *model, const Arguments *arguments) {
 
 static f8_status bench(Model *model, const Arguments *arguments) {
     TRY(model_join_ranks(model, arguments));
-    TRY(model_instantiate(model, arguments, true));
+    TRY(model_instantiate(model, arguments));
     uint64_t seed = arguments->seed + (uint64_t)model_replica(model);
     TRY(f8_tensors_fill(model->inputs, model->plan, F8_INPUT, seed, &model->error));
     TRY(f8_tensors_fill(model->inputs, model->plan, F8_RESULT_GRAD, seed, &model->error));
     TRY(model_bind_inputs(model));
     double *times = calloc(arguments->steps ? (size_t)arguments->steps : MOST_STEPS, sizeof *times);
     if (!times)
-        return model_fail(model, F8_ERROR_MEMORY, "out of memory");
+        return model_fail_memory(model);
     f8_status status = time_steps(model, arguments, times);
     free(times);
     return status == F8_OK ? trace_steps(model, arguments) : status;

@@ -2,9 +2,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "cli/random.h"
 #include "cli/sequence.h"
 
-enum { DEFAULT_PROMPT = 512, DEFAULT_NEW_TOKENS = 128, DEFAULT_ROUNDS = 3 };
+enum { DEFAULT_PROMPT = 512, DEFAULT_ROUNDS = 3 };
 
 typedef struct Rounds {
     int32_t count, prompt_tokens, new_tokens, sequences;
@@ -31,11 +32,8 @@ static f8_status decode(const Sequence *s, const Rounds *rounds) {
     f8_instance *instance = s->model->instance;
     f8_error *error = &s->model->error;
     int64_t count = rounds->sequences;
-    TRY(f8_instance_bind(instance, "input_ids", &(f8_tensor){rounds->ids, F8_I32, 1, {count}}, error));
-    TRY(f8_instance_bind(instance, "positions", &(f8_tensor){rounds->positions, F8_I32, 1, {count}}, error));
-    TRY(f8_instance_bind(instance, "offsets", &(f8_tensor){rounds->rows, F8_I32, 1, {count + 1}}, error));
-    TRY(f8_instance_bind(instance, "logit_rows", &(f8_tensor){rounds->rows, F8_I32, 1, {count}}, error));
-    TRY(f8_instance_bind(instance, "pages", &(f8_tensor){rounds->pages, F8_I32, 2, {count, s->table_width}}, error));
+    TRY(sequence_bind(s, (ServingStep){rounds->ids, rounds->positions, rounds->rows, rounds->pages, rounds->rows,
+                                       .token_count = count, .sequence_count = count, .logit_count = count}));
     for (int32_t token = 0; token < rounds->new_tokens; token++) {
         f8_tensor logits;
         TRY(f8_forward(instance, NULL, error));
@@ -67,8 +65,10 @@ static f8_status share_cache(const Sequence *s, Rounds *rounds) {
     if (count * own > s->page_count)
         return model_fail(s->model, F8_ERROR_DATA, "the cache is full: %d such sequences need -D cache_tokens=%lld",
                           rounds->sequences, (long long)count * own * s->page_size);
-    if (!(rounds->pages = calloc((size_t)(count * (s->table_width + 3) + 1), sizeof *rounds->pages)))
-        return model_fail(s->model, F8_ERROR_MEMORY, "out of memory");
+    /* One block holds the table, the ids, the positions and the rows. */
+    rounds->pages = calloc((size_t)(count * (s->table_width + 3) + 1), sizeof *rounds->pages);
+    if (!rounds->pages)
+        return model_fail_memory(s->model);
     rounds->ids = rounds->pages + count * s->table_width;
     rounds->positions = rounds->ids + count;
     rounds->rows = rounds->positions + count;
@@ -103,14 +103,14 @@ static void print_rates(const Model *model, const Arguments *arguments, const Ro
 }
 
 static f8_status time_rounds(Sequence *s, Model *model, const Arguments *arguments, Rounds *rounds) {
-    TRY(sequence_open(s, model, arguments, true));
+    TRY(sequence_open(s, model, arguments));
     TRY(sequence_need_room(s, (int64_t)rounds->prompt_tokens + rounds->new_tokens));
     TRY(share_cache(s, rounds));
     rounds->prompt = calloc((size_t)rounds->prompt_tokens + (size_t)rounds->sequences, sizeof *rounds->prompt);
     rounds->prefill_ms = calloc((size_t)rounds->count + 1, sizeof(double));
     rounds->decode_ms = calloc((size_t)rounds->count + 1, sizeof(double));
     if (!rounds->prompt || !rounds->prefill_ms || !rounds->decode_ms)
-        return model_fail(model, F8_ERROR_MEMORY, "out of memory");
+        return model_fail_memory(model);
     uint64_t state = arguments->seed;
     for (int64_t i = 0; i < (int64_t)rounds->prompt_tokens + rounds->sequences; i++)
         rounds->prompt[i] = (int32_t)(next_random(&state) % (uint64_t)s->vocabulary);

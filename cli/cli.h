@@ -17,10 +17,9 @@ typedef enum OptionGroup {
     OPTIONS_WEIGHTS = 1 << 6,
     OPTIONS_QUANTIZE = 1 << 7,
     OPTIONS_GENERATE = 1 << 8,
-    OPTIONS_TRAIN = 1 << 16,
-    OPTIONS_TRACE = 1 << 14,
-    OPTIONS_HTML = 1 << 15,
-
+    OPTIONS_TRAIN = 1 << 9,
+    OPTIONS_TRACE = 1 << 10,
+    OPTIONS_HTML = 1 << 11,
     OPTIONS_AUDIT = 1 << 12,
 } OptionGroup;
 
@@ -36,15 +35,6 @@ typedef struct Training {
     double rate, final_rate;
     f8_optimizer_options optimizer;
 } Training;
-#define TRAINING_DEFAULTS                                                                                      \
-    {                                                                                                          \
-        .schedule = "cosine", .micro_batches = 1, .warmup = -1, .ignored_token = -1, .validation_batches = 16, \
-        .save_every = 500, .rate = 1e-4, .final_rate = -1, .optimizer = {                                      \
-            sizeof(f8_optimizer_options),                                                                      \
-            .weight_decay = 0.01,                                                                              \
-            .max_gradient_norm = 1                                                                             \
-        }                                                                                                      \
-    }
 
 typedef struct Arguments {
     char *const *command_line; /* all of it, ended by NULL */
@@ -53,6 +43,7 @@ typedef struct Arguments {
     const char *cpu_kernels, *output, *state_in, *state_out, *emit_folder;
     const char *trace, *html;
     Words defines, weights, inputs, frozen, recomputed;
+    const char **word_storage; /* of those lists */
     int32_t threads, steps, init, json;
     uint64_t seed;
     double timeout;
@@ -79,6 +70,11 @@ bool arguments_parse(const Command *command, int argc, char **argv, Arguments *a
 void arguments_destroy(Arguments *arguments);
 int usage_error(const char *command, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
+/* paths.c. The first two follow links, and are false for a path that does not exist. */
+bool is_folder(const char *path);
+bool is_same_path(const char *a, const char *b);
+int check_outputs(const char *command, const Arguments *arguments); /* gives an exit status */
+
 /* What a command holds while it runs a model. */
 typedef struct Model {
     f8_error error;
@@ -86,7 +82,8 @@ typedef struct Model {
     f8_plan_info info;
     double compile_ms;
     f8_tensors *params, *inputs, *state, *outputs;
-    size_t own_count; /* of the params: those from the model's folder come first */
+    size_t own_count;  /* of the params: those from the model's folder come first */
+    bool inits_params; /* those that the weights lack get their first values */
     f8_weights *weights;
     f8_instance *instance;
     f8_communicator *communicator; /* NULL for one rank */
@@ -101,7 +98,11 @@ typedef struct Model {
             return tried_;         \
     } while (0)
 
-typedef enum WeightsNeed { WEIGHTS_IF_GIVEN, WEIGHTS_REQUIRED, WEIGHTS_OR_INIT } WeightsNeed;
+typedef enum WeightsNeed {
+    WEIGHTS_IF_GIVEN, /* only to compile for */
+    WEIGHTS_REQUIRED, /* unless there is --init */
+    WEIGHTS_OR_INIT   /* with or without --init */
+} WeightsNeed;
 
 /* weights.c */
 f8_status model_load_weights(Model *model, const Arguments *arguments, WeightsNeed need, f8_error *error);
@@ -117,11 +118,13 @@ f8_status model_keep_own_batches(Model *model); /* of the inputs, which hold one
 
 /* model.c. Compiles or loads the model, calls `work`, reports any error and frees everything. */
 int with_model(const Arguments *arguments, WeightsNeed need, f8_status (*work)(Model *, const Arguments *));
-f8_status model_instantiate(Model *model, const Arguments *arguments, bool init_missing);
+f8_status model_instantiate(Model *model, const Arguments *arguments);
+f8_status model_load_inputs(Model *model, const Arguments *arguments); /* and the FP8 state */
 f8_status model_bind_inputs(Model *model);
 void model_warn_of_unused_inputs(const Model *model);
 bool model_has_tensor(const Model *model, f8_role role, const char *name); /* of any name, if that is NULL */
 f8_status model_fail(Model *model, f8_status status, const char *format, ...) __attribute__((format(printf, 3, 4)));
+f8_status model_fail_memory(Model *model);
 int report(const f8_error *error);
 double now_ms(void);
 

@@ -8,8 +8,6 @@
 
 #include "cli/sequence.h"
 
-enum { DEFAULT_NEW_TOKENS = 128 };
-
 typedef struct Ids {
     int32_t *items;
     size_t count, capacity;
@@ -23,20 +21,28 @@ typedef struct Generation {
 
 static f8_status add_id(Model *model, Ids *ids, int32_t id) {
     if (ids->count == ids->capacity) {
-        int32_t *larger = realloc(ids->items, (2 * ids->capacity + 64) * sizeof *larger);
+        size_t capacity = 2 * ids->capacity + 64;
+        int32_t *larger = realloc(ids->items, capacity * sizeof *larger);
         if (!larger)
-            return model_fail(model, F8_ERROR_MEMORY, "out of memory");
-        *ids = (Ids){larger, ids->count, 2 * ids->capacity + 64};
+            return model_fail_memory(model);
+        *ids = (Ids){larger, ids->count, capacity};
     }
     ids->items[ids->count++] = id;
     return F8_OK;
 }
 
-/* From `text`, or without it from standard input. Brackets count as space, so that a printed list can be pasted. */
+/* From `*text`, or if that is NULL from standard input. */
+static int next_letter(const char **text) {
+    if (!*text)
+        return getchar();
+    return **text ? (unsigned char)*(*text)++ : EOF;
+}
+
+/* Brackets count as space, so that a printed list can be pasted. `text` is NULL for standard input. */
 static f8_status read_ids(Model *model, const char *text, const char *what, Ids *ids) {
     int64_t id = -1;
     for (int letter = ' '; letter != EOF;) {
-        letter = !text ? getchar() : *text ? (unsigned char)*text++ : EOF;
+        letter = next_letter(&text);
         if (letter >= '0' && letter <= '9') {
             id = (id < 0 ? 0 : id) * 10 + letter - '0';
             if (id > INT32_MAX)
@@ -115,10 +121,10 @@ static f8_status run_generation(Generation *g, Model *model, const Arguments *ar
         return model_fail(model, F8_ERROR_DATA,
                           "the prompt is empty; give token ids with --prompt or on standard input");
     TRY(read_end_tokens(model, arguments, &g->ends));
-    TRY(sequence_open(&g->sequence, model, arguments, arguments->init));
+    TRY(sequence_open(&g->sequence, model, arguments));
     g->sampler.candidates = calloc((size_t)g->sequence.vocabulary, sizeof *g->sampler.candidates);
     if (!g->sampler.candidates)
-        return model_fail(model, F8_ERROR_MEMORY, "out of memory");
+        return model_fail_memory(model);
     return continue_prompt(g, arguments->new_tokens ? arguments->new_tokens : DEFAULT_NEW_TOKENS);
 }
 
@@ -136,5 +142,5 @@ int command_generate(const Arguments *arguments) {
     if (arguments->top_p && !arguments->temperature)
         return usage_error("generate", "--top-p needs a --temperature above 0");
     Arguments serving = for_serving(arguments);
-    return with_model(&serving, arguments->init ? WEIGHTS_OR_INIT : WEIGHTS_REQUIRED, generate);
+    return with_model(&serving, WEIGHTS_REQUIRED, generate);
 }

@@ -1,3 +1,4 @@
+/* fuse8 info: this machine, and what fuse8 can use of it. */
 #include <jansson.h>
 #include <stdio.h>
 #include <string.h>

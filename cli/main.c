@@ -1,3 +1,4 @@
+/* The table of commands, and the way from the command line to one of them. */
 #include <errno.h>
 #include <signal.h>
 #include <stdio.h>

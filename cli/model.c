@@ -24,6 +24,10 @@ f8_status model_fail(Model *model, f8_status status, const char *format, ...) {
     return model->error.status = status;
 }
 
+f8_status model_fail_memory(Model *model) {
+    return model_fail(model, F8_ERROR_MEMORY, "out of memory");
+}
+
 int report(const f8_error *error) {
     bool has_position = error->status == F8_ERROR_SPEC && strstr(error->message, ": error: ");
     if (has_position)
@@ -56,7 +60,7 @@ static f8_status compile_model(Model *model, const Arguments *arguments, const f
     Emitter emitter = {arguments->emit_folder};
     f8_compile_options options = arguments->compile;
     options.weights = weights;
-    if ((options.tp > 1 || options.dp > 1) && launched_rank() > 0) {
+    if ((options.tp > 1 || options.dp > 1) && launched_rank() > 0) { /* rank 0 alone dumps and emits */
         options.dump = NULL;
         options.dump_after = NULL;
     } else if (emitter.folder) {
@@ -77,8 +81,10 @@ static f8_status open_model(Model *model, const Arguments *arguments, WeightsNee
     double start = now_ms();
     TRY(compile_model(model, arguments, loaded && f8_tensors_count(model->params) ? model->params : NULL));
     model->compile_ms = now_ms() - start;
-    if (!loaded)
-        return (model->error = loading).status;
+    if (!loaded) {
+        model->error = loading;
+        return loading.status;
+    }
     TRY(f8_tensors_create(&model->inputs, &model->error));
     TRY(f8_tensors_create(&model->state, &model->error));
     TRY(f8_tensors_create(&model->outputs, &model->error));
@@ -86,7 +92,9 @@ static f8_status open_model(Model *model, const Arguments *arguments, WeightsNee
 }
 
 int with_model(const Arguments *arguments, WeightsNeed need, f8_status (*work)(Model *, const Arguments *)) {
-    Model model = {.info = F8_PLAN_INFO_INIT, .place = F8_COMMUNICATOR_INFO_INIT};
+    Model model = {.info = F8_PLAN_INFO_INIT,
+                   .place = F8_COMMUNICATOR_INFO_INIT,
+                   .inits_params = arguments->init || need == WEIGHTS_OR_INIT};
     bool succeeded = open_model(&model, arguments, need) == F8_OK && work(&model, arguments) == F8_OK;
     if (!succeeded && model.communicator) {
         report(&model.error);
@@ -112,8 +120,8 @@ bool model_has_tensor(const Model *model, f8_role role, const char *name) {
     return false;
 }
 
-f8_status model_instantiate(Model *model, const Arguments *arguments, bool init_missing) {
-    if (init_missing)
+f8_status model_instantiate(Model *model, const Arguments *arguments) {
+    if (model->inits_params)
         TRY(f8_tensors_fill(model->params, model->plan, F8_PARAM, arguments->seed, &model->error));
     TRY(f8_weights_create(model->params, &model->weights, &model->error));
 
@@ -130,6 +138,12 @@ f8_status model_instantiate(Model *model, const Arguments *arguments, bool init_
         snprintf(model->error.message + length, sizeof model->error.message - length,
                  "; give --weights, or --init for first values");
     return status;
+}
+
+f8_status model_load_inputs(Model *model, const Arguments *arguments) {
+    for (size_t i = 0; i < arguments->inputs.count; i++)
+        TRY(f8_tensors_load(model->inputs, arguments->inputs.items[i], &model->error));
+    return arguments->state_in ? f8_tensors_load(model->state, arguments->state_in, &model->error) : F8_OK;
 }
 
 /* A misspelt optional gradient would otherwise count as zeros, in silence. */

@@ -1,3 +1,4 @@
+/* fuse8 quantize: writes an FP8 copy of a model folder, and says what is in it. */
 #include <stdio.h>
 
 #include "cli/cli.h"

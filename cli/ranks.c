@@ -9,8 +9,8 @@
 #include "cli/cli.h"
 
 int launched_rank(void) {
-    for (const char *const *name = (const char *const[]){"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", NULL}; *name;
-         name++) {
+    static const char *const variables[] = {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", NULL};
+    for (const char *const *name = variables; *name; name++) {
         const char *rank = getenv(*name);
         if (rank)
             return (int)strtol(rank, NULL, 10);
@@ -43,9 +43,9 @@ static void stop_watchdog(void) {
 
 static f8_status ask_for_mpirun(Model *model, const Arguments *arguments, int ranks) {
     char *message = model->error.message;
-    size_t room = sizeof model->error.message,
-           length =
-               (size_t)snprintf(message, room, "the plan needs %d ranks, so start it as: mpirun -n %d", ranks, ranks);
+    size_t room = sizeof model->error.message;
+    size_t length =
+        (size_t)snprintf(message, room, "the plan needs %d ranks, so start it as: mpirun -n %d", ranks, ranks);
     for (char *const *word = arguments->command_line; *word && length < room; word++)
         length += (size_t)snprintf(message + length, room - length, strpbrk(*word, " \t\"$&*;<>|()") ? " '%s'" : " %s",
                                    *word);
@@ -100,13 +100,13 @@ f8_status model_keep_own_batches(Model *model) {
         if ((wanted.role != F8_INPUT && wanted.role != F8_RESULT_GRAD) ||
             f8_tensors_get(model->inputs, wanted.name, &batch, NULL) != F8_OK)
             continue;
-        if (batch.rank != wanted.rank + 1 || batch.shape[0] != model->info.dp) {
-            snprintf(model->error.message, sizeof model->error.message,
-                     "--input: with --dp %d, '%s' needs a leading axis of size %d, for the replicas, before its own %d",
-                     model->info.dp, wanted.name, model->info.dp, wanted.rank);
-            return model->error.status = F8_ERROR_TENSOR;
-        }
-        memmove(batch.shape, batch.shape + 1, (size_t)--batch.rank * sizeof *batch.shape);
+        if (batch.rank != wanted.rank + 1 || batch.shape[0] != model->info.dp)
+            return model_fail(
+                model, F8_ERROR_TENSOR,
+                "--input: with --dp %d, '%s' needs a leading axis of size %d, for the replicas, before its own %d",
+                model->info.dp, wanted.name, model->info.dp, wanted.rank);
+        batch.rank--;
+        memmove(batch.shape, batch.shape + 1, (size_t)batch.rank * sizeof *batch.shape);
         batch.data = (char *)batch.data + model_replica(model) * f8_tensor_count(&batch) * f8_dtype_size(batch.dtype);
         TRY(f8_tensors_put(model->inputs, wanted.name, &batch, &model->error));
     }

@@ -1,3 +1,4 @@
+/* fuse8 run: one step, from safetensors files to safetensors files. */
 #include <stdio.h>
 
 #include "cli/cli.h"
@@ -23,12 +24,9 @@ static f8_status collect_outputs(Model *model) {
 static f8_status run(Model *model, const Arguments *arguments) {
     f8_error *error = &model->error;
     TRY(model_join_ranks(model, arguments));
-    for (size_t i = 0; i < arguments->inputs.count; i++)
-        TRY(f8_tensors_load(model->inputs, arguments->inputs.items[i], error));
+    TRY(model_load_inputs(model, arguments));
     TRY(model_keep_own_batches(model));
-    if (arguments->state_in)
-        TRY(f8_tensors_load(model->state, arguments->state_in, error));
-    TRY(model_instantiate(model, arguments, arguments->init));
+    TRY(model_instantiate(model, arguments));
     TRY(f8_instance_write_state(model->instance, model->state, error));
     TRY(model_bind_inputs(model));
 
@@ -63,5 +61,5 @@ static f8_status run(Model *model, const Arguments *arguments) {
 }
 
 int command_run(const Arguments *arguments) {
-    return with_model(arguments, arguments->init ? WEIGHTS_OR_INIT : WEIGHTS_REQUIRED, run);
+    return with_model(arguments, WEIGHTS_REQUIRED, run);
 }

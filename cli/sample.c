@@ -3,13 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-/* SplitMix64 */
-uint64_t next_random(uint64_t *state) {
-    uint64_t z = *state += 0x9E3779B97F4A7C15U;
-    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9U;
-    z = (z ^ z >> 27) * 0x94D049BB133111EBU;
-    return z ^ z >> 31;
-}
+#include "cli/random.h"
 
 static int32_t most_likely(const float *logits, int64_t count) {
     int32_t best = 0;
@@ -19,7 +13,8 @@ static int32_t most_likely(const float *logits, int64_t count) {
             continue;
         if (isnan(logits[id]))
             return -1;
-        top = logits[best = id];
+        best = id;
+        top = logits[id];
     }
     return isfinite(top) ? best : -1;
 }

@@ -15,8 +15,7 @@ typedef struct Sampler {
     Candidate *candidates; /* room for the vocabulary, unless it is greedy */
 } Sampler;
 
-int32_t sample(Sampler *sampler, const float *logits,
-               int64_t count); /* -1 if they hold a NaN, or the top is infinite */
-uint64_t next_random(uint64_t *state);
+/* -1 if the logits hold a NaN, or the top one is infinite. */
+int32_t sample(Sampler *sampler, const float *logits, int64_t count);
 
 #endif

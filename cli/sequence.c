@@ -1,14 +1,12 @@
 /* Feeds one sequence to a plan that has the serving interface. The sequence takes the cache's pages in order. */
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
 #include "cli/sequence.h"
 
 Arguments for_serving(const Arguments *arguments) {
     Arguments serving = *arguments;
-    struct stat info;
-    if (!serving.compile.mode && !stat(serving.model, &info) && S_ISDIR(info.st_mode))
+    if (!serving.compile.mode && is_folder(serving.model))
         serving.compile.mode = "serve";
     return serving;
 }
@@ -27,7 +25,7 @@ static int64_t smaller(int64_t a, int64_t b) {
     return a < b ? a : b;
 }
 
-f8_status sequence_open(Sequence *s, Model *model, const Arguments *arguments, bool init_missing) {
+f8_status sequence_open(Sequence *s, Model *model, const Arguments *arguments) {
     f8_tensor_info pages = F8_TENSOR_INFO_INIT, ids = pages, cache = pages, logits = pages;
     *s = (Sequence){model};
     TRY(find_tensor(model, F8_INPUT, "pages", 2, &pages));
@@ -45,11 +43,11 @@ f8_status sequence_open(Sequence *s, Model *model, const Arguments *arguments, b
     s->pages = calloc((size_t)s->table_width + 1, sizeof *s->pages);
     s->positions = calloc((size_t)s->most_tokens, sizeof *s->positions);
     if (!s->pages || !s->positions)
-        return model_fail(model, F8_ERROR_MEMORY, "out of memory");
+        return model_fail_memory(model);
     for (int32_t page = 0; page < s->table_width; page++)
         s->pages[page] = page;
     TRY(model_join_ranks(model, arguments));
-    return model_instantiate(model, arguments, init_missing);
+    return model_instantiate(model, arguments);
 }
 
 void sequence_close(Sequence *s) {
@@ -69,18 +67,24 @@ static f8_status bind_vector(Model *model, const char *name, const int32_t *valu
     return f8_instance_bind(model->instance, name, &(f8_tensor){(void *)values, F8_I32, 1, {count}}, &model->error);
 }
 
+f8_status sequence_bind(const Sequence *s, ServingStep step) {
+    Model *model = s->model;
+    TRY(bind_vector(model, "input_ids", step.ids, step.token_count));
+    TRY(bind_vector(model, "positions", step.positions, step.token_count));
+    TRY(bind_vector(model, "offsets", step.offsets, step.sequence_count + 1));
+    TRY(bind_vector(model, "logit_rows", step.logit_rows, step.logit_count));
+    f8_tensor pages = {(void *)step.pages, F8_I32, 2, {step.sequence_count, s->table_width}};
+    return f8_instance_bind(model->instance, "pages", &pages, &model->error);
+}
+
 static f8_status step(Sequence *s, const int32_t *ids, int32_t count, bool wants_logits) {
     Model *model = s->model;
     for (int32_t i = 0; i < count; i++)
         s->positions[i] = s->length + i;
     s->offsets[1] = count;
     s->last_row = count - 1;
-    TRY(bind_vector(model, "input_ids", ids, count));
-    TRY(bind_vector(model, "positions", s->positions, count));
-    TRY(bind_vector(model, "offsets", s->offsets, 2));
-    TRY(bind_vector(model, "logit_rows", &s->last_row, wants_logits));
-    TRY(f8_instance_bind(model->instance, "pages", &(f8_tensor){s->pages, F8_I32, 2, {1, s->table_width}},
-                         &model->error));
+    TRY(sequence_bind(s, (ServingStep){ids, s->positions, s->offsets, s->pages, &s->last_row, .token_count = count,
+                                       .sequence_count = 1, .logit_count = wants_logits}));
     TRY(f8_forward(model->instance, NULL, &model->error));
     TRY(f8_wait(model->instance, NULL, &model->error));
     s->length += count;

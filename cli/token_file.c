@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 static const char npy_magic[] = "\x93NUMPY";
-enum { MAGIC_BYTES = sizeof npy_magic - 1, LONGEST_HEADER = 4096 };
+enum { MAGIC_BYTES = sizeof npy_magic - 1, VERSION_BYTES = 2, LONGEST_HEADER = 4096 };
 
 int64_t token_at(const TokenFile *file, int64_t index) {
     const unsigned char *bytes = file->data + index * file->size;
@@ -58,8 +58,10 @@ static int64_t count_elements(const char *shape, int *long_axes) {
 }
 
 static f8_status read_npy_header(Model *model, const char *path, TokenFile *file) {
-    size_t start = MAGIC_BYTES + (file->mapped_bytes > MAGIC_BYTES && file->data[MAGIC_BYTES] > 1 ? 6 : 4), length = 0;
-    for (size_t at = start - 1; start <= file->mapped_bytes && at > MAGIC_BYTES + 1; at--)
+    /* After the version comes the header's length, little-endian: two bytes in version 1, and four since. */
+    bool is_version_1 = file->mapped_bytes <= MAGIC_BYTES || file->data[MAGIC_BYTES] <= 1;
+    size_t start = MAGIC_BYTES + VERSION_BYTES + (is_version_1 ? 2 : 4), length = 0;
+    for (size_t at = start - 1; start <= file->mapped_bytes && at >= MAGIC_BYTES + VERSION_BYTES; at--)
         length = length << 8 | file->data[at];
     if (start + length > file->mapped_bytes)
         return model_fail(model, F8_ERROR_FORMAT, "the token file %s is truncated, within its header", path);
@@ -111,7 +113,8 @@ static f8_status take_as_raw(Model *model, const char *path, const char *type, T
 f8_status token_file_open(Model *model, const char *path, const char *raw_type, int64_t vocabulary, TokenFile *file) {
     TRY(map_file(model, path, file));
     bool is_npy = file->mapped_bytes >= MAGIC_BYTES && !memcmp(file->data, npy_magic, MAGIC_BYTES);
-    const char *type = raw_type ? raw_type : vocabulary <= UINT16_MAX + 1 ? "u16" : "u32";
+    const char *default_type = vocabulary <= UINT16_MAX + 1 ? "u16" : "u32";
+    const char *type = raw_type ? raw_type : default_type;
     TRY(is_npy ? read_npy_header(model, path, file) : take_as_raw(model, path, type, file));
     for (int64_t index = 0; index < file->count; index++) {
         int64_t token = token_at(file, index);

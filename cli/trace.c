@@ -1,3 +1,4 @@
+/* --trace: every rank records its kernels, and rank 0 writes the timeline. */
 #include "cli/cli.h"
 
 f8_status model_start_trace(Model *model, const Arguments *arguments) {

@@ -9,8 +9,9 @@
 #include "cli/train_files.h"
 
 enum {
-    LASTING_LINES = 20,        /* of progress, in a run; a terminal also shows every step in between */
-    MOST_SKIPPED_IN_A_ROW = 50 /* far more than a loss scale takes to settle */
+    LASTING_LINES = 20,         /* of progress, in a run; a terminal also shows every step in between */
+    MOST_SKIPPED_IN_A_ROW = 50, /* far more than a loss scale takes to settle */
+    EXIT_SIGNALLED = 128        /* plus the number of the signal, as in a shell */
 };
 
 typedef struct Trainer {
@@ -36,8 +37,16 @@ static void ask_to_stop(int number) {
 /* The same signal again ends the process at once, which leaves the last checkpoint whole. */
 static void catch_signals(void) {
     struct sigaction action = {.sa_handler = ask_to_stop, .sa_flags = (int)SA_RESETHAND | SA_RESTART};
-    for (const int *number = (const int[]){SIGINT, SIGTERM, SIGUSR1, 0}; *number; number++)
-        sigaction(*number, &action, NULL);
+    sigaction(SIGINT, &action, NULL);
+    sigaction(SIGTERM, &action, NULL);
+    sigaction(SIGUSR1, &action, NULL);
+}
+
+/* Of the way from the last rate to the peak, when a share of the steps after the warm-up is done. */
+static double share_left(const char *schedule, double done) {
+    if (!strcmp(schedule, "cosine"))
+        return (1 + cos(M_PI * done)) / 2;
+    return !strcmp(schedule, "linear") ? 1 - done : 1;
 }
 
 static double rate_at(const Trainer *t, int64_t step) {
@@ -47,10 +56,7 @@ static double rate_at(const Trainer *t, int64_t step) {
         return o->rate * (double)(step + 1) / (double)warmup;
     double last = o->final_rate < 0 ? o->rate / 10 : o->final_rate;
     double done = (double)(step - warmup) / fmax((double)(t->steps - 1 - warmup), 1);
-    double left = !strcmp(o->schedule, "cosine")   ? (1 + cos(M_PI * done)) / 2
-                  : !strcmp(o->schedule, "linear") ? 1 - done
-                                                   : 1;
-    return last + (o->rate - last) * left;
+    return last + (o->rate - last) * share_left(o->schedule, done);
 }
 
 static f8_status read_loss(const Trainer *t, double *loss) {
@@ -68,8 +74,12 @@ static f8_status read_loss(const Trainer *t, double *loss) {
 static f8_status validate(const Trainer *t, LogEntry *entry) {
     Model *model = t->model;
     int64_t batches = batches_windows(&t->batches, &t->validation) / t->batches.sequences;
+    if (batches > t->options->validation_batches)
+        batches = t->options->validation_batches;
+    if (!batches)
+        batches = 1; /* a short file wraps around */
     double total = 0, labels = 0;
-    for (int64_t batch = 0; !batch || (batch < batches && batch < t->options->validation_batches); batch++) {
+    for (int64_t batch = 0; batch < batches; batch++) {
         double counted = (double)batches_fill(&t->batches, &t->validation, batch * t->batches.sequences, NULL), loss;
         TRY(f8_evaluate(model->instance, NULL, &model->error));
         TRY(f8_wait(model->instance, NULL, &model->error));
@@ -188,7 +198,7 @@ static f8_status set_up(Trainer *t) {
     t->steps = t->arguments->steps ? t->arguments->steps
                                    : (batches_windows(&t->batches, &t->data) - 1) / t->windows_a_step + 1;
 
-    TRY(model_instantiate(model, t->arguments, t->arguments->init));
+    TRY(model_instantiate(model, t->arguments));
     TRY(model_bind_inputs(model));
     f8_instance_seed(model->instance, t->arguments->seed);
     TRY(run_folder_open(model, t->arguments, &t->folder, &t->position));
@@ -233,6 +243,6 @@ int command_train(const Arguments *arguments) {
         full.compile.mode = full.compile.mode ? full.compile.mode : "train";
         full.compile.optimizer = full.compile.optimizer ? full.compile.optimizer : "adamw";
     }
-    int status = with_model(&full, full.init ? WEIGHTS_OR_INIT : WEIGHTS_REQUIRED, train);
-    return status == EXIT_DONE && stop_signal ? 128 + stop_signal : status;
+    int status = with_model(&full, WEIGHTS_REQUIRED, train);
+    return status == EXIT_DONE && stop_signal ? EXIT_SIGNALLED + stop_signal : status;
 }

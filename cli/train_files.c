@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <inttypes.h>
-
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -30,9 +29,11 @@ static f8_status resume(Model *model, const char *path, Position *position) {
     f8_tensors *checkpoint;
     TRY(f8_tensors_create(&checkpoint, &model->error));
     f8_status status = f8_tensors_load(checkpoint, path, &model->error);
-    if (status == F8_OK && (status = restore(model, checkpoint, position)) != F8_OK) {
+    if (status == F8_OK) {
+        status = restore(model, checkpoint, position);
         f8_error cause = model->error;
-        model_fail(model, status, "cannot resume from %s: %s", path, cause.message);
+        if (status != F8_OK)
+            model_fail(model, status, "cannot resume from %s: %s", path, cause.message);
     }
     f8_tensors_destroy(checkpoint);
     return status;
@@ -50,7 +51,8 @@ static off_t end_of_step(FILE *log, int64_t step) {
 static f8_status open_log(Model *model, RunFolder *folder, int64_t step) {
     if (mkdir(folder->path, 0777) && errno != EEXIST)
         return fail_to_write(model, folder->path);
-    if (!(folder->log = fopen(folder->log_path, "a+")))
+    folder->log = fopen(folder->log_path, "a+");
+    if (!folder->log)
         return fail_to_write(model, folder->log_path);
     off_t end = end_of_step(folder->log, step);
     if (ftruncate(fileno(folder->log), end) || fseeko(folder->log, 0, SEEK_END))
@@ -61,24 +63,21 @@ static f8_status open_log(Model *model, RunFolder *folder, int64_t step) {
     return F8_OK;
 }
 
-static bool is_same_folder(const struct stat *folder, const char *path) {
-    struct stat other;
-    return !stat(path, &other) && other.st_dev == folder->st_dev && other.st_ino == folder->st_ino;
-}
-
-f8_status run_folder_open(Model *model, const Arguments *arguments, RunFolder *folder, Position *position) {
-    struct stat source;
-    *folder =
-        (RunFolder){arguments->output, .model_is_folder = !stat(arguments->model, &source) && S_ISDIR(source.st_mode)};
+static f8_status name_files(Model *model, const Arguments *arguments, RunFolder *folder) {
+    *folder = (RunFolder){arguments->output, .model_is_folder = is_folder(arguments->model)};
     if (snprintf(folder->checkpoint, PATH_MAX, "%s/checkpoint.safetensors", folder->path) >= PATH_MAX)
         return model_fail(model, F8_ERROR_IO, "cannot write %s: %s", folder->path, strerror(ENAMETOOLONG));
     snprintf(folder->log_path, PATH_MAX, "%s/log.csv", folder->path);
     snprintf(folder->model, PATH_MAX, "%s/%s", folder->path, folder->model_is_folder ? "model" : "weights.safetensors");
-    if (folder->model_is_folder && is_same_folder(&source, folder->model))
+    if (folder->model_is_folder && is_same_path(arguments->model, folder->model))
         return model_fail(model, F8_ERROR_IO,
                           "training would overwrite the model that it starts from, %s; choose another -o",
                           folder->model);
+    return F8_OK;
+}
 
+f8_status run_folder_open(Model *model, const Arguments *arguments, RunFolder *folder, Position *position) {
+    TRY(name_files(model, arguments, folder));
     bool has_checkpoint = !access(folder->checkpoint, F_OK);
     if (has_checkpoint && !arguments->training.resume)
         return model_fail(model, F8_ERROR_IO, "%s exists; give --resume to go on from it, or choose another -o",

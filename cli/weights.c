@@ -2,23 +2,24 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
 #include "cli/cli.h"
 
+enum { LONGEST_NAME = 4096 };
+
 /* A folder with only its config.json still serves if the weights can come from elsewhere. */
-static f8_status load_own_weights(Model *model, const Arguments *arguments, bool has_other_source, f8_error *error) {
-    struct stat info;
-    if (stat(arguments->model, &info) || !S_ISDIR(info.st_mode))
+static f8_status load_own_weights(Model *model, const Arguments *arguments, f8_error *error) {
+    if (!is_folder(arguments->model))
         return F8_OK;
     f8_status status = f8_tensors_load(model->params, arguments->model, error);
+    bool has_other_source = model->inits_params || arguments->weights.count;
     return status == F8_ERROR_TENSOR && has_other_source ? F8_OK : status;
 }
 
 f8_status model_load_weights(Model *model, const Arguments *arguments, WeightsNeed need, f8_error *error) {
     if (need == WEIGHTS_IF_GIVEN && !arguments->weights.count)
         return F8_OK;
-    TRY(load_own_weights(model, arguments, need == WEIGHTS_OR_INIT || arguments->weights.count, error));
+    TRY(load_own_weights(model, arguments, error));
     model->own_count = f8_tensors_count(model->params);
     for (size_t i = 0; i < arguments->weights.count; i++)
         TRY(f8_tensors_load(model->params, arguments->weights.items[i], error));
@@ -45,7 +46,7 @@ static bool belongs_to_param(const Wanted *wanted, const char *name, const char 
     int stem = (int)strlen(name) - (int)strlen(ending);
     if (stem < 0 || strcmp(name + stem, ending) != 0)
         return false;
-    char owner[4096];
+    char owner[LONGEST_NAME];
     snprintf(owner, sizeof owner, "%.*s%s", stem, name, replacement);
     f8_tensor weight;
     return is_param(wanted, owner) && f8_tensors_get(wanted->model->params, owner, &weight, NULL) == F8_OK &&
@@ -57,7 +58,7 @@ static bool is_stored_mask(const Wanted *wanted, const char *name) {
     const char *ending = strrchr(name, '.');
     if (!ending || (strcmp(ending, ".bias") != 0 && strcmp(ending, ".masked_bias") != 0))
         return false;
-    char projection[4096];
+    char projection[LONGEST_NAME];
     snprintf(projection, sizeof projection, "%.*s.c_attn.weight", (int)(ending - name), name);
     return is_param(wanted, projection);
 }
@@ -72,9 +73,13 @@ static bool is_used(const Wanted *wanted, const char *name) {
 static void warn_of_unused(const Wanted *wanted, size_t first, size_t end, const char *source) {
     const char *example = NULL;
     size_t unused = 0;
-    for (size_t i = first; i < end; i++)
-        if (!is_used(wanted, f8_tensors_name(wanted->model->params, i)) && !unused++)
-            example = f8_tensors_name(wanted->model->params, i);
+    for (size_t i = first; i < end; i++) {
+        const char *name = f8_tensors_name(wanted->model->params, i);
+        if (is_used(wanted, name))
+            continue;
+        example = example ? example : name;
+        unused++;
+    }
     if (unused)
         fprintf(stderr, "fuse8: warning: the model has no param for %zu of the tensors in %s, such as '%s'\n", unused,
                 source, example);
