@@ -32,10 +32,12 @@ static Status audit_in_arena(Arena *arena, void *context) {
     f8_audit *outcome = ((Job *)context)->outcome;
     audit->arena = arena;
     TRY(audit_run(audit));
-    bool is_written = (outcome->reports[F8_EXPLAIN_TEXT] = audit_text(audit, false)) &&
-                      (outcome->reports[F8_EXPLAIN_JSON] = audit_json(audit)) &&
-                      (!audit->selection.text || (outcome->precision = strdup(audit->selection.text)));
-    return is_written ? OK : FAIL_MEMORY(audit->diag);
+    TRY(audit_text(audit, &outcome->reports[F8_EXPLAIN_TEXT]));
+    TRY(audit_json(audit, &outcome->reports[F8_EXPLAIN_JSON]));
+    if (!audit->selection.text)
+        return OK;
+    outcome->precision = strdup(audit->selection.text);
+    return outcome->precision ? OK : FAIL_MEMORY(audit->diag);
 }
 
 static Status read_options(const f8_audit_options *theirs, Audit *audit) {

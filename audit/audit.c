@@ -18,14 +18,14 @@ void audit_progress(const Audit *audit, const char *stage, int64_t done, int64_t
 }
 
 double decibels(double noise) {
-    return 0 - 10 * log10(noise);
+    return 0 - 10 * log10(noise); /* a plain minus would give -0 */
 }
 
-double sum_of_costs(const Audit *audit, bool backward) {
-    double sum = 0;
+Costs sum_of_costs(const Audit *audit) {
+    Costs sums = {0};
     for (int i = 0; i < audit->subject.site_count; i++)
-        sum += (audit->subject.sites[i].role != GEMM_FPROP) == backward ? audit->gemms[i].cost : 0;
-    return sum;
+        sums.in[direction_of(&audit->subject.sites[i])] += audit->gemms[i].cost;
+    return sums;
 }
 
 Status audit_try(Audit *audit, Trial *trial, Setup setup) {
@@ -91,16 +91,16 @@ static void measure_operand(Audit *audit, int index, int side) {
 static void note_finding(Audit *audit, int index, int side) {
     const Site *site = &audit->subject.sites[index];
     OperandFigures *figures = &audit->gemms[index].operands[side];
-    bool backward = site->role != GEMM_FPROP;
-    Finding *first = &audit->first_bad[backward];
+    Direction direction = direction_of(site);
+    Finding *first = &audit->first_bad[direction];
     if (!figures->complaint && figures->drift > MOST_DRIFT && first->site == NONE &&
-        audit->first_bad[false].site == NONE)
+        audit->first_bad[IN_FORWARD].site == NONE)
         figures->complaint =
             arena_format(audit->arena, "it is %.0f%% away from the twin's before any cast; its amax is %.3g",
                          100 * figures->drift, figures->cast.amax);
     Part part = site->operands[side].part;
-    bool is_known =
-        backward && part != PART_GRADIENT && audit->gemms[site->fprop].operands[part == PART_WEIGHT].complaint;
+    bool is_known = direction == IN_BACKWARD && part != PART_GRADIENT &&
+                    audit->gemms[site->fprop].operands[part == PART_WEIGHT].complaint;
     if (figures->complaint && !is_known && first->site == NONE)
         *first = (Finding){index, side};
 }
@@ -124,14 +124,17 @@ static bool is_finite(const Audit *audit, const Trial *trial) {
     for (int i = 0; i < trial->plan->tensors.count; i++) {
         const PlanTensor *tensor = &trial->plan->tensors.items[i];
         bool counts = tensor->role == ROLE_RESULT || tensor->role == ROLE_INPUT_GRAD || tensor->role == ROLE_PARAM_GRAD;
-        if (counts && dtype_is_float(tensor->dtype) &&
-            !isfinite(tensor_amax(audit->simd, (Tensor[]){trial_tensor_at(trial, i)})))
+        if (!counts || !dtype_is_float(tensor->dtype))
+            continue;
+        Tensor values = trial_tensor_at(trial, i);
+        if (!isfinite(tensor_amax(audit->simd, &values)))
             return false;
     }
     return true;
 }
 
-/* An infinity that reaches no GEMM and no output, as that of a mask, is harmless, so only harm starts the search. */
+/* An infinity that reaches no GEMM and no output, as that of a mask, is harmless, so only harm starts the search.
+ * The subject's outputs include its GEMMs' operands, but for those that are params. */
 static Status find_nonfinite(Audit *audit) {
     bool is_harmed = !is_finite(audit, &audit->subject);
     for (int i = 0; i < audit->subject.site_count; i++)
@@ -141,8 +144,8 @@ static Status find_nonfinite(Audit *audit) {
     audit_progress(audit, "the first NaN or Inf", 0, 1);
     TRY(audit_try(audit, &audit->other, (Setup){TRIAL_AMAXES}));
     for (int i = 0; i < audit->other.watch_count && !audit->first_nonfinite; i++) {
-        audit->nonfinite_value =
-            tensor_amax(audit->simd, (Tensor[]){trial_tensor(&audit->other, audit->other.watches[i].tensor)});
+        Tensor amax = trial_tensor(&audit->other, audit->other.watches[i].tensor);
+        audit->nonfinite_value = tensor_amax(audit->simd, &amax);
         audit->first_nonfinite = isfinite(audit->nonfinite_value) ? NULL : &audit->other.watches[i];
     }
     return OK;
@@ -171,19 +174,16 @@ static bool is_worth_comparing(const Audit *audit, Recipe recipe) {
     return recipe != RECIPE_DELAYED || audit->model.recipe == RECIPE_DELAYED || audit->model.state;
 }
 
-static Status choose_measure(Audit *audit) {
-    int measure = plan_find_tensor(audit->twin.plan, "logits") == NONE ? MEASURE_RELATIVE : MEASURE_KL;
-    if (measure == MEASURE_KL &&
-        audit->twin.plan->tensors.items[plan_find_tensor(audit->twin.plan, "logits")].role != ROLE_RESULT)
-        measure = MEASURE_RELATIVE;
-    audit->measure = audit->options.measure ? names_find(measure_names, audit->options.measure) : measure;
-    if (audit->model.trains && audit->options.static_scales)
-        return FAIL(audit->diag, ERR_OPTION, "static scales are only for inference");
-    return OK;
+static Measure choose_measure(const Audit *audit) {
+    if (audit->options.measure)
+        return (Measure)names_find(measure_names, audit->options.measure);
+    const Plan *plan = audit->twin.plan;
+    int logits = plan_find_tensor(plan, "logits");
+    return logits != NONE && plan->tensors.items[logits].role == ROLE_RESULT ? MEASURE_KL : MEASURE_RELATIVE;
 }
 
 Status audit_run(Audit *audit) {
-    audit->first_bad[0].site = audit->first_bad[1].site = NONE;
+    audit->first_bad[IN_FORWARD].site = audit->first_bad[IN_BACKWARD].site = NONE;
     audit_progress(audit, "the plan and its twin", 0, 2);
     TRY(audit_try(audit, &audit->subject, (Setup){TRIAL_OPERANDS}));
     audit->simd = ((const Cpu *)audit->subject.instance->device)->simd;
@@ -191,7 +191,9 @@ Status audit_run(Audit *audit) {
     TRY(audit_try(audit, &audit->twin, (Setup){TRIAL_TWIN}));
     if (audit->twin.site_count != audit->subject.site_count)
         return FAIL(audit->diag, ERR_INTERNAL, "the twin has other GEMMs than the plan");
-    TRY(choose_measure(audit));
+    if (audit->model.trains && audit->options.static_scales)
+        return FAIL(audit->diag, ERR_OPTION, "static scales are only for inference");
+    audit->measure = choose_measure(audit);
     audit->costs = trial_costs(audit, &audit->subject);
     audit->twin_is_finite = is_finite(audit, &audit->twin);
     TRY(find_sensitivities(audit));

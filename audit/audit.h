@@ -13,21 +13,31 @@ typedef enum Measure { MEASURE_RELATIVE, MEASURE_KL } Measure;
 
 extern const char *const measure_names[];
 
+/* Forward's GEMMs are judged by the results, and backward's by the gradients. */
+typedef enum Direction { IN_FORWARD, IN_BACKWARD, DIRECTION_COUNT } Direction;
+
+static inline Direction direction_of(const Site *site) {
+    return site->role == GEMM_FPROP ? IN_FORWARD : IN_BACKWARD;
+}
+
+/* The last that a step has, and the one that a budget is for. */
+static inline Direction last_direction(const Model *model) {
+    return model->trains ? IN_BACKWARD : IN_FORWARD;
+}
+
 /* A *cost* is an error in the form in which independent ones add up: a KL divergence, or a relative error squared. */
 typedef struct Costs {
-    double results, gradients;
+    double in[DIRECTION_COUNT];
 } Costs;
 
 typedef struct OperandFigures {
     CastFigures cast;
     double drift; /* the relative error that the tensor has before its cast; NaN where that is not known */
     double cost;
-
     const char *complaint; /* NULL for a sound tensor */
 } OperandFigures;
 
-/* A GEMM of forward has its cost in the results, and one of backward in the gradients. The noises are shares of the
- * product's energy, and are NaN where they do not apply. */
+/* The noises are shares of the product's energy, and are NaN where they do not apply. */
 typedef struct GemmFigures {
     OperandFigures operands[2];
     double noise, cost;
@@ -44,8 +54,8 @@ typedef struct LayerFigures {
     const char *name;
     const Place *place; /* of its first linear */
     Costs costs;
-    double underflow[2], drift[2];
-    bool is_first_bad[2];
+    double underflow[DIRECTION_COUNT], drift[DIRECTION_COUNT];
+    bool is_first_bad[DIRECTION_COUNT];
 } LayerFigures;
 
 typedef struct Comparison {
@@ -89,7 +99,7 @@ typedef struct Audit {
     bool twin_is_finite;
     GemmFigures *gemms;
     VEC(LayerFigures) layers;
-    Finding first_bad[2]; /* in forward and in backward */
+    Finding first_bad[DIRECTION_COUNT];
     const Watch *first_nonfinite;
     double nonfinite_value;
     VEC(Comparison) comparisons;
@@ -101,6 +111,8 @@ MUST_USE Status audit_run(Audit *audit);
 MUST_USE Status audit_try(Audit *audit, Trial *trial, Setup setup); /* compiles it, and takes a step on the inputs */
 void audit_close(Audit *audit);
 void audit_progress(const Audit *audit, const char *stage, int64_t done, int64_t total);
+double decibels(double noise);          /* the signal-to-noise ratio of a share of noise */
+Costs sum_of_costs(const Audit *audit); /* of the GEMMs */
 
 /* distances.c */
 typedef struct Distance {
@@ -112,8 +124,8 @@ double tensor_amax(const SimdKernels *simd, const Tensor *tensor); /* NaN if it 
 bool is_measured_result(const Audit *audit, const PlanTensor *tensor);
 bool is_gradient(const Plan *plan, const PlanTensor *tensor);
 Costs trial_costs(const Audit *audit, const Trial *trial);
-double error_of_cost(const Audit *audit, double cost, bool in_gradients);
-const char *error_name(const Audit *audit, bool in_gradients);
+double error_of_cost(const Audit *audit, double cost, Direction direction);
+const char *error_name(const Audit *audit, Direction direction);
 
 /* sensitivity.c */
 MUST_USE Status find_sensitivities(Audit *audit);
@@ -132,11 +144,9 @@ void sum_by_layer(Audit *audit);
 /* budget.c */
 MUST_USE Status choose_precision(Audit *audit);
 
-/* report_text.c and report_json.c. NULL when out of memory; the caller frees them. */
-char *audit_text(const Audit *audit, bool only_findings);
-char *audit_json(const Audit *audit);
-
-double decibels(double noise);                          /* the signal-to-noise ratio of a share of noise */
-double sum_of_costs(const Audit *audit, bool backward); /* of the GEMMs */
+/* report_text.c and report_json.c. The caller frees the texts. The findings are how the first report ends. */
+MUST_USE Status audit_text(const Audit *audit, char **text);
+MUST_USE Status audit_findings(const Audit *audit, char **text);
+MUST_USE Status audit_json(const Audit *audit, char **json);
 
 #endif

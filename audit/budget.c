@@ -63,10 +63,12 @@ static void list_recipes(Search *s) {
         s->recipes[s->recipe_count++] = modes & TAKES_MX_BLOCKS ? RECIPE_MXFP8 : RECIPE_BLOCKWISE;
 }
 
-static void add_option(Linear *linear, Recipe recipe, bool is_fast, double surcharge) {
-    linear->options[linear->option_count++] = (Option){recipe, is_fast, prices[recipe] * surcharge * linear->flops};
+static void add_option(Linear *linear, Option option, double surcharge) {
+    option.price = prices[option.recipe] * surcharge * linear->flops;
+    linear->options[linear->option_count++] = option;
 }
 
+/* HiF8 has only the first, tensorwise. */
 static int recipe_count_of(const Search *s, const Site *site) {
     return site->asked_format == FORMAT_HIF8 ? 1 : s->recipe_count;
 }
@@ -85,13 +87,14 @@ static void open_linear(const Search *s, int index) {
     linear->input_amax = ldexp(tensor_amax(audit->simd, &x), audit->model.margin);
     for (int i = 0; i < recipe_count_of(s, site); i++) {
         bool has_both = s->has_fast_sums && s->recipes[i] != RECIPE_BLOCKWISE && audit->model.fast_accumulation;
-        add_option(linear, s->recipes[i], has_both, 1);
+        add_option(linear, (Option){s->recipes[i], .is_fast = has_both}, 1);
         if (has_both)
-            add_option(linear, s->recipes[i], false, PRECISE_SURCHARGE);
+            add_option(linear, (Option){s->recipes[i], .is_fast = false}, PRECISE_SURCHARGE);
     }
-    add_option(linear, RECIPE_NONE, false, 1);
+    add_option(linear, (Option){RECIPE_NONE}, 1);
 }
 
+/* A NaN or an infinity becomes a cost that can be added and sorted. */
 static double tamed(double cost) {
     return cost < COST_OF_NAN ? cost : COST_OF_NAN;
 }
@@ -109,18 +112,18 @@ static Status price_options(Search *s) {
     Audit *audit = s->audit;
     int count = audit->subject.site_count;
     Effect(*effects)[MOST_RECIPES] = arena_alloc(audit->arena, (size_t)count, sizeof *effects);
-    double totals[2] = {0};
+    Costs totals = {0};
     for (int i = 0; i < count; i++) {
         const Site *site = &audit->subject.sites[i];
         audit_progress(audit, "budget: each linear's options", i, count);
         if (!site->is_settled)
             TRY(try_recipes(audit, i, s->recipes, recipe_count_of(s, site), effects[i]));
-        totals[site->role != GEMM_FPROP] += tamed(effects[i][0].cost);
+        totals.in[direction_of(site)] += tamed(effects[i][0].cost);
     }
     for (int i = 0; i < count; i++) {
         const Site *site = &audit->subject.sites[i];
         Linear *linear = &s->linears[site->fprop];
-        double total = totals[site->role != GEMM_FPROP];
+        double total = totals.in[direction_of(site)];
         for (Option *option = linear->options; option < linear->options + linear->option_count; option++)
             for (int r = 0; r < s->recipe_count && total > 0; r++)
                 if (s->recipes[r] == option->recipe)
@@ -217,8 +220,8 @@ static Status measure_rung(Search *s, int rung, double *error) {
         sums += linear->options[linear->chosen].sum_cost;
     }
     Costs costs = trial_costs(audit, &audit->other);
-    bool trains = audit->model.trains;
-    *error = error_of_cost(audit, (trains ? costs.gradients : costs.results) * (1 + noise_share(sums, casts)), trains);
+    Direction direction = last_direction(&audit->model);
+    *error = error_of_cost(audit, costs.in[direction] * (1 + noise_share(sums, casts)), direction);
     return OK;
 }
 
@@ -227,11 +230,13 @@ static Status bisect(Search *s, int *rung, double *error) {
     double budget = audit->options.budget;
     int runs = 2 + (int)ceil(log2(s->ladder.count + 1)), done = 0, too_low = 0;
     audit_progress(audit, "budget: runs", done++, runs);
-    TRY(measure_rung(s, *rung = 0, error));
+    *rung = 0;
+    TRY(measure_rung(s, *rung, error));
     if (budget == 0 || *error <= budget)
         return OK;
     audit_progress(audit, "budget: runs", done++, runs);
-    TRY(measure_rung(s, *rung = s->ladder.count, error));
+    *rung = s->ladder.count;
+    TRY(measure_rung(s, *rung, error));
     if (!(*error <= budget))
         return FAIL(
             audit->diag, ERR_DATA,
@@ -242,8 +247,12 @@ static Status bisect(Search *s, int *rung, double *error) {
         double found;
         audit_progress(audit, "budget: runs", done++, runs);
         TRY(measure_rung(s, middle, &found));
-        *(found <= budget ? rung : &too_low) = middle;
-        *error = found <= budget ? found : *error;
+        if (found <= budget) {
+            *rung = middle;
+            *error = found;
+        } else {
+            too_low = middle;
+        }
     }
     return OK;
 }
@@ -289,7 +298,7 @@ Status choose_precision(Audit *audit) {
     selection->text = write_choices(
         &s,
         phrase("# For --precision. On the audited data, the %s is %.3g, with %.1f%% of these linears' FLOPs in FP8.\n",
-               error_name(audit, audit->model.trains), selection->error, 100 * selection->fp8_share)
+               error_name(audit, last_direction(&audit->model)), selection->error, 100 * selection->fp8_share)
             .text);
     return OK;
 }

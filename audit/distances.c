@@ -50,14 +50,17 @@ static bool is_float_result(const Plan *plan, const PlanTensor *tensor) {
 /* The KL divergence is that of the result named logits, or else of the first. */
 bool is_measured_result(const Audit *audit, const PlanTensor *tensor) {
     const Plan *plan = audit->twin.plan;
-    if (audit->measure == MEASURE_RELATIVE || !is_float_result(plan, tensor))
-        return is_float_result(plan, tensor);
+    if (!is_float_result(plan, tensor))
+        return false;
+    if (audit->measure == MEASURE_RELATIVE)
+        return true;
     int named = plan_find_tensor(plan, "logits");
-    const PlanTensor *chosen =
-        plan->tensors.items + (named != NONE && is_float_result(plan, plan->tensors.items + named) ? named : 0);
-    while (!is_float_result(plan, chosen))
-        chosen++;
-    return tensor == chosen;
+    if (named != NONE && is_float_result(plan, &plan->tensors.items[named]))
+        return tensor == &plan->tensors.items[named];
+    const PlanTensor *first = plan->tensors.items;
+    while (!is_float_result(plan, first))
+        first++;
+    return tensor == first;
 }
 
 bool is_gradient(const Plan *plan, const PlanTensor *tensor) {
@@ -88,36 +91,44 @@ static double mean_divergence(const SimdKernels *simd, const Tensor *got, const 
     return sum < 0 || !count ? 0 : sum * (double)width / (double)count;
 }
 
+static double result_cost(const Audit *audit, const Tensor *got, const Tensor *want) {
+    if (audit->measure == MEASURE_KL)
+        return mean_divergence(audit->simd, got, want);
+    Distance distance = tensor_distance(audit->simd, got, want);
+    return noise_share(distance.noise, distance.signal);
+}
+
 /* Each result counts alike. The gradients count as one vector, as they do for clipping. */
 Costs trial_costs(const Audit *audit, const Trial *trial) {
     const Plan *plan = audit->twin.plan;
-    double results = 0, gradient_noise = 0, gradient_signal = 0;
+    double results = 0;
     int result_count = 0;
+    Distance gradients = {0};
     for (int i = 0; i < plan->tensors.count; i++) {
         const PlanTensor *tensor = &plan->tensors.items[i];
         bool is_result = is_measured_result(audit, tensor);
         if (!is_result && !is_gradient(plan, tensor))
             continue;
         Tensor want = trial_tensor_at(&audit->twin, i), got = trial_tensor(trial, plan_text(plan, tensor->name));
-        result_count += is_result;
-        if (is_result && audit->measure == MEASURE_KL) {
-            results += mean_divergence(audit->simd, &got, &want);
-            continue;
+        if (is_result) {
+            results += result_cost(audit, &got, &want);
+            result_count++;
+        } else {
+            Distance distance = tensor_distance(audit->simd, &got, &want);
+            gradients.noise += distance.noise;
+            gradients.signal += distance.signal;
         }
-        Distance distance = tensor_distance(audit->simd, &got, &want);
-        results += is_result ? noise_share(distance.noise, distance.signal) : 0;
-        gradient_noise += is_result ? 0 : distance.noise;
-        gradient_signal += is_result ? 0 : distance.signal;
     }
-    return (Costs){results / (double)max64(result_count, 1), noise_share(gradient_noise, gradient_signal)};
+    return (Costs){{[IN_FORWARD] = results / (double)max64(result_count, 1),
+                    [IN_BACKWARD] = noise_share(gradients.noise, gradients.signal)}};
 }
 
-double error_of_cost(const Audit *audit, double cost, bool in_gradients) {
-    return audit->measure == MEASURE_KL && !in_gradients ? cost : sqrt(cost);
+double error_of_cost(const Audit *audit, double cost, Direction direction) {
+    return audit->measure == MEASURE_KL && direction == IN_FORWARD ? cost : sqrt(cost);
 }
 
-const char *error_name(const Audit *audit, bool in_gradients) {
-    return in_gradients                   ? "relative error of the gradients"
-           : audit->measure == MEASURE_KL ? "KL divergence"
-                                          : "relative error of the results";
+const char *error_name(const Audit *audit, Direction direction) {
+    if (direction == IN_BACKWARD)
+        return "relative error of the gradients";
+    return audit->measure == MEASURE_KL ? "KL divergence" : "relative error of the results";
 }

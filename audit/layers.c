@@ -26,14 +26,14 @@ void sum_by_layer(Audit *audit) {
             PUSH(audit->arena, audit->layers, (LayerFigures){name, &site->place});
         }
         LayerFigures *layer = &audit->layers.items[*index];
-        bool backward = site->role != GEMM_FPROP;
-        *(backward ? &layer->costs.gradients : &layer->costs.results) += audit->gemms[i].cost;
+        Direction direction = direction_of(site);
+        layer->costs.in[direction] += audit->gemms[i].cost;
         for (int side = MATMUL_A; side <= MATMUL_B; side++) {
             const OperandFigures *operand = &audit->gemms[i].operands[side];
-            bool of_gradient = site->operands[side].part == PART_GRADIENT;
-            layer->underflow[of_gradient] = fmax(layer->underflow[of_gradient], underflow_share(&operand->cast));
-            layer->drift[of_gradient] = fmax(layer->drift[of_gradient], operand->drift);
+            Direction made = site->operands[side].part == PART_GRADIENT ? IN_BACKWARD : IN_FORWARD;
+            layer->underflow[made] = fmax(layer->underflow[made], underflow_share(&operand->cast));
+            layer->drift[made] = fmax(layer->drift[made], operand->drift);
         }
-        layer->is_first_bad[backward] |= audit->first_bad[backward].site == i;
+        layer->is_first_bad[direction] |= audit->first_bad[direction].site == i;
     }
 }

@@ -20,8 +20,12 @@ typedef struct Prober {
     bool is_recorded; /* later variants get the same probes, and tell nothing new */
 } Prober;
 
-Phrase nudge_name(int site, bool of_gradient) {
-    return phrase(PROBE_PREFIX "nudge:%d%s", site, of_gradient ? ".grad" : "");
+Phrase nudge_name(int site) {
+    return phrase(PROBE_PREFIX "nudge:%d", site);
+}
+
+static bool is_in_fp32(Purpose purpose) {
+    return purpose >= TRIAL_TWIN;
 }
 
 /* The audit's arena must not jump past the compiler's. */
@@ -64,7 +68,8 @@ static const char *expose(Prober *p, Ref ref) {
     int32_t *number = map_slot(g->arena, &p->exposed, key, sizeof key);
     if (*number == NONE) {
         move_after(g, ref);
-        add_output(p, ref, "value", *number = next);
+        *number = next;
+        add_output(p, ref, "value", next);
     }
     return keep_text(p, phrase(PROBE_PREFIX "value:%d", *number).text);
 }
@@ -99,7 +104,9 @@ static void expose_operands(Prober *p) {
         Site *site = &sites[found];
         *site = describe_site(p, *node_at(g, ref));
         int32_t *fprop = map_name_slot(g->arena, &fprops, site->linear);
-        site->fprop = *fprop = *fprop == NONE ? found : *fprop;
+        if (*fprop == NONE)
+            *fprop = found;
+        site->fprop = *fprop;
         found++;
     }
     if (!p->is_recorded) {
@@ -127,9 +134,9 @@ static void watch_values(Prober *p) {
             continue;
         move_after(g, ref);
         Ref amax = build_unary(g, OP_AMAX, DTYPE_F32, build_reshape(g, ref, shape_2d(node.rows, node.columns)));
-        const char *op = node.op == OP_MATMUL ? gemm_role_names[node.attrs.gemm]
-                         : is_given           ? op_names[node.op]
-                                              : node_label(&node);
+        const char *op = is_given ? op_names[node.op] : node_label(&node);
+        if (node.op == OP_MATMUL)
+            op = gemm_role_names[node.attrs.gemm];
         watches[found] = (Watch){keep_text(p, add_output(p, amax, "amax", found)), keep_text(p, op),
                                  keep_text(p, node.name), place_of(p, node.loc), node.stage};
         found++;
@@ -167,7 +174,7 @@ static void add_nudges(Graph *g) {
         if (node->op != OP_MATMUL)
             continue;
         graph_cursor_at(g, ref);
-        const char *name = arena_format(g->arena, "%s", nudge_name(site++, false).text);
+        const char *name = arena_format(g->arena, "%s", nudge_name(site++).text);
         Ref product = graph_add(g, gemm),
             nudge = graph_add(g, (Node){OP_INPUT, DTYPE_F32, .shape = gemm.shape, .name = name});
         node = node_at(g, ref);
@@ -191,14 +198,17 @@ static void amend(void *context, const char *pass, Graph *g) {
     Prober *p = context;
     Purpose purpose = p->trial->setup.purpose;
     p->g = g;
-    if (!strcmp(pass, "freeze") && purpose >= TRIAL_TWIN) { /* after cse, so that every trial has the same GEMMs */
+    if (!strcmp(pass, "freeze") && is_in_fp32(purpose)) { /* after cse, so that every trial has the same GEMMs */
         widen(g);
         if (purpose == TRIAL_ADJOINT)
             add_nudges(g);
         graph_reorder(g, NULL);
     } else if (!strcmp(pass, "differentiate") && purpose != TRIAL_OUTCOME && purpose != TRIAL_ADJOINT) {
-        (purpose == TRIAL_AMAXES ? watch_values : expose_operands)(p);
-        if (purpose >= TRIAL_TWIN)
+        if (purpose == TRIAL_AMAXES)
+            watch_values(p);
+        else
+            expose_operands(p);
+        if (is_in_fp32(purpose))
             pin_values(p);
         graph_reorder(g, NULL);
     } else if (!strcmp(pass, "accumulate") && !p->is_recorded) {
@@ -226,7 +236,6 @@ static Status learn_options(Prober *p, const PassContext *cx) {
 }
 
 static Status adjust_options(Prober *p, Graph *forward, PassContext *cx) {
-
     Setup setup = p->trial->setup;
     p->g = forward;
     p->cx = cx;
@@ -247,14 +256,14 @@ static Status adjust_options(Prober *p, Graph *forward, PassContext *cx) {
     const Target *cpu;
     TRY(target_choose("cpu", &cpu, forward->diag));
     p->target = *cpu;
-    p->target.packs_weights &= setup.purpose < TRIAL_TWIN; /* that would be a second copy of all weights in FP32 */
-    *cx = (PassContext){&p->target,
-                        setup.purpose == TRIAL_ADJOINT || (cx->train && setup.purpose != TRIAL_TANGENT),
-                        cx->recipe,
-                        cx->format,
-                        cx->margin,
-                        cx->history_length,
-                        cx->amax_rule,
+    p->target.packs_weights &= !is_in_fp32(setup.purpose); /* that would be a second copy of all weights in FP32 */
+    *cx = (PassContext){.target = &p->target,
+                        .train = setup.purpose == TRIAL_ADJOINT || (cx->train && setup.purpose != TRIAL_TANGENT),
+                        .recipe = cx->recipe,
+                        .format = cx->format,
+                        .margin = cx->margin,
+                        .history_length = cx->history_length,
+                        .amax_rule = cx->amax_rule,
                         .fast_accumulation = cx->fast_accumulation,
                         .fuse = true,
                         .mx_rule = cx->mx_rule,
@@ -268,7 +277,7 @@ static Status adjust_options(Prober *p, Graph *forward, PassContext *cx) {
     return OK;
 }
 
-/* The first of equal options counts, so these go before the plan's own. */
+/* For plan_option the first of equal options counts, so these go before the plan's own. */
 static const char *override_options(Arena *arena, const char *own, bool trains) {
     static const char fixed[] = "target=cpu\0tp=1\0dp=1\0zero_redundancy_weights=0";
     const char *mode = trains ? "mode=train" : "mode=infer", *end = own;

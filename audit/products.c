@@ -5,7 +5,12 @@
 #include "audit/audit.h"
 #include "base/accumulator.h"
 
-enum { MULTIPLIED_ROWS = 1024, MODELLED_SUMS = 256 /* of each GEMM; they give its noise to about half a decibel */ };
+enum {
+    MULTIPLIED_ROWS = 1024,
+    MODELLED_SUMS = 256 /* of each GEMM; they give its noise to about half a decibel */
+};
+
+enum { DIM_M, DIM_N, DIM_K }; /* of the multiplier's spec */
 
 /* One group of a GEMM. */
 typedef struct Product {
@@ -24,10 +29,10 @@ typedef struct Sums {
 /* The products come from a plan too, which is compiled again when one outgrows it. */
 static Status open_multiplier(Audit *audit, int64_t n, int64_t k) {
     Trial *trial = &audit->multiplier;
-    if (trial->plan && n <= trial->plan->dims.items[1].bound && k <= trial->plan->dims.items[2].bound)
+    if (trial->plan && n <= trial->plan->dims.items[DIM_N].bound && k <= trial->plan->dims.items[DIM_K].bound)
         return OK;
-    n = max64(n, trial->plan ? trial->plan->dims.items[1].bound : 2);
-    k = max64(k, trial->plan ? trial->plan->dims.items[2].bound : 2);
+    n = max64(n, trial->plan ? trial->plan->dims.items[DIM_N].bound : 2);
+    k = max64(k, trial->plan ? trial->plan->dims.items[DIM_K].bound : 2);
     Phrase spec = phrase("dim m <= %d\ndim n <= %lld\ndim k <= %lld\n"
                          "layer product(a: f32[m, k], b: f32[n, k]) -> y {\n  y = linear(a, b, recipe = none)\n}\n",
                          MULTIPLIED_ROWS, (long long)n, (long long)k);

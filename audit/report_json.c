@@ -1,25 +1,17 @@
 /* The report for programs. A Jansson value that could not be made is NULL, and fails whatever it is put in. */
-#include <jansson.h>
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "audit/audit.h"
+#include "base/json.h"
 
 /* JSON has no infinity and no NaN. */
 static json_t *number(double value) {
     return isfinite(value) ? json_real(value) : json_null();
 }
 
-/* A path need not be UTF-8. */
 static json_t *text(const char *bytes) {
-    json_t *string = bytes ? json_string(bytes) : json_null();
-    char *plain = string || !bytes ? NULL : strdup(bytes);
-    for (char *at = plain; at && *at; at++)
-        *at = (unsigned char)*at < 0x80 ? *at : '?';
-    string = plain ? json_string(plain) : string;
-    free(plain);
-    return string;
+    return bytes ? json_text(bytes) : json_null();
 }
 
 static json_t *appended(json_t *array, json_t *item) {
@@ -47,40 +39,40 @@ static json_t *describe_operand(const Audit *audit, int index, int side, double 
                      "amax", number(cast->amax), "snr_db", number(decibels(noise_share(cast->noise, cast->signal))),
                      "underflow", number(underflow_share(cast)), "saturated", number(saturated_share(cast)), "drift",
                      number(figures->drift), "own_error",
-                     number(error_of_cost(audit, figures->cost, site->role != GEMM_FPROP)), "share",
+                     number(error_of_cost(audit, figures->cost, direction_of(site))), "share",
                      number(noise_share(figures->cost, total)), "bad", figures->complaint);
 }
 
 static json_t *describe_gemms(const Audit *audit) {
-    const double totals[] = {sum_of_costs(audit, false), sum_of_costs(audit, true)};
+    Costs totals = sum_of_costs(audit);
     json_t *gemms = json_array();
     for (int i = 0; i < audit->subject.site_count; i++) {
         const Site *site = &audit->subject.sites[i];
         const GemmFigures *gemm = &audit->gemms[i];
-        bool backward = site->role != GEMM_FPROP;
+        double total = totals.in[direction_of(site)];
         json_t *object = json_pack(
             "{s:o, s:s, s:s, s:b, s:o, s:o, s:o, s:o, s:o, s:[o, o]}", "linear", text(site->linear), "role",
             gemm_role_names[site->role], "recipe", recipe_names[site->recipe], "fast_accum", site->is_fast, "snr_db",
-            number(decibels(gemm->noise)), "own_error", number(error_of_cost(audit, gemm->cost, backward)), "share",
-            number(noise_share(gemm->cost, totals[backward])), "fast_accum_snr_db", number(decibels(gemm->fast_noise)),
+            number(decibels(gemm->noise)), "own_error", number(error_of_cost(audit, gemm->cost, direction_of(site))),
+            "share", number(noise_share(gemm->cost, total)), "fast_accum_snr_db", number(decibels(gemm->fast_noise)),
             "precise_accum_snr_db", number(decibels(gemm->precise_noise)), "operands",
-            describe_operand(audit, i, MATMUL_A, totals[backward]),
-            describe_operand(audit, i, MATMUL_B, totals[backward]));
+            describe_operand(audit, i, MATMUL_A, total), describe_operand(audit, i, MATMUL_B, total));
         gemms = appended(gemms, with_place(object, &site->place));
     }
     return gemms;
 }
 
 static json_t *describe_costs(const Audit *audit, Costs costs) {
-    return json_pack("{s:o, s:o}", "results", number(error_of_cost(audit, costs.results, false)), "gradients",
-                     number(audit->model.trains ? error_of_cost(audit, costs.gradients, true) : NAN));
+    return json_pack("{s:o, s:o}", "results", number(error_of_cost(audit, costs.in[IN_FORWARD], IN_FORWARD)),
+                     "gradients",
+                     number(audit->model.trains ? error_of_cost(audit, costs.in[IN_BACKWARD], IN_BACKWARD) : NAN));
 }
 
-static json_t *describe_direction(const LayerFigures *layer, bool backward, double total) {
+static json_t *describe_direction(const LayerFigures *layer, Direction direction, Costs totals) {
     return json_pack("{s:o, s:o, s:o, s:b}", "share",
-                     number(noise_share(backward ? layer->costs.gradients : layer->costs.results, total)),
-                     "most_underflow", number(layer->underflow[backward]), "most_drift", number(layer->drift[backward]),
-                     "is_first_bad", layer->is_first_bad[backward]);
+                     number(noise_share(layer->costs.in[direction], totals.in[direction])), "most_underflow",
+                     number(layer->underflow[direction]), "most_drift", number(layer->drift[direction]), "is_first_bad",
+                     layer->is_first_bad[direction]);
 }
 
 static json_t *describe_layers(const Audit *audit, Costs totals) {
@@ -90,17 +82,10 @@ static json_t *describe_layers(const Audit *audit, Costs totals) {
         layers = appended(
             layers,
             json_pack("{s:o, s:o, s:i, s:o, s:o}", "name", text(layer->name), "file", text(layer->place->file), "line",
-                      layer->place->line, "forward", describe_direction(layer, false, totals.results), "backward",
-                      audit->model.trains ? describe_direction(layer, true, totals.gradients) : json_null()));
+                      layer->place->line, "forward", describe_direction(layer, IN_FORWARD, totals), "backward",
+                      audit->model.trains ? describe_direction(layer, IN_BACKWARD, totals) : json_null()));
     }
     return layers;
-}
-
-static json_t *describe_findings(const Audit *audit) {
-    char *findings = audit_text(audit, true);
-    json_t *string = findings ? text(findings) : NULL;
-    free(findings);
-    return string;
 }
 
 static json_t *describe_finding(const Audit *audit, Finding finding) {
@@ -142,17 +127,21 @@ static json_t *describe_selection(const Selection *selection) {
                      "file", text(selection->text));
 }
 
-char *audit_json(const Audit *audit) {
-    Costs estimate = {sum_of_costs(audit, false), sum_of_costs(audit, true)};
-    json_t *report = json_pack(
-        "{s:s, s:s, s:s, s:o, s:o, s:{s:o, s:o}, s:o, s:o, s:o, s:o, s:o, s:o}", "mode",
-        audit->model.trains ? "train" : "infer", "recipe", recipe_names[audit->model.recipe], "measure",
-        measure_names[audit->measure], "error", describe_costs(audit, audit->costs), "estimated_error",
-        describe_costs(audit, estimate), "first_bad", "forward", describe_finding(audit, audit->first_bad[false]),
-        "backward", describe_finding(audit, audit->first_bad[true]), "first_nonfinite", describe_nonfinite(audit),
-        "recipes", describe_recipes(audit), "precision", describe_selection(&audit->selection), "findings",
-        describe_findings(audit), "layers", describe_layers(audit, estimate), "gemms", describe_gemms(audit));
-    char *json = json_dumps(report, JSON_INDENT(1) | JSON_REAL_PRECISION(7));
+Status audit_json(const Audit *audit, char **json) {
+    char *findings;
+    TRY(audit_findings(audit, &findings));
+    Costs estimate = sum_of_costs(audit);
+    json_t *report =
+        json_pack("{s:s, s:s, s:s, s:o, s:o, s:{s:o, s:o}, s:o, s:o, s:o, s:o, s:o, s:o}", "mode",
+                  audit->model.trains ? "train" : "infer", "recipe", recipe_names[audit->model.recipe], "measure",
+                  measure_names[audit->measure], "error", describe_costs(audit, audit->costs), "estimated_error",
+                  describe_costs(audit, estimate), "first_bad", "forward",
+                  describe_finding(audit, audit->first_bad[IN_FORWARD]), "backward",
+                  describe_finding(audit, audit->first_bad[IN_BACKWARD]), "first_nonfinite", describe_nonfinite(audit),
+                  "recipes", describe_recipes(audit), "precision", describe_selection(&audit->selection), "findings",
+                  text(findings), "layers", describe_layers(audit, estimate), "gemms", describe_gemms(audit));
+    *json = report ? json_print(report, JSON_INDENT(1) | JSON_REAL_PRECISION(7)) : NULL;
     json_decref(report);
-    return json;
+    free(findings);
+    return *json ? OK : FAIL_MEMORY(audit->diag);
 }

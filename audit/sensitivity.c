@@ -22,13 +22,14 @@ typedef struct Signs {
 
 /* SplitMix64, a bit at a time. */
 static float next_sign(Signs *signs) {
-    if (!signs->left--) {
+    if (!signs->left) {
         uint64_t z = signs->state += 0x9E3779B97F4A7C15U;
         z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9U;
         z = (z ^ z >> 27) * 0x94D049BB133111EBU;
         signs->bits = z ^ z >> 31;
-        signs->left = 63;
+        signs->left = 64;
     }
+    signs->left--;
     return (float)((int)(signs->bits >> signs->left & 1) * 2 - 1);
 }
 
@@ -61,8 +62,9 @@ static void draw_result_gradients(Audit *audit, Signs *signs) {
         measured += is_measured_result(audit, &plan->tensors.items[i]);
     for (int i = 0; i < plan->tensors.count; i++) {
         const PlanTensor *tensor = &plan->tensors.items[i];
-        const char *name =
-            tensor->role == ROLE_RESULT ? arena_format(audit->arena, "%s.grad", plan_text(plan, tensor->name)) : "";
+        if (tensor->role != ROLE_RESULT)
+            continue;
+        const char *name = arena_format(audit->arena, "%s.grad", plan_text(plan, tensor->name));
         const Tensor *gradient = tensors_find(audit->other.inputs, name);
         if (!gradient)
             continue;
@@ -98,7 +100,7 @@ static Status probe_forward(Audit *audit, Signs *signs) {
         draw_result_gradients(audit, signs);
         TRY(trial_step(adjoint, &audit->model, audit->diag));
         for (int i = 0; i < audit->subject.site_count && audit->subject.sites[i].role == GEMM_FPROP; i++) {
-            Tensor gradient = trial_tensor(adjoint, nudge_name(i, true).text);
+            Tensor gradient = trial_tensor(adjoint, phrase("%s.grad", nudge_name(i).text).text);
             if (may_cast(&audit->subject.sites[i]))
                 add_probe(audit, i, gradient.data, tensor_count(&gradient));
         }
@@ -147,9 +149,13 @@ static double usual_size(Arena *arena, Leaves leaves) {
     int64_t total = 0, seen = 0;
     for (int i = 0; i < leaves.count; i++)
         total += sorted[i].size > 0 ? sorted[i].count : 0;
-    for (int i = 0; i < leaves.count; i++)
-        if (sorted[i].size > 0 && 2 * (seen += sorted[i].count) >= total)
+    for (int i = 0; i < leaves.count; i++) {
+        if (!(sorted[i].size > 0))
+            continue;
+        seen += sorted[i].count;
+        if (2 * seen >= total)
             return sorted[i].size;
+    }
     return 1;
 }
 

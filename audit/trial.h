@@ -90,7 +90,7 @@ typedef struct Trial {
 
 /* probes.c. What the trial learns of the graph goes into `arena`. */
 MUST_USE Status trial_compile(Trial *trial, Arena *arena, Model *model, Setup setup, Diag *diag);
-Phrase nudge_name(int site, bool of_gradient);
+Phrase nudge_name(int site); /* of the input that an adjoint trial adds to that product */
 
 /* Binds the model's inputs, or for an adjoint or a tangent trial those of `twin`, whose params it then borrows. */
 MUST_USE Status trial_open(Trial *trial, const Model *model, const Trial *twin, Diag *diag);

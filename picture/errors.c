@@ -6,7 +6,8 @@
 
 static void draw_figure(Markup *html, double figure, double largest) {
     if (!isfinite(figure)) {
-        markup_print(html, "<td class=\"figure\"><b>%s</b>", isnan(figure) ? "NaN" : figure > 0 ? "Inf" : "-Inf");
+        const char *infinity = figure > 0 ? "Inf" : "-Inf";
+        markup_print(html, "<td class=\"figure\"><b>%s</b>", isnan(figure) ? "NaN" : infinity);
         return;
     }
     markup_print(html, "<td class=\"figure\" style=\"--share:%.1f%%\">%.3g",
@@ -35,21 +36,10 @@ static void draw_rows(Markup *html, const ErrorTable *errors) {
     markup_print(html, "</table>\n");
 }
 
-/* Line by line, since a line break within a text would be taken for a stray control character. */
-static void draw_summary(Markup *html, const char *summary) {
-    markup_print(html, "<p class=\"summary\">");
-    for (const char *line = summary; *line;) {
-        size_t length = strcspn(line, "\n");
-        markup_print(html, "%s\n", arena_string(html->arena, line, length));
-        line += length + (line[length] == '\n');
-    }
-    markup_print(html, "</p>\n");
-}
-
 void draw_errors(Markup *html, const ErrorTable *errors) {
     markup_print(html, "<section id=\"error\"><h2>Error by layer</h2>\n");
     if (errors->summary)
-        draw_summary(html, errors->summary);
+        markup_print(html, "<p class=\"summary\">%s</p>\n", errors->summary);
     if (errors->row_count)
         draw_rows(html, errors);
     else if (!errors->summary)

@@ -5,6 +5,9 @@
 
 enum { FEWEST_FOLDED = 3, READABLE_OPS = 800 };
 
+/* What layers must have to fold. */
+typedef enum Likeness { SAME_OPS, SAME_OPS_AND_PRECISION } Likeness;
+
 static uint64_t mix(uint64_t hash, const void *bytes, size_t size) {
     for (size_t at = 0; at < size; at += sizeof hash) {
         uint64_t word = 0;
@@ -36,12 +39,13 @@ static uint64_t hash_without_digits(const char *name) {
 
 /* Sums, so that the order of the nodes does not count. The passes leave the ends of a stack unlike its middle, so of
  * their work only the precision of the GEMMs does. */
-static uint64_t *sign_calls(const Graph *written, const Graph *fused, bool ignores_precision) {
+static uint64_t *sign_calls(const Graph *written, const Graph *fused, Likeness likeness) {
     uint64_t *signatures = NEW(fused->arena, uint64_t, fused->calls.count);
     for (const Node *node = node_at(written, 1); node < written->nodes.items + written->nodes.count; node++)
         signatures[node->loc.call] += hash_written(node);
     for (const Node *node = node_at(fused, 1); node < fused->nodes.items + fused->nodes.count; node++)
-        signatures[node->loc.call] += node->op == OP_MATMUL && !ignores_precision ? hash_precision(fused, node) : 0;
+        if (node->op == OP_MATMUL && likeness == SAME_OPS_AND_PRECISION)
+            signatures[node->loc.call] += hash_precision(fused, node);
     for (int call = fused->calls.count - 1; call > 0; call--) {
         signatures[call] = mix(hash_without_digits(fused->calls.items[call].name), &signatures[call], sizeof(uint64_t));
         signatures[fused->calls.items[call].parent] += signatures[call];
@@ -64,7 +68,9 @@ static void fold_calls(Folding *f, const Graph *g, const uint64_t *signatures) {
         if (fold->count && !strcmp(calls[call].name, calls[fold->drawn].name))
             continue;
         fold_of[call] = *slot;
-        fold->second = fold->count++ == 1 ? call : fold->second;
+        fold->count++;
+        if (fold->count == 2)
+            fold->second = call;
         fold->last = call;
     }
     for (int call = 1; call < g->calls.count; call++) {
@@ -88,13 +94,13 @@ static void fold_regions(Folding *f, const Graph *g) {
     }
 }
 
-static Folding fold(const Graph *written, const Graph *fused, bool ignores_precision) {
+static Folding fold(const Graph *written, const Graph *fused, Likeness likeness) {
     Folding f = {.folds = NEW(fused->arena, Fold, fused->calls.count),
                  .hiding_call = arena_indices(fused->arena, fused->calls.count),
                  .hiding_region = arena_indices(fused->arena, fused->region_count + 1),
                  .drawing_call = arena_indices(fused->arena, fused->calls.count),
-                 .ignores_precision = ignores_precision};
-    fold_calls(&f, fused, sign_calls(written, fused, ignores_precision));
+                 .ignores_precision = likeness == SAME_OPS};
+    fold_calls(&f, fused, sign_calls(written, fused, likeness));
     fold_regions(&f, fused);
     return f;
 }
@@ -107,7 +113,7 @@ static int count_drawn_ops(const Folding *f, const Graph *g) {
 }
 
 Folding fold_layers(const Graph *written, const Graph *fused) {
-    Folding exact = fold(written, fused, false), loose = fold(written, fused, true);
+    Folding exact = fold(written, fused, SAME_OPS_AND_PRECISION), loose = fold(written, fused, SAME_OPS);
     int drawn = count_drawn_ops(&exact, fused);
     return drawn > READABLE_OPS && count_drawn_ops(&loose, fused) < drawn ? loose : exact;
 }

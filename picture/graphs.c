@@ -7,9 +7,13 @@
 
 enum { MOST_BOXES = 1500, MOST_LINES = 9, MOST_NAMES = 2 };
 
-/* The letter is 'o' for an op, 'k' for a kernel, 'i' for an input and 'f' for the layers that a fold hides. */
+typedef enum View { BEFORE_FUSION, AFTER_FUSION } View;
+
+/* Each is the letter that a box's name starts with. A fold's box stands for the layers that it hides. */
+enum { BOX_OP = 'o', BOX_KERNEL = 'k', BOX_INPUT = 'i', BOX_FOLD = 'f' };
+
 typedef struct Box {
-    int32_t letter, number;
+    int32_t kind, number;
 } Box;
 
 typedef struct Drawing {
@@ -52,19 +56,23 @@ static Ref first_of_scale(const Graph *g, Ref ref) {
 static Box box_of(const Drawing *d, Ref ref) {
     const Node *node = node_at(d->p->g, ref);
     if (node->op == OP_INPUT)
-        return (Box){'i', ref};
+        return (Box){BOX_INPUT, ref};
     int32_t fold = d->is_fused ? d->p->folding.hiding_region[node->region] : d->p->folding.hiding_call[node->loc.call];
-    return fold != NONE  ? (Box){'f', fold}
-           : d->is_fused ? (Box){'k', node->region}
-                         : (Box){'o', first_of_scale(d->p->g, ref)};
+    if (fold != NONE)
+        return (Box){BOX_FOLD, fold};
+    return d->is_fused ? (Box){BOX_KERNEL, node->region} : (Box){BOX_OP, first_of_scale(d->p->g, ref)};
 }
 
+/* Of one box, or of the edge between two. True only the first time. */
 static bool is_new(Drawing *d, const Box *boxes, int count) {
-    return !++*map_slot(d->dot.arena, &d->drawn, boxes, (size_t)count * sizeof *boxes);
+    int32_t *slot = map_slot(d->dot.arena, &d->drawn, boxes, (size_t)count * sizeof *boxes);
+    bool was_absent = *slot == NONE;
+    *slot = 0;
+    return was_absent;
 }
 
 static Phrase box_name(Box box) {
-    return phrase("%c%d", box.letter, box.number);
+    return phrase("%c%d", box.kind, box.number);
 }
 
 /* Within the layer that is drawn for a fold, names start from there. */
@@ -109,9 +117,14 @@ static void print_outside_operands(Drawing *d, const int32_t *ops, int count) {
             const Node *from = node_at(g, maker_of(g, node_at(g, *op)->operands[i]));
             reads_saved |=
                 d->stage == STAGE_BACKWARD && from->stage == STAGE_FORWARD && (from->region || from->op == OP_INPUT);
-            if ((from->op == OP_PARAM || from->op == OP_LAYER_STATE) && node_at(g, *op)->op != OP_MATMUL &&
-                !strstr(note.text, short_name(d, from, from->name)) && names++ < MOST_NAMES)
-                phrase_append(&note, "%s%s", names > 1 ? ", " : "", short_name(d, from, from->name));
+            if ((from->op != OP_PARAM && from->op != OP_LAYER_STATE) || node_at(g, *op)->op == OP_MATMUL)
+                continue;
+            const char *name = short_name(d, from, from->name);
+            if (strstr(note.text, name))
+                continue;
+            if (names < MOST_NAMES)
+                phrase_append(&note, "%s%s", names ? ", " : "", name);
+            names++;
         }
     phrase_append(&note, "%s%s%s", names > MOST_NAMES ? ", ..." : "", names && reads_saved ? ", " : "",
                   reads_saved ? "saved values" : "");
@@ -140,7 +153,10 @@ static void print_op_list(Drawing *d, const Indices *ops) {
             lines[used].title = title;
             lines[used++].count = 0;
         }
-        ++*(at < used ? &lines[at].count : &left_out);
+        if (at < used)
+            lines[at].count++;
+        else
+            left_out++;
     }
     for (int at = 0; at < used; at++)
         markup_print(&d->dot, "<br/>%s%s", lines[at].title.text,
@@ -180,16 +196,16 @@ static void print_box(Drawing *d, Ref ref) {
     if (!is_new(d, &box, 1))
         return;
     d->boxes++;
-    int32_t frame = box.letter == 'o' ? d->p->folding.drawing_call[node->loc.call] : NONE;
+    int32_t frame = box.kind == BOX_OP ? d->p->folding.drawing_call[node->loc.call] : NONE;
     if (frame != NONE)
         markup_print(&d->dot, "subgraph cluster_%d { label=<<b>%s</b>> ", frame,
                      d->p->g->calls.items[d->p->folding.folds[frame].drawn].name);
     markup_print(&d->dot, "%s [", box_name(box).text);
-    if (box.letter == 'o') {
+    if (box.kind == BOX_OP) {
         print_op(d, box.number);
-    } else if (box.letter == 'k') {
+    } else if (box.kind == BOX_KERNEL) {
         print_kernel(d, box.number);
-    } else if (box.letter == 'f') {
+    } else if (box.kind == BOX_FOLD) {
         print_fold(d, &d->p->folding.folds[box.number]);
     } else {
         markup_print(&d->dot, "class=\"input\" label=<<b>%s</b>", node->name);
@@ -234,7 +250,8 @@ static Status index_regions(Drawing *d) {
 }
 
 /* page.css has the colours. The font is one whose widths Graphviz knows. */
-static Status draw_graph(const Picture *p, Stage stage, bool is_fused) {
+static Status draw_graph(const Picture *p, Stage stage, View view) {
+    bool is_fused = view == AFTER_FUSION;
     Drawing d = {p, stage, is_fused, {p->g->arena, .is_dot = true}};
     TRY(index_regions(&d));
     markup_print(&d.dot,
@@ -281,8 +298,8 @@ Status draw_graphs(const Picture *p) {
             continue;
         markup_print(p->html, "<details%s><summary>%s</summary><div class=\"pair\">\n",
                      stage == STAGE_FORWARD ? " open" : "", stage_titles[stage]);
-        TRY(draw_graph(p, stage, false));
-        TRY(draw_graph(p, stage, true));
+        TRY(draw_graph(p, stage, BEFORE_FUSION));
+        TRY(draw_graph(p, stage, AFTER_FUSION));
         markup_print(p->html, "</div></details>\n");
     }
     markup_print(p->html, "</section>\n");

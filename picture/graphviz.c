@@ -63,14 +63,16 @@ static Status lay_out(Arena *arena, FILE *const *files, const char *dot, const c
 }
 
 Status graphviz_lay_out(Arena *arena, const char *dot, const char **svg, Diag *diag) {
-    FILE *files[STANDARD_FILES];
-    int opened = 0;
-    while (opened < STANDARD_FILES && (files[opened] = tmpfile()))
-        opened++;
-    Status status = opened == STANDARD_FILES ? lay_out(arena, files, dot, svg, diag)
-                    : errno == ENOMEM        ? FAIL_MEMORY(diag)
-                                             : fail_errno(diag, "create", "a temporary file for Graphviz");
-    while (opened)
-        fclose(files[--opened]);
+    FILE *files[STANDARD_FILES] = {0};
+    Status status = OK;
+    for (int i = 0; i < STANDARD_FILES && status == OK; i++) {
+        files[i] = tmpfile();
+        if (!files[i])
+            status = fail_errno(diag, "create", "a temporary file for Graphviz");
+    }
+    if (status == OK)
+        status = lay_out(arena, files, dot, svg, diag);
+    for (int i = 0; i < STANDARD_FILES && files[i]; i++)
+        fclose(files[i]);
     return status;
 }

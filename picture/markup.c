@@ -5,6 +5,8 @@
 #include "base/names.h"
 #include "base/utf8.h"
 
+enum { DEFAULT_PRECISION = 6 }; /* as in printf */
+
 static void put_bytes(Markup *markup, const char *bytes, size_t count) {
     for (size_t i = 0; i < count; i++)
         PUSH(markup->arena, markup->text, bytes[i]);
@@ -44,13 +46,19 @@ void markup_print(Markup *markup, const char *format, ...) {
     va_list args;
     va_start(args, format);
     for (; *format; format++) {
-        if (*format != '%' || *++format == '%') {
+        if (*format != '%') {
             put_bytes(markup, format, 1);
             continue;
         }
-        int precision = *format == '.' ? format[1] - '0' : 6;
-        format += *format == '.' ? 2 : 0;
-        if (*format == 's')
+        format++;
+        int precision = DEFAULT_PRECISION;
+        if (*format == '.') {
+            precision = format[1] - '0';
+            format += 2;
+        }
+        if (*format == '%')
+            put_bytes(markup, format, 1);
+        else if (*format == 's')
             put_escaped(markup, va_arg(args, const char *));
         else if (*format == 'd')
             markup_include(markup, phrase("%d", va_arg(args, int)).text);

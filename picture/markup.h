@@ -10,7 +10,8 @@ typedef struct Markup {
     VEC(char) text;
 } Markup;
 
-/* Like printf with only %s, %d, %f, %g and %%. Every %s is escaped, for an element's text or a quoted attribute. */
+/* Like printf with only %s, %d, %f, %g, %% and a precision of one digit. Every %s is escaped, for an element's text or
+ * a quoted attribute. */
 void markup_print(Markup *markup, const char *format, ...) PRINTF_LIKE(2);
 
 void markup_include(Markup *markup, const char *trusted);

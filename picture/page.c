@@ -57,7 +57,10 @@ static void draw_heading(const Picture *p, const char *title) {
                           "<a href=\"#error\">Error by layer</a><a href=\"#remarks\">Remarks</a></nav>\n");
 }
 
-static void draw_remarks(const Picture *p, bool applied) {
+typedef enum RemarkKind { REMARKS_APPLIED, REMARKS_MISSED } RemarkKind;
+
+static void draw_remarks(const Picture *p, RemarkKind kind) {
+    bool applied = kind == REMARKS_APPLIED;
     const Plan *plan = p->plan;
     markup_print(p->html, "<details><summary>%s</summary><table>\n",
                  applied ? "What the passes did" : "What they did not do, and why");
@@ -90,8 +93,8 @@ Status draw_page(const Plan *plan, const char *title, const Graph *written, cons
     if (!errors->row_count)
         draw_errors(&page, errors);
     markup_print(&page, "<section id=\"remarks\"><h2>Remarks</h2>\n");
-    draw_remarks(&p, true);
-    draw_remarks(&p, false);
+    draw_remarks(&p, REMARKS_APPLIED);
+    draw_remarks(&p, REMARKS_MISSED);
     markup_print(&page, "</section>\n<footer hidden></footer>\n<script>\n");
     markup_include(&page, embedded_page_js);
     markup_print(&page, "</script></body></html>\n");
