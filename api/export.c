@@ -11,64 +11,91 @@
 
 typedef struct Export {
     const char *folder, *output;
-    const Tensors *given;
-    Tensors *own, *written;
-    Checkpoint checkpoint; /* of the folder's own */
+    Checkpoint own, given;
+    Tensors *loaded; /* the folder's own */
+    Tensors *written;
     Diag *diag;
 } Export;
 
-/* Some checkpoints store a tied head beside the table that it is tied to, and the two must stay equal. */
-static const Tensor *find_tied_twin(const Export *x, const NamedTensor *head) {
-    for (const NamedTensor *item = x->own->items;
-         !strcmp(head->name, "lm_head.weight") && item < x->own->items + x->own->count; item++)
-        if (item != head && tensor_bytes(&item->tensor) == tensor_bytes(&head->tensor) &&
-            !memcmp(item->tensor.data, head->tensor.data, (size_t)tensor_bytes(&head->tensor)))
-            return tensors_find(x->given, item->name);
+static bool is_scale(const Checkpoint *checkpoint, const NamedTensor *item) {
+    const NamedTensor *owner = checkpoint_owner(checkpoint->tensors, item->name);
+    return owner && dtype_is_fp8(owner->tensor.dtype);
+}
+
+/* The given tensor that takes the place of one of the folder's, or NULL. Some checkpoints store a tied head beside the
+ * table that it is tied to, and the two must stay equal. */
+static const NamedTensor *find_replacement(const Export *x, const NamedTensor *own) {
+    const NamedTensor *named = tensors_find_named(x->given.tensors, own->name);
+    if (named || strcmp(own->name, "lm_head.weight") != 0)
+        return named;
+    for (const NamedTensor *item = x->loaded->items; item < x->loaded->items + x->loaded->count; item++)
+        if (item != own && tensor_bytes(&item->tensor) == tensor_bytes(&own->tensor) &&
+            !memcmp(item->tensor.data, own->tensor.data, (size_t)tensor_bytes(&own->tensor)))
+            return tensors_find_named(x->given.tensors, item->name);
     return NULL;
 }
 
-static Status add_widened(const Export *x, const NamedTensor *item, Tensor *wide) {
-    Fp8Weight weight;
-    TRY(checkpoint_weight(&x->checkpoint, item->name, &weight, x->diag));
-    if (!weight.scale)
-        return tensor_convert(&item->tensor, wide->dtype, wide->data, item->name, x->diag);
-    weight_dequantize(&weight, wide->dtype, wide->data);
+/* Any tensor, with its scale if it is FP8 and has one. */
+static Status find_weight(const Export *x, const Checkpoint *checkpoint, const NamedTensor *item, Fp8Weight *weight) {
+    *weight = (Fp8Weight){item};
+    return dtype_is_fp8(item->tensor.dtype) ? checkpoint_weight(checkpoint, item->name, weight, x->diag) : OK;
+}
+
+/* Writes the values of `source` with the name, the shape and the type of `slot`; for FP8, in bf16. */
+static Status add_converted(const Export *x, const NamedTensor *slot, const Fp8Weight *source) {
+    const Tensor *values = &source->codes->tensor;
+    Tensor copy = slot->tensor;
+    if (dtype_is_fp8(copy.dtype))
+        copy.dtype = DTYPE_BF16;
+    else if (copy.dtype == DTYPE_F64)
+        copy.dtype = DTYPE_F32;
+    TRY(tensor_check_weight(values, &copy, slot->name, x->diag));
+    TRY(tensor_check_conversion(values, copy.dtype, slot->name, x->diag));
+    TRY(tensors_allocate(x->written, slot->name, &copy, x->diag));
+    if (!source->scale)
+        return tensor_convert(values, copy.dtype, copy.data, slot->name, x->diag);
+    TRY(weight_check_on_host(source, x->diag));
+    weight_dequantize(source, copy.dtype, copy.data);
     return OK;
 }
 
-static Status add_tensor(const Export *x, const NamedTensor *item) {
-    const NamedTensor *owner = checkpoint_owner(x->own, item->name);
-    if (owner && dtype_is_fp8(owner->tensor.dtype))
-        return OK;
-    const Tensor *given = tensors_find(x->given, item->name);
-    given = given ? given : find_tied_twin(x, item);
-    bool is_fp8 = dtype_is_fp8(item->tensor.dtype), is_replaced = given && !dtype_is_fp8(given->dtype);
-    if (!is_replaced && !is_fp8)
+static Status add_unreplaced(const Export *x, const Checkpoint *checkpoint, const NamedTensor *item) {
+    if (!dtype_is_fp8(item->tensor.dtype))
         return tensors_put(x->written, item->name, &item->tensor, NULL, x->diag);
-    Tensor copy = item->tensor;
-    copy.dtype = is_fp8 ? DTYPE_BF16 : copy.dtype == DTYPE_F64 ? DTYPE_F32 : copy.dtype;
-    if (is_replaced)
-        TRY(tensor_check_weight(given, &copy, item->name, x->diag));
-    TRY(tensors_allocate(x->written, item->name, &copy, x->diag));
-    return is_replaced ? tensor_convert(given, copy.dtype, copy.data, item->name, x->diag)
-                       : add_widened(x, item, &copy);
+    Fp8Weight weight;
+    TRY(find_weight(x, checkpoint, item, &weight));
+    return add_converted(x, item, &weight);
+}
+
+/* FP8 codes that come without a scale are taken for the folder's own, as those of a frozen param are when gathered. */
+static Status add_own(const Export *x, const NamedTensor *item) {
+    const NamedTensor *replacement = find_replacement(x, item);
+    if (!replacement)
+        return add_unreplaced(x, &x->own, item);
+    Fp8Weight weight;
+    TRY(find_weight(x, &x->given, replacement, &weight));
+    bool lacks_scale = dtype_is_fp8(replacement->tensor.dtype) && !weight.scale;
+    return lacks_scale ? add_unreplaced(x, &x->own, item) : add_converted(x, item, &weight);
 }
 
 /* A folder may have only its config, and then all weights are new. */
 static Status collect_tensors(Export *x) {
-    TRY(tensors_create(&x->own, x->diag));
+    TRY(tensors_create(&x->loaded, x->diag));
     TRY(tensors_create(&x->written, x->diag));
     Diag attempt;
     diag_init(&attempt);
-    Status status = safetensors_load(x->own, x->folder, &attempt);
+    Status status = safetensors_load(x->loaded, x->folder, &attempt);
     if (status != OK && status != ERR_TENSOR)
         return FAIL(x->diag, status, "%s", attempt.message);
-    x->checkpoint = checkpoint_survey(x->own, (Promised){0});
-    for (const NamedTensor *item = x->own->items; item && item < x->own->items + x->own->count; item++)
-        TRY(add_tensor(x, item));
-    for (const NamedTensor *item = x->given->items; item && item < x->given->items + x->given->count; item++)
-        if (!tensors_find(x->own, item->name))
-            TRY(tensors_put(x->written, item->name, &item->tensor, NULL, x->diag));
+    x->own = checkpoint_survey(x->loaded, (Promised){0});
+    for (size_t i = 0; i < x->loaded->count; i++)
+        if (!is_scale(&x->own, &x->loaded->items[i]))
+            TRY(add_own(x, &x->loaded->items[i]));
+    for (size_t i = 0; i < x->given.tensors->count; i++) {
+        const NamedTensor *item = &x->given.tensors->items[i];
+        if (!tensors_find(x->loaded, item->name) && !is_scale(&x->given, item))
+            TRY(add_unreplaced(x, &x->given, item));
+    }
     return OK;
 }
 
@@ -98,12 +125,14 @@ static Status export_folder(Export x) {
     if (status == OK)
         status = write_files(&x, config);
     tensors_destroy(x.written);
-    tensors_destroy(x.own);
+    tensors_destroy(x.loaded);
     json_decref(config);
     return status;
 }
 
 f8_status f8_export(const char *folder, const f8_tensors *weights, const char *output, f8_error *error) {
-    RETURN_STATUS(folder && weights && output,
-                  export_folder((Export){folder, output, (const Tensors *)weights, .diag = diag}));
+    RETURN_STATUS(
+        folder && weights && output,
+        export_folder((Export){folder, output, .given = checkpoint_survey((const Tensors *)weights, (Promised){0}),
+                               .diag = diag}));
 }

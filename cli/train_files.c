@@ -135,7 +135,12 @@ f8_status run_folder_save(Model *model, const RunFolder *folder, Position positi
 
 /* A frozen weight that came in FP8 stays so, and needs its scale. */
 static f8_status keep_scales(Model *model, const char *param, f8_tensors *into) {
-    for (const char *const *ending = (const char *const[]){"_scale", "_scale_inv", NULL}; *ending; ending++) {
+    static const char *const endings[] = {"_scale", "_scale_inv", NULL};
+    f8_tensor weight;
+    TRY(f8_tensors_get(into, param, &weight, &model->error));
+    if (weight.dtype != F8_E4M3 && weight.dtype != F8_E5M2)
+        return F8_OK;
+    for (const char *const *ending = endings; *ending; ending++) {
         char name[PATH_MAX];
         snprintf(name, sizeof name, "%s%s", param, *ending);
         f8_tensor scale;
@@ -149,9 +154,10 @@ f8_status run_folder_export(Model *model, const Arguments *arguments, const RunF
     f8_tensors *weights = model->place.rank ? NULL : model->outputs;
     f8_tensor_info info = F8_TENSOR_INFO_INIT;
     for (size_t i = 0; f8_plan_tensor(model->plan, i, &info, NULL) == F8_OK; i++) {
-        if (info.role == F8_PARAM)
-            TRY(f8_instance_gather(model->instance, info.name, NULL, weights, &model->error));
-        if (info.role == F8_PARAM && info.frozen && weights && !folder->model_is_folder)
+        if (info.role != F8_PARAM)
+            continue;
+        TRY(f8_instance_gather(model->instance, info.name, NULL, weights, &model->error));
+        if (weights)
             TRY(keep_scales(model, info.name, weights));
     }
     if (!weights)

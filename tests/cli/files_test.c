@@ -1,0 +1,34 @@
+/* Which files the commands read, and which they may replace. */
+#include "tests/support/support.h"
+
+#define TRAIN "fuse8 train --data tokens --steps 1 -D batch=1 -D seq=8 --target cpu "
+
+/* The folder `bare` has only a config, and `m` has weights too. */
+static void write_folders(void) {
+    succeed("mkdir bare m && head -c 4000 /dev/zero > tokens");
+    write_text("bare/config.json", "{\"model_type\": \"llama\", \"vocab_size\": 97, \"hidden_size\": 32, "
+                                   "\"intermediate_size\": 64, \"num_hidden_layers\": 1, \"num_attention_heads\": 4, "
+                                   "\"num_key_value_heads\": 2, \"dtype\": \"bfloat16\"}");
+    succeed_on(0, TRAIN "bare --init -o first && cp first/model/* m");
+}
+
+TestSuite(files, .init = write_folders, .fini = remove_scratch);
+
+static void expect_weight_near(const char *folder, const char *original) {
+    const char *name = "model.layers.0.mlp.up_proj.weight";
+    f8_tensor got = tensor_in(load_scratch(folder), name), want = tensor_in(load_scratch(original), name);
+    cr_expect_neq(got.dtype, F8_E4M3, "%s", folder);
+    /* E4M3 has three bits of mantissa, so it is off by a sixteenth at most. */
+    cr_expect_lt(relative_distance(values_of(&got), values_of(&want), f8_tensor_count(&want)), 1.0 / 16, "%s", folder);
+}
+
+Test(files, a_trained_folder_has_the_frozen_fp8_weights_that_it_trained_with) {
+    succeed_on(0, "fuse8 quantize m -o fp8 && " TRAIN "bare --init --seed 1 -o other");
+    succeed_on(0, TRAIN "bare --weights fp8 --freeze '*proj*' -o a");
+    expect_weight_near("a/model", "m");
+    succeed_on(0, TRAIN "other/model --weights fp8 --freeze '*proj*' -o b");
+    expect_weight_near("b/model", "m");
+    succeed_on(0, TRAIN "fp8 --freeze '*proj*' -o c");
+    expect_weight_near("c/model", "m");
+    succeed("! grep -l _scale [abc]/model/model.safetensors");
+}
