@@ -80,9 +80,6 @@ int command_audit(const Arguments *arguments) {
     if (chooses && !arguments->output)
         return usage_error("audit", "--budget and --static-scales need a file to write: give it with -o");
 
-    if (arguments->output && arguments->html && !strcmp(arguments->output, arguments->html))
-        return usage_error("audit", "--html needs a file of its own, but %s is another output", arguments->html);
-
     /* A folder has its loss, and the input `labels`, only with an optimizer. */
     Arguments own = *arguments;
     f8_compile_options *compile = &own.compile;

@@ -1,5 +1,4 @@
 /* From the command line to a plan and an instance. */
-#include <errno.h>
 #include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -42,18 +41,17 @@ int report(const f8_error *error) {
 typedef struct Emitter {
     const char *folder;
     int count;
-    int failure; /* the first errno */
+    f8_error error; /* the first, after which nothing is written */
 } Emitter;
 
 static void emit_source(void *context, const char *kernel, const char *source) {
     Emitter *emitter = context;
-    char path[PATH_MAX];
+    if (emitter->error.status != F8_OK)
+        return;
+    char path[PATH_MAX + 1]; /* so that one that is cut short is too long to be written */
     snprintf(path, sizeof path, "%s/%02d_%s.cu", emitter->folder, ++emitter->count, kernel);
-    mkdir(emitter->folder, 0777);
-    FILE *file = fopen(path, "w");
-    bool written = file && fputs(source, file) >= 0;
-    if ((!(file && !fclose(file)) || !written) && !emitter->failure)
-        emitter->failure = errno;
+    mkdir(emitter->folder, 0777); /* if that fails, so does saving */
+    f8_text_save(source, path, &emitter->error);
 }
 
 static f8_status compile_model(Model *model, const Arguments *arguments, const f8_tensors *weights) {
@@ -68,9 +66,9 @@ static f8_status compile_model(Model *model, const Arguments *arguments, const f
         options.emit_context = &emitter;
     }
     TRY(f8_compile(arguments->model, &options, &model->plan, &model->error));
-    if (!emitter.failure)
-        return F8_OK;
-    return model_fail(model, F8_ERROR_IO, "cannot write to %s: %s", emitter.folder, strerror(emitter.failure));
+    if (emitter.error.status != F8_OK)
+        model->error = emitter.error;
+    return emitter.error.status;
 }
 
 /* The compiler looks at the weights, so they load first; but a mistake in the model is the first to be reported. */

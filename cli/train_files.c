@@ -63,13 +63,23 @@ static f8_status open_log(Model *model, RunFolder *folder, int64_t step) {
     return F8_OK;
 }
 
+/* Whether the run starts from that file, that folder, or the weights in that folder. */
+static bool is_source(const Arguments *arguments, const char *path) {
+    for (size_t i = 0; i < arguments->weights.count; i++)
+        if (is_same_path(arguments->weights.items[i], path))
+            return true;
+    char weights[PATH_MAX + sizeof "/model.safetensors"];
+    snprintf(weights, sizeof weights, "%s/model.safetensors", path);
+    return is_same_path(arguments->model, path) || is_input(arguments, weights);
+}
+
 static f8_status name_files(Model *model, const Arguments *arguments, RunFolder *folder) {
     *folder = (RunFolder){arguments->output, .model_is_folder = is_folder(arguments->model)};
     if (snprintf(folder->checkpoint, PATH_MAX, "%s/checkpoint.safetensors", folder->path) >= PATH_MAX)
         return model_fail(model, F8_ERROR_IO, "cannot write %s: %s", folder->path, strerror(ENAMETOOLONG));
     snprintf(folder->log_path, PATH_MAX, "%s/log.csv", folder->path);
     snprintf(folder->model, PATH_MAX, "%s/%s", folder->path, folder->model_is_folder ? "model" : "weights.safetensors");
-    if (folder->model_is_folder && is_same_path(arguments->model, folder->model))
+    if (is_source(arguments, folder->model))
         return model_fail(model, F8_ERROR_IO,
                           "training would overwrite the model that it starts from, %s; choose another -o",
                           folder->model);

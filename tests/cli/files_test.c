@@ -32,3 +32,28 @@ Test(files, a_trained_folder_has_the_frozen_fp8_weights_that_it_trained_with) {
     expect_weight_near("c/model", "m");
     succeed("! grep -l _scale [abc]/model/model.safetensors");
 }
+
+Test(files, no_output_takes_the_place_of_an_input_or_of_another_output) {
+    static const struct {
+        const char *command;
+        int status;
+        const char *words;
+    } cases[] = {
+        {"fuse8 compile m -o m/model.safetensors", 2, "would destroy"},
+        {"fuse8 explain m --html m/config.json", 2, "would destroy"},
+        {"fuse8 run bare --weights m --input in -o ./m/model.safetensors", 2, "would destroy"},
+        {"fuse8 audit m --state-in tokens --html tokens", 2, "would destroy"},
+        {"fuse8 run m --input in -o new --trace ./new", 2, "--trace needs a file of its own"},
+        {"fuse8 audit m --budget 1 -o new --html m/../new", 2, "--html needs a file of its own"},
+        {TRAIN "bare --weights kept/model -o kept", 1, "would overwrite the model"},
+        {TRAIN "bare --weights kept/model/model.safetensors -o kept", 1, "would overwrite the model"},
+    };
+    succeed("mkdir kept && cp -r m kept/model");
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        Outcome outcome = shell(cases[i].command);
+        cr_expect_eq(outcome.status, cases[i].status, "%s", cases[i].command);
+        EXPECT_HAS(outcome.err, cases[i].words);
+    }
+    succeed("diff -r m first/model && diff -r kept/model first/model");
+    succeed_on(0, "fuse8 compile m --target cpu -o m/plan && fuse8 compile m --target cpu -o m/plan");
+}
