@@ -304,7 +304,7 @@ static void dump_ir(void *context, const char *pass, const char *ir) {
 }
 
 static bool asks_for_help(int argc, char **argv) {
-    for (int i = 0; i < argc; i++)
+    for (int i = 0; i < argc && strcmp(argv[i], "--") != 0; i++)
         if (!strcmp(argv[i], "--help") || !strcmp(argv[i], "-h"))
             return true;
     return false;

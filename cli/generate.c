@@ -68,7 +68,7 @@ static f8_status read_end_tokens_of(Model *model, const char *folder, const char
     TRY(f8_json_read(path, &text, &model->error));
     json_t *root = json_loads(text, 0, NULL), *value = json_object_get(root, "eos_token_id");
     f8_text_destroy(text);
-    f8_status status = F8_OK;
+    f8_status status = root ? F8_OK : model_fail_memory(model);
     for (size_t i = 0; status == F8_OK && i < (json_is_array(value) ? json_array_size(value) : 1); i++) {
         const json_t *id = json_is_array(value) ? json_array_get(value, i) : value;
         if (json_is_integer(id))
@@ -78,13 +78,20 @@ static f8_status read_end_tokens_of(Model *model, const char *folder, const char
     return status;
 }
 
+/* Unless some are known by now. `path` may be no folder, and then has none. */
+static f8_status read_end_tokens_in(Model *model, const char *path, Ids *ends) {
+    if (!ends->count)
+        TRY(read_end_tokens_of(model, path, "generation_config.json", ends));
+    return ends->count ? F8_OK : read_end_tokens_of(model, path, "config.json", ends);
+}
+
 static f8_status read_end_tokens(Model *model, const Arguments *arguments, Ids *ends) {
     if (arguments->end_tokens)
         return strcmp(arguments->end_tokens, "none") ? read_ids(model, arguments->end_tokens, "--end-token", ends)
                                                      : F8_OK;
-    const char *folder = arguments->weights.count ? arguments->weights.items[0] : arguments->model;
-    TRY(read_end_tokens_of(model, folder, "generation_config.json", ends));
-    return ends->count ? F8_OK : read_end_tokens_of(model, folder, "config.json", ends);
+    for (size_t i = 0; i < arguments->weights.count; i++)
+        TRY(read_end_tokens_in(model, arguments->weights.items[i], ends));
+    return read_end_tokens_in(model, arguments->model, ends);
 }
 
 static bool has_id(const Ids *ids, int32_t id) {

@@ -57,3 +57,15 @@ Test(files, no_output_takes_the_place_of_an_input_or_of_another_output) {
     succeed("diff -r m first/model && diff -r kept/model first/model");
     succeed_on(0, "fuse8 compile m --target cpu -o m/plan && fuse8 compile m --target cpu -o m/plan");
 }
+
+Test(files, the_folders_end_token_holds_beside_other_weights) {
+    const char *command =
+        "fuse8 generate m --target cpu --prompt 1 --generate 4 --weights first/model/model.safetensors";
+    long first = strtol(succeed_on(0, command).out, NULL, 10);
+    write_text("m/generation_config.json", text_of("{\"eos_token_id\": %ld}", first));
+    cr_expect_str_eq(succeed_on(0, command).out, text_of("%ld\n", first));
+}
+
+Test(files, a_model_after_two_dashes_can_have_any_name) {
+    EXPECT_HAS(succeed("mv m ./-h && fuse8 import -- -h").out, "const hidden = 32");
+}
