@@ -81,11 +81,17 @@ Status instance_allocate(Instance *instance, int index, char **block, Diag *diag
     const PlanTensor *wanted = &instance->plan->tensors.items[index];
     Device *device = instance->device;
     Tensor tensor = plan_tensor_at(instance->plan, wanted, NULL);
-    TRY(device->backend->allocate(device, tensor_bytes(&tensor), plan_text(instance->plan, wanted->name), block, diag));
-    tensor.data = *block;
-    return role_is_instances(wanted->role) || wanted->fill == FILL_CONSTANT
-               ? write_first_value(device, tensor, wanted->fill == FILL_CONSTANT ? wanted->fill_value : 0, diag)
-               : OK;
+    char *made;
+    TRY(device->backend->allocate(device, tensor_bytes(&tensor), plan_text(instance->plan, wanted->name), &made, diag));
+    tensor.data = made;
+    Status status = OK;
+    if (wanted->fill == FILL_CONSTANT || role_is_instances(wanted->role))
+        status = write_first_value(device, tensor, wanted->fill == FILL_CONSTANT ? wanted->fill_value : 0, diag);
+    if (status == OK)
+        *block = made;
+    else
+        device->backend->release(device, made); /* or the next call would take it to be ready */
+    return status;
 }
 
 static Status allocate_own(Instance *instance, int index, Diag *diag) {
