@@ -134,10 +134,7 @@ static Status allocate(Instance *instance, const DeviceOptions *options, Diag *d
         instance->extents[i] = plan_extent_bound(plan, i);
     TRY(resident_acquire(instance->weights, device, has_state || device->link ? NONE : options->ordinal,
                          &instance->resident, diag));
-    pthread_mutex_lock(&instance->resident->lock);
-    Status status = resident_refresh(instance->weights, instance->resident, device, diag);
-    pthread_mutex_unlock(&instance->resident->lock);
-    return status;
+    return instance_find_params(instance, diag);
 }
 
 /* A spec may have a tensor of the same name, if the plan has no use for it. */

@@ -98,7 +98,8 @@ MUST_USE Status instance_evaluate(Instance *instance, Tape *tape, Diag *diag);
 /* With settings, the optimizer follows. */
 MUST_USE Status instance_step(Instance *instance, StepFlags flags, const Settings *settings, Diag *diag);
 MUST_USE Status instance_optimize(Instance *instance, const Settings *settings, Diag *diag);
-MUST_USE Status instance_refresh_weights(Instance *instance, Diag *diag);
+MUST_USE Status instance_find_params(Instance *instance, Diag *diag);     /* again, if the weights have changed */
+MUST_USE Status instance_refresh_weights(Instance *instance, Diag *diag); /* that, and then the prepare stages */
 MUST_USE Status instance_wait(Instance *instance, bool *met_nonfinite, Diag *diag);
 
 /* training.c */

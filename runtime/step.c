@@ -72,6 +72,13 @@ static Status run_prepare_stage(Instance *instance, int variant, Diag *diag) {
     return device->backend->wait(device, &instance->resident->met_nonfinite, diag);
 }
 
+Status instance_find_params(Instance *instance, Diag *diag) {
+    pthread_mutex_lock(&instance->resident->lock);
+    Status status = resident_refresh(instance->weights, instance->resident, instance->device, diag);
+    pthread_mutex_unlock(&instance->resident->lock);
+    return status;
+}
+
 static Status refresh_locked(Instance *instance, Diag *diag) {
     Resident *resident = instance->resident;
     TRY(resident_refresh(instance->weights, resident, instance->device, diag));
@@ -198,6 +205,7 @@ static Status run(Instance *instance, Tape *tape, Stage first, Stage last, StepF
 static Status forward(Instance *instance, Tape *tape, bool evaluates, Diag *diag) {
     TRY(choose_tape(instance, &tape, diag));
     TRY(resolve_forward(instance, tape, diag));
+    TRY(instance_find_params(instance, diag));
     TRY(evaluates ? instance_draw_masks(instance, false, diag) : open_micro_batch(instance, diag));
     TRY(run(instance, tape, STAGE_FORWARD, plan_trains(instance->plan) ? STAGE_FORWARD : last_stage(instance),
             (StepFlags){0}, diag));
@@ -251,6 +259,7 @@ Status instance_step(Instance *instance, StepFlags flags, const Settings *settin
                     "the optimizer needs the replicas' sum, so its step cannot defer the reduction");
     TRY(resolve_forward(instance, instance->tape, diag));
     TRY(resolve_backward(instance, instance->tape, diag));
+    TRY(instance_find_params(instance, diag));
     instance->has_micro_batch &= flags.accumulate;
     TRY(open_micro_batch(instance, diag));
     if (!settings)
