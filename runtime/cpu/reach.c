@@ -66,6 +66,13 @@ static void reach_optional(Reach *r, int32_t buffer, int64_t elements, int use) 
         reach_buffer(r, buffer, elements, use);
 }
 
+/* The loops of a GEMM and of attention are specialised for every type but that of scales. */
+static DType reach_factor(Reach *r, int32_t buffer, int64_t elements) {
+    DType dtype = reach_buffer(r, buffer, elements, READS);
+    reach_require(r, dtype != DTYPE_E8M0, "has a buffer of the wrong type");
+    return dtype;
+}
+
 void reach_groups(Reach *r, Grouping groups) {
     reach_require(r, !groups.count || !r->kernel->chunk.count, "has both groups and chunks");
     if (groups.count)
@@ -93,7 +100,7 @@ static void reach_operand(Reach *r, const PlanGemm *gemm, bool second) {
                          k);
     else if (gemm->groups.count && (layout == LAYOUT_K_OUTER) != sums_rows)
         elements = times(padded_start(groups, divided), other);
-    DType dtype = reach_buffer(r, second ? gemm->b : gemm->a, elements, READS);
+    DType dtype = reach_factor(r, second ? gemm->b : gemm->a, elements);
     reach_require(r, (int32_t)dtype == (second ? gemm->b_type : gemm->a_type), "has a buffer of the wrong type");
 
     Blocking blocking = second ? gemm->b_blocking : gemm->a_blocking;
@@ -155,16 +162,15 @@ static void reach_attention(Reach *r, const PlanAttention *a) {
                   (is_grad || (slots[SLOT_DK] == NONE && slots[SLOT_DV] == NONE)) &&
                       (!a->page_size || (!is_grad && slots[SLOT_LSE] == NONE)),
                   "has a result that its kind cannot give");
-    reach_buffer(r, slots[SLOT_Q], queries, READS);
-    reach_buffer(r, slots[SLOT_K], keys, READS);
-    reach_buffer(r, slots[SLOT_V], keys, READS);
-    reach_require(r,
-                  !is_grad || (slots[SLOT_Y] != NONE && slots[SLOT_LSE] != NONE && slots[SLOT_DY] != NONE &&
-                               slots[SLOT_DELTA] != NONE),
+    reach_factor(r, slots[SLOT_Q], queries);
+    reach_factor(r, slots[SLOT_K], keys);
+    reach_factor(r, slots[SLOT_V], keys);
+    reach_buffer(r, slots[SLOT_Y], queries, is_grad ? READS : WRITES);
+    reach_require(r, !is_grad || (slots[SLOT_LSE] != NONE && slots[SLOT_DY] != NONE && slots[SLOT_DELTA] != NONE),
                   "lacks a buffer");
-    reach_optional(r, slots[SLOT_Y], queries, is_grad ? READS : WRITES);
     reach_optional(r, slots[SLOT_LSE], statistics, AS_F32 | (is_grad ? READS : WRITES));
-    reach_optional(r, slots[SLOT_DY], queries, READS);
+    if (slots[SLOT_DY] != NONE)
+        reach_factor(r, slots[SLOT_DY], queries);
     reach_optional(r, slots[SLOT_DELTA], statistics, AS_F32 | WRITES);
     reach_optional(r, slots[SLOT_DQ], queries, WRITES);
     reach_optional(r, slots[SLOT_DK], keys, WRITES);
