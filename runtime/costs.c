@@ -1,10 +1,6 @@
 /* What a step costs, counted from the plan. */
 #include "runtime/explain.h"
 
-const PlanVariant *plan_steady_variant(const Plan *plan) {
-    return plan->variants.items;
-}
-
 static double bound(const Plan *plan, Extent extent) {
     return (double)plan_extent_bound(plan, extent);
 }

@@ -9,9 +9,6 @@
 MUST_USE Status explain_text(const Plan *plan, char **text, Diag *diag);
 MUST_USE Status explain_json(const Plan *plan, char **text, Diag *diag);
 
-/* The schedule that a long run settles on. */
-const PlanVariant *plan_steady_variant(const Plan *plan);
-
 /* Of the GEMMs and attention of one step at the dims' bounds, counting only the pairs that attention's mask leaves, and
  * nothing that backward recomputes. */
 double plan_step_flops(const Plan *plan);

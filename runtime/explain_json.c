@@ -140,7 +140,7 @@ static json_t *describe_plan(const Plan *plan, const Estimate *estimate) {
     if (plan_optimizes(plan))
         root = with_member(root, "optimizer_kernels",
                            describe_kernels(plan, estimate, steady, STAGE_OPTIMIZE, STAGE_COUNT));
-    const PlanVariant *cold = plan_find_variant(plan, true, false), *few = plan_find_variant(plan, false, true);
+    const PlanVariant *cold = plan_find_variant(plan, GUARD_COLD), *few = plan_find_variant(plan, GUARD_FEW_ROWS);
     if (cold)
         root = with_member(root, "cold_kernels", describe_kernels(plan, estimate, cold, STAGE_FORWARD, STAGE_OPTIMIZE));
     if (few)

@@ -49,7 +49,7 @@ static void print_stage(FILE *out, const Subject *s, const PlanVariant *variant,
 
 static void print_kernels(FILE *out, const Subject *s) {
     const Plan *plan = s->plan;
-    const PlanVariant *cold = plan_find_variant(plan, true, false), *few = plan_find_variant(plan, false, true);
+    const PlanVariant *cold = plan_find_variant(plan, GUARD_COLD), *few = plan_find_variant(plan, GUARD_FEW_ROWS);
     for (Stage stage = 0; stage < STAGE_COUNT; stage++)
         print_stage(out, s, plan_steady_variant(plan), stage, stage_titles[stage]);
     if (few)

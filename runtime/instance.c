@@ -3,7 +3,6 @@
 #include "runtime/instance.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "runtime/block.h"
 #include "runtime/comm/communicator.h"
@@ -103,8 +102,7 @@ static Status allocate_own(Instance *instance, int index, Diag *diag) {
                       tensor->role == ROLE_PARAM_GRAD || tensor->role == ROLE_LAYER_STATE;
     if (role_is_instances(tensor->role) || (instance->device->backend->uses_host_memory && (is_optional || is_written)))
         TRY(instance_allocate(instance, index, &binding->own, diag));
-    bool is_alarm = tensor->role == ROLE_SETTING && !strcmp(plan_text(instance->plan, tensor->name), ALARM_NAME);
-    instance->addresses[index] = is_alarm ? instance->device->alarm : binding->own;
+    instance->addresses[index] = plan_is_alarm(instance->plan, tensor) ? instance->device->alarm : binding->own;
     return OK;
 }
 
@@ -137,12 +135,6 @@ static Status allocate(Instance *instance, const DeviceOptions *options, Diag *d
     return instance_find_params(instance, diag);
 }
 
-/* A spec may have a tensor of the same name, if the plan has no use for it. */
-static int find_own(const Plan *plan, const char *name) {
-    int index = plan_find_tensor(plan, name);
-    return index != NONE && role_is_instances(plan->tensors.items[index].role) ? index : NONE;
-}
-
 Status instance_create(const Plan *plan, Weights *weights, const DeviceOptions *options, Instance **created,
                        Diag *diag) {
     Instance *instance = malloc(sizeof *instance);
@@ -150,10 +142,10 @@ Status instance_create(const Plan *plan, Weights *weights, const DeviceOptions *
         return FAIL_MEMORY(diag);
     *instance = (Instance){plan,
                            weights,
-                           .dropout_key = find_own(plan, DROPOUT_KEY_NAME),
-                           .dropout_active = find_own(plan, DROPOUT_ACTIVE_NAME),
-                           .settings = find_own(plan, SETTINGS_NAME),
-                           .progress = find_own(plan, PROGRESS_NAME)};
+                           .dropout_key = plan_find_own_tensor(plan, DROPOUT_KEY_NAME),
+                           .dropout_active = plan_find_own_tensor(plan, DROPOUT_ACTIVE_NAME),
+                           .settings = plan_find_own_tensor(plan, SETTINGS_NAME),
+                           .progress = plan_find_own_tensor(plan, PROGRESS_NAME)};
     Status status = allocate(instance, options, diag);
     if (status == OK) {
         *created = instance;

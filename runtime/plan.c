@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/training.h"
+
 const char *plan_option(const Plan *plan, const char *key) {
     const char *value = NULL;
     for (const char *option = plan->source.options; *option && !value; option += strlen(option) + 1)
@@ -28,10 +30,10 @@ PlanPlace plan_place(const Plan *plan, int32_t line) {
 }
 
 Phrase plan_place_text(const Plan *plan, int32_t line) {
+    if (!line)
+        return (Phrase){""};
     PlanPlace place = plan_place(plan, line);
-    return !line               ? (Phrase){""}
-           : place.is_imported ? phrase("%s:%" PRId64, place.file, place.line)
-                               : phrase("line %" PRId64, place.line);
+    return place.is_imported ? phrase("%s:%" PRId64, place.file, place.line) : phrase("line %" PRId64, place.line);
 }
 
 bool plan_trains(const Plan *plan) {
@@ -39,7 +41,7 @@ bool plan_trains(const Plan *plan) {
 }
 
 bool plan_optimizes(const Plan *plan) {
-    const int32_t *starts = plan->variants.items[0].stage_start;
+    const int32_t *starts = plan_steady_variant(plan)->stage_start;
     return starts[STAGE_OPTIMIZE] < starts[STAGE_COUNT];
 }
 
@@ -52,10 +54,16 @@ int plan_architecture(const Plan *plan) {
     return strncmp(target, "sm_", 3) != 0 ? 0 : (int)strtol(target + 3, NULL, 10);
 }
 
+static int ranks_in_option(const Plan *plan, const char *key) {
+    return (int)max64(strtol(plan_option(plan, key), NULL, 10), 1);
+}
+
 int plan_team_size(const Plan *plan, Team team) {
-    int tp = (int)max64(strtol(plan_option(plan, "tp"), NULL, 10), 1),
-        dp = (int)max64(strtol(plan_option(plan, "dp"), NULL, 10), 1);
-    return team == TEAM_TENSOR ? tp : team == TEAM_DATA ? dp : tp * dp;
+    switch (team) {
+    case TEAM_TENSOR: return ranks_in_option(plan, "tp");
+    case TEAM_DATA: return ranks_in_option(plan, "dp");
+    default: return ranks_in_option(plan, "tp") * ranks_in_option(plan, "dp");
+    }
 }
 
 int plan_given_dims(const Plan *plan) {
@@ -65,25 +73,41 @@ int plan_given_dims(const Plan *plan) {
     return count;
 }
 
-const PlanVariant *plan_find_variant(const Plan *plan, bool cold, bool few_rows) {
-    for (const PlanVariant *variant = plan->variants.items; variant < plan->variants.items + plan->variants.count;
-         variant++)
+const PlanVariant *plan_find_variant(const Plan *plan, int conditions) {
+    bool cold = conditions & GUARD_COLD, few_rows = conditions & GUARD_FEW_ROWS;
+    for (int i = 0; i < plan->variants.count; i++) {
+        const PlanVariant *variant = &plan->variants.items[i];
         if (variant->guard.cold == cold && (variant->guard.few_rows != EXTENT_ZERO) == few_rows)
             return variant;
+    }
     return NULL;
+}
+
+const PlanVariant *plan_steady_variant(const Plan *plan) {
+    return plan->variants.items;
 }
 
 int plan_find_tensor(const Plan *plan, const char *name) {
     for (int low = 0, high = plan->tensors_by_name.count; low < high;) {
         int middle = low + (high - low) / 2, index = plan->tensors_by_name.items[middle];
-
         int order = strcmp(name, plan_text(plan, plan->tensors.items[index].name));
         if (!order)
             return index;
-        low = order > 0 ? middle + 1 : low;
-        high = order > 0 ? high : middle;
+        if (order > 0)
+            low = middle + 1;
+        else
+            high = middle;
     }
     return NONE;
+}
+
+int plan_find_own_tensor(const Plan *plan, const char *name) {
+    int index = plan_find_tensor(plan, name);
+    return index != NONE && role_is_instances(plan->tensors.items[index].role) ? index : NONE;
+}
+
+bool plan_is_alarm(const Plan *plan, const PlanTensor *tensor) {
+    return tensor->role == ROLE_SETTING && !strcmp(plan_text(plan, tensor->name), ALARM_NAME);
 }
 
 int64_t plan_extent_bound(const Plan *plan, Extent extent) {

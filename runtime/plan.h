@@ -40,8 +40,7 @@ typedef struct PlanTensor {
     int32_t transient; /* a param that only the prepare stage reads, and of which no copy is to be kept */
 
     /* A param that the tensor team shares, and its gradient, have the shape of one rank's share. Whole, `split_axis` is
-     * a run of segments, and a share is the rank's even part of each. Their whole sizes are among the plan's arguments.
-     */
+     * a run of segments, and a share is the rank's even part of each. The plan's arguments hold their whole sizes. */
     int32_t split_axis, first_segment, segment_count; /* the count is 0 for a tensor that every rank has whole */
     int32_t rank;
     Extent shape[MAX_RANK];
@@ -187,7 +186,6 @@ typedef enum KernelKind {
     KERNEL_COLLECTIVE,
     KERNEL_CACHE_SLOTS,
     KERNEL_STORE_ROWS,
-
 } KernelKind;
 
 typedef struct PlanKernel {
@@ -210,7 +208,6 @@ typedef struct PlanKernel {
         PlanScatter scatter;
         PlanSort sort;
         PlanSlots slots;
-
         PlanCollective collective;
     };
 } PlanKernel;
@@ -282,12 +279,14 @@ static inline const char *plan_text(const Plan *plan, Text text) {
 
 /* The value of the first option named `key`, or "" if there is none. */
 const char *plan_option(const Plan *plan, const char *key);
+
 /* The lines in a plan's tables are those of its own spec, which imports nothing. This is where one was written. */
 typedef struct PlanPlace {
     const char *file;
     int64_t line;
     bool is_imported;
 } PlanPlace;
+
 PlanPlace plan_place(const Plan *plan, int32_t line);
 Phrase plan_place_text(const Plan *plan, int32_t line); /* "line 7" or "layers.f8:7"; nothing for line 0 */
 
@@ -297,9 +296,18 @@ bool plan_trains_tensor(const Plan *plan, const PlanTensor *tensor); /* whether 
 int plan_architecture(const Plan *plan);                             /* 90 for sm_90; 0 for the CPU */
 
 int plan_team_size(const Plan *plan, Team team);
-int plan_given_dims(const Plan *plan);                                            /* how many */
-const PlanVariant *plan_find_variant(const Plan *plan, bool cold, bool few_rows); /* NULL if absent */
-int plan_find_tensor(const Plan *plan, const char *name);                         /* NONE if absent */
+int plan_given_dims(const Plan *plan); /* how many */
+
+/* The variant whose guard has just these conditions; NULL if absent. */
+enum { GUARD_NONE = 0, GUARD_COLD = 1, GUARD_FEW_ROWS = 2 };
+const PlanVariant *plan_find_variant(const Plan *plan, int conditions);
+const PlanVariant *plan_steady_variant(const Plan *plan); /* the schedule that a long run settles on */
+
+/* NONE if absent. The second finds only a tensor that the instance keeps: a spec may use such a name for another. */
+int plan_find_tensor(const Plan *plan, const char *name);
+int plan_find_own_tensor(const Plan *plan, const char *name);
+bool plan_is_alarm(const Plan *plan, const PlanTensor *tensor);
+
 int64_t plan_extent_bound(const Plan *plan, Extent extent);
 int64_t plan_space_bytes(const Plan *plan, Space space); /* enough for any variant */
 Phrase plan_extent_text(const Plan *plan, Extent extent);

@@ -14,7 +14,8 @@ static const char magic[8] = {'\x89', 'F', '8', 'P', '\r', '\n', '\x1A', '\n'};
 enum { TABLE_ALIGN = 8 };
 
 bool plan_has_magic(const void *bytes, size_t size) {
-    return size >= 4 && !memcmp(bytes, magic, 4);
+    enum { BEFORE_LINE_ENDS = 4 }; /* so that a converted file is still recognised, and its damage named */
+    return size >= BEFORE_LINE_ENDS && !memcmp(bytes, magic, BEFORE_LINE_ENDS);
 }
 
 uint64_t plan_checksum(const char *image, size_t size) {
@@ -137,19 +138,17 @@ static Status open_other(const Plan *opened, bool has_source, const char *origin
                 origin, version);
 }
 
+/* Takes over `opened`. */
 static Status open_image(Plan *opened, const char *origin, PlanRebuilder *rebuild, Plan **plan, Diag *diag) {
     Reader reader = {opened->image, opened->image_size};
-    uint32_t version = version_of(opened);
     bool has_source = take_source(&reader, &opened->source);
-    bool is_whole = has_source && version == PLAN_BODY_VERSION && take_body(&reader, opened);
-    Status status = is_whole ? verify(opened, origin, diag) : OK;
-    if (is_whole && status == OK) {
+    bool is_whole = has_source && version_of(opened) == PLAN_BODY_VERSION && take_body(&reader, opened);
+    Status status = is_whole ? verify(opened, origin, diag)
+                             : open_other(opened, has_source, origin ? origin : "the new plan", rebuild, plan, diag);
+    if (is_whole && status == OK)
         *plan = opened;
-        return OK;
-    }
-    if (!is_whole)
-        status = open_other(opened, has_source, origin ? origin : "the new plan", rebuild, plan, diag);
-    plan_destroy(opened);
+    else
+        plan_destroy(opened);
     return status;
 }
 

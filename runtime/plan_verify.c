@@ -82,7 +82,7 @@ static bool check_heading(Verifier *v) {
     REQUIRE(tp <= MOST_RANKS && dp <= MOST_RANKS / tp, "has too many ranks");
     REQUIRE(plan->tensors_by_name.count == plan->tensors.count, "lacks the order of its names");
     REQUIRE(plan->dims.count <= MAX_DIMS, "has too many dims");
-    REQUIRE(is_below(plan->variants.count - 1, MAX_VARIANTS) && plan_find_variant(plan, false, false),
+    REQUIRE(is_below(plan->variants.count - 1, MAX_VARIANTS) && plan_find_variant(plan, GUARD_NONE),
             "lacks the usual variant, or has too many");
     const Polynomial first[] = {poly_constant(0), poly_constant(1)};
     REQUIRE(plan->extents.count >= COUNT_OF(first) && !memcmp(plan->extents.items, first, sizeof first),
@@ -185,8 +185,7 @@ static bool check_tensor(Verifier *v, const PlanTensor *tensor) {
     REQUIRE(tensor->role != ROLE_STATE ||
                 (tensor->dtype == DTYPE_F32 && is_below(tensor->rank - 1, 2) && tensor_count(&type)),
             "is no amax history");
-    bool is_alarm = tensor->role == ROLE_SETTING && !strcmp(plan_text(v->plan, tensor->name), ALARM_NAME);
-    REQUIRE(!is_alarm || tensor_bytes(&type) == sizeof(int32_t), "must be one word");
+    REQUIRE(!plan_is_alarm(v->plan, tensor) || tensor_bytes(&type) == sizeof(int32_t), "must be one word");
     return check_segments(v, tensor, type);
 }
 
@@ -202,8 +201,8 @@ static bool check_name_order(Verifier *v, const int32_t *entry) {
 
 /* The words of a tensor that the instance itself reads or writes; NONE if the plan has no such tensor. */
 static int64_t own_words(const Plan *plan, const char *name) {
-    int index = plan_find_tensor(plan, name);
-    if (index == NONE || !role_is_instances(plan->tensors.items[index].role))
+    int index = plan_find_own_tensor(plan, name);
+    if (index == NONE)
         return NONE;
     Tensor type = plan_tensor_at(plan, &plan->tensors.items[index], NULL);
     return tensor_bytes(&type) / (int64_t)sizeof(int32_t);

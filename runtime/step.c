@@ -3,15 +3,21 @@
 
 #include "runtime/instance.h"
 
+static bool needs_cold_schedule(const Instance *instance) {
+    Device *device = instance->device;
+    if (device->known_filled || !plan_find_variant(instance->plan, GUARD_COLD))
+        return false;
+    device->known_filled = device->backend->histories_filled(device, instance->addresses);
+    return !device->known_filled;
+}
+
 static int choose_variant(const Instance *instance) {
     const Plan *plan = instance->plan;
-    Device *device = instance->device;
-    bool cold = plan_find_variant(plan, true, false) && !device->known_filled &&
-                !(device->known_filled = device->backend->histories_filled(device, instance->addresses));
-    const PlanVariant *few = plan_find_variant(plan, cold, true);
-    return (
-        int)((few && instance->extents[few->guard.few_rows] <= FEW_ROWS ? few : plan_find_variant(plan, cold, false)) -
-             plan->variants.items);
+    int conditions = needs_cold_schedule(instance) ? GUARD_COLD : GUARD_NONE;
+    const PlanVariant *chosen = plan_find_variant(plan, conditions | GUARD_FEW_ROWS);
+    if (!chosen || instance->extents[chosen->guard.few_rows] > FEW_ROWS)
+        chosen = plan_find_variant(plan, conditions);
+    return (int)(chosen - plan->variants.items);
 }
 
 static Status run_stages(Instance *instance, const Tape *tape, Call call, Diag *diag) {
@@ -127,7 +133,7 @@ static Status resolve_backward(Instance *instance, Tape *tape, Diag *diag) {
 }
 
 static Stage last_stage(const Instance *instance) {
-    const int32_t *starts = instance->plan->variants.items[0].stage_start;
+    const int32_t *starts = plan_steady_variant(instance->plan)->stage_start;
     return plan_trains(instance->plan) || starts[STAGE_UPDATE] < starts[STAGE_OPTIMIZE] ? STAGE_UPDATE : STAGE_FORWARD;
 }
 
