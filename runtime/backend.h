@@ -3,6 +3,7 @@
 #define FUSE8_RUNTIME_BACKEND_H
 
 #include "runtime/comm/link.h"
+#include "runtime/fault.h"
 #include "runtime/trace.h"
 
 typedef struct DeviceOptions {
@@ -61,38 +62,12 @@ struct Device {
     Link *link;        /* NULL for a plan of one rank. The back end opens and closes it */
     bool known_filled; /* histories only ever fill, until the caller writes them */
     bool probing;      /* the back end has asked the device, and the answer still counts */
-    char *
-        alarm; /* a word that a fault or a non-finite cast sets, and only the instance clears: the optimizer reads it */
-    Trace *trace; /* NULL unless one is under way */
+    char *alarm;       /* a word for the optimizer: a fault or a non-finite cast sets it, and the instance clears it */
+    Trace *trace;      /* NULL unless one is under way */
 };
 
 MUST_USE Status cpu_open(const Plan *plan, const DeviceOptions *options, Device **device, Diag *diag);
 MUST_USE Status cuda_open(const Plan *plan, const DeviceOptions *options, Device **device, Diag *diag);
-
-typedef enum FaultKind {
-    FAULT_NONE,
-    FAULT_ID,
-    FAULT_LABEL,
-    FAULT_OFFSETS,
-    FAULT_NEGATIVE_COUNT,
-    FAULT_COUNT_SUM,
-    FAULT_EXPERT,
-    FAULT_POSITION,
-    FAULT_CACHE_FULL,
-    FAULT_PAGE,
-    FAULT_ELSEWHERE,
-    FAULT_PLAN, /* indices that no sound plan would hand to a kernel */
-} FaultKind;
-
-/* Data that a kernel cannot work on. */
-typedef struct Fault {
-    FaultKind kind;
-    int32_t line;
-    int64_t value, limit;
-} Fault;
-
-/* OK, or ERR_DATA with the fault in words. */
-MUST_USE Status fault_status(const Plan *plan, const Fault *fault, Diag *diag);
 
 static inline char *call_address(const Plan *plan, const Call *call, int32_t index) {
     const PlanBuffer *buffer = &plan->buffers.items[index];

@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "runtime/block.h"
-#include "runtime/fill.h"
 #include "runtime/instance.h"
 
 static Status find_tensor(const Plan *plan, const char *name, int *index, Diag *diag) {

@@ -1,5 +1,4 @@
-/* What a step costs, counted from the plan. */
-#include "runtime/explain.h"
+#include "runtime/costs.h"
 
 static double bound(const Plan *plan, Extent extent) {
     return (double)plan_extent_bound(plan, extent);

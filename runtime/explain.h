@@ -3,34 +3,13 @@
 #define FUSE8_RUNTIME_EXPLAIN_H
 
 #include "base/diag.h"
-#include "runtime/plan.h"
+#include "runtime/costs.h"
 
 /* The caller frees `text`. */
 MUST_USE Status explain_text(const Plan *plan, char **text, Diag *diag);
 MUST_USE Status explain_json(const Plan *plan, char **text, Diag *diag);
 
-/* Of the GEMMs and attention of one step at the dims' bounds, counting only the pairs that attention's mask leaves, and
- * nothing that backward recomputes. */
-double plan_step_flops(const Plan *plan);
-double kernel_flops(const Plan *plan, const PlanKernel *kernel);
-
-static inline int64_t chunks_of(const PlanKernel *kernel) {
-    return max64(kernel->chunk.count, 1);
-}
-
-/* Is called at least once for each buffer that the kernel reads or writes. */
-typedef void BufferVisitor(void *context, int32_t buffer);
-void kernel_visit_buffers(const Plan *plan, const PlanKernel *kernel, BufferVisitor *visit, void *context);
-
-/* The sizes of those buffers, each counted once, at the dims' bounds; of a table, only the rows that it takes or
- * stores. `seen` is scratch, with a NULL for each buffer. */
-int64_t kernel_bytes(const Plan *plan, const PlanKernel *kernel, const PlanKernel **seen);
-
-/* For a collective: what one rank sends, at the dims' bounds, if a sum goes as a scatter and a gather. */
-int64_t kernel_sent_bytes(const Plan *plan, const PlanKernel *kernel);
-DType kernel_sent_type(const Plan *plan, const PlanKernel *kernel);
-
-/* explain_words.c */
+/* explain_words.c: what every description of a plan shares. */
 extern const char *const stage_titles[STAGE_COUNT];
 Phrase bytes_text(int64_t bytes);
 Phrase flops_text(double flops);

@@ -5,14 +5,6 @@
 
 #include "runtime/checkpoint.h"
 #include "runtime/cpu/simd.h"
-#include "runtime/shares.h"
-
-Tensor plan_tensor_at(const Plan *plan, const PlanTensor *tensor, const int64_t *extents) {
-    Tensor type = {NULL, tensor->dtype, tensor->rank};
-    for (int axis = 0; axis < tensor->rank; axis++)
-        type.shape[axis] = extents ? extents[tensor->shape[axis]] : plan_extent_bound(plan, tensor->shape[axis]);
-    return type;
-}
 
 void fill_constant(const Tensor *tensor, double value) {
     uint32_t element = 0;

@@ -2,7 +2,7 @@
 
 #include "runtime/cpu/cpu.h"
 #include "runtime/cuda/cuda.h"
-#include "runtime/fill.h"
+#include "runtime/plan_tensor.h"
 
 const char *const purpose_keys[PURPOSE_COUNT] = {
     "params", "gradients", "optimizer_state", "fp8_state", "caches", "inputs_and_results",

@@ -6,6 +6,7 @@
 #define FUSE8_RUNTIME_INSTANCE_H
 
 #include "base/training.h"
+#include "runtime/plan_tensor.h"
 #include "runtime/weights.h"
 
 typedef struct Instance Instance;

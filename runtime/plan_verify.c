@@ -6,7 +6,7 @@
 
 #include "base/training.h"
 #include "runtime/cpu/reach.h"
-#include "runtime/fill.h"
+#include "runtime/plan_tensor.h"
 #include "runtime/verifier.h"
 
 static bool needs_only_given_dims(const Verifier *v, Extent extent) {

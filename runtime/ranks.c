@@ -4,7 +4,6 @@
 
 #include "base/checksum.h"
 #include "runtime/block.h"
-#include "runtime/fill.h"
 #include "runtime/instance.h"
 #include "runtime/plan_file.h"
 #include "runtime/shares.h"

@@ -2,15 +2,7 @@
 
 #include <string.h>
 
-#include "runtime/fill.h"
 #include "runtime/weight_casts.h"
-
-Tensor plan_whole_type(const Plan *plan, const PlanTensor *tensor) {
-    Tensor type = plan_tensor_at(plan, tensor, NULL);
-    if (tensor->segment_count)
-        type.shape[tensor->split_axis] *= plan_team_size(plan, TEAM_TENSOR);
-    return type;
-}
 
 static bool have_same_shape(const Tensor *a, const Tensor *b) {
     return a->rank == b->rank && !memcmp(a->shape, b->shape, (size_t)a->rank * sizeof *a->shape);

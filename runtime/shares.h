@@ -3,10 +3,7 @@
 #define FUSE8_RUNTIME_SHARES_H
 
 #include "runtime/checkpoint.h"
-#include "runtime/plan.h"
-
-/* The type of one of the plan's tensors with all ranks' shares put together, at the dims' bounds. */
-Tensor plan_whole_type(const Plan *plan, const PlanTensor *tensor);
+#include "runtime/plan_tensor.h"
 
 /* Whether `given` has the shape of the whole of a split tensor, and not that of a share. An error if it has neither. */
 MUST_USE Status share_check(const Plan *plan, const PlanTensor *tensor, const Tensor *given, bool *is_whole,

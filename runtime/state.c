@@ -3,7 +3,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "runtime/fill.h"
 #include "runtime/instance.h"
 
 /* Format 1 has no such tensor, so the sets that it writes hold nothing but histories. */

@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#include "runtime/fill.h"
 #include "runtime/instance.h"
 #include "runtime/shares.h"
 

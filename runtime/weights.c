@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "runtime/block.h"
-#include "runtime/fill.h"
 #include "runtime/shares.h"
 #include "runtime/weight_casts.h"
 

@@ -5,7 +5,7 @@
 #include "runtime/block.h"
 #include "runtime/cpu/launch.h"
 #include "runtime/cpu/reach.h"
-#include "runtime/fill.h"
+#include "runtime/plan_tensor.h"
 
 void run_tasks(const Cpu *cpu, int64_t count, Task *task, const void *context) {
     if (count > 1 && cpu->threads > 1)

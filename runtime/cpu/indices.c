@@ -1,7 +1,7 @@
 /* Checks the buffers that steer a kernel, as it is launched. In a sound plan an earlier kernel has made or checked
  * them, and has said what is wrong with the data. Either way they are few. */
 #include "runtime/cpu/launch.h"
-#include "runtime/fill.h"
+#include "runtime/plan_tensor.h"
 
 static const int32_t *integers(const Job *job, int32_t buffer) {
     return (const int32_t *)frame_address(job->frame, buffer);
