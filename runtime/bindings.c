@@ -21,31 +21,42 @@ static Status report_misfit(const Plan *plan, const PlanTensor *wanted, const Te
                 tensor_type(given).text, plan_tensor_type(plan, wanted).text, detail.text);
 }
 
-Status instance_bind(Instance *instance, const char *name, const Tensor *tensor, Diag *diag) {
+static Status check_bindable(const char *name, TensorRole role, Diag *diag) {
+    if (role == ROLE_PARAM)
+        return FAIL(diag, ERR_TENSOR, "'%s' cannot be bound: a param comes from the weights", name);
+    if (role_is_instances(role))
+        return FAIL(diag, ERR_TENSOR, "'%s' cannot be bound: %s belongs to the instance", name,
+                    role == ROLE_STATE ? "FP8 state" : "it");
+    return OK;
+}
+
+/* Sizes that depend on the dims are checked by each call. */
+static Status check_buffer(const Instance *instance, const PlanTensor *wanted, const Tensor *given, Diag *diag) {
     const Plan *plan = instance->plan;
-    int index;
-    TRY(find_tensor(plan, name, &index, diag));
-    const PlanTensor *wanted = &plan->tensors.items[index];
-    if (wanted->role == ROLE_PARAM || role_is_instances(wanted->role))
-        return FAIL(diag, ERR_TENSOR, "'%s' cannot be bound: %s", name,
-                    wanted->role == ROLE_PARAM   ? "a param comes from the weights"
-                    : wanted->role == ROLE_STATE ? "FP8 state belongs to the instance"
-                                                 : "it belongs to the instance");
-    if (tensor && tensor->on_device && instance->device->backend->uses_host_memory)
+    const char *name = plan_text(plan, wanted->name);
+    bool on_cpu = instance->device->backend->uses_host_memory;
+    if (given->on_device && on_cpu)
         return FAIL(diag, ERR_TENSOR, "'%s' is on a GPU, and the plan is for the CPU", name);
-    if (tensor && wanted->role == ROLE_LAYER_STATE && !tensor->on_device &&
-        !instance->device->backend->uses_host_memory)
+    if (wanted->role == ROLE_LAYER_STATE && !given->on_device && !on_cpu)
         return FAIL(diag, ERR_TENSOR, "'%s' is in host memory, but a state must be on the GPU that runs the plan",
                     name);
-    bool fits = !tensor || (tensor->dtype == (DType)wanted->dtype && tensor->rank == wanted->rank);
-    for (int axis = 0; tensor && fits && axis < wanted->rank; axis++)
+    bool fits = given->dtype == (DType)wanted->dtype && given->rank == wanted->rank;
+    for (int axis = 0; fits && axis < wanted->rank; axis++)
         fits = !poly_is_constant(&plan->extents.items[wanted->shape[axis]]) ||
-               tensor->shape[axis] == plan_extent_bound(plan, wanted->shape[axis]);
-    if (!fits)
-        return report_misfit(plan, wanted, tensor, (Phrase){""}, diag);
-    instance->bindings[index].is_bound = tensor != NULL;
-    if (tensor)
+               given->shape[axis] == plan_extent_bound(plan, wanted->shape[axis]);
+    return fits ? OK : report_misfit(plan, wanted, given, (Phrase){""}, diag);
+}
+
+Status instance_bind(Instance *instance, const char *name, const Tensor *tensor, Diag *diag) {
+    int index;
+    TRY(find_tensor(instance->plan, name, &index, diag));
+    const PlanTensor *wanted = &instance->plan->tensors.items[index];
+    TRY(check_bindable(name, wanted->role, diag));
+    if (tensor) {
+        TRY(check_buffer(instance, wanted, tensor, diag));
         instance->bindings[index].tensor = *tensor;
+    }
+    instance->bindings[index].is_bound = tensor != NULL;
     return OK;
 }
 
@@ -77,9 +88,10 @@ Status instance_get(Instance *instance, const char *name, Tensor *tensor, Diag *
         return FAIL(diag, ERR_ORDER, "'%s' is not bound", name);
     *tensor = binding->last;
     if (!binding->is_bound) {
-        tensor->data = is_trained                        ? instance->resident->params[index]
-                       : role_is_instances(wanted->role) ? instance->addresses[index]
-                                                         : binding->own;
+        if (is_trained)
+            tensor->data = instance->resident->params[index];
+        else
+            tensor->data = role_is_instances(wanted->role) ? instance->addresses[index] : binding->own;
         return instance->device->backend->uses_host_memory ? OK : mirror_on_host(instance, index, tensor, diag);
     }
     if (is_read(wanted) || tensor_count(&binding->tensor) < tensor_count(tensor))
@@ -175,8 +187,7 @@ Status instance_shape(Instance *instance, const char *name, Tensor *tensor, Diag
 /* What is read must have exactly its shape. What is written needs only the room. */
 static Status check_size(const Instance *instance, const PlanTensor *wanted, const Tensor *given, Diag *diag) {
     Tensor needed = plan_tensor_at(instance->plan, wanted, instance->extents);
-    if (is_read(wanted) ? !memcmp(given->shape, needed.shape, (size_t)needed.rank * sizeof *needed.shape)
-                        : tensor_count(given) >= tensor_count(&needed))
+    if (is_read(wanted) ? tensor_same_shape(given, &needed) : tensor_count(given) >= tensor_count(&needed))
         return OK;
     uint32_t dims = 0;
     for (int axis = 0; axis < wanted->rank; axis++)
@@ -209,58 +220,9 @@ Status instance_resolve(Instance *instance, Tape *tape, TensorRole role, Diag *d
     return OK;
 }
 
-static int64_t bytes_now(const Instance *instance, int index) {
+int64_t instance_bytes_now(const Instance *instance, int index) {
     Tensor tensor = plan_tensor_at(instance->plan, &instance->plan->tensors.items[index], instance->extents);
     return tensor_bytes(&tensor);
-}
-
-/* Shell's sort, since qsort allocates. */
-static void sort_by_start(Occupied *items, int count) {
-    int gap = 1;
-    while (gap < count / 3)
-        gap = 3 * gap + 1;
-    for (; gap; gap /= 3)
-        for (int i = gap; i < count; i++) {
-            Occupied item = items[i];
-            int at = i;
-            for (; at >= gap && items[at - gap].start > item.start; at -= gap)
-                items[at] = items[at - gap];
-            items[at] = item;
-        }
-}
-
-static int list_occupied(const Instance *instance, TensorRole read, TensorRole written) {
-    int count = 0;
-    for (int i = 0; i < instance->plan->tensors.count; i++) {
-        TensorRole role = instance->plan->tensors.items[i].role;
-        uintptr_t start = (uintptr_t)instance->addresses[i],
-                  bytes = role == read || role == written ? (uintptr_t)bytes_now(instance, i) : 0;
-        if (bytes)
-            instance->occupied[count++] = (Occupied){start, start + bytes, i};
-    }
-    sort_by_start(instance->occupied, count);
-    return count;
-}
-
-/* In the order of addresses, a buffer need only be held against the one of the other role that reaches furthest. */
-Status instance_check_overlap(const Instance *instance, TensorRole read, TensorRole written, Diag *diag) {
-    const Plan *plan = instance->plan;
-    Occupied furthest[2] = {0}; /* of those written, and of those read */
-    for (int i = 0, count = list_occupied(instance, read, written); i < count; i++) {
-        Occupied own = instance->occupied[i];
-        bool reads = plan->tensors.items[own.tensor].role == (int32_t)read;
-        Occupied other = furthest[read == written || !reads];
-        if (other.end > own.start) {
-            int reader = reads && (read != written || own.tensor < other.tensor) ? own.tensor : other.tensor;
-            return FAIL(diag, ERR_TENSOR,
-                        "'%s' would be written over '%s' while that is read; bind it to a buffer of its own",
-                        plan_text(plan, plan->tensors.items[own.tensor + other.tensor - reader].name),
-                        plan_text(plan, plan->tensors.items[reader].name));
-        }
-        if (own.end > furthest[reads].end)
-            furthest[reads] = own;
-    }
-    return OK;
 }
 
 void instance_note_shapes(Instance *instance, TensorRole role) {
@@ -270,16 +232,17 @@ void instance_note_shapes(Instance *instance, TensorRole role) {
             instance->bindings[i].last = plan_tensor_at(plan, &plan->tensors.items[i], instance->extents);
 }
 
-Status instance_copy_staged(Instance *instance, TensorRole role, bool to_device, Diag *diag) {
+Status instance_copy_staged(Instance *instance, TensorRole role, Direction direction, Diag *diag) {
     Device *device = instance->device;
     for (int i = 0; i < instance->plan->tensors.count; i++) {
         const Binding *binding = &instance->bindings[i];
         if (instance->plan->tensors.items[i].role != (int32_t)role || !is_staged(instance, binding))
             continue;
-        TRY(to_device ? device->backend->write(device, instance->addresses[i], binding->tensor.data,
-                                               bytes_now(instance, i), diag)
-                      : device->backend->read(device, binding->tensor.data, instance->addresses[i],
-                                              bytes_now(instance, i), diag));
+        int64_t bytes = instance_bytes_now(instance, i);
+        if (direction == TO_DEVICE)
+            TRY(device->backend->write(device, instance->addresses[i], binding->tensor.data, bytes, diag));
+        else
+            TRY(device->backend->read(device, binding->tensor.data, instance->addresses[i], bytes, diag));
     }
     return OK;
 }

@@ -5,9 +5,9 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { LONGEST_NAME = 4096 };
+enum { LONGEST_NAME = 4096, E8M0_NAN = 0xFF };
 
-/* Such a name is that of its weight, with one ending in place of the other. */
+/* The name of a scale is that of its weight, with one ending in place of the other. */
 typedef struct Naming {
     const char *weight, *scale;
 } Naming;
@@ -180,28 +180,30 @@ Status checkpoint_weight(const Checkpoint *checkpoint, const char *name, Fp8Weig
                     inverse->name);
     if (!weight->scale)
         return checkpoint->promised.scales || checkpoint->scaled ? report_no_scale(checkpoint, name, diag) : OK;
-    TRY(choose_block(weight, inverse, diag));
+    TRY(choose_block(weight, inverse != NULL, diag));
     return weight->input_scale ? check_input_scale(weight, diag) : check_no_input_scale(checkpoint, weight, diag);
 }
 
-/* A weight of zeros may have the scale 0, but an input is divided by its scale. */
-static Status check_values(const NamedTensor *scale, bool may_be_zero, Diag *diag) {
+typedef enum Range { POSITIVE, NOT_NEGATIVE } Range;
+
+static Status check_values(const NamedTensor *scale, Range range, Diag *diag) {
     if (!scale || scale->tensor.on_device)
         return OK;
     Tensor floats = scale_as_float(&scale->tensor);
     int64_t count = tensor_count(&floats);
-    if (floats.dtype == DTYPE_E8M0 && !memchr(floats.data, 0xFF, (size_t)count))
+    if (floats.dtype == DTYPE_E8M0 && !memchr(floats.data, E8M0_NAN, (size_t)count))
         return OK;
     for (int64_t i = 0; i < count; i++) {
         float value = (float)dtype_load(floats.dtype, floats.data, i);
-        if (!isfinite(value) || value < 0 || (value == 0 && !may_be_zero))
+        if (!isfinite(value) || value < 0 || (value == 0 && range == POSITIVE))
             return FAIL(diag, ERR_TENSOR, "element %" PRId64 " of the scale '%s' is %g, but must be finite and %s", i,
-                        scale->name, value, may_be_zero ? "not negative" : "positive");
+                        scale->name, value, range == POSITIVE ? "positive" : "not negative");
     }
     return OK;
 }
 
+/* A weight of zeros may have the scale 0, but an input is divided by its scale. */
 Status checkpoint_check_values(const Fp8Weight *weight, Diag *diag) {
-    TRY(check_values(weight->scale, true, diag));
-    return check_values(weight->input_scale, false, diag);
+    TRY(check_values(weight->scale, NOT_NEGATIVE, diag));
+    return check_values(weight->input_scale, POSITIVE, diag);
 }

@@ -26,7 +26,8 @@ Status tape_create(Instance *instance, Tape **created, Diag *diag) {
         return FAIL_MEMORY(diag);
     Device *device = instance->device;
     size_t count = (size_t)instance->plan->tensors.count;
-    *tape = (Tape){instance, NULL, calloc(count, sizeof(char *)), calloc(count, sizeof(char *)), .variant = NONE};
+    *tape = (Tape){instance, .inputs = calloc(count, sizeof(char *)), .staged = calloc(count, sizeof(char *)),
+                   .variant = NONE};
     Status status = tape->inputs && tape->staged
                         ? device->backend->allocate(device, plan_space_bytes(instance->plan, SPACE_SAVED), "a tape",
                                                     &tape->saved, diag)
@@ -106,31 +107,44 @@ static Status allocate_own(Instance *instance, int index, Diag *diag) {
     return OK;
 }
 
-static Status allocate(Instance *instance, const DeviceOptions *options, Diag *diag) {
+static Status allocate_tables(Instance *instance, Diag *diag) {
     const Plan *plan = instance->plan;
     instance->bindings = calloc((size_t)plan->tensors.count, sizeof *instance->bindings);
     instance->addresses = calloc((size_t)plan->tensors.count, sizeof *instance->addresses);
-    instance->extents = calloc((size_t)plan->extents.count, sizeof *instance->extents);
     instance->occupied = calloc((size_t)plan->tensors.count, sizeof *instance->occupied);
+    instance->extents = calloc((size_t)plan->extents.count, sizeof *instance->extents);
     if (!instance->bindings || !instance->addresses || !instance->occupied || !instance->extents)
         return FAIL_MEMORY(diag);
-    TRY(communicator_check_size(options->communicator, plan, diag));
-    TRY((plan_architecture(plan) ? cuda_open : cpu_open)(plan, options, &instance->device, diag));
-    Device *device = instance->device;
-    if (device->link)
-        TRY(instance_compare_plans(instance, diag));
-    TRY(device->backend->allocate(device, plan_space_bytes(plan, SPACE_WORKSPACE), "the workspace",
-                                  &instance->workspace, diag));
-    TRY(tape_create(instance, &instance->tape, diag));
-
-    bool has_state = plan_optimizes(plan);
-    for (int i = 0; i < plan->tensors.count; i++) {
-        has_state |= plan->tensors.items[i].role == ROLE_STATE;
-        TRY(allocate_own(instance, i, diag));
-    }
     for (int i = 0; i < plan->extents.count; i++)
         instance->extents[i] = plan_extent_bound(plan, i);
-    TRY(resident_acquire(instance->weights, device, has_state || device->link ? NONE : options->ordinal,
+    return OK;
+}
+
+static Status open_device(Instance *instance, const DeviceOptions *options, Diag *diag) {
+    const Plan *plan = instance->plan;
+    TRY(communicator_check_size(options->communicator, plan, diag));
+    TRY((plan_architecture(plan) ? cuda_open : cpu_open)(plan, options, &instance->device, diag));
+    return instance->device->link ? instance_compare_plans(instance, diag) : OK;
+}
+
+static bool can_share_resident(const Instance *instance) {
+    const Plan *plan = instance->plan;
+    for (int i = 0; i < plan->tensors.count; i++)
+        if (plan->tensors.items[i].role == ROLE_STATE)
+            return false;
+    return !plan_optimizes(plan) && !instance->device->link;
+}
+
+static Status set_up(Instance *instance, const DeviceOptions *options, Diag *diag) {
+    TRY(allocate_tables(instance, diag));
+    TRY(open_device(instance, options, diag));
+    Device *device = instance->device;
+    TRY(device->backend->allocate(device, plan_space_bytes(instance->plan, SPACE_WORKSPACE), "the workspace",
+                                  &instance->workspace, diag));
+    TRY(tape_create(instance, &instance->tape, diag));
+    for (int i = 0; i < instance->plan->tensors.count; i++)
+        TRY(allocate_own(instance, i, diag));
+    TRY(resident_acquire(instance->weights, device, can_share_resident(instance) ? options->ordinal : NONE,
                          &instance->resident, diag));
     return instance_find_params(instance, diag);
 }
@@ -146,7 +160,7 @@ Status instance_create(const Plan *plan, Weights *weights, const DeviceOptions *
                            .dropout_active = plan_find_own_tensor(plan, DROPOUT_ACTIVE_NAME),
                            .settings = plan_find_own_tensor(plan, SETTINGS_NAME),
                            .progress = plan_find_own_tensor(plan, PROGRESS_NAME)};
-    Status status = allocate(instance, options, diag);
+    Status status = set_up(instance, options, diag);
     if (status == OK) {
         *created = instance;
         return OK;

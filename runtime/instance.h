@@ -63,9 +63,8 @@ typedef struct Settings {
 } Settings;
 
 typedef struct StepFlags {
-    bool accumulate;
-    bool defer_reduction;
-    bool same_inputs; /* staged inputs need no new copy */
+    bool accumulate, defer_reduction; /* as in a Call */
+    bool same_inputs;                 /* staged inputs need no new copy */
 } StepFlags;
 
 /* instance.c */
@@ -85,11 +84,14 @@ MUST_USE Status instance_infer_dims(Instance *instance, Diag *diag); /* from the
 
 /* Checks the sizes of one role's buffers, and sets their addresses. */
 MUST_USE Status instance_resolve(Instance *instance, Tape *tape, TensorRole role, Diag *diag);
+int64_t instance_bytes_now(const Instance *instance, int index); /* of a tensor, at the dims of the call */
+void instance_note_shapes(Instance *instance, TensorRole role);  /* for instance_get */
 
-/* Whether a buffer of one role overlaps one of another, which a call writes while it reads the first. */
+typedef enum Direction { TO_DEVICE, TO_HOST } Direction;
+MUST_USE Status instance_copy_staged(Instance *instance, TensorRole role, Direction direction, Diag *diag);
+
+/* overlap.c. That no buffer of one role overlaps one of another, which a call writes while it reads the first. */
 MUST_USE Status instance_check_overlap(const Instance *instance, TensorRole read, TensorRole written, Diag *diag);
-void instance_note_shapes(Instance *instance, TensorRole role);
-MUST_USE Status instance_copy_staged(Instance *instance, TensorRole role, bool to_device, Diag *diag);
 
 /* step.c. A NULL tape is the instance's own. */
 MUST_USE Status instance_prepare(Instance *instance, Diag *diag);
@@ -104,8 +106,9 @@ MUST_USE Status instance_refresh_weights(Instance *instance, Diag *diag); /* tha
 MUST_USE Status instance_wait(Instance *instance, bool *met_nonfinite, Diag *diag);
 
 /* training.c */
+typedef enum Masks { MASKS_OFF, MASKS_NEW } Masks; /* of dropout, for the next forward */
 MUST_USE Status instance_require_optimizer(const Instance *instance, Diag *diag);
-MUST_USE Status instance_draw_masks(Instance *instance, bool active, Diag *diag);
+MUST_USE Status instance_set_masks(Instance *instance, Masks masks, Diag *diag);
 MUST_USE Status instance_read_progress(Instance *instance, float progress[PROGRESS_COLUMNS], Diag *diag);
 MUST_USE Status instance_read_checkpoint(Instance *instance, Tensors *into, Diag *diag);
 MUST_USE Status instance_write_checkpoint(Instance *instance, const Tensors *from, Diag *diag);
@@ -124,7 +127,6 @@ MUST_USE Status instance_finish_trace(Instance *instance, char **text, Diag *dia
 
 /* state.c */
 MUST_USE Status instance_read_state(const Instance *instance, Tensors *into, Diag *diag);
-
 MUST_USE Status instance_write_state(Instance *instance, const Tensors *from, Diag *diag); /* NULL clears it */
 
 #endif

@@ -52,8 +52,11 @@ static Status find_dissenters(Device *device, uint64_t key, Phrase *dissenters, 
     Phrase list = {""};
     int count = 0;
     for (int rank = 1, size = plan_team_size(device->plan, TEAM_ALL); status == OK && rank < size; rank++)
-        if (keys[rank] != keys[0] && count++ < MOST_NAMED)
-            phrase_append(&list, "%s%d", count > 1 ? ", " : "", rank);
+        if (keys[rank] != keys[0]) {
+            if (count < MOST_NAMED)
+                phrase_append(&list, "%s%d", count ? ", " : "", rank);
+            count++;
+        }
     if (count > MOST_NAMED)
         phrase_append(&list, " and %d more", count - MOST_NAMED);
     *dissenters = count ? phrase("rank%s %s", count > 1 ? "s" : "", list.text) : list;

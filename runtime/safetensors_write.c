@@ -1,3 +1,4 @@
+/* Writes a set of tensors as a safetensors file, straight from their memory. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>

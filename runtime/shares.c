@@ -4,17 +4,13 @@
 
 #include "runtime/weight_casts.h"
 
-static bool have_same_shape(const Tensor *a, const Tensor *b) {
-    return a->rank == b->rank && !memcmp(a->shape, b->shape, (size_t)a->rank * sizeof *a->shape);
-}
-
 Status share_check(const Plan *plan, const PlanTensor *tensor, const Tensor *given, bool *is_whole, Diag *diag) {
     const char *name = plan_text(plan, tensor->name);
     Tensor share = plan_tensor_at(plan, tensor, NULL), whole = plan_whole_type(plan, tensor);
-    *is_whole = !have_same_shape(given, &share);
+    *is_whole = !tensor_same_shape(given, &share);
     if (!tensor->segment_count)
         return tensor_check_weight(given, &share, name, diag);
-    if (!*is_whole || have_same_shape(given, &whole))
+    if (!*is_whole || tensor_same_shape(given, &whole))
         return OK;
     return FAIL(diag, ERR_TENSOR, "the weight '%s' is %s, but the model needs %s, or a rank's share of that, %s", name,
                 tensor_type(given).text, tensor_type(&whole).text, tensor_type(&share).text);
@@ -34,12 +30,14 @@ static Runs runs_of(Share share) {
     const PlanTensor *tensor = share.tensor;
     Tensor type = plan_tensor_at(share.plan, tensor, NULL);
     int ranks = plan_team_size(share.plan, TEAM_TENSOR);
-    Runs runs = {share.plan->arguments.items + tensor->first_segment,
-                 tensor->segment_count,
-                 ranks,
-                 share.rank % ranks,
-                 1,
-                 tensor_count(&type)};
+    Runs runs = {
+        .segments = share.plan->arguments.items + tensor->first_segment,
+        .segment_count = tensor->segment_count,
+        .ranks = ranks,
+        .rank = share.rank % ranks,
+        .inner = 1,
+        .total = tensor_count(&type),
+    };
     for (int axis = tensor->split_axis + 1; axis < type.rank; axis++)
         runs.inner *= type.shape[axis];
     return runs;

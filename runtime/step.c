@@ -3,6 +3,9 @@
 
 #include "runtime/instance.h"
 
+/* Only the first variant has the optimizer. */
+static const Call optimizer_call = {0, STAGE_OPTIMIZE, STAGE_OPTIMIZE};
+
 static bool needs_cold_schedule(const Instance *instance) {
     Device *device = instance->device;
     if (device->known_filled || !plan_find_variant(instance->plan, GUARD_COLD))
@@ -89,10 +92,12 @@ static Status refresh_locked(Instance *instance, Diag *diag) {
     Resident *resident = instance->resident;
     TRY(resident_refresh(instance->weights, resident, instance->device, diag));
     address_params(instance);
-    resident->met_nonfinite &= resident->is_prepared;
-    for (int variant = 0; variant < instance->plan->variants.count && !resident->is_prepared; variant++)
-        TRY(run_prepare_stage(instance, variant, diag));
-    resident->is_prepared = true;
+    if (!resident->is_prepared) {
+        resident->met_nonfinite = false;
+        for (int variant = 0; variant < instance->plan->variants.count; variant++)
+            TRY(run_prepare_stage(instance, variant, diag));
+        resident->is_prepared = true;
+    }
     instance->met_nonfinite |= resident->met_nonfinite;
     return OK;
 }
@@ -158,10 +163,10 @@ Status instance_prepare(Instance *instance, Diag *diag) {
 
 static Status copy_in(Instance *instance, const Call *call, bool same_inputs, Diag *diag) {
     if (call->first == STAGE_FORWARD && !same_inputs)
-        TRY(instance_copy_staged(instance, ROLE_INPUT, true, diag));
+        TRY(instance_copy_staged(instance, ROLE_INPUT, TO_DEVICE, diag));
     if (call->last > STAGE_FORWARD && !same_inputs)
-        TRY(instance_copy_staged(instance, ROLE_RESULT_GRAD, true, diag));
-    return call->accumulate ? instance_copy_staged(instance, ROLE_PARAM_GRAD, true, diag) : OK;
+        TRY(instance_copy_staged(instance, ROLE_RESULT_GRAD, TO_DEVICE, diag));
+    return call->accumulate ? instance_copy_staged(instance, ROLE_PARAM_GRAD, TO_DEVICE, diag) : OK;
 }
 
 static Status finish_forward(Instance *instance, Tape *tape, const Call *call, Diag *diag) {
@@ -171,14 +176,14 @@ static Status finish_forward(Instance *instance, Tape *tape, const Call *call, D
     memcpy(tape->dims, instance->dims, sizeof tape->dims);
     memcpy(tape->inputs, instance->addresses, (size_t)instance->plan->tensors.count * sizeof *tape->inputs);
     instance_note_shapes(instance, ROLE_RESULT);
-    return instance_copy_staged(instance, ROLE_RESULT, false, diag);
+    return instance_copy_staged(instance, ROLE_RESULT, TO_HOST, diag);
 }
 
 static Status finish_backward(Instance *instance, Diag *diag) {
     instance_note_shapes(instance, ROLE_RESULT_GRAD);
     instance_note_shapes(instance, ROLE_INPUT_GRAD);
-    TRY(instance_copy_staged(instance, ROLE_INPUT_GRAD, false, diag));
-    return instance_copy_staged(instance, ROLE_PARAM_GRAD, false, diag);
+    TRY(instance_copy_staged(instance, ROLE_INPUT_GRAD, TO_HOST, diag));
+    return instance_copy_staged(instance, ROLE_PARAM_GRAD, TO_HOST, diag);
 }
 
 /* The alarm is for the micro-batches of one update, so the first of them clears what came before. */
@@ -187,20 +192,19 @@ static Status open_micro_batch(Instance *instance, Diag *diag) {
     if (plan_optimizes(instance->plan) && !instance->has_micro_batch)
         TRY(device->backend->set_words(device, device->alarm, &(int32_t){0}, 1, diag));
     instance->has_micro_batch = true;
-    return instance_draw_masks(instance, !instance->skips_dropout, diag);
+    return instance_set_masks(instance, instance->skips_dropout ? MASKS_OFF : MASKS_NEW, diag);
 }
 
 static Status run(Instance *instance, Tape *tape, Stage first, Stage last, StepFlags flags, Diag *diag) {
-    Call call = {first == STAGE_FORWARD ? choose_variant(instance) : tape->variant, first, last, flags.accumulate,
-                 flags.defer_reduction};
-    if (call.variant != 0 && last == STAGE_OPTIMIZE)
-        call.last = STAGE_UPDATE;
+    int variant = first == STAGE_FORWARD ? choose_variant(instance) : tape->variant;
+    bool optimizes_apart = last == STAGE_OPTIMIZE && variant != optimizer_call.variant;
+    Call call = {variant, first, optimizes_apart ? STAGE_UPDATE : last, flags.accumulate, flags.defer_reduction};
     TRY(instance_refresh_weights(instance, diag));
     tape->variant = NONE;
     TRY(copy_in(instance, &call, flags.same_inputs, diag));
     TRY(run_stages(instance, tape, call, diag));
-    if (call.last != last) /* only the first variant has the optimizer */
-        TRY(run_stages(instance, tape, (Call){0, STAGE_OPTIMIZE, STAGE_OPTIMIZE}, diag));
+    if (optimizes_apart)
+        TRY(run_stages(instance, tape, optimizer_call, diag));
     if (last > STAGE_FORWARD)
         instance->has_gradients = !flags.defer_reduction || plan_team_size(instance->plan, TEAM_DATA) == 1;
     if (first == STAGE_FORWARD)
@@ -208,23 +212,30 @@ static Status run(Instance *instance, Tape *tape, Stage first, Stage last, StepF
     return last > STAGE_FORWARD ? finish_backward(instance, diag) : OK;
 }
 
-static Status forward(Instance *instance, Tape *tape, bool evaluates, Diag *diag) {
-    TRY(choose_tape(instance, &tape, diag));
-    TRY(resolve_forward(instance, tape, diag));
-    TRY(instance_find_params(instance, diag));
-    TRY(evaluates ? instance_draw_masks(instance, false, diag) : open_micro_batch(instance, diag));
-    TRY(run(instance, tape, STAGE_FORWARD, plan_trains(instance->plan) ? STAGE_FORWARD : last_stage(instance),
-            (StepFlags){0}, diag));
-    tape->variant = evaluates ? NONE : tape->variant;
-    return OK;
+static Status check_forward(Instance *instance, Tape **tape, Diag *diag) {
+    TRY(choose_tape(instance, tape, diag));
+    TRY(resolve_forward(instance, *tape, diag));
+    return instance_find_params(instance, diag);
+}
+
+/* In training, the state is written only after backward. */
+static Status run_forward(Instance *instance, Tape *tape, Diag *diag) {
+    Stage last = plan_trains(instance->plan) ? STAGE_FORWARD : last_stage(instance);
+    return run(instance, tape, STAGE_FORWARD, last, (StepFlags){0}, diag);
 }
 
 Status instance_forward(Instance *instance, Tape *tape, Diag *diag) {
-    return forward(instance, tape, false, diag);
+    TRY(check_forward(instance, &tape, diag));
+    TRY(open_micro_batch(instance, diag));
+    return run_forward(instance, tape, diag);
 }
 
 Status instance_evaluate(Instance *instance, Tape *tape, Diag *diag) {
-    return forward(instance, tape, true, diag);
+    TRY(check_forward(instance, &tape, diag));
+    TRY(instance_set_masks(instance, MASKS_OFF, diag));
+    TRY(run_forward(instance, tape, diag));
+    tape->variant = NONE;
+    return OK;
 }
 
 Status instance_backward(Instance *instance, Tape *tape, StepFlags flags, Diag *diag) {
@@ -254,7 +265,8 @@ static Status send_settings(Instance *instance, const Settings *settings, Diag *
 static void close_update(Instance *instance) {
     instance->has_micro_batch = instance->has_gradients = false;
     instance->state_version++;
-    instance->resident->is_prepared &= strcmp(plan_option(instance->plan, "zero_redundancy_weights"), "1") != 0;
+    if (!strcmp(plan_option(instance->plan, "zero_redundancy_weights"), "1"))
+        instance->resident->is_prepared = false;
 }
 
 Status instance_step(Instance *instance, StepFlags flags, const Settings *settings, Diag *diag) {
@@ -266,7 +278,8 @@ Status instance_step(Instance *instance, StepFlags flags, const Settings *settin
     TRY(resolve_forward(instance, instance->tape, diag));
     TRY(resolve_backward(instance, instance->tape, diag));
     TRY(instance_find_params(instance, diag));
-    instance->has_micro_batch &= flags.accumulate;
+    if (!flags.accumulate)
+        instance->has_micro_batch = false;
     TRY(open_micro_batch(instance, diag));
     if (!settings)
         return run(instance, instance->tape, STAGE_FORWARD, last_stage(instance), flags, diag);
@@ -283,9 +296,9 @@ Status instance_optimize(Instance *instance, const Settings *settings, Diag *dia
                     "each update needs a backward before it, and the last of those must not defer the reduction");
     TRY(instance_resolve(instance, instance->tape, ROLE_PARAM_GRAD, diag));
     TRY(instance_refresh_weights(instance, diag));
-    TRY(instance_copy_staged(instance, ROLE_PARAM_GRAD, true, diag));
+    TRY(instance_copy_staged(instance, ROLE_PARAM_GRAD, TO_DEVICE, diag));
     TRY(send_settings(instance, settings, diag));
-    TRY(run_stages(instance, instance->tape, (Call){0, STAGE_OPTIMIZE, STAGE_OPTIMIZE}, diag));
+    TRY(run_stages(instance, instance->tape, optimizer_call, diag));
     close_update(instance);
     return OK;
 }

@@ -29,6 +29,10 @@ int64_t tensor_bytes(const Tensor *tensor) {
     return tensor_count(tensor) * dtype_size(tensor->dtype);
 }
 
+bool tensor_same_shape(const Tensor *a, const Tensor *b) {
+    return a->rank == b->rank && !memcmp(a->shape, b->shape, (size_t)a->rank * sizeof *a->shape);
+}
+
 Phrase tensor_type(const Tensor *tensor) {
     Phrase out = phrase("%s[", dtype_names[tensor->dtype]);
     for (int axis = 0; axis < tensor->rank; axis++)
@@ -38,7 +42,7 @@ Phrase tensor_type(const Tensor *tensor) {
 }
 
 Status tensor_check_weight(const Tensor *given, const Tensor *wanted, const char *name, Diag *diag) {
-    if (given->rank == wanted->rank && !memcmp(given->shape, wanted->shape, (size_t)given->rank * sizeof *given->shape))
+    if (tensor_same_shape(given, wanted))
         return OK;
     return FAIL(diag, ERR_TENSOR, "the weight '%s' is %s, but the model needs %s", name, tensor_type(given).text,
                 tensor_type(wanted).text);
@@ -65,7 +69,7 @@ Status tensor_check_conversion(const Tensor *from, DType dtype, const char *name
 
 Status tensor_convert(const Tensor *from, DType dtype, void *to, const char *name, Diag *diag) {
     TRY(tensor_check_conversion(from, dtype, name, diag));
-    if (from->dtype <= DTYPE_E5M2) {
+    if (from->dtype <= DTYPE_E5M2) { /* exact in a vector, through which an i32 travels as its bits */
         convert_by_vectors(from, dtype, to);
         return OK;
     }
@@ -80,12 +84,21 @@ Status tensor_convert(const Tensor *from, DType dtype, void *to, const char *nam
 }
 
 Status tensors_create(Tensors **tensors, Diag *diag) {
-    *tensors = calloc(1, sizeof **tensors);
-    if (*tensors && ((*tensors)->index = json_object()))
-        return OK;
-    free(*tensors);
-    *tensors = NULL;
-    return FAIL_MEMORY(diag);
+    json_t *index = json_object();
+    *tensors = index ? malloc(sizeof **tensors) : NULL;
+    if (!*tensors) {
+        json_decref(index);
+        return FAIL_MEMORY(diag);
+    }
+    **tensors = (Tensors){.index = index};
+    return OK;
+}
+
+static void drop_mapping(Mapping **link) {
+    Mapping *mapping = *link;
+    *link = mapping->next;
+    file_unmap(&mapping->file);
+    free(mapping);
 }
 
 void tensors_destroy(Tensors *tensors) {
@@ -95,11 +108,8 @@ void tensors_destroy(Tensors *tensors) {
         free(tensors->items[i].name);
         block_destroy(tensors->items[i].owned);
     }
-    for (Mapping *mapping = tensors->mappings, *next; mapping; mapping = next) {
-        next = mapping->next;
-        file_unmap(&mapping->file);
-        free(mapping);
-    }
+    while (tensors->mappings)
+        drop_mapping(&tensors->mappings);
     json_decref(tensors->index);
     free(tensors->items);
     free(tensors);
@@ -153,7 +163,9 @@ static bool points_into(const void *pointer, const char *block, size_t size) {
 
 Status tensors_put(Tensors *tensors, const char *name, const Tensor *tensor, char *owned, Diag *diag) {
     NamedTensor *item = find_item(tensors, name);
-    if (!item && !(item = append_item(tensors, name))) {
+    if (!item)
+        item = append_item(tensors, name);
+    if (!item) {
         block_destroy(owned);
         return FAIL_MEMORY(diag);
     }
@@ -208,20 +220,20 @@ void tensors_evict(const Tensors *tensors) {
         file_evict(&mapping->file);
 }
 
+static bool is_in_use(const Tensors *tensors, const MappedFile *file) {
+    for (size_t i = 0; i < tensors->count; i++)
+        if (points_into(tensors->items[i].tensor.data, file->bytes, file->size))
+            return true;
+    return false;
+}
+
 /* A loop that loads batch after batch would otherwise run out of mappings. */
 static void drop_unused_mappings(Tensors *tensors) {
-    for (Mapping **link = &tensors->mappings, *mapping; (mapping = *link);) {
-        bool used = false;
-        for (size_t i = 0; i < tensors->count && !used; i++)
-            used = points_into(tensors->items[i].tensor.data, mapping->file.bytes, mapping->file.size);
-        if (used) {
-            link = &mapping->next;
-        } else {
-            *link = mapping->next;
-            file_unmap(&mapping->file);
-            free(mapping);
-        }
-    }
+    for (Mapping **link = &tensors->mappings; *link;)
+        if (is_in_use(tensors, &(*link)->file))
+            link = &(*link)->next;
+        else
+            drop_mapping(link);
 }
 
 Status tensors_take(Tensors *tensors, Tensors *from, Diag *diag) {

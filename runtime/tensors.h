@@ -19,14 +19,15 @@ typedef struct Tensor {
 
 int64_t tensor_count(const Tensor *tensor); /* of elements; NONE if a size is negative or the total past the limit */
 int64_t tensor_bytes(const Tensor *tensor);
+bool tensor_same_shape(const Tensor *a, const Tensor *b);
 Phrase tensor_type(const Tensor *tensor); /* "bf16[4, 256]" */
 
 /* That a weight has the shape which the model needs. */
 MUST_USE Status tensor_check_weight(const Tensor *given, const Tensor *wanted, const char *name, Diag *diag);
 
-/* Floats convert to floats and integers to i32. ERR_TENSOR for any other pair, or an integer that does not fit. */
-MUST_USE Status tensor_check_conversion(const Tensor *from, DType dtype, const char *name,
-                                        Diag *diag); /* of the pair */
+/* Floats convert to floats and integers to i32. ERR_TENSOR for any other pair, which is all that the first checks, or
+ * for an integer that does not fit. */
+MUST_USE Status tensor_check_conversion(const Tensor *from, DType dtype, const char *name, Diag *diag);
 MUST_USE Status tensor_convert(const Tensor *from, DType dtype, void *to, const char *name, Diag *diag);
 
 typedef struct NamedTensor {

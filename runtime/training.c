@@ -1,5 +1,4 @@
 /* What a training run keeps beside its gradients: the dropout seed, the optimizer's progress, and checkpoints. */
-
 #include <string.h>
 
 #include "runtime/instance.h"
@@ -14,18 +13,21 @@ Status instance_require_optimizer(const Instance *instance, Diag *diag) {
     return plan_optimizes(instance->plan) ? OK : FAIL(diag, ERR_ORDER, "the plan was compiled without an optimizer");
 }
 
-Status instance_draw_masks(Instance *instance, bool active, Diag *diag) {
+static int32_t hash_in(int32_t key, uint64_t number) {
+    return hash_pair(hash_pair(key, (int32_t)(uint32_t)number), (int32_t)(uint32_t)(number >> 32));
+}
+
+Status instance_set_masks(Instance *instance, Masks masks, Diag *diag) {
     if (instance->dropout_key == NONE)
         return OK;
     Device *device = instance->device;
-    uint64_t replica = device->link ? (uint64_t)(device->link->rank / device->link->sizes[TEAM_TENSOR]) : 0;
-    const uint64_t sources[] = {instance->seed, instance->draws, replica};
-    int32_t key = 0;
-    for (int i = 0; i < 2 * COUNT_OF(sources); i++)
-        key = hash_pair(key, (int32_t)(uint32_t)(sources[i / 2] >> (i % 2 * 32)));
-    instance->draws += active;
+    uint64_t replica = device->link ? (uint64_t)rank_in_team(device->link, TEAM_DATA) : 0;
+    int32_t key = hash_in(hash_in(hash_in(0, instance->seed), instance->draws), replica);
+    float active = masks == MASKS_NEW;
+    if (masks == MASKS_NEW)
+        instance->draws++;
     TRY(device->backend->set_words(device, instance->addresses[instance->dropout_key], &key, 1, diag));
-    return device->backend->set_words(device, instance->addresses[instance->dropout_active], &(float){active}, 1, diag);
+    return device->backend->set_words(device, instance->addresses[instance->dropout_active], &active, 1, diag);
 }
 
 Status instance_read_progress(Instance *instance, float progress[PROGRESS_COLUMNS], Diag *diag) {
@@ -42,17 +44,13 @@ static bool is_in_checkpoint(const Plan *plan, const PlanTensor *tensor) {
     return tensor->role == ROLE_OPTIMIZER_STATE || plan_trains_tensor(plan, tensor);
 }
 
-#define FOR_CHECKPOINTED(plan)                                                                                     \
-    for (const PlanTensor *tensor = (plan)->tensors.items; tensor < (plan)->tensors.items + (plan)->tensors.count; \
-         tensor++)                                                                                                 \
-        if (is_in_checkpoint(plan, tensor))
-
 Status instance_read_checkpoint(Instance *instance, Tensors *into, Diag *diag) {
     const Plan *plan = instance->plan;
     TRY(instance_require_optimizer(instance, diag));
     TRY(instance_refresh_weights(instance, diag));
-    FOR_CHECKPOINTED(plan)
-    TRY(instance_gather(instance, plan_text(plan, tensor->name), NULL, into, diag));
+    for (const PlanTensor *tensor = plan->tensors.items; tensor < plan->tensors.items + plan->tensors.count; tensor++)
+        if (is_in_checkpoint(plan, tensor))
+            TRY(instance_gather(instance, plan_text(plan, tensor->name), NULL, into, diag));
     if (!into)
         return OK;
     Tensor format = {NULL, DTYPE_I32}, draws = {NULL, DTYPE_I64, 1, {2}};
@@ -86,8 +84,7 @@ static Status check_tensor(const Plan *plan, const PlanTensor *wanted, const Ten
     if (!given)
         return FAIL(diag, ERR_TENSOR, "the checkpoint is of another model, or of other frozen params: it has no '%s'",
                     name);
-    if (given->on_device || given->dtype != whole.dtype || given->rank != whole.rank ||
-        memcmp(given->shape, whole.shape, (size_t)whole.rank * sizeof *whole.shape) != 0)
+    if (given->on_device || given->dtype != whole.dtype || !tensor_same_shape(given, &whole))
         return FAIL(diag, ERR_TENSOR,
                     "the checkpoint is of another model: its '%s' is %s, and this one needs %s on the host", name,
                     tensor_type(given).text, tensor_type(&whole).text);
@@ -118,16 +115,18 @@ Status instance_write_checkpoint(Instance *instance, const Tensors *from, Diag *
     const Plan *plan = instance->plan;
     TRY(instance_require_optimizer(instance, diag));
     TRY(check_format(from, diag));
-    FOR_CHECKPOINTED(plan)
-    TRY(check_tensor(plan, tensor, from, diag));
+    for (const PlanTensor *tensor = plan->tensors.items; tensor < plan->tensors.items + plan->tensors.count; tensor++)
+        if (is_in_checkpoint(plan, tensor))
+            TRY(check_tensor(plan, tensor, from, diag));
     TRY(check_nothing_is_left(plan, from, diag));
     TRY(instance_refresh_weights(instance, diag)); /* now, or a change of theirs would later undo this */
     TRY(instance_write_state(instance, has_fp8_state(plan, from) ? from : NULL, diag));
 
     instance->resident->is_prepared = instance->has_micro_batch = instance->has_gradients = false;
-    FOR_CHECKPOINTED(plan)
-    TRY(device_write_share(instance->device, tensor, tensors_find(from, plan_text(plan, tensor->name)),
-                           instance->addresses[tensor - plan->tensors.items], diag));
+    for (const PlanTensor *tensor = plan->tensors.items; tensor < plan->tensors.items + plan->tensors.count; tensor++)
+        if (is_in_checkpoint(plan, tensor))
+            TRY(device_write_share(instance->device, tensor, tensors_find(from, plan_text(plan, tensor->name)),
+                                   instance->addresses[tensor - plan->tensors.items], diag));
     const uint64_t *draws = tensors_find(from, DRAWS_NAME)->data;
     instance->seed = draws[0];
     instance->draws = draws[1];

@@ -95,16 +95,18 @@ Status weight_quantize(const Tensor *wide, const WeightCast *cast, char *codes, 
     float *scratch = calloc((size_t)(2 * stack.columns + grid.columns) + 1, sizeof *scratch);
     if (!scratch)
         return FAIL_MEMORY(diag);
-    Caster c = {simd_supported(0),
-                wide,
-                cast->rule,
-                fp8_max(DTYPE_E4M3),
-                stack.columns,
-                cast->block.depth ? cast->block.depth : stack.columns,
-                grid.columns,
-                scratch,
-                scratch + stack.columns,
-                scratch + 2 * stack.columns};
+    Caster c = {
+        .simd = simd_supported(0),
+        .wide = wide,
+        .rule = cast->rule,
+        .target = fp8_max(DTYPE_E4M3),
+        .columns = stack.columns,
+        .depth = cast->block.depth ? cast->block.depth : stack.columns,
+        .steps = grid.columns,
+        .row = scratch,
+        .amaxes = scratch + stack.columns,
+        .scales = scratch + 2 * stack.columns,
+    };
     DType scale_dtype = scale_as_float(scales).dtype;
     int64_t lines = cast->block.lines ? cast->block.lines : stack.rows, written = 0;
     for (int64_t band = 0; band < grid.count * grid.rows; band++) {

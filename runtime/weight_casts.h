@@ -4,11 +4,11 @@
 
 #include "runtime/checkpoint.h"
 
-/* Each code times its scale in FP32, rounded to `dtype`. The weight has a scale. Allocates nothing. */
+/* Each code times its scale in FP32, rounded to `dtype`: all of them, or `count` elements from `first` on. The weight
+ * has a scale, which the third checks to be on the host. Allocates nothing. */
 void weight_dequantize(const Fp8Weight *weight, DType dtype, char *to);
-void weight_dequantize_run(const Fp8Weight *weight, int64_t first, int64_t count, DType dtype,
-                           char *to);                                      /* of elements */
-MUST_USE Status weight_check_on_host(const Fp8Weight *weight, Diag *diag); /* that its scale is, as those two need */
+void weight_dequantize_run(const Fp8Weight *weight, int64_t first, int64_t count, DType dtype, char *to);
+MUST_USE Status weight_check_on_host(const Fp8Weight *weight, Diag *diag);
 
 typedef struct WeightCast {
     Block block;  /* the elements that share a scale */

@@ -10,7 +10,7 @@ Status weights_create(const Tensors *tensors, Weights **weights, Diag *diag) {
     *weights = malloc(sizeof **weights);
     if (!*weights)
         return FAIL_MEMORY(diag);
-    **weights = (Weights){tensors, 1, PTHREAD_MUTEX_INITIALIZER};
+    **weights = (Weights){tensors, .version = 1, .lock = PTHREAD_MUTEX_INITIALIZER};
     return OK;
 }
 
@@ -40,8 +40,8 @@ static Status resident_create(Device *device, int ordinal, Resident **created, D
         return FAIL_MEMORY(diag);
     const Plan *plan = device->plan;
     size_t count = (size_t)plan->tensors.count;
-    *resident = (Resident){
-        plan, ordinal, calloc(count, sizeof(char *)), calloc(count, sizeof(char *)), NULL, PTHREAD_MUTEX_INITIALIZER};
+    *resident = (Resident){plan, ordinal, .params = calloc(count, sizeof(char *)),
+                           .converted = calloc(count, sizeof(char *)), .lock = PTHREAD_MUTEX_INITIALIZER};
     Status status = resident->params && resident->converted
                         ? device->backend->allocate(device, plan_space_bytes(plan, SPACE_PREPARED),
                                                     "the prepared weights", &resident->prepared, diag)
@@ -59,9 +59,12 @@ Status resident_acquire(Weights *weights, Device *device, int ordinal, Resident 
     while (found && (found->plan != device->plan || found->ordinal != ordinal))
         found = found->next;
     Status status = found ? OK : resident_create(device, ordinal, &found, diag);
-    if (status == OK && !found->users++) {
-        found->next = weights->residents;
-        weights->residents = found;
+    if (status == OK) {
+        if (!found->users) {
+            found->next = weights->residents;
+            weights->residents = found;
+        }
+        found->users++;
     }
     pthread_mutex_unlock(&weights->lock);
     *resident = found;
@@ -72,7 +75,8 @@ void resident_release(Weights *weights, Resident *resident, Device *device) {
     if (!resident)
         return;
     pthread_mutex_lock(&weights->lock);
-    if (!--resident->users) {
+    resident->users--;
+    if (!resident->users) {
         Resident **link = &weights->residents;
         while (*link != resident)
             link = &(*link)->next;
@@ -84,7 +88,7 @@ void resident_release(Weights *weights, Resident *resident, Device *device) {
 
 /* Suggests only a tensor that the plan has no other use for. */
 static Status report_missing(const Tensors *tensors, const Plan *plan, const char *name, Diag *diag) {
-    int others = -1;
+    int others = -1; /* the count includes `name` */
     for (const PlanTensor *param = plan->tensors.items; param < plan->tensors.items + plan->tensors.count; param++)
         others += param->role == ROLE_PARAM && !tensors_find(tensors, plan_text(plan, param->name));
     Guess guess = {name};
@@ -104,6 +108,10 @@ typedef struct Source {
     bool is_whole; /* where the plan wants only a share */
     Share share;
 } Source;
+
+static Share share_on(const Device *device, const PlanTensor *tensor) {
+    return (Share){device->plan, tensor, device->link ? device->link->rank : 0};
+}
 
 static bool is_as_wanted(const Source *source) {
     return source->given.dtype == source->wanted.dtype && !source->is_whole;
@@ -149,7 +157,7 @@ static Status copy_by_way_of_host(Device *device, Source source, char *to, Diag 
 Status device_write_share(Device *device, const PlanTensor *wanted, const Tensor *given, char *to, Diag *diag) {
     const Plan *plan = device->plan;
     Source source = {plan_text(plan, wanted->name), *given, plan_tensor_at(plan, wanted, NULL),
-                     .share = {plan, wanted, device->link ? device->link->rank : 0}};
+                     .share = share_on(device, wanted)};
     TRY(share_check(plan, wanted, given, &source.is_whole, diag));
     return copy_param(device, &source, to, diag);
 }
@@ -189,17 +197,17 @@ static Status resolve_param(const Checkpoint *checkpoint, Resident *resident, De
     TRY(find_source(checkpoint, resident->plan, index, &source, diag));
     if (source.given.on_device && device->backend->uses_host_memory)
         return FAIL(diag, ERR_TENSOR, "the weight '%s' is on a GPU, and the plan is for the CPU", source.name);
-    source.share =
-        (Share){resident->plan, &resident->plan->tensors.items[index], device->link ? device->link->rank : 0};
+    source.share = share_on(device, &resident->plan->tensors.items[index]);
+    bool is_trained = plan_trains_tensor(resident->plan, source.share.tensor); /* so it needs a copy to write */
     resident->params[index] = source.given.data;
     bool is_there = is_as_wanted(&source) && source.given.on_device != device->backend->uses_host_memory;
-    if (is_there && !plan_trains_tensor(resident->plan, source.share.tensor))
+    if (is_there && !is_trained)
         return OK;
     char **converted = &resident->converted[index];
     if (!*converted)
         TRY(device->backend->allocate(device, tensor_bytes(&source.wanted), source.name, converted, diag));
     resident->params[index] = *converted;
-    if (source.given.on_device && plan_trains_tensor(resident->plan, source.share.tensor))
+    if (source.given.on_device && is_trained)
         return copy_by_way_of_host(device, source, *converted, diag);
     return copy_param(device, &source, *converted, diag);
 }

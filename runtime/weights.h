@@ -38,6 +38,7 @@ MUST_USE Status weights_create(const Tensors *tensors, Weights **weights, Diag *
 void weights_destroy(Weights *weights);
 void weights_changed(Weights *weights);
 
+/* Finds or makes the one for this plan and ordinal; with NONE, always makes one. */
 MUST_USE Status resident_acquire(Weights *weights, Device *device, int ordinal, Resident **resident, Diag *diag);
 void resident_release(Weights *weights, Resident *resident, Device *device);
 

@@ -50,6 +50,14 @@ struct Link {
     bool broken;         /* after a failure or a time-out */
 };
 
+static inline int rank_in_team(const Link *link, Team team) {
+    switch (team) {
+    case TEAM_TENSOR: return link->rank % link->sizes[TEAM_TENSOR];
+    case TEAM_DATA: return link->rank / link->sizes[TEAM_TENSOR];
+    default: return link->rank;
+    }
+}
+
 /* Collective. It is MPI's for a plan on the CPU, and NCCL's for one on a GPU, whose context must then be current.
  * `communicator` may be NULL, which is an error that says what to do. */
 MUST_USE Status link_open(Communicator *communicator, const Plan *plan, Link **link, Diag *diag);

@@ -128,11 +128,6 @@ static Status engine_check(Link *link, Diag *diag) {
     return mpi_check(((MpiLink *)link)->group, diag);
 }
 
-static int rank_in_team(const Link *link, Team team) {
-    int tp = link->sizes[TEAM_TENSOR];
-    return team == TEAM_TENSOR ? link->rank % tp : team == TEAM_DATA ? link->rank / tp : link->rank;
-}
-
 static Status exchange(MpiLink *link, const Collective *collective, Diag *diag) {
     TRY(mpi_check(link->group, diag));
     Team team = collective->team;
