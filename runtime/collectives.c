@@ -1,10 +1,17 @@
 #include "runtime/collectives.h"
 
-static int64_t size_at(const Plan *plan, Extent size, const int64_t *buckets) {
+/* A GPU's kernels are launched for a whole bucket, so there a size is its bound over that. */
+static int64_t size_at(const Plan *plan, Extent extent, const int64_t *buckets) {
+    const Polynomial *size = &plan->extents.items[extent];
     int64_t value;
-    return (plan_architecture(plan) ? poly_bound : poly_evaluate)(&plan->extents.items[size], buckets, &value)
-               ? max64(value, 0)
-               : 0;
+    bool fits = plan_architecture(plan) ? poly_bound(size, buckets, &value) : poly_evaluate(size, buckets, &value);
+    return fits ? max64(value, 0) : 0;
+}
+
+/* A piece from each whole round, and what the last round has left when the rank's turn comes. */
+static int64_t share_size(int64_t tokens, int64_t piece, int rank, int ranks) {
+    int64_t round = ranks * piece;
+    return tokens / round * piece + max64(min64(tokens % round - rank * piece, piece), 0);
 }
 
 void derive_dims(const Plan *plan, int rank, int64_t *dims, int64_t *buckets) {
@@ -12,16 +19,18 @@ void derive_dims(const Plan *plan, int rank, int64_t *dims, int64_t *buckets) {
     rank %= ranks;
     for (int dim = plan_given_dims(plan); dim < plan->dims.count; dim++) {
         const PlanDim *rule = &plan->dims.items[dim];
-        int64_t tokens, piece = max64(dims[dim - (dim > 0)], 1);
-        if (rule->kind != DIM_SHARE) {
-            buckets[dim] = dims[dim] = rule->kind == DIM_RANK ? rank
-                                                              : piece_size(size_at(plan, rule->tokens, buckets), ranks,
-                                                                           rule->chunks, rule->unit);
-            continue;
+        if (rule->kind == DIM_RANK) {
+            buckets[dim] = dims[dim] = rank;
+        } else if (rule->kind == DIM_PIECE) {
+            int64_t tokens = size_at(plan, rule->tokens, buckets);
+            buckets[dim] = dims[dim] = piece_size(tokens, ranks, rule->chunks, rule->unit);
+        } else { /* a share, which follows its piece */
+            int64_t tokens, piece = max64(dims[dim - 1], 1);
+            if (!poly_evaluate(&plan->extents.items[rule->tokens], dims, &tokens))
+                tokens = 0;
+            buckets[dim] = rule->chunks * piece;
+            dims[dim] = share_size(max64(tokens, 0), piece, rank, ranks);
         }
-        tokens = poly_evaluate(&plan->extents.items[rule->tokens], dims, &tokens) ? max64(tokens, 0) : 0;
-        buckets[dim] = rule->chunks * piece;
-        dims[dim] = tokens / (ranks * piece) * piece + max64(min64(tokens % (ranks * piece) - rank * piece, piece), 0);
     }
 }
 
@@ -41,18 +50,21 @@ int plan_most_transfers(const Plan *plan) {
 }
 
 /* A gather or a scatter moves whole pieces, also where the tokens end within one. A sum moves only its rows. */
+Window collective_window(const Plan *plan, const PlanKernel *kernel, const int64_t *buckets) {
+    const PlanChunk *chunk = &kernel->chunk;
+    int64_t rows = size_at(plan, kernel->collective.rows, buckets);
+    if (kernel->collective.kind >= COLLECTIVE_SUM)
+        return chunk_window(plan, chunk, buckets, rows);
+    bool is_empty =
+        chunk->count && chunk->index * size_at(plan, chunk->round, buckets) >= size_at(plan, chunk->tokens, buckets);
+    return (Window){chunk->index * rows, is_empty ? 0 : rows};
+}
+
 static Transfer transfer_of(const Plan *plan, const Call *call, const PlanKernel *kernel, const int64_t *buckets,
                             int ranks) {
     const PlanCollective *c = &kernel->collective;
-    const PlanChunk *chunk = &kernel->chunk;
-    int64_t rows = size_at(plan, c->rows, buckets), width = size_at(plan, c->width, buckets);
-    int64_t row_bytes = width * dtype_size(plan->buffers.items[c->to].dtype);
-    Window own = {chunk->index * rows, rows};
-    if (c->kind >= COLLECTIVE_SUM)
-        own = chunk_window(plan, chunk, buckets, rows);
-    else if (chunk->count &&
-             chunk->index * size_at(plan, chunk->round, buckets) >= size_at(plan, chunk->tokens, buckets))
-        own.rows = 0;
+    int64_t width = size_at(plan, c->width, buckets), row_bytes = width * dtype_size(plan->buffers.items[c->to].dtype);
+    Window own = collective_window(plan, kernel, buckets);
     if (!own.rows)
         return (Transfer){0};
     int64_t skipped = own.first / c->step * row_bytes;
@@ -78,10 +90,4 @@ Status run_collective(Device *device, const Call *call, const PlanKernel *kernel
         collective.count = transfers->count > 0;
     }
     return collective.count ? device->link->engine->run(device->link, &collective, stream, diag) : OK;
-}
-
-Status link_require_whole(const Link *link, Diag *diag) {
-    return link && link->broken
-               ? FAIL(diag, ERR_DEVICE, "this instance has lost the other ranks, and can only be destroyed")
-               : OK;
 }

@@ -8,12 +8,15 @@
  * launched for. Pieces follow from those, so they stay the same over a bucket, and the same on every rank. */
 void derive_dims(const Plan *plan, int rank, int64_t *dims, int64_t *buckets);
 
-/* The rows of its chunk that a kernel works on, out of `rows`, when the dims are at `buckets`. */
 typedef struct Window {
     int64_t first, rows;
 } Window;
 
+/* The rows of its chunk that a kernel works on, out of `rows`, when the dims are at `buckets`. */
 Window chunk_window(const Plan *plan, const PlanChunk *chunk, const int64_t *buckets, int64_t rows);
+
+/* The same for a collective that has no list of gradients. For a gather or a scatter, they are of one rank's part. */
+Window collective_window(const Plan *plan, const PlanKernel *kernel, const int64_t *buckets);
 
 /* How many Transfers the largest collective has. */
 int plan_most_transfers(const Plan *plan);
@@ -21,7 +24,5 @@ int plan_most_transfers(const Plan *plan);
 /* Runs the kernel's collective, if it has anything to move. `transfers` is scratch. */
 MUST_USE Status run_collective(Device *device, const Call *call, const PlanKernel *kernel, const int64_t *buckets,
                                Transfer *transfers, void *stream, Diag *diag);
-
-MUST_USE Status link_require_whole(const Link *link, Diag *diag);
 
 #endif

@@ -131,3 +131,9 @@ Status link_open(Communicator *communicator, const Plan *plan, Link **link, Diag
         TRY(start_nccl(communicator, diag));
     return nccl_link(communicator->nccl, tp, dp, link, diag);
 }
+
+Status link_require_whole(const Link *link, Diag *diag) {
+    if (link && link->broken)
+        return FAIL(diag, ERR_DEVICE, "this instance has lost the other ranks, and can only be destroyed");
+    return OK;
+}

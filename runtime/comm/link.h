@@ -34,8 +34,7 @@ typedef struct Engine {
     Status (*run)(Link *, const Collective *, void *stream, Diag *);
     Status (*check)(Link *, Diag *); /* whether something that is under way has failed */
 
-    /* No CUDA Graph may still refer to the link. A broken one is aborted, which ends its kernels, and never waited for.
-     */
+    /* No CUDA Graph may still refer to the link. A broken one is aborted, which ends its kernels, with no wait. */
     void (*close)(Link *);
 } Engine;
 
@@ -61,6 +60,8 @@ static inline int rank_in_team(const Link *link, Team team) {
 /* Collective. It is MPI's for a plan on the CPU, and NCCL's for one on a GPU, whose context must then be current.
  * `communicator` may be NULL, which is an error that says what to do. */
 MUST_USE Status link_open(Communicator *communicator, const Plan *plan, Link **link, Diag *diag);
+
+MUST_USE Status link_require_whole(const Link *link, Diag *diag); /* that it is not broken. Accepts NULL */
 
 double seconds_now(void); /* monotonic */
 

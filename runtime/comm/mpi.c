@@ -87,12 +87,14 @@ typedef struct Cursor {
     int64_t at;
 } Cursor;
 
-/* Copies the next piece to the scratch, or back from it. Returns its elements. */
-static int64_t move_piece(const Exchange *e, Cursor *cursor, bool back) {
+typedef enum Way { TO_SCRATCH, FROM_SCRATCH } Way;
+
+/* Copies the next piece, and returns its elements. */
+static int64_t move_piece(const Exchange *e, Cursor *cursor, Way way) {
     int64_t moved = 0, room = e->most_part * e->size;
     while (cursor->transfer < cursor->end && moved < room) {
         int64_t count = min64(cursor->transfer->count - cursor->at, room - moved);
-        if (count && back)
+        if (count && way == FROM_SCRATCH)
             copy_elements(e, cursor->transfer->to, cursor->at, e->link->piece, moved, count);
         else if (count)
             copy_elements(e, e->link->piece, moved, cursor->transfer->from, cursor->at, count);
@@ -119,9 +121,13 @@ static Status max_piece(const Exchange *e, int64_t count, Diag *diag) {
 
 static Status reduce(const Exchange *e, const Collective *collective, Diag *diag) {
     Cursor read = {collective->transfers, collective->transfers + collective->count}, written = read;
-    for (int64_t count; (count = move_piece(e, &read, false)); move_piece(e, &written, true))
+    for (;;) {
+        int64_t count = move_piece(e, &read, TO_SCRATCH);
+        if (!count)
+            return OK;
         TRY((collective->kind == COLLECTIVE_MAX ? max_piece : sum_piece)(e, count, diag));
-    return OK;
+        move_piece(e, &written, FROM_SCRATCH);
+    }
 }
 
 static Status engine_check(Link *link, Diag *diag) {
@@ -132,8 +138,14 @@ static Status exchange(MpiLink *link, const Collective *collective, Diag *diag) 
     TRY(mpi_check(link->group, diag));
     Team team = collective->team;
     DType dtype = collective->kind == COLLECTIVE_MAX ? DTYPE_I32 : collective->dtype;
-    Exchange e = {link,  link->teams[team], rank_in_team(&link->link, team), link->link.sizes[team],
-                  dtype, dtype_size(dtype)};
+    Exchange e = {
+        .link = link,
+        .comm = link->teams[team],
+        .rank = rank_in_team(&link->link, team),
+        .size = link->link.sizes[team],
+        .dtype = dtype,
+        .element = dtype_size(dtype),
+    };
     e.most_part = PIECE_BYTES / e.size / e.element;
     if (collective->kind == COLLECTIVE_GATHER)
         return gather(&e, collective->transfers, diag);
@@ -181,8 +193,15 @@ Status mpi_link(MpiGroup *group, int tp, int dp, Link **opened, Diag *diag) {
     MpiLink *link = malloc(sizeof *link);
     if (!link)
         return FAIL_MEMORY(diag);
-    *link =
-        (MpiLink){{&engine, group->rank, {tp, dp, tp * dp}, group->timeout, .awaited = true}, group, simd_supported(0)};
+    *link = (MpiLink){
+        .link = {.engine = &engine,
+                 .rank = group->rank,
+                 .sizes = {[TEAM_TENSOR] = tp, [TEAM_DATA] = dp, [TEAM_ALL] = tp * dp},
+                 .timeout = group->timeout,
+                 .awaited = true},
+        .group = group,
+        .simd = simd_supported(0),
+    };
     Status status = open_teams(link, diag);
     if (status == OK)
         *opened = &link->link;

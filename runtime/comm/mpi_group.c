@@ -119,6 +119,7 @@ static Status duplicate_without_aborts(MpiGroup *group, MpiComm parent, Diag *di
 
 /* A launcher may bind a rank to cores of its own, to a socket that it shares, or not at all. */
 static Status count_sharers(MpiGroup *group, MpiComm machine, Diag *diag) {
+    _Static_assert(MOST_AGREED <= CPU_SETSIZE, "each agreed word stands for a core of the set");
     cpu_set_t own;
     if (sched_getaffinity(0, sizeof own, &own))
         memset(&own, 0xFF, sizeof own);

@@ -27,10 +27,12 @@ typedef struct NcclLink {
 /* ---- Waiting */
 
 static void pause_since(double start) {
-    if (seconds_now() - start < 1e-3)
+    enum { NAP_NANOSECONDS = 200000 };
+    const double eager_seconds = 1e-3;
+    if (seconds_now() - start < eager_seconds)
         sched_yield();
     else
-        nanosleep(&(struct timespec){.tv_nsec = 200000}, NULL);
+        nanosleep(&(struct timespec){.tv_nsec = NAP_NANOSECONDS}, NULL);
 }
 
 static int state_of(const Nccl *nccl, NcclComm comm) {
@@ -43,9 +45,12 @@ static int state_of(const Nccl *nccl, NcclComm comm) {
 static int settle(const Nccl *nccl, NcclComm comm, int result, double start) {
     if (result && result != NCCL_IN_PROGRESS)
         return result;
-    while ((result = state_of(nccl, comm)) == NCCL_IN_PROGRESS && seconds_now() - start < nccl->timeout)
+    for (;;) {
+        int state = state_of(nccl, comm);
+        if (state != NCCL_IN_PROGRESS || seconds_now() - start >= nccl->timeout)
+            return state;
         pause_since(start);
-    return result;
+    }
 }
 
 static Status status_of(Nccl *nccl, int result, const char *call, Diag *diag) {
@@ -61,18 +66,28 @@ static Status status_of(Nccl *nccl, int result, const char *call, Diag *diag) {
                                          : "most likely another rank has died or stalled");
 }
 
-/* Aborts go in one group: each waits for the GPU, which a kernel of the next communicator may be holding. */
-static void release(const Nccl *nccl, const NcclComm *comms, int count, bool broken) {
-    const NcclLibrary *api = &nccl->api;
-    double start = seconds_now();
-    for (int i = 0; i < count && !broken; i++)
-        broken = state_of(nccl, comms[i]) || settle(nccl, comms[i], api->ncclCommFinalize(comms[i]), start);
-    if (broken)
-        api->ncclGroupStart();
+/* In one group: each abort waits for the GPU, which a kernel of the next communicator may be holding. */
+static void abort_all(const Nccl *nccl, const NcclComm *comms, int count) {
+    nccl->api.ncclGroupStart();
     for (int i = 0; i < count; i++)
-        (broken ? api->ncclCommAbort : api->ncclCommDestroy)(comms[i]);
-    if (broken)
-        api->ncclGroupEnd();
+        nccl->api.ncclCommAbort(comms[i]);
+    nccl->api.ncclGroupEnd();
+}
+
+static bool finalize_all(const Nccl *nccl, const NcclComm *comms, int count) {
+    double start = seconds_now();
+    for (int i = 0; i < count; i++)
+        if (state_of(nccl, comms[i]) || settle(nccl, comms[i], nccl->api.ncclCommFinalize(comms[i]), start))
+            return false;
+    return true;
+}
+
+static void release(const Nccl *nccl, const NcclComm *comms, int count) {
+    if (nccl->broken || !finalize_all(nccl, comms, count))
+        abort_all(nccl, comms, count);
+    else
+        for (int i = 0; i < count; i++)
+            nccl->api.ncclCommDestroy(comms[i]);
 }
 
 /* ---- The communicator of all ranks */
@@ -141,10 +156,10 @@ void nccl_destroy(Nccl *nccl) {
     if (nccl->borrowed && nccl->splitting && state_of(nccl, nccl->all) == NCCL_IN_PROGRESS)
         return;
     if (nccl->all && !nccl->borrowed)
-        release(nccl, &nccl->all, 1, nccl->broken);
+        release(nccl, &nccl->all, 1);
     NcclComm late = nccl->child;
     if (late)
-        release(nccl, &late, 1, true);
+        abort_all(nccl, &late, 1);
     free(nccl);
 }
 
@@ -245,7 +260,7 @@ static void close_link(Link *link) {
     NcclLink *self = (NcclLink *)link;
     if (link->broken)
         self->nccl->broken = true;
-    release(self->nccl, self->owned, self->owned_count, self->nccl->broken);
+    release(self->nccl, self->owned, self->owned_count);
     free(self);
 }
 
@@ -258,10 +273,12 @@ static Status split(NcclLink *self, Team team, int color, Diag *diag) {
     double start = seconds_now();
     nccl->splitting = true;
     int result = nccl->api.ncclCommSplit(nccl->all, color, nccl->rank, (NcclComm *)&nccl->child, &config);
-    while (!(result = settle(nccl, nccl->all, result, start)) && !nccl->child) {
+    result = settle(nccl, nccl->all, result, start);
+    while (!result && !nccl->child) {
         if (seconds_now() - start >= nccl->timeout)
             return link_status(self, NCCL_IN_PROGRESS, "ncclCommSplit", diag);
         pause_since(start);
+        result = settle(nccl, nccl->all, 0, start);
     }
     TRY(link_status(self, result, "ncclCommSplit", diag));
     nccl->splitting = false;
@@ -271,9 +288,9 @@ static Status split(NcclLink *self, Team team, int color, Diag *diag) {
 
 static Status split_teams(NcclLink *self, int tp, int dp, Diag *diag) {
     if (tp > 1)
-        TRY(split(self, TEAM_TENSOR, self->link.rank / tp, diag));
+        TRY(split(self, TEAM_TENSOR, rank_in_team(&self->link, TEAM_DATA), diag));
     if (dp > 1)
-        TRY(split(self, TEAM_DATA, self->link.rank % tp, diag));
+        TRY(split(self, TEAM_DATA, rank_in_team(&self->link, TEAM_TENSOR), diag));
     if (tp > 1 && dp > 1)
         return split(self, TEAM_ALL, 0, diag);
     self->teams[TEAM_ALL] = self->teams[tp > 1 ? TEAM_TENSOR : TEAM_DATA];

@@ -13,11 +13,11 @@ Status nccl_library_open(NcclLibrary *api, Diag *diag) {
 }
 
 NcclConfig nccl_config(void) {
-    enum { UNSET = INT_MIN };
+    enum { UNSET = INT_MIN, VERSION_2_28 = 22800 };
     return (NcclConfig){
         .size = sizeof(NcclConfig),
-        .magic = 0xcafebeef,
-        .version = 22800,
+        .magic = 0xcafebeef, /* by which NCCL knows that the struct was initialized */
+        .version = VERSION_2_28,
         .blocking = false,
         .cluster_size = UNSET,
         .min_blocks = UNSET,

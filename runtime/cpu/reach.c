@@ -203,13 +203,11 @@ static void reach_sort(Reach *r, const PlanSort *sort) {
 }
 
 /* As transfer_of of collectives.c. */
-static void reach_transfer(Reach *r, const PlanCollective *c, const PlanChunk *chunk) {
-    int64_t rows = reach_size(r, c->rows), ranks = plan_team_size(r->plan, c->team);
-    Window own = {chunk->index * rows, rows};
-    if (c->kind >= COLLECTIVE_SUM)
-        own = chunk_window(r->plan, chunk, r->dims, rows);
-    else if (chunk->count && chunk->index * reach_size(r, chunk->round) >= reach_size(r, chunk->tokens))
-        own.rows = 0;
+static void reach_transfer(Reach *r, const PlanKernel *kernel) {
+    const PlanCollective *c = &kernel->collective;
+    int64_t ranks = plan_team_size(r->plan, c->team);
+    reach_size(r, c->rows);
+    Window own = collective_window(r->plan, kernel, r->dims);
     int64_t part = own.rows ? times(own.first / c->step + own.rows / c->step, reach_size(r, c->width)) : 0;
     DType from = reach_buffer(r, c->from, times(part, c->kind == COLLECTIVE_SUM_SCATTER ? ranks : 1), READS);
     DType to = reach_buffer(r, c->to, times(part, c->kind == COLLECTIVE_GATHER ? ranks : 1), WRITES);
@@ -227,7 +225,7 @@ static void reach_collective(Reach *r, const PlanKernel *kernel) {
         reach_buffer(r, buffer, r->plan->buffers.items[buffer].bytes / (int64_t)sizeof(float), WRITES | AS_F32);
     }
     if (!c->gradient_count)
-        reach_transfer(r, c, &kernel->chunk);
+        reach_transfer(r, kernel);
 }
 
 /* The collectives from `pending` on may be writing while the kernel runs. */
