@@ -34,7 +34,7 @@ double kernel_flops(const Plan *plan, const PlanKernel *kernel) {
                (double)chunks_of(kernel);
     if (kernel->kind != KERNEL_ATTENTION && kernel->kind != KERNEL_ATTENTION_GRAD)
         return 0;
-    int products = kernel->kind == KERNEL_ATTENTION ? 2 : 4;
+    int products = kernel->kind == KERNEL_ATTENTION ? 2 : 4; /* scores and y; or the gradients of their operands */
     return 2 * attention_pairs(plan, &kernel->attention) * products * kernel->attention.heads *
            kernel->attention.head_size;
 }
@@ -76,30 +76,35 @@ static void visit_program(const Tour *tour, int32_t index) {
     }
 }
 
+#define VISIT(tour, ...) visit_buffers(tour, (const int32_t[]){__VA_ARGS__}, COUNT_OF(((const int32_t[]){__VA_ARGS__})))
+
+/* Of a kernel that is not generated, and so has no list of arguments. */
+static void visit_fields(const Tour *tour, const PlanKernel *k) {
+    switch ((KernelKind)k->kind) {
+    case KERNEL_ROWS: break;
+    case KERNEL_GEMM:
+        VISIT(tour, k->gemm.a, k->gemm.b, k->gemm.result, k->gemm.bias, k->gemm.a_scale, k->gemm.b_scale);
+        visit_program(tour, k->gemm.epilogue);
+        break;
+    case KERNEL_ATTENTION:
+    case KERNEL_ATTENTION_GRAD: visit_buffers(tour, k->attention.buffers, SLOT_COUNT); break;
+    case KERNEL_SCATTER:
+    case KERNEL_STORE_ROWS: VISIT(tour, k->scatter.ids, k->scatter.rows, k->scatter.table); break;
+    case KERNEL_SORT: VISIT(tour, k->sort.ids, k->sort.places, k->sort.sources, k->sort.counts); break;
+    case KERNEL_CACHE_SLOTS: VISIT(tour, k->slots.positions, k->slots.pages, k->slots.offsets, k->slots.slots); break;
+    case KERNEL_COLLECTIVE:
+        VISIT(tour, k->collective.from, k->collective.to);
+        visit_buffers(tour, tour->plan->arguments.items + k->collective.first_gradient, k->collective.gradient_count);
+        break;
+    }
+}
+
 void kernel_visit_buffers(const Plan *plan, const PlanKernel *kernel, BufferVisitor *visit, void *context) {
     Tour tour = {plan, visit, context};
-    const PlanGemm *gemm = &kernel->gemm;
-    if (kernel->launch.module != NONE) {
+    if (kernel->launch.module != NONE)
         visit_buffers(&tour, plan->arguments.items + kernel->launch.first_argument, kernel->launch.argument_count);
-    } else if (kernel->kind == KERNEL_GEMM) {
-        visit_buffers(&tour, (int32_t[]){gemm->a, gemm->b, gemm->result, gemm->bias, gemm->a_scale, gemm->b_scale}, 6);
-        visit_program(&tour, gemm->epilogue);
-    } else if (kernel->kind == KERNEL_CACHE_SLOTS) {
-        visit_buffers(
-            &tour,
-            (int32_t[]){kernel->slots.positions, kernel->slots.pages, kernel->slots.offsets, kernel->slots.slots}, 4);
-    } else if (kernel->kind == KERNEL_SCATTER || kernel->kind == KERNEL_STORE_ROWS) {
-        visit_buffers(&tour, (int32_t[]){kernel->scatter.ids, kernel->scatter.rows, kernel->scatter.table}, 3);
-    } else if (kernel->kind == KERNEL_COLLECTIVE) {
-        visit_buffers(&tour, (int32_t[]){kernel->collective.from, kernel->collective.to}, 2);
-        visit_buffers(&tour, plan->arguments.items + kernel->collective.first_gradient,
-                      kernel->collective.gradient_count);
-    } else if (kernel->kind == KERNEL_SORT) {
-        visit_buffers(&tour,
-                      (int32_t[]){kernel->sort.ids, kernel->sort.places, kernel->sort.sources, kernel->sort.counts}, 4);
-    } else if (kernel->kind != KERNEL_ROWS) {
-        visit_buffers(&tour, kernel->attention.buffers, SLOT_COUNT);
-    }
+    else
+        visit_fields(&tour, kernel);
     visit_program(&tour, kernel->rows);
     visit_program(&tour, kernel->finish);
 }

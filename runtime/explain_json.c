@@ -1,5 +1,4 @@
-/* A Jansson constructor gives NULL when memory runs out, and every container here passes that up. */
-
+/* A plan as JSON. A Jansson constructor gives NULL when memory runs out, and every container here passes that up. */
 #include <string.h>
 
 #include "base/json.h"

@@ -1,5 +1,4 @@
-
-
+/* A plan as a report for people: its kernels by stage, the estimate, its memory and the remarks of the passes. */
 #include "base/printout.h"
 #include "runtime/explain.h"
 #include "runtime/footprint.h"
@@ -85,10 +84,11 @@ static void print_memory(FILE *out, const Plan *plan) {
     fprintf(out, "%12s  in all\n", bytes_text(footprint.total).text);
 }
 
-static void print_remarks(FILE *out, const Plan *plan, bool applied) {
-    const char *title = applied ? "\nWhat the passes did\n" : "\nWhat they did not do, and why\n";
+typedef enum Outcome { MISSED, APPLIED } Outcome; /* the values of a remark's `applied` */
+
+static void print_remarks(FILE *out, const Plan *plan, Outcome outcome, const char *title) {
     for (const PlanRemark *remark = plan->remarks.items; remark < plan->remarks.items + plan->remarks.count; remark++) {
-        if (remark->applied != applied)
+        if (remark->applied != (int32_t)outcome)
             continue;
         fprintf(out, "%s  %-13s %-9s %s%s\n", title, plan_text(plan, remark->pass),
                 plan_place_text(plan, remark->line).text, plan_text(plan, remark->text),
@@ -103,8 +103,8 @@ static bool print_explanation(FILE *out, const void *subject) {
     print_kernels(out, s);
     print_estimate(out, s->plan, &s->estimate);
     print_memory(out, s->plan);
-    print_remarks(out, s->plan, true);
-    print_remarks(out, s->plan, false);
+    print_remarks(out, s->plan, APPLIED, "\nWhat the passes did\n");
+    print_remarks(out, s->plan, MISSED, "\nWhat they did not do, and why\n");
     return true;
 }
 

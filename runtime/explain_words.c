@@ -24,9 +24,9 @@ Phrase flops_text(double flops) {
 }
 
 Phrase seconds_text(double seconds) {
-    return seconds < 1e-3 ? phrase("%.1f us", seconds * 1e6)
-           : seconds < 1  ? phrase("%.2f ms", seconds * 1e3)
-                          : phrase("%.2f s", seconds);
+    if (seconds < 1e-3)
+        return phrase("%.1f us", seconds * 1e6);
+    return seconds < 1 ? phrase("%.2f ms", seconds * 1e3) : phrase("%.2f s", seconds);
 }
 
 Phrase settings_text(const Plan *plan) {

@@ -31,9 +31,10 @@ static Purpose purpose_of(TensorRole role) {
     case ROLE_PARAM: return FOR_PARAMS;
     case ROLE_PARAM_GRAD: return FOR_GRADIENTS;
     case ROLE_OPTIMIZER_STATE: return FOR_OPTIMIZER;
-
+    case ROLE_STATE:
+    case ROLE_HEALTH: return FOR_FP8_STATE;
     case ROLE_LAYER_STATE: return FOR_CACHES;
-    default: return role_is_instances(role) && role != ROLE_SETTING ? FOR_FP8_STATE : FOR_INPUTS_AND_RESULTS;
+    default: return FOR_INPUTS_AND_RESULTS;
     }
 }
 

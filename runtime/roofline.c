@@ -52,10 +52,12 @@ static KernelEstimate estimate_kernel(const Machine *m, const Plan *plan, const 
         [LIMIT_MEMORY] = (double)estimate.bytes / m->memory,
         [LIMIT_LINK] = kernel->kind == KERNEL_COLLECTIVE ? (double)kernel_sent_bytes(plan, kernel) / m->link : 0,
     };
+    Limit slowest = LIMIT_COMPUTE;
     for (Limit limit = 0; limit < LIMIT_LAUNCH; limit++)
-        estimate.limit = seconds[limit] > seconds[estimate.limit] ? limit : estimate.limit;
-    estimate.seconds = m->launch + seconds[estimate.limit];
-    estimate.limit = seconds[estimate.limit] < m->launch ? LIMIT_LAUNCH : estimate.limit;
+        if (seconds[limit] > seconds[slowest])
+            slowest = limit;
+    estimate.seconds = m->launch + seconds[slowest];
+    estimate.limit = seconds[slowest] < m->launch ? LIMIT_LAUNCH : slowest;
     return estimate;
 }
 

@@ -19,9 +19,15 @@ static void print_event(Events *e, json_t *event) {
     json_decref(event);
 }
 
+/* Unique over all ranks. Track 0 is the stages', and the streams follow. */
+static int thread_id(const Events *e, int track) {
+    enum { IDS_A_RANK = 10 };
+    return (e->rank + 1) * IDS_A_RANK + track;
+}
+
 static void print_name(Events *e, const char *kind, int track, Phrase name) {
     print_event(e, json_pack("{s:s, s:s, s:i, s:i, s:{s:s}}", "ph", "M", "name", kind, "pid", e->rank + 1, "tid",
-                             (e->rank + 1) * 10 + track, "args", "name", name.text));
+                             thread_id(e, track), "args", "name", name.text));
 }
 
 /* Whole nanoseconds, so that a slice which starts as another ends is never taken to overlap it. */
@@ -29,8 +35,8 @@ static void print_slice(Events *e, int track, const char *name, const char *cate
                         json_t *args) {
     int64_t start = (int64_t)(slice->start * 1e9), end = (int64_t)(slice->end * 1e9);
     print_event(e, json_pack("{s:s, s:o, s:s, s:i, s:i, s:f, s:f, s:o}", "ph", "X", "name", json_text(name), "cat",
-                             category, "pid", e->rank + 1, "tid", (e->rank + 1) * 10 + track, "ts", (double)start / 1e3,
-                             "dur", (double)(end - start) / 1e3, "args", args));
+                             category, "pid", e->rank + 1, "tid", thread_id(e, track), "ts", (double)start / 1e3, "dur",
+                             (double)(end - start) / 1e3, "args", args));
 }
 
 static void print_kernel(Events *e, const Slice *slice) {
