@@ -5,13 +5,12 @@
  * k, and runs the epilogue. No sum is ever split between threads.
  *
  * With groups, a band lies within one, and takes that group's part of each operand. */
-
 #include <math.h>
 
+#include "runtime/cpu/gemm_side.h"
 #include "runtime/cpu/launch.h"
 
 enum {
-
     SMALLEST_SHARED_GEMM = 1 << 15, /* multiply-adds; less is not worth waking a thread */
     STREAMED_TASK_WEIGHTS = 1 << 20,
     MICRO_TILE_COLUMNS = 64, /* the widest of any set of kernels */
@@ -41,11 +40,11 @@ typedef struct Tiling {
     int64_t rows, columns;
 } Tiling;
 
-/* In multiply-adds for each k. A tile also decodes its rows of a and its columns of b, and threads never end together.
- */
+/* In multiply-adds for each k. A tile also decodes its rows of a and its columns of b. */
 static double time_of(Tiling tile, int64_t tasks, int threads) {
     enum { ROWS_WORTH_DECODING_B = 16, COLUMNS_WORTH_DECODING_A = 10 };
-    return ((double)ceil_div(tasks, threads) + 0.15) * (double)(tile.rows + ROWS_WORTH_DECODING_B) *
+    const double straggle = 0.15; /* of a task, since threads never end together */
+    return ((double)ceil_div(tasks, threads) + straggle) * (double)(tile.rows + ROWS_WORTH_DECODING_B) *
            (double)(tile.columns + COLUMNS_WORTH_DECODING_A);
 }
 
@@ -94,54 +93,55 @@ static void wait_for_prologue(const GemmTasks *tasks, int64_t band) {
         back_off(spins);
 }
 
-/* Each operand is a matrix whose rows the groups divide, and either that or a padded, transposed copy of it. */
-static GemmOperand group_operand(const GemmTasks *tasks, int64_t group, bool second) {
+static GemmOperand group_operand(const GemmTasks *tasks, int64_t group, GemmSide side) {
     const Frame *frame = tasks->job->frame;
-    const PlanGemm *gemm = &tasks->job->kernel->gemm;
-    int64_t lines = frame->extents[second ? gemm->n : gemm->m];
-    bool sums_rows = gemm->role == GEMM_WGRAD || (second && gemm->role == GEMM_DGRAD);
+    int64_t lines = frame->extents[side.lines];
     Groups groups = tasks->tokens;
-    if (second && gemm->role != GEMM_WGRAD)
-        groups = (Groups){NULL, groups.count, groups.count * (sums_rows ? tasks->k : lines)};
+    if (side.is_stack)
+        groups = (Groups){NULL, groups.count, groups.count * (side.sums_rows ? tasks->k : lines)};
     int64_t start = group_start(&groups, group), first;
 
-    GemmOperand operand = {.dtype = second ? gemm->b_type : gemm->a_type, second ? gemm->b_layout : gemm->a_layout};
-    operand.pitch = operand.layout == LAYOUT_K_OUTER ? lines : tasks->k;
-    if (operand.layout == LAYOUT_PANELS) {
+    GemmOperand operand = {.dtype = side.dtype, .layout = side.layout, .block_depth = side.blocking.block.depth};
+    operand.pitch = side.layout == LAYOUT_K_OUTER ? lines : tasks->k;
+    if (side.layout == LAYOUT_PANELS) {
         first = padded_start(group, start) * operand.pitch;
-    } else if (gemm->groups.count && (operand.layout == LAYOUT_K_OUTER) != sums_rows) {
+    } else if (is_padded_copy(&tasks->job->kernel->gemm, side)) {
         operand.pitch = padded_start(groups.count, groups.rows);
         first = padded_start(group, start);
     } else {
         first = start * operand.pitch;
     }
-    operand.data = frame_address(frame, second ? gemm->b : gemm->a) + first * dtype_size(operand.dtype);
+    operand.data = frame_address(frame, side.buffer) + first * dtype_size(side.dtype);
+    if (!operand.block_depth)
+        return operand;
 
-    Blocking blocking = second ? gemm->b_blocking : gemm->a_blocking;
-    operand.block_depth = blocking.block.depth;
-    if (operand.block_depth) {
-        int32_t scales = second ? gemm->b_scale : gemm->a_scale;
-        operand.scale_type = frame_dtype(frame, scales);
-        bool by_row = blocking.layout == SCALES_BY_ROW;
-        operand.scale_pitch = by_row ? 1 : sums_rows ? lines : groups.rows;
-        operand.scale_stride = by_row ? ceil_div(tasks->k, operand.block_depth) : 1;
-        first = sums_rows ? first_run(group, start, operand.block_depth) * lines : start;
-        operand.scales = frame_address(frame, scales) + first * dtype_size(operand.scale_type);
+    operand.scale_type = frame_dtype(frame, side.scales);
+    if (side.blocking.layout == SCALES_BY_ROW) {
+        operand.scale_pitch = 1;
+        operand.scale_stride = ceil_div(tasks->k, operand.block_depth);
+    } else {
+        operand.scale_pitch = side.sums_rows ? lines : groups.rows;
+        operand.scale_stride = 1;
     }
+    first = side.sums_rows ? first_run(group, start, operand.block_depth) * lines : start;
+    operand.scales = frame_address(frame, side.scales) + first * dtype_size(operand.scale_type);
     return operand;
 }
 
 static void run_tile(const GemmTasks *tasks, Patch patch, float *scratch) {
-    GemmTile tile = {group_operand(tasks, patch.group, false),
-                     group_operand(tasks, patch.group, true),
-                     tasks->k,
-                     patch.row - patch.group_row,
-                     patch.rows,
-                     patch.column,
-                     patch.columns,
-                     scratch,
-                     scratch + sum_floats(patch.rows)};
-    if (tasks->job->kernel->gemm.role == GEMM_WGRAD)
+    const PlanGemm *gemm = &tasks->job->kernel->gemm;
+    GemmTile tile = {
+        .a = group_operand(tasks, patch.group, gemm_side_a(gemm)),
+        .b = group_operand(tasks, patch.group, gemm_side_b(gemm)),
+        .depth = tasks->k,
+        .row = patch.row - patch.group_row,
+        .rows = patch.rows,
+        .column = patch.column,
+        .columns = patch.columns,
+        .sums = scratch,
+        .decoded = scratch + sum_floats(patch.rows),
+    };
+    if (gemm->role == GEMM_WGRAD)
         tile.depth = group_start(&tasks->tokens, patch.group + 1) - group_start(&tasks->tokens, patch.group);
     tasks->job->cpu->simd->gemm(&tile);
     patch.sums = tile.sums;
@@ -190,13 +190,15 @@ void launch_gemm(const Job *job) {
     const Frame *frame = job->frame;
     const PlanGemm *gemm = &job->kernel->gemm;
     const TileProgram *programs = frame->plan->programs.items, *epilogue = &programs[gemm->epilogue];
-    GemmTasks tasks = {job,
-                       job->kernel->rows == NONE ? NULL : &programs[job->kernel->rows],
-                       epilogue,
-                       groups_of(frame, gemm->groups, frame->extents[gemm->role == GEMM_WGRAD ? gemm->k : gemm->m]),
-                       launched_groups(job, epilogue),
-                       frame->extents[gemm->n],
-                       frame->extents[gemm->k]};
+    GemmTasks tasks = {
+        .job = job,
+        .prologue = job->kernel->rows == NONE ? NULL : &programs[job->kernel->rows],
+        .epilogue = epilogue,
+        .tokens = groups_of(frame, gemm->groups, frame->extents[gemm_tokens(gemm)]),
+        .bands = launched_groups(job, epilogue),
+        .n = frame->extents[gemm->n],
+        .k = frame->extents[gemm->k],
+    };
     if (tasks.prologue)
         program_open(job, tasks.prologue);
     program_open(job, tasks.epilogue);

@@ -1,5 +1,6 @@
 /* Checks the buffers that steer a kernel, as it is launched. In a sound plan an earlier kernel has made or checked
  * them, and has said what is wrong with the data. Either way they are few. */
+#include "runtime/cpu/gemm_side.h"
 #include "runtime/cpu/launch.h"
 #include "runtime/plan_tensor.h"
 
@@ -63,8 +64,7 @@ bool indices_fit(const Job *job) {
     if (kernel->kind == KERNEL_ROWS)
         fit = program_fits(job, kernel->rows);
     else if (kernel->kind == KERNEL_GEMM)
-        fit = program_fits(job, kernel->rows) &&
-              groups_fit(job, kernel->gemm.groups, kernel->gemm.role == GEMM_WGRAD ? kernel->gemm.k : kernel->gemm.m);
+        fit = program_fits(job, kernel->rows) && groups_fit(job, kernel->gemm.groups, gemm_tokens(&kernel->gemm));
     else if (kernel->kind == KERNEL_STORE_ROWS)
         fit = slots_fit(job, &kernel->scatter);
     else if (kernel->kind == KERNEL_ATTENTION && kernel->attention.page_size)

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "runtime/collectives.h"
+#include "runtime/cpu/gemm_side.h"
 
 static bool is_fetched(const Reach *r, int64_t tensor) {
     for (int i = 0; i < r->kernel->transient_count; i++)
@@ -52,8 +53,7 @@ DType reach_buffer(Reach *r, int32_t index, int64_t elements, int use) {
                     ? elements <= tensor_room(r, &r->plan->tensors.items[buffer->offset], use & WRITES)
                     : times(elements, dtype_size(buffer->dtype)) <= buffer->bytes;
     reach_require(r, fits, "reaches past the end of a buffer");
-    reach_require(r, !(use & (AS_F32 | AS_I32)) || buffer->dtype == (use & AS_F32 ? DTYPE_F32 : DTYPE_I32),
-                  "has a buffer of the wrong type");
+    reach_require_type(r, !(use & (AS_F32 | AS_I32)) || buffer->dtype == (use & AS_F32 ? DTYPE_F32 : DTYPE_I32));
     for (int i = 0; use & WRITES && i < r->steering_count; i++)
         reach_require(r, !overlap(buffer, &buffers[r->steering[i]]), "has its indices written over while it runs");
     if (use & STEERS)
@@ -69,7 +69,7 @@ static void reach_optional(Reach *r, int32_t buffer, int64_t elements, int use) 
 /* The loops of a GEMM and of attention are specialised for every type but that of scales. */
 static DType reach_factor(Reach *r, int32_t buffer, int64_t elements) {
     DType dtype = reach_buffer(r, buffer, elements, READS);
-    reach_require(r, dtype != DTYPE_E8M0, "has a buffer of the wrong type");
+    reach_require_type(r, dtype != DTYPE_E8M0);
     return dtype;
 }
 
@@ -86,33 +86,30 @@ static void reach_rows(Reach *r, const TileProgram *program) {
 }
 
 /* As group_operand of gemm.c sees it: the groups divide one axis, and all have the whole of the other. */
-static void reach_operand(Reach *r, const PlanGemm *gemm, bool second) {
-    int64_t groups = max64(gemm->groups.count, 1), lines = reach_size(r, second ? gemm->n : gemm->m),
-            k = reach_size(r, gemm->k);
-    bool sums_rows = gemm->role == GEMM_WGRAD || (second && gemm->role == GEMM_DGRAD),
-         is_stack = second && gemm->role != GEMM_WGRAD;
-    int64_t own = sums_rows ? k : lines, divided = is_stack ? times(groups, own) : own, other = sums_rows ? lines : k;
-    Layout layout = second ? gemm->b_layout : gemm->a_layout;
-    int64_t elements = times(divided, other);
-    if (layout == LAYOUT_PANELS)
-        elements = times(padded_start(groups - 1, is_stack || groups == 1 ? divided - own : divided) +
-                             round_up(lines, PANEL_WIDTH),
-                         k);
-    else if (gemm->groups.count && (layout == LAYOUT_K_OUTER) != sums_rows)
+static void reach_operand(Reach *r, const PlanGemm *gemm, GemmSide side) {
+    int64_t groups = max64(gemm->groups.count, 1), lines = reach_size(r, side.lines), k = reach_size(r, gemm->k);
+    int64_t own = side.sums_rows ? k : lines, other = side.sums_rows ? lines : k;
+    int64_t divided = side.is_stack ? times(groups, own) : own, elements = times(divided, other);
+    if (side.layout == LAYOUT_PANELS) {
+        int64_t latest_start = side.is_stack || groups == 1 ? divided - own : divided;
+        elements = times(padded_start(groups - 1, latest_start) + round_up(lines, PANEL_WIDTH), k);
+    } else if (is_padded_copy(gemm, side)) {
         elements = times(padded_start(groups, divided), other);
-    DType dtype = reach_factor(r, second ? gemm->b : gemm->a, elements);
-    reach_require(r, (int32_t)dtype == (second ? gemm->b_type : gemm->a_type), "has a buffer of the wrong type");
+    }
+    DType dtype = reach_factor(r, side.buffer, elements);
+    reach_require_type(r, dtype == side.dtype);
 
-    Blocking blocking = second ? gemm->b_blocking : gemm->a_blocking;
-    int64_t depth = blocking.block.depth;
-    bool by_row = blocking.layout == SCALES_BY_ROW;
-    reach_require(r, !depth || (depth > 1 && is_block_side(depth) && dtype_is_fp8(dtype) && !(by_row && sums_rows)),
-                  "has blocks of no valid form");
-    if (!depth || r->problem)
+    int64_t depth = side.blocking.block.depth;
+    if (!depth)
         return;
-    elements = sums_rows ? times(ceil_div(divided, depth) + groups - 1, lines) : times(ceil_div(k, depth), divided);
-    dtype = reach_buffer(r, second ? gemm->b_scale : gemm->a_scale, elements, READS);
-    reach_require(r, dtype == DTYPE_F32 || dtype == DTYPE_E8M0, "has a buffer of the wrong type");
+    bool by_row = side.blocking.layout == SCALES_BY_ROW;
+    reach_require(r, depth > 1 && is_block_side(depth) && dtype_is_fp8(dtype) && !(by_row && side.sums_rows),
+                  "has blocks of no valid form");
+    if (r->problem)
+        return;
+    int64_t scales =
+        side.sums_rows ? times(ceil_div(divided, depth) + groups - 1, lines) : times(ceil_div(k, depth), divided);
+    reach_require_type(r, is_scale_type(reach_buffer(r, side.scales, scales, READS)));
 }
 
 static void reach_gemm(Reach *r, const PlanGemm *gemm) {
@@ -130,13 +127,13 @@ static void reach_gemm(Reach *r, const PlanGemm *gemm) {
         reach_require(r, prologue->window == NONE && reach_size(r, prologue->rows) == rows,
                       "has a prologue of another shape");
         reach_groups(r, prologue->groups);
-        reach_buffer(r, gemm->progress, first_run(groups, rows, SUM_RUN_ROWS),
-                     WRITES | STEERS | AS_I32); /* no band is lower */
+        int64_t most_bands = first_run(groups, rows, SUM_RUN_ROWS); /* no band is lower than that */
+        reach_buffer(r, gemm->progress, most_bands, WRITES | STEERS | AS_I32);
         reach_program(r, prologue, max64(groups, prologue->groups.count));
     }
     reach_program(r, epilogue, groups);
-    reach_operand(r, gemm, false);
-    reach_operand(r, gemm, true);
+    reach_operand(r, gemm, gemm_side_a(gemm));
+    reach_operand(r, gemm, gemm_side_b(gemm));
 }
 
 static void reach_pages(Reach *r, int32_t positions, int32_t pages, Extent rows, Extent offset_count,
@@ -187,10 +184,10 @@ static void reach_scatter(Reach *r, const PlanScatter *scatter) {
     int64_t count = reach_size(r, scatter->count), width = reach_size(r, scatter->width);
     bool copies = r->kernel->kind == KERNEL_STORE_ROWS;
     reach_buffer(r, scatter->ids, count, STEERS | AS_I32);
-    DType from =
-        reach_buffer(r, scatter->rows, times(count, width), STEERS); /* so that the table lies apart from them */
+    /* The rows count as steering, so that the table must lie apart from them. */
+    DType from = reach_buffer(r, scatter->rows, times(count, width), STEERS);
     DType to = reach_buffer(r, scatter->table, times(reach_size(r, scatter->entries), width), WRITES);
-    reach_require(r, to == (copies ? from : DTYPE_F32), "has a buffer of the wrong type");
+    reach_require_type(r, to == (copies ? from : DTYPE_F32));
 }
 
 static void reach_sort(Reach *r, const PlanSort *sort) {
@@ -211,10 +208,8 @@ static void reach_transfer(Reach *r, const PlanKernel *kernel) {
     int64_t part = own.rows ? times(own.first / c->step + own.rows / c->step, reach_size(r, c->width)) : 0;
     DType from = reach_buffer(r, c->from, times(part, c->kind == COLLECTIVE_SUM_SCATTER ? ranks : 1), READS);
     DType to = reach_buffer(r, c->to, times(part, c->kind == COLLECTIVE_GATHER ? ranks : 1), WRITES);
-    reach_require(r,
-                  from == to &&
-                      (c->kind == COLLECTIVE_GATHER || (c->kind == COLLECTIVE_MAX ? to == DTYPE_F32 : to <= DTYPE_F16)),
-                  "has a buffer of the wrong type");
+    bool can_reduce = c->kind == COLLECTIVE_MAX ? to == DTYPE_F32 : to <= DTYPE_F16;
+    reach_require_type(r, from == to && (c->kind == COLLECTIVE_GATHER || can_reduce));
 }
 
 static void reach_collective(Reach *r, const PlanKernel *kernel) {

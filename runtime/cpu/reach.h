@@ -45,6 +45,15 @@ static inline void reach_require(Reach *r, bool holds, const char *problem) {
         r->problem = problem;
 }
 
+static inline void reach_require_type(Reach *r, bool holds) {
+    reach_require(r, holds, "has a buffer of the wrong type");
+}
+
+static inline bool is_scale_type(DType dtype) {
+    return dtype == DTYPE_F32 || dtype == DTYPE_E8M0;
+}
+
+/* Its value, which it also checks. */
 static inline int64_t reach_size(Reach *r, Extent extent) {
     bool fits = r->extents[extent] >= 0 && r->extents[extent] < MAX_REACH;
     reach_require(r, fits, "has a size out of range");

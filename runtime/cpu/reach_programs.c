@@ -2,19 +2,19 @@
 #include "runtime/cpu/reach.h"
 
 /* A register, over all the tiles that see it. */
-typedef struct Footprint {
+typedef struct Register {
     bool is_given, narrow, shared;
     int64_t width;      /* in its tensor */
     int64_t columns;    /* the most that a tile has of those */
     int64_t begin, end; /* in the scratch */
-} Footprint;
+} Register;
 
 typedef struct Walk {
     Reach *r;
     const TileProgram *program;
     int64_t rows, groups;
     const TileInstr *instr;
-    Footprint out, in[TILE_OPERANDS];
+    Register out, in[TILE_OPERANDS];
     int64_t pitch, count;
 } Walk;
 
@@ -30,19 +30,19 @@ static int64_t visible(const Walk *w, int64_t width) {
     return w->program->window == NONE ? width : min64(width, EPILOGUE_COLUMNS);
 }
 
-static Footprint footprint_of(const Walk *w, int32_t index) {
+static Register register_of(const Walk *w, int32_t index) {
     if (index == NONE)
-        return (Footprint){0};
+        return (Register){0};
     const TileRegister *reg = &w->r->plan->registers.items[index];
-    Footprint f = {true, reg->width == EXTENT_ONE, reg->stride == 0, reach_size(w->r, reg->width),
-                   .begin = reg->offset};
-    f.columns = visible(w, f.width);
+    Register seen = {true, reg->width == EXTENT_ONE, reg->stride == 0, reach_size(w->r, reg->width),
+                     .begin = reg->offset};
+    seen.columns = visible(w, seen.width);
     int64_t last_row = (w->program->tile_rows - 1) * reg->stride;
-    f.end = f.begin + (f.narrow ? round_up(last_row + 1, REGISTER_ALIGN)
-                                : last_row + round_up(max64(f.columns, 1), REGISTER_ALIGN));
-    require_fit(w, f.narrow ? reg->stride <= 1 : w->program->window == NONE || reg->width == w->program->window);
-    require_scratch(w, f.end);
-    return f;
+    seen.end = seen.begin + (seen.narrow ? round_up(last_row + 1, REGISTER_ALIGN)
+                                         : last_row + round_up(max64(seen.columns, 1), REGISTER_ALIGN));
+    require_fit(w, seen.narrow ? reg->stride <= 1 : w->program->window == NONE || reg->width == w->program->window);
+    require_scratch(w, seen.end);
+    return seen;
 }
 
 static int count_operands(const TileInstr *instr) {
@@ -73,16 +73,16 @@ static int count_operands(const TileInstr *instr) {
     }
 }
 
-static bool broadcasts(const Footprint *from, const Footprint *to) {
+static bool broadcasts(const Register *from, const Register *to) {
     return !from->is_given || from->narrow || (!to->narrow && from->columns >= to->columns);
 }
 
-static bool lie_apart(const Footprint *a, const Footprint *b) {
+static bool lie_apart(const Register *a, const Register *b) {
     return a->end <= b->begin || b->end <= a->begin;
 }
 
 static int64_t last_row_loaded(const Walk *w) {
-    int64_t last = (w->instr->by_group ? w->groups : w->out.shared ? 1 : w->rows) - 1;
+    int64_t rows = w->out.shared ? 1 : w->rows, last = (w->instr->by_group ? w->groups : rows) - 1;
     if (w->instr->op == TILE_LOAD)
         return last;
     int64_t inner = reach_size(w->r, w->instr->inner), run = times(inner, w->count);
@@ -109,8 +109,7 @@ static int64_t staged_floats(const Walk *w, int64_t columns, DType dtype) {
 }
 
 static void reach_stored_copy(const Walk *w, DType dtype) {
-    reach_require(w->r, reach_buffer(w->r, w->instr->helper, times(w->rows, w->pitch), READS) == dtype,
-                  "has a buffer of the wrong type");
+    reach_require_type(w->r, reach_buffer(w->r, w->instr->helper, times(w->rows, w->pitch), READS) == dtype);
 }
 
 /* In a transposed copy, each group may have moved the later ones by a panel. */
@@ -152,8 +151,7 @@ static void reach_cast(const Walk *w) {
                                 cast->blocking.down ? times(ceil_div(w->rows, height) + w->groups - 1, w->pitch)
                                                     : times(ceil_div(w->pitch, width), w->rows),
                                 WRITES);
-    reach_require(w->r, dtype_is_fp8(codes) && (scales == DTYPE_F32 || scales == DTYPE_E8M0),
-                  "has a buffer of the wrong type");
+    reach_require_type(w->r, dtype_is_fp8(codes) && is_scale_type(scales));
     if (!cast_waits(cast))
         require_fit(w, w->pitch <= w->in[0].columns);
     else if (instr->helper == NONE)
@@ -165,7 +163,7 @@ static void reach_cast(const Walk *w) {
 
 static void reach_sink(const Walk *w) {
     const TileInstr *instr = w->instr;
-    const Footprint *x = &w->in[0];
+    const Register *x = &w->in[0];
     switch (instr->op) {
     case TILE_STORE:
     case TILE_STORE_GRADIENT:
@@ -184,7 +182,7 @@ static void reach_sink(const Walk *w) {
 
 static void reach_value(const Walk *w) {
     const TileInstr *instr = w->instr;
-    const Footprint *out = &w->out, *a = &w->in[0], *b = &w->in[1];
+    const Register *out = &w->out, *a = &w->in[0], *b = &w->in[1];
     switch (instr->op) {
     case TILE_CONSTANT:
     case TILE_SIZE:
@@ -241,10 +239,10 @@ void reach_program(Reach *r, const TileProgram *program, int64_t groups) {
         bool is_sink = instr->op >= TILE_FIRST_SINK;
         w.pitch = reach_size(r, instr->pitch);
         w.count = reach_size(r, instr->count);
-        w.out = footprint_of(&w, instr->result);
+        w.out = register_of(&w, instr->result);
         bool is_whole = is_sink ? !w.out.is_given && i >= program->shared_count : w.out.is_given;
         for (int n = 0, needed = count_operands(instr); n < TILE_OPERANDS; n++) {
-            w.in[n] = footprint_of(&w, instr->operands[n]);
+            w.in[n] = register_of(&w, instr->operands[n]);
             is_whole &= w.in[n].is_given || n >= needed;
         }
         reach_require(r, is_whole, "has an instruction that lacks a register");
