@@ -6,9 +6,8 @@ typedef struct AttentionTasks {
     const Job *job;
     const int32_t *offsets; /* NULL if all sequences are `length` long */
     int64_t sequences, length;
-    int64_t places;      /* for blocks: enough for every sequence, and a few that stay empty */
-    int64_t heads, fold; /* see AttentionBlock */
-
+    int64_t places;        /* for blocks: enough for every sequence, and a few that stay empty */
+    int64_t heads, fold;   /* see AttentionBlock */
     bool last_block_first; /* under a causal mask the longest tasks then start first */
     void (*run)(const AttentionBlock *);
 } AttentionTasks;
@@ -25,7 +24,10 @@ static int64_t sequence_at(const AttentionTasks *tasks, int64_t place) {
     int64_t low = 0, high = tasks->sequences;
     while (high - low > 1) {
         int64_t middle = (low + high) / 2;
-        *(first_place(tasks, middle) <= place ? &low : &high) = middle;
+        if (first_place(tasks, middle) <= place)
+            low = middle;
+        else
+            high = middle;
     }
     return low;
 }
@@ -43,10 +45,9 @@ static void read_from_cache(AttentionBlock *block, const Job *job, int64_t seque
     const Frame *frame = job->frame;
     block->v = block->k = rows_from(job, SLOT_K, 0, 2 * block->k.pitch);
     block->v.data += block->v.pitch / 2 * dtype_size(block->v.dtype);
-    block->pages =
-        (const int32_t *)frame_address(frame, plan->buffers[SLOT_PAGES]) + sequence * frame->extents[plan->table_width];
+    block->pages = frame_integers(frame, plan->buffers[SLOT_PAGES]) + sequence * frame->extents[plan->table_width];
     block->page_size = plan->page_size;
-    block->position = ((const int32_t *)frame_address(frame, plan->buffers[SLOT_POSITIONS]))[start];
+    block->position = frame_integers(frame, plan->buffers[SLOT_POSITIONS])[start];
     block->length += block->position;
     block->window = plan->window ? plan->window : block->length;
     block->heads_per_key = 1;
@@ -96,18 +97,20 @@ static void attention_task(const void *context, int64_t index, float *scratch) {
 
 bool offsets_fit(const Job *job, const int32_t *offsets, int64_t count, int64_t rows) {
     int64_t at = 0;
-    while (at < count && (at ? offsets[at] >= offsets[at - 1] : offsets[0] == 0) &&
-           (at + 1 < count || offsets[at] == rows))
-        at++;
+    for (; at < count; at++) {
+        bool follows = at ? offsets[at] >= offsets[at - 1] : offsets[at] == 0, is_last = at + 1 == count;
+        if (!follows || (is_last && offsets[at] != rows))
+            break;
+    }
     if (at < count || (!count && rows))
         frame_raise(job->frame, (Fault){FAULT_OFFSETS, job->kernel->line, at, rows});
     return !frame_has_fault(job->frame);
 }
 
-static void run_pass(AttentionTasks *tasks, void (*run)(const AttentionBlock *), int64_t heads, bool queries_resident) {
+static void run_pass(AttentionTasks *tasks, void (*run)(const AttentionBlock *), int64_t heads) {
     tasks->run = run;
     tasks->heads = heads;
-    tasks->last_block_first = queries_resident;
+    tasks->last_block_first = run != tasks->job->cpu->simd->attend_grad_keys; /* there the first keys meet the most */
     run_tasks(tasks->job->cpu, tasks->places * heads, attention_task, tasks);
 }
 
@@ -118,7 +121,7 @@ void launch_attention(const Job *job) {
     tasks.fold = plan->page_size ? plan->heads / plan->kv_heads : 1;
     tasks.sequences = rows / max64(tasks.length, 1);
     if (plan->buffers[SLOT_OFFSETS] != NONE) {
-        tasks.offsets = (const int32_t *)frame_address(job->frame, plan->buffers[SLOT_OFFSETS]);
+        tasks.offsets = frame_integers(job->frame, plan->buffers[SLOT_OFFSETS]);
         tasks.sequences = extents[plan->offset_count] - 1;
         if (!offsets_fit(job, tasks.offsets, extents[plan->offset_count], rows))
             return;
@@ -127,7 +130,7 @@ void launch_attention(const Job *job) {
 
     const SimdKernels *simd = job->cpu->simd;
     run_pass(&tasks, job->kernel->kind == KERNEL_ATTENTION ? simd->attend : simd->attend_grad_queries,
-             plan->heads / tasks.fold, true);
+             plan->heads / tasks.fold);
     if (plan->buffers[SLOT_DK] != NONE || plan->buffers[SLOT_DV] != NONE)
-        run_pass(&tasks, simd->attend_grad_keys, plan->kv_heads, false);
+        run_pass(&tasks, simd->attend_grad_keys, plan->kv_heads);
 }

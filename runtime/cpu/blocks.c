@@ -28,7 +28,7 @@ static void store_scales(const Caster *c, int64_t row, int64_t rows, int64_t col
         c->simd->encode(c->scales + (row * c->steps + column / c->width) * size, c->decode, c->scale_type, blocks);
         return;
     }
-    c->simd->encode(c->amaxes, c->decode, c->scale_type, blocks);
+    c->simd->encode(c->amaxes, c->decode, c->scale_type, blocks); /* the amaxes have served, so their room is free */
     char *to = c->scales + (column / c->width * c->lines + row) * size;
     for (int64_t block = 0; block < blocks; block++, to += c->lines * size)
         for (int64_t r = 0; r < rows; r++)
@@ -68,19 +68,21 @@ void cast_blocks(const Job *job, const TileProgram *program, const TileInstr *in
             held = max64(program->block_rows, TRANSPOSE_ROWS);
     char *codes = frame_address(frame, instr->buffer), *tile = (char *)(scratch + held * CAST_COLUMNS);
     float *vectors = (float *)(tile + held * CAST_COLUMNS);
-    Caster c = {job->cpu->simd,
-                instr,
-                rows,
-                blocking_rows(cast->blocking),
-                blocking_columns(cast->blocking),
-                frame_dtype(frame, instr->buffer),
-                frame_dtype(frame, cast->scales),
-                frame_address(frame, cast->scales),
-                cast->blocking.down ? width : all_rows,
-                ceil_div(width, blocking_columns(cast->blocking)),
-                vectors,
-                vectors + CAST_COLUMNS,
-                vectors + CAST_COLUMNS + CAST_COLUMNS};
+    Caster c = {
+        .simd = job->cpu->simd,
+        .instr = instr,
+        .rows = rows,
+        .height = blocking_rows(cast->blocking),
+        .width = blocking_columns(cast->blocking),
+        .dtype = frame_dtype(frame, instr->buffer),
+        .scale_type = frame_dtype(frame, cast->scales),
+        .scales = frame_address(frame, cast->scales),
+        .lines = cast->blocking.down ? width : all_rows,
+        .steps = ceil_div(width, blocking_columns(cast->blocking)),
+        .amaxes = vectors,
+        .encode = vectors + CAST_COLUMNS,
+        .decode = vectors + CAST_COLUMNS + CAST_COLUMNS,
+    };
     int64_t long_pitch = instr->by_group ? padded_start(program->groups.count, all_rows) : all_rows;
     int64_t place = padded_start(rows.group, rows.group_row) + rows.row - rows.group_row;
     bool met_nonfinite = false;

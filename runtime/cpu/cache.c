@@ -5,8 +5,8 @@
 
 static Fault place_sequence(const Job *job, const int32_t *pages, int64_t first, int64_t end) {
     const PlanSlots *plan = &job->kernel->slots;
-    const int32_t *positions = (const int32_t *)frame_address(job->frame, plan->positions);
-    int32_t *slots = (int32_t *)frame_address(job->frame, plan->slots), line = job->kernel->line;
+    const int32_t *positions = frame_integers(job->frame, plan->positions);
+    int32_t *slots = frame_integers(job->frame, plan->slots), line = job->kernel->line;
     int64_t start = positions[first], last = start + end - first - 1, size = plan->page_size;
     int64_t capacity = job->frame->extents[plan->table_width] * size;
     for (int64_t row = first; row < end; row++)
@@ -14,7 +14,7 @@ static Fault place_sequence(const Job *job, const int32_t *pages, int64_t first,
             return (Fault){FAULT_POSITION, line, positions[row], row};
     if (last >= capacity)
         return (Fault){FAULT_CACHE_FULL, line, last, capacity};
-    for (int64_t page = plan->window ? max64(start - plan->window + 1, 0) / size : 0; page <= last / size; page++)
+    for (int64_t page = first_page_seen(start, plan->window, size); page <= last / size; page++)
         if (pages[page] < 0 || pages[page] >= plan->page_count)
             return (Fault){FAULT_PAGE, line, pages[page], plan->page_count};
     for (int64_t row = first; row < end; row++)
@@ -25,8 +25,8 @@ static Fault place_sequence(const Job *job, const int32_t *pages, int64_t first,
 void launch_cache_slots(const Job *job) {
     const PlanSlots *plan = &job->kernel->slots;
     const int64_t *extents = job->frame->extents;
-    const int32_t *offsets = (const int32_t *)frame_address(job->frame, plan->offsets);
-    const int32_t *pages = (const int32_t *)frame_address(job->frame, plan->pages);
+    const int32_t *offsets = frame_integers(job->frame, plan->offsets);
+    const int32_t *pages = frame_integers(job->frame, plan->pages);
     if (!offsets_fit(job, offsets, extents[plan->offset_count], extents[plan->rows]))
         return;
     for (int64_t sequence = 0; sequence + 1 < extents[plan->offset_count]; sequence++) {
@@ -44,7 +44,7 @@ void launch_cache_slots(const Job *job) {
 void launch_store_rows(const Job *job) {
     const Frame *frame = job->frame;
     const PlanScatter *plan = &job->kernel->scatter;
-    const int32_t *slots = (const int32_t *)frame_address(frame, plan->ids);
+    const int32_t *slots = frame_integers(frame, plan->ids);
     int64_t bytes = frame->extents[plan->width] * dtype_size(frame_dtype(frame, plan->rows));
     for (int64_t row = 0; row < frame->extents[plan->count]; row++)
         memcpy(frame_address(frame, plan->table) + slots[row] * bytes, frame_address(frame, plan->rows) + row * bytes,

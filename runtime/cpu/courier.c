@@ -52,13 +52,15 @@ Status courier_create(Device *device, Courier **courier, Diag *diag) {
     if (!c)
         return FAIL_MEMORY(diag);
     *c = (Courier){device, calloc((size_t)plan_most_transfers(device->plan), sizeof(Transfer)),
-                   .lock = PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
+                   .lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
     if (!c->transfers)
         return FAIL_MEMORY(diag);
-    c->has_thread = device->link->any_thread && !pthread_create(&c->thread, NULL, serve, c);
-    return c->has_thread == device->link->any_thread
-               ? OK
-               : FAIL(diag, ERR_MEMORY, "cannot start the thread that communicates");
+    if (!device->link->any_thread)
+        return OK;
+    if (pthread_create(&c->thread, NULL, serve, c))
+        return FAIL(diag, ERR_MEMORY, "cannot start the thread that communicates");
+    c->has_thread = true;
+    return OK;
 }
 
 void courier_destroy(Courier *c) {

@@ -6,7 +6,7 @@
 
 typedef struct Courier Courier;
 
-/* Where MPI allows no second thread, each collective runs as it is sent. */
+/* Where MPI allows no second thread, each collective runs as it is sent. Destroy it also after a failure. */
 MUST_USE Status courier_create(Device *device, Courier **courier, Diag *diag);
 void courier_destroy(Courier *courier);
 

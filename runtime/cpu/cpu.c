@@ -1,3 +1,4 @@
+/* The CPU as a Backend: opens it, and takes a call through its stages and kernels. */
 #include <omp.h>
 #include <stdlib.h>
 #include <string.h>
@@ -42,7 +43,8 @@ int64_t cpu_scratch_bytes(const Plan *plan) {
 
 static Status choose_kernels(const char *name, const SimdKernels **simd, Diag *diag) {
     Phrase choices = {""};
-    for (int i = 0; (*simd = simd_supported(i)); i++) {
+    for (int i = 0; simd_supported(i); i++) {
+        *simd = simd_supported(i);
         if (!name || !strcmp(name, (*simd)->name))
             return OK;
         phrase_append(&choices, "%s%s", i ? ", " : "", (*simd)->name);
@@ -101,9 +103,8 @@ static Status run_kernels(const Cpu *cpu, Frame *frame, int first, int end, Diag
 
 static Status agree_on_faults(Device *device, Frame *frame, Diag *diag) {
     int32_t any = frame_has_fault(frame);
-    TRY(backend_exchange(
-        device, &(Collective){COLLECTIVE_MAX, TEAM_ALL, DTYPE_I32, &(Transfer){(char *)&any, (char *)&any, 1}, 1},
-        diag));
+    Transfer in_place = {(char *)&any, (char *)&any, 1};
+    TRY(backend_exchange(device, &(Collective){COLLECTIVE_MAX, TEAM_ALL, DTYPE_I32, &in_place, 1}, diag));
     if (any)
         frame_raise(frame, (Fault){FAULT_ELSEWHERE});
     return OK;
@@ -114,7 +115,8 @@ static void take_rank_into_sizes(Cpu *cpu, Frame *frame) {
     memcpy(cpu->dims, frame->dims, sizeof cpu->dims);
     derive_dims(plan, cpu->device.link->rank, cpu->dims, cpu->dims);
     for (int i = 0; i < plan->extents.count; i++)
-        cpu->extents[i] = poly_evaluate(&plan->extents.items[i], cpu->dims, &cpu->extents[i]) ? cpu->extents[i] : 0;
+        if (!poly_evaluate(&plan->extents.items[i], cpu->dims, &cpu->extents[i]))
+            cpu->extents[i] = 0;
     frame->dims = cpu->dims;
     frame->extents = cpu->extents;
 }
@@ -130,9 +132,9 @@ static Status check_reach(Cpu *cpu, const Frame *frame, Diag *diag) {
     }
     for (Stage stage = call->first; stage <= call->last; stage++) {
         bool *is_checked = &cpu->checked.stages[call->variant][stage];
-        Flaw flaw = *is_checked ? (Flaw){0}
-                                : reach_check_stage(plan, &plan->variants.items[call->variant], stage, frame->dims,
-                                                    frame->extents);
+        if (*is_checked)
+            continue;
+        Flaw flaw = reach_check_stage(plan, &plan->variants.items[call->variant], stage, frame->dims, frame->extents);
         if (flaw.problem)
             return FAIL(diag, ERR_FORMAT, "the plan is damaged: at these sizes, %s %d %s", flaw.item, flaw.index,
                         flaw.problem);
@@ -238,39 +240,52 @@ static void backend_close(Device *device) {
     free(cpu);
 }
 
+static const Backend backend = {
+    .uses_host_memory = true,
+    .close = backend_close,
+    .allocate = backend_allocate,
+    .release = backend_release,
+    .write = backend_write,
+    .read = backend_read,
+    .set_words = backend_set_words,
+    .set_stream = backend_set_stream,
+    .run = backend_run,
+    .wait = backend_wait,
+    .histories_filled = backend_histories_filled,
+    .exchange = backend_exchange,
+};
+
 static Status join_ranks(Cpu *cpu, Communicator *communicator, Diag *diag) {
     const Plan *plan = cpu->device.plan;
-    if (!(cpu->extents = calloc((size_t)plan->extents.count, sizeof *cpu->extents)))
+    cpu->extents = calloc((size_t)plan->extents.count, sizeof *cpu->extents);
+    if (!cpu->extents)
         return FAIL_MEMORY(diag);
     TRY(link_open(communicator, plan, &cpu->device.link, diag));
     return courier_create(&cpu->device, &cpu->courier, diag);
 }
 
-Status cpu_open(const Plan *plan, const DeviceOptions *options, Device **device, Diag *diag) {
-    static const Backend backend = {true,          backend_close, backend_allocate,         backend_release,
-                                    backend_write, backend_read,  backend_set_words,        backend_set_stream,
-                                    backend_run,   backend_wait,  backend_histories_filled, backend_exchange};
-    const SimdKernels *simd;
-    TRY(choose_kernels(options->cpu_kernels, &simd, diag));
-    int threads = options->threads ? options->threads : cpu_default_threads();
+static Status set_up(Cpu *cpu, const DeviceOptions *options, Diag *diag) {
+    const Plan *plan = cpu->device.plan;
+    TRY(choose_kernels(options->cpu_kernels, &cpu->simd, diag));
+    cpu->threads = options->threads ? options->threads : cpu_default_threads();
     int64_t bytes = cpu_scratch_bytes(plan);
     char *scratch;
-    TRY(block_create(bytes * threads, "the threads' scratch", &scratch, diag));
-    Cpu *cpu = malloc(sizeof *cpu);
-    if (!cpu) {
-        block_destroy(scratch);
-        return FAIL_MEMORY(diag);
-    }
-    *cpu = (Cpu){{&backend, plan, .alarm = (char *)&cpu->alarm},
-                 simd,
-                 threads,
-                 (float *)scratch,
-                 bytes / (int64_t)sizeof(float)};
+    TRY(block_create(bytes * cpu->threads, "the threads' scratch", &scratch, diag));
+    cpu->scratch = (float *)scratch;
+    cpu->scratch_floats = bytes / (int64_t)sizeof(float);
     with_crew(cpu, do_nothing, NULL); /* starts the threads now, so that the first step does not */
     cpu->checked.extents = calloc((size_t)plan->extents.count, sizeof *cpu->checked.extents);
-    Status status = !cpu->checked.extents                ? FAIL_MEMORY(diag)
-                    : plan_team_size(plan, TEAM_ALL) > 1 ? join_ranks(cpu, options->communicator, diag)
-                                                         : OK;
+    if (!cpu->checked.extents)
+        return FAIL_MEMORY(diag);
+    return plan_team_size(plan, TEAM_ALL) > 1 ? join_ranks(cpu, options->communicator, diag) : OK;
+}
+
+Status cpu_open(const Plan *plan, const DeviceOptions *options, Device **device, Diag *diag) {
+    Cpu *cpu = malloc(sizeof *cpu);
+    if (!cpu)
+        return FAIL_MEMORY(diag);
+    *cpu = (Cpu){.device = {&backend, plan, .alarm = (char *)&cpu->alarm}};
+    Status status = set_up(cpu, options, diag);
     if (status == OK)
         *device = &cpu->device;
     else

@@ -16,7 +16,7 @@ typedef struct Crew {
     int64_t first;
     _Atomic int64_t offered, claimed;
     atomic_bool is_dismissed;
-    _Alignas(64) _Atomic int64_t finished;
+    _Alignas(64) _Atomic int64_t finished; /* on a cache line of its own, apart from what idle threads poll */
 } Crew;
 
 /* Runs `lead` on the caller's thread, while the others stand by. Each has `scratch_floats` of `scratch`. */

@@ -20,6 +20,11 @@ static inline char *frame_address(const Frame *frame, int32_t index) {
     return call_address(frame->plan, frame->call, index);
 }
 
+/* NULL for NONE. */
+static inline int32_t *frame_integers(const Frame *frame, int32_t index) {
+    return index == NONE ? NULL : (int32_t *)frame_address(frame, index);
+}
+
 static inline DType frame_dtype(const Frame *frame, int32_t index) {
     return frame->plan->buffers.items[index].dtype;
 }

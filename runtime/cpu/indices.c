@@ -4,10 +4,6 @@
 #include "runtime/cpu/launch.h"
 #include "runtime/plan_tensor.h"
 
-static const int32_t *integers(const Job *job, int32_t buffer) {
-    return (const int32_t *)frame_address(job->frame, buffer);
-}
-
 static bool groups_fit(const Job *job, Grouping grouping, Extent rows) {
     Groups groups = groups_of(job->frame, grouping, job->frame->extents[rows]);
     bool fit = !groups.offsets || (groups.offsets[0] == 0 && groups.offsets[groups.count] == groups.rows);
@@ -23,7 +19,7 @@ static bool program_fits(const Job *job, int32_t index) {
 
 static bool slots_fit(const Job *job, const PlanScatter *scatter) {
     const int64_t *extents = job->frame->extents;
-    const int32_t *slots = integers(job, scatter->ids);
+    const int32_t *slots = frame_integers(job->frame, scatter->ids);
     bool fit = true;
     for (int64_t row = 0; row < extents[scatter->count]; row++)
         fit &= slots[row] >= 0 && slots[row] < extents[scatter->entries];
@@ -34,8 +30,8 @@ static bool slots_fit(const Job *job, const PlanScatter *scatter) {
 static bool pages_fit(const Job *job, const PlanAttention *a) {
     const Frame *frame = job->frame;
     const PlanBuffer *cache = &frame->plan->buffers.items[a->buffers[SLOT_K]];
-    const int32_t *offsets = integers(job, a->buffers[SLOT_OFFSETS]),
-                  *positions = integers(job, a->buffers[SLOT_POSITIONS]);
+    const int32_t *offsets = frame_integers(frame, a->buffers[SLOT_OFFSETS]),
+                  *positions = frame_integers(frame, a->buffers[SLOT_POSITIONS]);
     if (!offsets_fit(job, offsets, frame->extents[a->offset_count], frame->extents[a->rows]))
         return false;
     int64_t width = frame->extents[a->table_width], room = cache->bytes / dtype_size(cache->dtype);
@@ -50,9 +46,9 @@ static bool pages_fit(const Job *job, const PlanAttention *a) {
         if (!length)
             continue;
         int64_t start = positions[offsets[sequence]], last = (start + length - 1) / a->page_size;
-        const int32_t *pages = integers(job, a->buffers[SLOT_PAGES]) + sequence * width;
+        const int32_t *pages = frame_integers(frame, a->buffers[SLOT_PAGES]) + sequence * width;
         fit = start >= 0 && last < width;
-        for (int64_t page = a->window ? max64(start - a->window + 1, 0) / a->page_size : 0; fit && page <= last; page++)
+        for (int64_t page = first_page_seen(start, a->window, a->page_size); fit && page <= last; page++)
             fit = pages[page] >= 0 && pages[page] < page_count;
     }
     return fit;

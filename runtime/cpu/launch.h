@@ -4,6 +4,8 @@
 
 #include "runtime/cpu/cpu.h"
 
+enum { TASKS_PER_THREAD = 4 }; /* so that a thread that is held up does not hold up the rest */
+
 /* A kernel under way. */
 typedef struct Job {
     const Cpu *cpu;
@@ -30,9 +32,7 @@ typedef struct Groups {
 } Groups;
 
 static inline Groups groups_of(const Frame *frame, Grouping grouping, int64_t rows) {
-    return (Groups){grouping.count && grouping.offsets != NONE ? (const int32_t *)frame_address(frame, grouping.offsets)
-                                                               : NULL,
-                    max64(grouping.count, 1), rows};
+    return (Groups){grouping.count ? frame_integers(frame, grouping.offsets) : NULL, max64(grouping.count, 1), rows};
 }
 
 static inline int64_t group_start(const Groups *groups, int64_t group) {
@@ -50,8 +50,7 @@ Patch find_run(const Groups *groups, int64_t index, int64_t unit);
 /* interpreter.c */
 void program_run(const Job *job, const TileProgram *program, Patch patch, float *scratch);
 
-/* rows.c. A program's reductions over rows are opened before any patch runs, and closed after the last, of
- * the last chunk. */
+/* rows.c. A program's reductions over rows are opened before its first patch, and closed after the last chunk's. */
 void program_open(const Job *job, const TileProgram *program);
 void program_close(const Job *job, const TileProgram *program);
 int64_t program_task_rows(const Job *job, const TileProgram *program); /* a power of two */
@@ -60,6 +59,11 @@ void launch_rows(const Job *job, const TileProgram *program);
 /* blocks.c. Casts rows that are `pitch` elements apart, for a TILE_CAST_BLOCKS. */
 void cast_blocks(const Job *job, const TileProgram *program, const TileInstr *instr, Patch rows, const char *from,
                  DType dtype, int64_t pitch, float *scratch);
+
+/* The first page that a token at `position`, or any later one, attends to. A window of 0 has no end. */
+static inline int64_t first_page_seen(int64_t position, int64_t window, int64_t page_size) {
+    return window ? max64(position - window + 1, 0) / page_size : 0;
+}
 
 bool indices_fit(const Job *job); /* or raises a fault */
 

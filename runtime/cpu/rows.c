@@ -2,7 +2,6 @@
 #include "runtime/cpu/launch.h"
 
 enum {
-    TASKS_PER_THREAD = 4,  /* so that a thread that is held up does not hold up the rest */
     TASK_WORK = 16 * 1024, /* in elements through a primitive; less is not worth waking a thread */
     CLOSED_COLUMNS = 1024,
 };
@@ -18,7 +17,10 @@ Patch find_run(const Groups *groups, int64_t index, int64_t unit) {
     int64_t group = 0;
     for (int64_t end = groups->count; end - group > 1;) {
         int64_t middle = (group + end) / 2;
-        *(first_run(middle, group_start(groups, middle), unit) <= index ? &group : &end) = middle;
+        if (first_run(middle, group_start(groups, middle), unit) <= index)
+            group = middle;
+        else
+            end = middle;
     }
     int64_t start = group_start(groups, group), row = start + (index - first_run(group, start, unit)) * unit;
     return (Patch){groups->skipped + row, max64(min64(unit, group_start(groups, group + 1) - row), 0), group, start};

@@ -4,7 +4,7 @@
 
 #include "runtime/cpu/launch.h"
 
-enum { TASKS_PER_THREAD = 4, DECODED_COLUMNS = 1024 };
+enum { DECODED_COLUMNS = 1024 };
 
 static int64_t task_count(const Job *job) {
     return (int64_t)TASKS_PER_THREAD * job->cpu->threads;
@@ -17,7 +17,7 @@ static void scatter_task(const void *context, int64_t index, float *scratch) {
     const PlanScatter *plan = &job->kernel->scatter;
     int64_t entries = frame->extents[plan->entries], width = frame->extents[plan->width];
     int64_t begin = entries * index / task_count(job), end = entries * (index + 1) / task_count(job);
-    const int32_t *ids = (const int32_t *)frame_address(frame, plan->ids);
+    const int32_t *ids = frame_integers(frame, plan->ids);
     float *table = (float *)frame_address(frame, plan->table), decoded[DECODED_COLUMNS];
     DType dtype = frame_dtype(frame, plan->rows);
 

@@ -3,15 +3,13 @@
 
 #include "runtime/cpu/launch.h"
 
-static int32_t *integers(const Frame *frame, int32_t buffer) {
-    return buffer == NONE ? NULL : (int32_t *)frame_address(frame, buffer);
-}
-
 void launch_sort(const Job *job) {
     Frame *frame = job->frame;
     const PlanSort *sort = &job->kernel->sort;
-    const int32_t *ids = integers(frame, sort->ids), count = (int32_t)frame->extents[sort->count];
-    int32_t *places = integers(frame, sort->places), *sources = integers(frame, sort->sources), next[MAX_GROUPS];
+    const int32_t *ids = frame_integers(frame, sort->ids);
+    int32_t count = (int32_t)frame->extents[sort->count];
+    int32_t *places = frame_integers(frame, sort->places), *sources = frame_integers(frame, sort->sources);
+    int32_t next[MAX_GROUPS]; /* first each group's size, and then its start */
     memset(next, 0, (size_t)sort->groups * sizeof *next);
     for (int32_t i = 0; i < count; i++) {
         if (ids[i] < 0 || ids[i] >= sort->groups) {
@@ -21,7 +19,7 @@ void launch_sort(const Job *job) {
         places[i] = next[ids[i]]++;
     }
     if (sort->counts != NONE)
-        memcpy(integers(frame, sort->counts), next, (size_t)sort->groups * sizeof *next);
+        memcpy(frame_integers(frame, sort->counts), next, (size_t)sort->groups * sizeof *next);
     for (int32_t group = 0, start = 0; group < sort->groups; group++) {
         int32_t size = next[group];
         next[group] = start;
