@@ -75,7 +75,7 @@ static bool is_dense(const View *view, int64_t pitch) {
 
 /* An epilogue touches a short piece of each long row, a pattern that hardware prefetchers do not follow. */
 static void prefetch_rows_ahead(const Tile *t, const TileInstr *instr, const View *view) {
-    enum { ROWS_AHEAD = 8, CACHE_LINE = 64 };
+    enum { ROWS_AHEAD = 8 };
     if (t->program->window == NONE || view->narrow || !view->stride)
         return;
     int64_t bytes = view->columns * dtype_size(frame_dtype(t->frame, instr->buffer));
@@ -294,7 +294,7 @@ static void raise_amax(const Tile *t, const TileInstr *instr, const View *x) {
 
 static void run_instr(const Tile *t, const TileInstr *instr) {
     View out = view_of(t, instr->result), in[TILE_OPERANDS];
-#pragma GCC unroll 3
+#pragma GCC unroll TILE_OPERANDS
     for (int i = 0; i < TILE_OPERANDS; i++)
         in[i] = view_of(t, instr->operands[i]);
     switch (instr->op) {

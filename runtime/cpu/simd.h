@@ -9,6 +9,8 @@
 #include "base/terms.h"
 #include "runtime/tile.h"
 
+enum { CACHE_LINE = 64 };
+
 /* Rows of FP32 in a register of a tile program. */
 typedef struct Lanes {
     float *data;
@@ -22,7 +24,7 @@ typedef struct GemmOperand {
     Layout layout;
     int64_t pitch; /* between rows in memory; for panels, the whole of k */
 
-    /* Decoding multiplies each code by the scale of its block, if there are blocks.  */
+    /* Decoding multiplies each code by the scale of its block, if there are blocks. */
     int block_depth;
     DType scale_type;
     const char *scales;

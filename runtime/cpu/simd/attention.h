@@ -12,6 +12,8 @@
 #include "runtime/cpu/simd/multiply.h"
 #include "runtime/cpu/simd/transpose.h"
 
+enum { QUERIES_RESIDENT = false, KEYS_RESIDENT = true };
+
 /* Matrices whose rows are lanes have ATTENTION_BLOCK columns; those whose rows are tokens have `pitch`. */
 typedef struct Workbench {
     const AttentionBlock *block;
@@ -70,8 +72,7 @@ INLINE const char *token_at(const Workbench *w, HeadRows tensor, int64_t token, 
                    head);
 }
 
-/* The tokens of one page, at most. The next call's are fetched meanwhile, since a head is a short piece of a long row.
- */
+/* At most one page of tokens. The next call's are fetched meanwhile, since a head is a short piece of a long row. */
 INLINE void load_run(const Workbench *w, float *out, const char *from, const char *later, int64_t pitch, int64_t count,
                      DType dtype) {
     const int64_t size = w->block->head_size, step = pitch * element_size(dtype);
@@ -114,13 +115,14 @@ static void store_resident(const Workbench *w, HeadRows tensor, int64_t head, co
 /* out[token][lane] = streamed[token] . resident[lane] */
 static void pair_up(const Workbench *w, float *out, const float *streamed, const float *resident, int64_t count) {
     multiply(&(Product){out, ATTENTION_BLOCK, streamed, w->pitch, 1, resident, ATTENTION_BLOCK, PAIR,
-                        w->block->head_size, false},
+                        w->block->head_size, .accumulate = false},
              count, w->lanes);
 }
 
 /* sums[lane] += the sum over tokens of weights[token][lane] * streamed[token] */
 static void add_weighted(const Workbench *w, float *sums, const float *streamed, const float *weights, int64_t count) {
-    multiply(&(Product){sums, ATTENTION_BLOCK, streamed, 1, w->pitch, weights, ATTENTION_BLOCK, PAIR, count, true},
+    multiply(&(Product){sums, ATTENTION_BLOCK, streamed, 1, w->pitch, weights, ATTENTION_BLOCK, PAIR, count,
+                        .accumulate = true},
              w->block->head_size, w->lanes);
 }
 
@@ -170,7 +172,7 @@ static void softmax_step(const Workbench *w, int64_t first, int64_t count) {
 }
 
 static void attend_many(const AttentionBlock *b) {
-    Workbench w = set_up(b, false);
+    Workbench w = set_up(b, QUERIES_RESIDENT);
     clear_sums(&w, 1, ATTENTION_BLOCK);
     float *tops = w.statistics[0], *totals = w.statistics[1];
     for (int64_t lane = 0; lane < w.lanes; lane++) {
@@ -242,7 +244,7 @@ static void store_deltas(const Workbench *w) {
 }
 
 static void attend_grad_queries(const AttentionBlock *b) {
-    Workbench w = set_up(b, false);
+    Workbench w = set_up(b, QUERIES_RESIDENT);
     clear_sums(&w, 1, ATTENTION_BLOCK);
     load_resident(&w, w.resident[1], b->dy, b->head);
     store_deltas(&w);
@@ -252,14 +254,14 @@ static void attend_grad_queries(const AttentionBlock *b) {
         int64_t count = min64(ATTENTION_STREAM, w.end - first);
         load_tokens(&w, w.streamed[0], b->k, b->head / b->heads_per_key, first, count);
         load_tokens(&w, w.streamed[1], b->v, b->head / b->heads_per_key, first, count);
-        softmax_backward(&w, first, count, false);
+        softmax_backward(&w, first, count, QUERIES_RESIDENT);
         add_weighted(&w, w.sums[0], w.streamed[0], w.slopes, count);
     }
     store_resident(&w, b->dq, b->head, w.sums[0]);
 }
 
 static void attend_grad_keys(const AttentionBlock *b) {
-    Workbench w = set_up(b, true);
+    Workbench w = set_up(b, KEYS_RESIDENT);
     clear_sums(&w, 2, ATTENTION_BLOCK);
     load_resident(&w, w.resident[0], b->k, b->head);
     load_resident(&w, w.resident[1], b->v, b->head);
@@ -269,7 +271,7 @@ static void attend_grad_keys(const AttentionBlock *b) {
             load_tokens(&w, w.streamed[0], b->q, head, first, count);
             load_tokens(&w, w.streamed[1], b->dy, head, first, count);
             load_statistics(&w, head, first, count);
-            softmax_backward(&w, first, count, true);
+            softmax_backward(&w, first, count, KEYS_RESIDENT);
             add_weighted(&w, w.sums[0], w.streamed[0], w.slopes, count);
             add_weighted(&w, w.sums[1], w.streamed[1], w.scores, count);
         }

@@ -8,13 +8,14 @@ typedef int8_t PairOfBytes __attribute__((vector_size(PAIR)));
 typedef uint16_t PairOfWords __attribute__((vector_size(2 * PAIR)));
 typedef uint16_t Words __attribute__((vector_size(2 * LANES)));
 
-enum { CACHE_LINE = 64, PREFETCHED_BYTES = 8192 };
+enum { PREFETCHED_BYTES = 8192 };
 
 typedef struct Pair {
     F32 half[2];
 } Pair;
 
-/* Runs `statement` with DTYPE a constant, so that the loops inside it are specialised. */
+/* Runs `statement` with DTYPE a constant, so that the loops inside it are specialised. An i32 moves as its bits. Not
+ * for E8M0. */
 #define WITH_CONSTANT_DTYPE(dtype, statement)    \
     switch (dtype) {                             \
         CASE_OF_DTYPE(DTYPE_BF16, statement)     \

@@ -52,7 +52,7 @@ static void add_totals(const Workbench *w, int64_t count) {
 }
 
 static void attend_few(const AttentionBlock *b) {
-    Workbench w = set_up(b, false);
+    Workbench w = set_up(b, QUERIES_RESIDENT);
     float *queries = w.staging, *keys = w.resident[0], *tokens = w.streamed[0];
     const int64_t head = b->head / b->heads_per_key;
     clear_sums(&w, 1, b->count);
@@ -68,12 +68,13 @@ static void attend_few(const AttentionBlock *b) {
         transpose(keys, ATTENTION_STREAM, tokens, w.pitch, round_up(count, PAIR), b->head_size, sizeof(float));
         load_tokens(&w, tokens, b->v, head, first, count);
         multiply(&(Product){w.scores, ATTENTION_STREAM, queries, w.pitch, 1, keys, ATTENTION_STREAM, PAIR, b->head_size,
-                            false},
+                            .accumulate = false},
                  b->count, count);
         for (int64_t i = 0; i < b->count; i++)
             soften_row(&w, i, first, count);
         add_totals(&w, count);
-        multiply(&(Product){w.sums[0], w.pitch, w.scores, ATTENTION_STREAM, 1, tokens, w.pitch, PAIR, count, true},
+        multiply(&(Product){w.sums[0], w.pitch, w.scores, ATTENTION_STREAM, 1, tokens, w.pitch, PAIR, count,
+                            .accumulate = true},
                  b->count, b->head_size);
     }
     for (int64_t i = 0; i < b->count; i++) {

@@ -1,6 +1,5 @@
 /* A GEMM of a few rows, as in decoding. There is little to reuse, so a packed weight is read once and decoded straight
- * into registers. Several panels are read side by side, since one stream leaves a fifth of a core's bandwidth unused.
- */
+ * into registers. Several panels are read side by side: one stream leaves a fifth of a core's bandwidth unused. */
 #ifndef FUSE8_RUNTIME_CPU_SIMD_FEW_ROWS_H
 #define FUSE8_RUNTIME_CPU_SIMD_FEW_ROWS_H
 
@@ -8,6 +7,8 @@
 
 enum { STREAMED_SUMS = VECTOR_REGISTERS / 4, MOST_STREAMS = 4 }; /* both in pairs of vectors */
 enum { STREAMED_AHEAD = 2048 };                                  /* bytes */
+
+enum { WITHOUT_BLOCKS = false, WITH_BLOCKS = true };
 
 /* An FP8 weight without blocks is left too small by decode_factor, and `a`, which is then FP8 too, is made that much
  * larger, so that every product is exactly the same. */
@@ -107,15 +108,15 @@ static void stream_weights(const GemmTile *t) {
         store(t->decoded + i, load(t->decoded + i) * decode_factor(DTYPE_E4M3));
     memset(t->decoded + t->rows * t->depth, 0, (size_t)((streamed_rows(t) - t->rows) * t->depth) * sizeof(float));
     if (t->b.block_depth) {
-        stream_panels(t, true, DTYPE_E4M3);
+        stream_panels(t, WITH_BLOCKS, DTYPE_E4M3);
         return;
     }
     switch (t->b.dtype) {
-    case DTYPE_E4M3: stream_panels(t, false, DTYPE_E4M3); break;
-    case DTYPE_HIF8: stream_panels(t, false, DTYPE_HIF8); break;
-    case DTYPE_BF16: stream_panels(t, false, DTYPE_BF16); break;
-    case DTYPE_F16: stream_panels(t, false, DTYPE_F16); break;
-    default: stream_panels(t, false, DTYPE_F32); break;
+    case DTYPE_E4M3: stream_panels(t, WITHOUT_BLOCKS, DTYPE_E4M3); break;
+    case DTYPE_HIF8: stream_panels(t, WITHOUT_BLOCKS, DTYPE_HIF8); break;
+    case DTYPE_BF16: stream_panels(t, WITHOUT_BLOCKS, DTYPE_BF16); break;
+    case DTYPE_F16: stream_panels(t, WITHOUT_BLOCKS, DTYPE_F16); break;
+    default: stream_panels(t, WITHOUT_BLOCKS, DTYPE_F32); break;
     }
 }
 

@@ -2,7 +2,7 @@
  * them.
  *
  * For each GEMM_DEPTH of k, the block of b is decoded once and stays in L2, and a few rows of a at a time are decoded
- * into L1.  */
+ * into L1. */
 #ifndef FUSE8_RUNTIME_CPU_SIMD_GEMM_H
 #define FUSE8_RUNTIME_CPU_SIMD_GEMM_H
 
@@ -15,7 +15,6 @@ enum {
     STRIP_PITCH = GEMM_DEPTH + REGISTER_ALIGN,
     PANEL_FLOATS = GEMM_DEPTH * PAIR + REGISTER_ALIGN,
     STRIP_OFFSET = STRIP_PITCH * EPILOGUE_COLUMNS,
-
 };
 
 INLINE void prefetch_bytes(const char *from, int64_t bytes) {
@@ -93,16 +92,18 @@ static void decode_b(const GemmTile *t, int64_t k, int64_t depth) {
 }
 
 INLINE Product block_product(const GemmTile *t, int64_t row, int64_t k, int64_t depth, int64_t a_row, int64_t a_step) {
-    return (Product){t->sums + row * GEMM_SUM_PITCH,
-                     GEMM_SUM_PITCH,
-                     t->decoded + STRIP_OFFSET,
-                     a_row,
-                     a_step,
-                     t->decoded,
-                     PAIR,
-                     PANEL_FLOATS,
-                     depth,
-                     k > 0};
+    return (Product){
+        .c = t->sums + row * GEMM_SUM_PITCH,
+        .c_pitch = GEMM_SUM_PITCH,
+        .a = t->decoded + STRIP_OFFSET,
+        .a_row = a_row,
+        .a_step = a_step,
+        .b = t->decoded,
+        .b_step = PAIR,
+        .b_panel = PANEL_FLOATS,
+        .depth = depth,
+        .accumulate = k > 0,
+    };
 }
 
 static void multiply_k_inner(const GemmTile *t, int64_t k, int64_t depth) {

@@ -67,7 +67,7 @@ static void multiply(const Product *given, int64_t rows, int64_t columns) {
     for (; row + MICRO_ROWS <= rows; row += MICRO_ROWS)
         multiply_strip(p, row, MICRO_ROWS, columns);
     UNROLL
-    for (int part = 4; part; part--)
+    for (int part = 4; part; part--) /* the rest, with five rows as four and one */
         if (rows - row >= part) {
             multiply_strip(p, row, part, columns);
             row += part;

@@ -4,7 +4,7 @@
 
 #include "runtime/cpu/simd/vector.h"
 
-enum { LINE_BYTES = 16, PAGE_BYTES = 4096 };
+enum { LINE_BYTES = 16, FAR_PITCH_BYTES = 512 };
 
 typedef uint8_t Line __attribute__((vector_size(LINE_BYTES)));
 typedef uint16_t LineOfWords __attribute__((vector_size(LINE_BYTES)));
@@ -28,26 +28,33 @@ INLINE Line zip_high(Line a, Line b, int size) {
                        : SHUFFLE(LineOfInts, a, b, 2, 6, 3, 7);
 }
 
-/* log2(side) perfect shuffles of a square's lines transpose it. Pitches are in bytes. */
+INLINE int shuffle_rounds(int size) {
+    return size == 1 ? 4 : size == 2 ? 3 : 2;
+}
+
+/* log2(side) perfect shuffles of a square's lines transpose it. They go back and forth between the two halves of
+ * `lines`, from the first on. A macro, since the lines are vectors of either width. */
+#define SHUFFLE_SQUARE(lines, side, size, low, high)                                                                   \
+    UNROLL                                                                                                             \
+    for (int round = 0; round < shuffle_rounds(size); round++) {                                                       \
+        UNROLL                                                                                                         \
+        for (int64_t i = 0; i < (side) / 2; i++) {                                                                     \
+            (lines)[1 - round % 2][2 * i] = low((lines)[round % 2][i], (lines)[round % 2][i + (side) / 2], size);      \
+            (lines)[1 - round % 2][2 * i + 1] = high((lines)[round % 2][i], (lines)[round % 2][i + (side) / 2], size); \
+        }                                                                                                              \
+    }
+
+/* Pitches are in bytes. */
 INLINE void transpose_square(char *out, int64_t out_pitch, const char *in, int64_t in_pitch, int size) {
     const int64_t side = LINE_BYTES / size;
-    const int rounds = size == 1 ? 4 : size == 2 ? 3 : 2;
     Line lines[2][LINE_BYTES];
     UNROLL
     for (int64_t i = 0; i < side; i++)
         memcpy(&lines[0][i], in + i * in_pitch, LINE_BYTES);
-    UNROLL
-    for (int round = 0; round < rounds; round++) {
-        const Line *from = lines[round % 2];
-        UNROLL
-        for (int64_t i = 0; i < side / 2; i++) {
-            lines[1 - round % 2][2 * i] = zip_low(from[i], from[i + side / 2], size);
-            lines[1 - round % 2][2 * i + 1] = zip_high(from[i], from[i + side / 2], size);
-        }
-    }
+    SHUFFLE_SQUARE(lines, side, size, zip_low, zip_high);
     UNROLL
     for (int64_t i = 0; i < side; i++)
-        memcpy(out + i * out_pitch, &lines[rounds % 2][i], LINE_BYTES);
+        memcpy(out + i * out_pitch, &lines[shuffle_rounds(size) % 2][i], LINE_BYTES);
 }
 
 #ifdef SIMD_X86
@@ -65,29 +72,24 @@ INLINE X86Int load_lines(const char *in, int64_t pitch) {
 #undef LINE_AT
 }
 
+INLINE X86Int zip_stacks_low(X86Int a, X86Int b, int size) {
+    return size == 1 ? X86(unpacklo_epi8)(a, b) : size == 2 ? X86(unpacklo_epi16)(a, b) : X86(unpacklo_epi32)(a, b);
+}
+
+INLINE X86Int zip_stacks_high(X86Int a, X86Int b, int size) {
+    return size == 1 ? X86(unpackhi_epi8)(a, b) : size == 2 ? X86(unpackhi_epi16)(a, b) : X86(unpackhi_epi32)(a, b);
+}
+
 INLINE void transpose_stack(char *out, int64_t out_pitch, const char *in, int64_t in_pitch, int size) {
     const int64_t side = LINE_BYTES / size;
-    const int rounds = size == 1 ? 4 : size == 2 ? 3 : 2;
     X86Int lines[2][LINE_BYTES];
     UNROLL
     for (int64_t i = 0; i < side; i++)
         lines[0][i] = load_lines(in + i * in_pitch, side * in_pitch);
-    UNROLL
-    for (int round = 0; round < rounds; round++) {
-        UNROLL
-        for (int64_t i = 0; i < side / 2; i++) {
-            X86Int a = lines[round % 2][i], b = lines[round % 2][i + side / 2], *to = &lines[1 - round % 2][2 * i];
-            to[0] = size == 1   ? X86(unpacklo_epi8)(a, b)
-                    : size == 2 ? X86(unpacklo_epi16)(a, b)
-                                : X86(unpacklo_epi32)(a, b);
-            to[1] = size == 1   ? X86(unpackhi_epi8)(a, b)
-                    : size == 2 ? X86(unpackhi_epi16)(a, b)
-                                : X86(unpackhi_epi32)(a, b);
-        }
-    }
+    SHUFFLE_SQUARE(lines, side, size, zip_stacks_low, zip_stacks_high);
     UNROLL
     for (int64_t i = 0; i < side; i++)
-        memcpy(out + i * out_pitch, &lines[rounds % 2][i], sizeof(X86Int));
+        memcpy(out + i * out_pitch, &lines[shuffle_rounds(size) % 2][i], sizeof(X86Int));
 }
 #else
 enum { STACKED_SQUARES = 1 };
@@ -98,8 +100,8 @@ INLINE void transpose_as(char *out, int64_t out_pitch, const char *in, int64_t i
                          int size) {
     const int64_t side = LINE_BYTES / size, whole_rows = rows - rows % side, whole_columns = columns - columns % side;
     for (int64_t c = 0; c < whole_columns; c += side) {
-        /* Each row of the result is on another page, where no hardware prefetcher looks. */
-        for (int64_t ahead = c + 2 * side; ahead < min64(c + 3 * side, columns) && out_pitch * size > PAGE_BYTES / 8;
+        /* Rows of the result that lie far apart soon cross a page, where no hardware prefetcher follows. */
+        for (int64_t ahead = c + 2 * side; ahead < min64(c + 3 * side, columns) && out_pitch * size > FAR_PITCH_BYTES;
              ahead++)
             __builtin_prefetch(out + ahead * out_pitch * size, 1);
         int64_t r = 0;
