@@ -110,14 +110,13 @@ bool offsets_fit(const Job *job, const int32_t *offsets, int64_t count, int64_t 
 static void run_pass(AttentionTasks *tasks, void (*run)(const AttentionBlock *), int64_t heads) {
     tasks->run = run;
     tasks->heads = heads;
-    tasks->last_block_first = run != tasks->job->cpu->simd->attend_grad_keys; /* there the first keys meet the most */
     run_tasks(tasks->job->cpu, tasks->places * heads, attention_task, tasks);
 }
 
 void launch_attention(const Job *job) {
     const PlanAttention *plan = &job->kernel->attention;
     const int64_t *extents = job->frame->extents, rows = extents[plan->rows];
-    AttentionTasks tasks = {job, .length = extents[plan->length]};
+    AttentionTasks tasks = {job, .length = extents[plan->length], .last_block_first = true};
     tasks.fold = plan->page_size ? plan->heads / plan->kv_heads : 1;
     tasks.sequences = rows / max64(tasks.length, 1);
     if (plan->buffers[SLOT_OFFSETS] != NONE) {
@@ -131,6 +130,8 @@ void launch_attention(const Job *job) {
     const SimdKernels *simd = job->cpu->simd;
     run_pass(&tasks, job->kernel->kind == KERNEL_ATTENTION ? simd->attend : simd->attend_grad_queries,
              plan->heads / tasks.fold);
-    if (plan->buffers[SLOT_DK] != NONE || plan->buffers[SLOT_DV] != NONE)
+    if (plan->buffers[SLOT_DK] != NONE || plan->buffers[SLOT_DV] != NONE) {
+        tasks.last_block_first = false; /* the first keys meet the most queries */
         run_pass(&tasks, simd->attend_grad_keys, plan->kv_heads);
+    }
 }

@@ -127,7 +127,7 @@ static void reach_gemm(Reach *r, const PlanGemm *gemm) {
         reach_require(r, prologue->window == NONE && reach_size(r, prologue->rows) == rows,
                       "has a prologue of another shape");
         reach_groups(r, prologue->groups);
-        int64_t most_bands = first_run(groups, rows, SUM_RUN_ROWS); /* no band is lower than that */
+        int64_t most_bands = first_run(groups, rows, SUM_RUN_ROWS); /* a band has room for at least so many rows */
         reach_buffer(r, gemm->progress, most_bands, WRITES | STEERS | AS_I32);
         reach_program(r, prologue, max64(groups, prologue->groups.count));
     }
