@@ -232,7 +232,7 @@ void instance_note_shapes(Instance *instance, TensorRole role) {
             instance->bindings[i].last = plan_tensor_at(plan, &plan->tensors.items[i], instance->extents);
 }
 
-Status instance_copy_staged(Instance *instance, TensorRole role, Direction direction, Diag *diag) {
+Status instance_copy_staged(Instance *instance, TensorRole role, CopyDirection direction, Diag *diag) {
     Device *device = instance->device;
     for (int i = 0; i < instance->plan->tensors.count; i++) {
         const Binding *binding = &instance->bindings[i];

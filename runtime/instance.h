@@ -87,8 +87,8 @@ MUST_USE Status instance_resolve(Instance *instance, Tape *tape, TensorRole role
 int64_t instance_bytes_now(const Instance *instance, int index); /* of a tensor, at the dims of the call */
 void instance_note_shapes(Instance *instance, TensorRole role);  /* for instance_get */
 
-typedef enum Direction { TO_DEVICE, TO_HOST } Direction;
-MUST_USE Status instance_copy_staged(Instance *instance, TensorRole role, Direction direction, Diag *diag);
+typedef enum CopyDirection { TO_DEVICE, TO_HOST } CopyDirection;
+MUST_USE Status instance_copy_staged(Instance *instance, TensorRole role, CopyDirection direction, Diag *diag);
 
 /* overlap.c. That no buffer of one role overlaps one of another, which a call writes while it reads the first. */
 MUST_USE Status instance_check_overlap(const Instance *instance, TensorRole read, TensorRole written, Diag *diag);
