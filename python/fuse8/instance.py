@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import sys
 import threading
 import weakref
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ from ._library import Handle, Resource, call, decode, encode, int32, library
 from .devices import Communicator
 from .errors import ArgumentError, OrderError, TensorError
 from .plan import Plan
-from .tensor import Tensor, TensorLike, TensorSet, as_tensor, from_struct, to_struct
+from .tensor import Tensor, TensorLike, TensorSet, as_tensor, check_unmoved, from_struct, to_struct
 from .weights import Weights
 
 Bindings: TypeAlias = Mapping[str, "TensorLike | None"]
@@ -31,11 +32,12 @@ class AdamW:
     max_gradient_norm: float = 0.0
 
     def _struct(self) -> _abi.f8_optimizer_options:
-        # In C a 0 means the default, and the smallest double acts as a true 0.
+        # In C a 0 means the default. This acts as a true 0, and unlike a subnormal survives torch.set_flush_denormal.
+        zero = sys.float_info.min
         return _abi.f8_optimizer_options(
-            beta1=self.beta1 or 5e-324,
-            beta2=self.beta2 or 5e-324,
-            epsilon=self.epsilon or 5e-324,
+            beta1=self.beta1 or zero,
+            beta2=self.beta2 or zero,
+            epsilon=self.epsilon or zero,
             weight_decay=self.weight_decay,
             max_gradient_norm=self.max_gradient_norm,
         )
@@ -73,7 +75,7 @@ class Tape:
     def __init__(self, spares: list[Handle], handle: Handle | None) -> None:
         self._spares = spares  # also tells whose tape this is
         self._handle = handle
-        self._inputs: list[Tensor] | None = None
+        self._inputs: dict[str, Tensor] | None = None
         if handle:
             # Handed back, since the collector's thread must not destroy it while another runs the instance.
             weakref.finalize(self, spares.append, handle).atexit = False
@@ -100,11 +102,12 @@ class Instance(Resource):
         cuda_stream: int = 0,
         communicator: Communicator | None = None,
     ) -> None:
-        self.plan = plan
-        self.weights = weights if isinstance(weights, Weights) else Weights(weights)
+        self._plan = plan
+        self._weights = weights if isinstance(weights, Weights) else Weights(weights)
         self._cuda_device = None if plan.info.target == "cpu" else cuda_device
         for name, tensor in self.weights.tensors.items():
             self._check_device(name, tensor)
+        check_unmoved(self.weights.tensors)
         parents = (plan._handle, self.weights._handle, *([communicator._handle] if communicator else []))
         options = _abi.f8_instance_options(
             cpu_kernels=encode(cpu_kernels) if cpu_kernels else None,
@@ -119,16 +122,35 @@ class Instance(Resource):
         self._spare_tapes: list[Handle] = []
         self._tape = Tape(self._spare_tapes, None)
 
+    @property
+    def plan(self) -> Plan:
+        return self._plan
+
+    @property
+    def weights(self) -> Weights:
+        """They hold the params' memory for the instance, so they can be updated but not exchanged."""
+        return self._weights
+
     def close(self) -> None:
         with self._lock:
             self._spare_tapes.clear()
+            self._spare_tapes = []  # a tape that is dropped later must not come back, since it holds the instance
+            self._tape = Tape(self._spare_tapes, None)
             super().close()
             self._bound.clear()
-            self._tape._inputs = None
 
     def _call(self, name: str, *arguments: object) -> None:
         with self._lock:
             call(name, self._handle, *arguments)
+
+    def _run(self, name: str, *arguments: object, tensors: Bindings | None = None) -> None:
+        """Binds, and makes a call that reads or writes the caller's memory."""
+        with self._lock:
+            if tensors is not None:
+                self.bind(tensors)
+            check_unmoved(self._bound)
+            check_unmoved(self.weights.tensors)
+            self._call(name, *arguments)
 
     def _check_device(self, name: str, tensor: Tensor) -> None:
         if None not in (tensor.gpu, self._cuda_device) and tensor.gpu != self._cuda_device:
@@ -170,7 +192,7 @@ class Instance(Resource):
     def gather(self, name: str) -> Tensor:
         """A copy of the whole of a tensor, such as a trained param. All ranks call this together."""
         into = TensorSet()
-        self._call("f8_instance_gather", encode(name), None, into.handle)
+        self._run("f8_instance_gather", encode(name), None, into.handle)
         return into.views()[name]
 
     # ---- Steps
@@ -183,25 +205,24 @@ class Instance(Resource):
             return Tape(self._spare_tapes, Handle("tape", "f8_tape_create", self._handle, parents=(self._handle,)))
 
     def _choose(self, tape: Tape | None) -> Tape:
-        if tape and tape._spares is not self._spare_tapes:
+        if tape and self._owned and tape._spares is not self._spare_tapes:
             raise ArgumentError("the tape belongs to another instance")
         return tape or self._tape
 
     def prepare(self, tensors: Bindings | None = None) -> None:
         """Does now what the next step would do first: casts weights, and on a GPU builds the graph."""
-        with self._lock:
-            self.bind(tensors or {})
-            self._call("f8_instance_prepare")
+        self._run("f8_instance_prepare", tensors=tensors)
 
     def forward(self, tensors: Bindings | None = None, *, tape: Tape | None = None) -> None:
         """The inputs must stay unchanged until the tape's backward, though others may be bound meanwhile."""
         with self._lock:
             chosen = self._choose(tape)
-            self.bind(tensors or {})
-            inputs = [tensor for name, tensor in self._bound.items() if self.plan.tensors[name].role == Role.INPUT]
+            if tensors is not None:
+                self.bind(tensors)
+            inputs = {name: each for name, each in self._bound.items() if self.plan.tensors[name].role == Role.INPUT}
             earlier, chosen._inputs = chosen._inputs, None
             try:
-                self._call("f8_forward", chosen._handle)
+                self._run("f8_forward", chosen._handle)
             except (TensorError, OrderError):  # refused before it touched the tape
                 chosen._inputs = earlier
                 raise
@@ -211,8 +232,7 @@ class Instance(Resource):
         """Forward without dropout, for a validation loss. No backward can follow on this tape."""
         with self._lock:
             chosen = self._choose(tape)
-            self.bind(tensors or {})
-            self._call("f8_evaluate", chosen._handle)
+            self._run("f8_evaluate", chosen._handle, tensors=tensors)
             chosen._inputs = None
 
     def backward(
@@ -228,15 +248,13 @@ class Instance(Resource):
             chosen = self._choose(tape)
             if chosen._inputs is None and self.plan.info.mode == "train":
                 raise OrderError("each backward needs a forward of its own before it, on the same tape")
-            self.bind(tensors or {})
-            self._call("f8_backward", chosen._handle, _flags(accumulate, defer_reduction))
+            check_unmoved(chosen._inputs or {})
+            self._run("f8_backward", chosen._handle, _flags(accumulate, defer_reduction), tensors=tensors)
             chosen._inputs = None
 
     def step(self, tensors: Bindings | None = None, *, accumulate: bool = False, defer_reduction: bool = False) -> None:
         """Forward, and for a training plan backward too."""
-        with self._lock:
-            self.bind(tensors or {})
-            self._call("f8_step", _flags(accumulate, defer_reduction))
+        self._run("f8_step", _flags(accumulate, defer_reduction), tensors=tensors)
 
     def wait(self) -> Events:
         """Returns when the steps have finished, with what they met. On a GPU, this is where bad data raise."""
@@ -279,7 +297,7 @@ class Instance(Resource):
 
     def optimize(self, learning_rate: float, settings: AdamW | None = None) -> None:
         """Updates the params from the micro-batches since the last update. All but the first of those accumulate."""
-        self._call("f8_optimize", learning_rate, settings._struct() if settings else None)
+        self._run("f8_optimize", learning_rate, settings._struct() if settings else None)
 
     def train_step(
         self,
@@ -290,11 +308,8 @@ class Instance(Resource):
         accumulate: bool = False,
     ) -> None:
         """`step` and `optimize` in one, which on a GPU is one graph."""
-        with self._lock:
-            self.bind(tensors or {})
-            self._call(
-                "f8_train_step", _flags(accumulate, False), learning_rate, settings._struct() if settings else None
-            )
+        flags = _flags(accumulate, defer_reduction=False)
+        self._run("f8_train_step", flags, learning_rate, settings._struct() if settings else None, tensors=tensors)
 
     def progress(self) -> Progress:
         """Waits for the steps."""
@@ -306,12 +321,12 @@ class Instance(Resource):
     def checkpoint(self) -> dict[str, Tensor]:
         """A copy of all that the run needs to go on, for `save_tensors`. All ranks call this together."""
         into = TensorSet()
-        self._call("f8_instance_read_checkpoint", into.handle)
+        self._run("f8_instance_read_checkpoint", into.handle)
         return into.views()
 
     def load_checkpoint(self, checkpoint: Mapping[str, TensorLike]) -> None:
         given = TensorSet(checkpoint)
-        self._call("f8_instance_write_checkpoint", given.handle)
+        self._run("f8_instance_write_checkpoint", given.handle)
 
     # ---- Health
 

@@ -71,7 +71,7 @@ class Tensor:
         return widened
 
     def torch(self) -> "torch.Tensor":
-        """A view, in any type."""
+        """A view, in any type. PyTorch has no read-only tensors, so those give a copy."""
         import torch
 
         if isinstance(self.owner, torch.Tensor):
@@ -178,7 +178,10 @@ def _from_dlpack(source: Any, name: str) -> Tensor:
 
 
 def as_tensor(source: TensorLike, name: str = "the tensor") -> Tensor:
-    """Views a NumPy array, a PyTorch tensor or anything with `__dlpack__`. It never copies."""
+    """Views a NumPy array, a PyTorch tensor or anything with `__dlpack__`. It never copies.
+
+    No view can hold PyTorch's memory against `resize_` or `share_memory_`, so make a new one after those.
+    """
     if isinstance(source, Tensor):
         return source
     if isinstance(source, np.ndarray | np.generic):
@@ -189,6 +192,14 @@ def as_tensor(source: TensorLike, name: str = "the tensor") -> Tensor:
     if hasattr(source, "__dlpack__"):
         return _from_dlpack(source, name)
     raise TypeError(f"{name} must be a NumPy array, a PyTorch tensor or have __dlpack__, but it is a {type(source)}")
+
+
+def check_unmoved(tensors: Mapping[str, Tensor]) -> None:
+    """PyTorch can give a storage new memory, and free the old, whoever holds it."""
+    if pytorch := sys.modules.get("torch"):
+        for name, tensor in tensors.items():
+            if isinstance(tensor.owner, pytorch.Tensor) and tensor.owner.data_ptr() != tensor.address:
+                raise TensorError(f"PyTorch has moved '{name}', as resize_ and share_memory_ do; pass it again")
 
 
 def to_struct(tensor: Tensor, name: str) -> _abi.f8_tensor:

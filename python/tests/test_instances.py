@@ -4,12 +4,14 @@ import os
 import pickle
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pytest
+import torch
 from numpy.typing import NDArray
 
 import fuse8
@@ -144,6 +146,39 @@ def test_closing_leaves_views_and_instances_valid() -> None:
     np.testing.assert_allclose(view, normal(16, 32) @ normal(8, 32).T, atol=1e-4)
 
 
+def test_a_closed_instance_is_freed_with_its_last_tape() -> None:
+    instance = linear_instance()
+    tape, handle = instance.new_tape(), weakref.ref(instance._handle)
+    instance.close()
+    with pytest.raises(fuse8.ArgumentError, match="closed"):
+        instance.forward(tape=tape)
+    del tape
+    gc.collect()
+    assert handle() is None
+
+
+def test_the_weights_of_an_instance_cannot_be_exchanged() -> None:
+    with pytest.raises(AttributeError):
+        linear_instance().weights = fuse8.Weights({"w": normal(8, 32)})  # type: ignore[misc]
+
+
+def test_memory_that_pytorch_has_moved_is_not_used() -> None:
+    instance, x, w = linear_instance(), torch.ones(2, 32), torch.ones(8, 32)
+    instance.weights.update({"w": w})
+    instance.forward({"x": x, "y.grad": normal(2, 8)})
+    x.resize_(16, 32)
+    with pytest.raises(fuse8.TensorError, match="moved 'x'"):
+        instance.forward()
+    with pytest.raises(fuse8.TensorError, match="moved 'x'"):
+        instance.backward({"x": torch.ones(2, 32)})
+    w.share_memory_()
+    with pytest.raises(fuse8.TensorError, match="moved 'w'"):
+        instance.step({"x": torch.ones(2, 32)})
+    instance.weights.update({"w": w})
+    instance.step()
+    assert (instance["y"].numpy() == 32).all()
+
+
 def test_threads_take_turns_at_one_instance() -> None:
     instance = linear_instance("infer")
 
@@ -175,6 +210,20 @@ def test_training_lowers_the_loss_and_resumes_bit_for_bit(tmp_path: Path) -> Non
     assert np.array_equal(resumed.gather("table").numpy(), unbroken.gather("table").numpy())
     with pytest.raises(fuse8.DataError, match="256"):
         unbroken.evaluate({"input_ids": np.full((2, 16), 256, np.int32)})
+
+
+@pytest.mark.parametrize("flushes_subnormals", [False, True])
+def test_a_beta_of_zero_is_not_the_default(flushes_subnormals: bool) -> None:
+    """Without momentum, opposite gradients take a param there and back."""
+    plan = fuse8.compile_text(LINEAR, mode="train", target="cpu", recipe="none", optimizer="adamw")
+    instance, settings = fuse8.Instance(plan, {"w": normal(8, 32)}), fuse8.AdamW(beta1=0)
+    torch.set_flush_denormal(flushes_subnormals)
+    try:
+        for x in (normal(2, 32), -normal(2, 32)):
+            instance.train_step({"x": x, "y.grad": normal(2, 8)}, learning_rate=0.1, settings=settings)
+    finally:
+        torch.set_flush_denormal(False)
+    np.testing.assert_allclose(instance.gather("w").numpy(), normal(8, 32), atol=1e-5)
 
 
 def test_folders_are_exported_and_quantized(folder: Path, tmp_path: Path) -> None:

@@ -143,6 +143,13 @@ def test_params_written_through_data_are_seen(dtype: str) -> None:
     assert not layer(x).any()
 
 
+def test_params_that_move_to_shared_memory_are_followed() -> None:
+    layer, x = Layer(MLP, recipe="none"), torch.randn(3, 32)
+    before = layer(x)
+    layer.share_memory().get_parameter("down.weight").data.neg_()
+    assert layer(x).equal(-before)
+
+
 def test_functional_calls_with_other_params_keep_their_own_gradients() -> None:
     layer, reference = twins()
     x = torch.randn(3, 32)

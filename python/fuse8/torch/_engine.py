@@ -47,8 +47,12 @@ class _Param:
     """What the plan reads for a param: its own memory, or a copy in the spec's type."""
 
     source: torch.Tensor
-    version: int
+    address: int  # a storage can be given new memory, as by share_memory_
     copy: torch.Tensor | None
+    version: int | None = None  # of the values that the plan has seen
+
+    def is_for(self, param: torch.Tensor) -> bool:
+        return bool(param.is_set_to(self.source) and param.data_ptr() == self.address)
 
 
 class _OptimizerSteps:
@@ -117,18 +121,18 @@ class Engine:
                 wanted, known = self.plan.tensors.get(name), self._params.get(name)
                 if not wanted:
                     continue
-                if not known or not param.is_set_to(known.source):
+                if not known or not known.is_for(param):
                     dtype = torch_dtype(wanted.dtype)
                     in_place = param.dtype == dtype and is_usable(param)
                     copy = None if in_place else torch.empty(param.shape, dtype=dtype, device=self.device)
-                    known = self._params[name] = _Param(param.detach(), -1, copy)
+                    known = self._params[name] = _Param(param.detach(), param.data_ptr(), copy)
                 is_cast_once = wanted.frozen or self._casts_once
                 version = _version(param, follows_optimizers=self._casts_once and not wanted.frozen)
                 if is_cast_once and known.version == version:
                     continue
                 if known.copy is not None:
                     known.copy.copy_(param)
-                if is_cast_once or known.version < 0:
+                if is_cast_once or known.version is None:
                     changed[name] = known.source if known.copy is None else known.copy
                 known.version = version
         if changed:
