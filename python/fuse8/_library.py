@@ -5,7 +5,7 @@ import functools
 import operator
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, ItemsView, Mapping
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
@@ -14,6 +14,7 @@ from .errors import BY_STATUS, ArgumentError, Error, FileError, OptionError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 _Self = TypeVar("_Self", bound="Resource")
+_Value = TypeVar("_Value")
 
 
 @functools.cache
@@ -36,7 +37,11 @@ def library() -> ctypes.CDLL:
 def call(name: str, *arguments: object) -> None:
     """Calls a function that returns a status, without the GIL."""
     error = _abi.f8_error()
-    if status := getattr(library(), name)(*arguments, error):
+    try:
+        status = getattr(library(), name)(*arguments, error)
+    except ctypes.ArgumentError as problem:
+        raise TypeError(f"{name}: {problem}") from None
+    if status:
         raise BY_STATUS.get(status, Error)(error.message.decode(errors="replace"))
 
 
@@ -49,7 +54,13 @@ def call_for_text(name: str, *arguments: object) -> str:
         library().f8_text_destroy(text)
 
 
-def encode(text: PathLike) -> bytes:
+def wrong_type(name: str, wanted: str, value: object) -> TypeError:
+    return TypeError(f"{name} must be {wanted}, not {type(value).__name__}")
+
+
+def encode(text: PathLike, name: str = "a name or a path") -> bytes:
+    if not isinstance(text, str | os.PathLike):
+        raise wrong_type(name, "a string", text)
     encoded = os.fsencode(text) if isinstance(text, os.PathLike) else text.encode(errors="surrogateescape")
     if b"\0" in encoded:
         raise ArgumentError(f"{os.fspath(text)[:80]!r} holds a NUL character")
@@ -60,11 +71,22 @@ def decode(text: bytes) -> str:
     return text.decode(errors="surrogateescape")
 
 
-def int32(name: str, value: int) -> int:
+def integer(name: str, value: int, bits: int = 32) -> int:
     """ctypes would wrap a larger one around."""
-    if not -(2**31) <= operator.index(value) < 2**31:
-        raise OptionError(f"{name} is out of range: {value}")
-    return value
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise wrong_type(name, "an integer", value) from None
+    if not -(2 ** (bits - 1)) <= number < 2 ** (bits - 1):
+        raise OptionError(f"{name} is out of range: {number}")
+    return number
+
+
+def items(name: str, mapping: Mapping[str, _Value]) -> ItemsView[str, _Value]:
+    """PyTorch's ParameterDict is no Mapping, so this asks only for the method."""
+    if not hasattr(mapping, "items"):
+        raise wrong_type(name, "a dict", mapping)
+    return mapping.items()
 
 
 def _destroy(destroy: Callable[[int], None], pointer: int, _parents: tuple["Handle", ...]) -> None:
@@ -123,3 +145,10 @@ class Resource:
 
     def __reduce__(self) -> tuple[object, ...]:
         raise TypeError(f"a fuse8.{type(self).__name__} cannot be copied or pickled")
+
+
+def handle_of(name: str, resource: Resource, kind: type[Resource]) -> Handle:
+    """To ctypes all handles are alike, and C would read one of another kind as it is."""
+    if not isinstance(resource, kind):
+        raise wrong_type(name, f"a fuse8.{kind.__name__}", resource)
+    return resource._handle

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from . import _abi
-from ._library import Handle, PathLike, Resource, call, call_for_text, decode, encode, int32
+from ._library import Handle, PathLike, Resource, call, call_for_text, decode, encode, handle_of, integer
 from .plan import Plan
 from .tensor import TensorLike, TensorSet
 
@@ -14,7 +14,8 @@ class Audit(Resource):
     """Takes a step of the plan's model beside its twin in FP32, on the CPU. `str` gives the report as text.
 
     `inputs` also holds the gradients of results. The options are those of f8_audit_options, and
-    `progress(stage, done, total)` is called as the work goes on.
+    `progress(stage, done, total)` is called as the work goes on. That cannot be stopped, so an exception from
+    `progress` is raised when the work has ended.
     """
 
     def __init__(
@@ -32,19 +33,33 @@ class Audit(Resource):
         threads: int = 0,
         progress: Callable[[str, int, int], object] | None = None,
     ) -> None:
+        compiled = handle_of("plan", plan, Plan)
         params, data, histories = TensorSet(weights), TensorSet(inputs), TensorSet(state)
         options = _abi.f8_audit_options(
             state=histories.handle._as_parameter_ if state else None,
-            measure=encode(measure) if measure else None,
+            measure=encode(measure, "measure") if measure else None,
             budget=budget,
             static_scales=static_scales,
             no_comparison=no_comparison,
             seed=seed,
-            threads=int32("threads", threads),
+            threads=integer("threads", threads),
         )
+        raised: list[BaseException] = []
+
+        def report_progress(_context: object, stage: bytes, done: int, total: int) -> None:
+            try:
+                if progress and not raised:
+                    progress(decode(stage), done, total)
+            except BaseException as problem:  # also Ctrl-C, which ctypes would print and forget
+                raised.append(problem)
+
         if progress:
-            options.progress = _abi.ProgressCallback(lambda _, stage, done, total: progress(decode(stage), done, total))
-        self._owned = Handle("audit", "f8_audit_create", plan._handle, params.handle, data.handle, options)
+            options.progress = _abi.ProgressCallback(report_progress)
+        try:
+            self._owned = Handle("audit", "f8_audit_create", compiled, params.handle, data.handle, options)
+        finally:
+            if raised:
+                raise raised.pop()
 
     def __str__(self) -> str:
         return call_for_text("f8_audit_report", self._handle, _abi.EXPLAIN_TEXT)

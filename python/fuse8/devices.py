@@ -3,7 +3,7 @@
 import dataclasses
 
 from . import _abi
-from ._library import Handle, Resource, call, decode
+from ._library import Handle, Resource, call, decode, integer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,7 +16,7 @@ class GpuInfo:
 def describe_gpu(index: int = 0) -> GpuInfo:
     """Raises, saying why, past the last GPU or if there is no driver."""
     info = _abi.f8_gpu_info()
-    call("f8_gpu_describe", index, info)
+    call("f8_gpu_describe", integer("the index", index), info)
     return GpuInfo(decode(info.name), info.architecture, decode(info.target) if info.target else None)
 
 

@@ -2,7 +2,7 @@
 
 
 class Error(Exception):
-    """The base of all that fuse8 raises."""
+    """The base of fuse8's own exceptions. An argument of the wrong Python type is a plain TypeError."""
 
 
 class ArgumentError(Error, ValueError):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from . import _abi
-from ._library import PathLike, call, call_for_text, encode
+from ._library import PathLike, call, call_for_text, encode, integer
 from .errors import FileError
 from .tensor import TensorLike, TensorSet
 
@@ -27,7 +27,9 @@ def quantize(
 ) -> None:
     """Writes an FP8 checkpoint of a model folder."""
     options = _abi.f8_quantize_options(
-        recipe=encode(recipe), mx_rounding=encode(mx_rounding) if mx_rounding else None, shard_bytes=shard_bytes
+        recipe=encode(recipe, "recipe"),
+        mx_rounding=encode(mx_rounding, "mx_rounding") if mx_rounding else None,
+        shard_bytes=integer("shard_bytes", shard_bytes, bits=64),
     )
     call("f8_quantize", encode(folder), encode(output), options)
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
@@ -81,10 +82,12 @@ class LanguageModel:
 
     def stream(self, prompt: str | Messages, **sampling: Unpack[Sampling]) -> Iterator[str]:
         """The same, in pieces as they come."""
-        is_text = isinstance(prompt, str)
-        text = prompt if isinstance(prompt, str) else self.tokenizer.render_chat(prompt)
-        ids = self.tokenizer.encode(text, add_special_tokens=is_text)  # a template writes its own
-        return self.tokenizer.decode_stream(self.generate_ids(ids, **sampling), after=ids if is_text else ())
+        if isinstance(prompt, str):
+            ids = self.tokenizer.encode(prompt)
+            return self.tokenizer.decode_stream(self.generate_ids(ids, **sampling), after=ids)
+        chat = self.tokenizer.render_chat(prompt)
+        ids = self.tokenizer.encode(chat, add_special_tokens=False)  # the template has written its own
+        return self.tokenizer.decode_stream(self.generate_ids(ids, **sampling))
 
     def generate_ids(
         self,
@@ -99,7 +102,7 @@ class LanguageModel:
         """Yields new ids, and stops after an end token: by default the folder's. A temperature of 0 is greedy."""
         if max_new_tokens < 0 or not 0 <= temperature < math.inf or not 0 < top_p <= 1:
             raise OptionError("max_new_tokens and temperature must be at least 0, and top_p above 0 and at most 1")
-        ids, random = [int(token) for token in prompt], np.random.default_rng(seed)
+        ids, random = list(map(operator.index, prompt)), np.random.default_rng(seed)
         ends = self.end_tokens if end_tokens is None else end_tokens
 
         def continue_prompt() -> Iterator[int]:
@@ -113,7 +116,7 @@ class LanguageModel:
 
     def logits(self, ids: Sequence[int]) -> NDArray[Any]:
         """The logits of the token that follows `ids`."""
-        ids = list(ids)
+        ids = list(map(operator.index, ids))
         if not ids:
             raise DataError("the prompt is empty")
         if len(ids) > self.max_length:

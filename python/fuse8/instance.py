@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import operator
 import sys
 import threading
 import weakref
@@ -10,7 +11,7 @@ from typing import TypeAlias
 
 from . import _abi
 from ._abi import Events, Role, Verdict
-from ._library import Handle, Resource, call, decode, encode, int32, library
+from ._library import Handle, Resource, call, decode, encode, handle_of, integer, items, library
 from .devices import Communicator
 from .errors import ArgumentError, OrderError, TensorError
 from .plan import Plan
@@ -69,6 +70,12 @@ class Health:
     nonfinite_steps: int
 
 
+def _read_health(struct: _abi.f8_health) -> Health:
+    linear, _, tensor = decode(struct.name).removesuffix(".health").rpartition(".fp8.")
+    amaxes = (struct.amax, struct.scale, struct.peak_amax)
+    return Health(linear, tensor, struct.group, *amaxes, struct.steps, struct.saturated_steps, struct.nonfinite_steps)
+
+
 class Tape:
     """What a forward saves for its backward, from `Instance.new_tape`. It holds the inputs until then."""
 
@@ -102,21 +109,24 @@ class Instance(Resource):
         cuda_stream: int = 0,
         communicator: Communicator | None = None,
     ) -> None:
+        compiled = handle_of("plan", plan, Plan)
+        ranks = None if communicator is None else handle_of("communicator", communicator, Communicator)
         self._plan = plan
         self._weights = weights if isinstance(weights, Weights) else Weights(weights)
+        params = self.weights._handle
         self._cuda_device = None if plan.info.target == "cpu" else cuda_device
         for name, tensor in self.weights.tensors.items():
             self._check_device(name, tensor)
         check_unmoved(self.weights.tensors)
-        parents = (plan._handle, self.weights._handle, *([communicator._handle] if communicator else []))
         options = _abi.f8_instance_options(
-            cpu_kernels=encode(cpu_kernels) if cpu_kernels else None,
-            threads=int32("threads", threads),
+            cpu_kernels=encode(cpu_kernels, "cpu_kernels") if cpu_kernels else None,
+            threads=integer("threads", threads),
             cuda_stream=cuda_stream,
-            cuda_device=int32("cuda_device", cuda_device),
-            communicator=communicator._handle._as_parameter_ if communicator else None,
+            cuda_device=integer("cuda_device", cuda_device),
+            communicator=ranks._as_parameter_ if ranks else None,
         )
-        self._owned = Handle("instance", "f8_instance_create", *parents[:2], options, parents=parents)
+        parents = (compiled, params, ranks) if ranks else (compiled, params)
+        self._owned = Handle("instance", "f8_instance_create", compiled, params, options, parents=parents)
         self._lock = threading.RLock()
         self._bound: dict[str, Tensor] = {}
         self._spare_tapes: list[Handle] = []
@@ -161,7 +171,7 @@ class Instance(Resource):
     def bind(self, tensors: Bindings) -> None:
         """Binds buffers to inputs, results, gradients or layer states, without copying. None unbinds."""
         with self._lock:
-            for name, source in tensors.items():
+            for name, source in items("the tensors", tensors):
                 if source is None:
                     self._call("f8_instance_bind", encode(name), None)
                     self._bound.pop(name, None)
@@ -269,7 +279,7 @@ class Instance(Resource):
     def seed(self, seed: int) -> None:
         """Starts the dropout masks again, from this seed."""
         with self._lock:
-            library().f8_instance_seed(self._handle, seed)
+            library().f8_instance_seed(self._handle, operator.index(seed))
 
     def set_dropout(self, active: bool) -> None:
         """Turns dropout off, or on again, for later forwards."""
@@ -278,7 +288,7 @@ class Instance(Resource):
 
     def agree(self, value: int) -> int:
         """Waits for all ranks, and gives each the largest of their values."""
-        largest = ctypes.c_int32(int32("the value", value))
+        largest = ctypes.c_int32(integer("the value", value))
         self._call("f8_instance_agree", largest)
         return largest.value
 
@@ -334,14 +344,9 @@ class Instance(Resource):
         """The counters of every cast, for a plan compiled with `health=True`. Waits for the steps."""
         count = ctypes.c_size_t()
         self._call("f8_instance_health", None, 0, count)
-        structs = (_abi.f8_health * (count.value or 1))(_abi.f8_health())
+        structs = (_abi.f8_health * (count.value or 1))(_abi.f8_health())  # the first one's size stands for all
         self._call("f8_instance_health", structs, count.value, count)
-        counters = []
-        for struct in structs[: count.value]:
-            linear, _, tensor = decode(struct.name).removesuffix(".health").rpartition(".fp8.")
-            figures = (getattr(struct, field.name) for field in dataclasses.fields(Health)[2:])
-            counters.append(Health(linear, tensor, *figures))
-        return counters
+        return [_read_health(struct) for struct in structs[: count.value]]
 
     def clear_health(self) -> None:
         self._call("f8_instance_clear_health")

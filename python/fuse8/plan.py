@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 
 from . import _abi
 from ._abi import Role
-from ._library import Handle, PathLike, Resource, call, call_for_text, decode, encode, int32, library
+from ._library import Handle, PathLike, Resource, call, call_for_text, decode, encode, integer, items, library
 from .tensor import Tensor, TensorLike, TensorSet
 
 
@@ -87,11 +87,14 @@ class Plan(Resource):
     """A compiled model, from `compile`, `compile_text`, `Plan.load` or `Plan.from_bytes`. Threads can share it."""
 
     def __init__(self, handle: Handle) -> None:
+        if not isinstance(handle, Handle):
+            raise TypeError("a Plan comes from fuse8.compile, fuse8.compile_text, Plan.load or Plan.from_bytes")
         self._owned = handle
         info = _abi.f8_plan_info()
         call("f8_plan_describe", handle, info)
-        values: list[Any] = [getattr(info, field.name) for field in dataclasses.fields(PlanInfo)]
-        self.info = PlanInfo(*(decode(value) if isinstance(value, bytes) else value for value in values))  # type: ignore[arg-type]
+        values = {field.name: getattr(info, field.name) for field in dataclasses.fields(PlanInfo)}
+        values |= {name: decode(value) for name, value in values.items() if isinstance(value, bytes)}
+        self.info = PlanInfo(**values)
         described = map(self._describe_tensor, range(info.tensor_count))
         self.tensors: Mapping[str, TensorInfo] = MappingProxyType({tensor.name: tensor for tensor in described})
         self.dims: Mapping[str, int] = MappingProxyType(dict(map(self._describe_dim, range(info.dim_count))))
@@ -101,8 +104,9 @@ class Plan(Resource):
         return Plan(Handle("plan", "f8_plan_load", encode(path)))
 
     @staticmethod
-    def from_bytes(data: bytes) -> "Plan":
-        return Plan(Handle("plan", "f8_plan_load_bytes", data, len(data)))
+    def from_bytes(data: bytes | bytearray | memoryview) -> "Plan":
+        image = data if isinstance(data, bytes) else memoryview(data).tobytes()
+        return Plan(Handle("plan", "f8_plan_load_bytes", image, len(image)))
 
     def save(self, path: PathLike) -> None:
         """Writes a plan file, atomically."""
@@ -165,8 +169,22 @@ class Plan(Resource):
 _COUNT_FIELDS = {"defines": "define_count", "freeze": "freeze_count", "recompute": "recompute_count"}
 
 
-def _spell(value: object) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)
+def _spell_define(name: str, value: object) -> str:
+    return f"{name}={str(value).lower() if isinstance(value, bool) else value}"
+
+
+def _set_option(struct: _abi.f8_compile_options, name: str, value: Any) -> None:
+    """For a word, a number or a list of words."""
+    if name == "defines":
+        value = [_spell_define(*define) for define in items(name, value)]
+    if name in _COUNT_FIELDS:
+        words = [encode(word, f"each of {name}") for word in ([value] if isinstance(value, str) else value)]
+        setattr(struct, name, (ctypes.c_char_p * len(words))(*words) if words else None)
+        setattr(struct, _COUNT_FIELDS[name], len(words))
+    elif isinstance(getattr(struct, name), int):
+        setattr(struct, name, integer(name, value))
+    else:
+        setattr(struct, name, encode(value, name))
 
 
 def _compile(function: str, texts: Sequence[PathLike], options: Mapping[str, Any]) -> Plan:
@@ -180,17 +198,10 @@ def _compile(function: str, texts: Sequence[PathLike], options: Mapping[str, Any
             continue
         if name == "weights":
             struct.weights = weights.handle._as_parameter_
-        elif name in _COUNT_FIELDS:
-            words = [f"{key}={_spell(item)}" for key, item in value.items()] if name == "defines" else value
-            words = [words] if isinstance(words, str) else list(words)
-            setattr(struct, name, (ctypes.c_char_p * len(words))(*map(encode, words)) if words else None)
-            setattr(struct, _COUNT_FIELDS[name], len(words))
         elif name in ("dump", "emit"):
             setattr(struct, name, _abi.TextCallback(lambda _, key, text, to=value: deferred.append((to, key, text))))
-        elif isinstance(getattr(struct, name), int):
-            setattr(struct, name, int32(name, value))
         else:
-            setattr(struct, name, encode(value))
+            _set_option(struct, name, value)
     try:
         return Plan(Handle("plan", function, *map(encode, texts), struct))
     finally:
@@ -205,4 +216,6 @@ def compile(path: PathLike, **options: Unpack[CompileOptions]) -> Plan:
 
 def compile_text(spec: str, name: PathLike = "<spec>", **options: Unpack[CompileOptions]) -> Plan:
     """`name` stands for the file: in messages, and as the path that relative imports start from."""
+    if not isinstance(spec, str):
+        raise TypeError(f"the spec must be its text, not {type(spec).__name__}; fuse8.compile takes a path")
     return _compile("f8_compile_text", [spec, name], options)

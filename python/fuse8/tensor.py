@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from . import _abi, _dlpack
 from ._abi import DType
-from ._library import Handle, PathLike, call, decode, encode, library
+from ._library import Handle, PathLike, call, decode, encode, items, library, wrong_type
 from .errors import TensorError
 
 if TYPE_CHECKING:
@@ -191,7 +191,11 @@ def as_tensor(source: TensorLike, name: str = "the tensor") -> Tensor:
         return _from_torch(source, name)
     if hasattr(source, "__dlpack__"):
         return _from_dlpack(source, name)
-    raise TypeError(f"{name} must be a NumPy array, a PyTorch tensor or have __dlpack__, but it is a {type(source)}")
+    raise wrong_type(name, "a NumPy array, a PyTorch tensor or an object with __dlpack__", source)
+
+
+def as_tensors(sources: Mapping[str, TensorLike]) -> dict[str, Tensor]:
+    return {name: as_tensor(source, f"'{name}'") for name, source in items("the tensors", sources)}
 
 
 def check_unmoved(tensors: Mapping[str, Tensor]) -> None:
@@ -221,8 +225,8 @@ class TensorSet:
     def __init__(self, tensors: Mapping[str, TensorLike] | None = None) -> None:
         self.handle = Handle("tensors", "f8_tensors_create")
         self.borrowed: dict[str, Tensor] = {}
-        for name, source in (tensors or {}).items():
-            self.put(name, as_tensor(source, f"'{name}'"))
+        for name, tensor in as_tensors({} if tensors is None else tensors).items():
+            self.put(name, tensor)
 
     def put(self, name: str, tensor: Tensor) -> None:
         call("f8_tensors_put", self.handle, encode(name), to_struct(tensor, name))

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
-from ._library import PathLike, call_for_text, encode
+from ._library import PathLike, call_for_text, encode, wrong_type
 from .errors import DataError, FileError, FormatError, UnsupportedError
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
@@ -112,6 +112,10 @@ class Tokenizer:
 
     def render_chat(self, messages: Messages, *, add_generation_prompt: bool = True, **variables: object) -> str:
         """Applies the chat template to messages such as {"role": "user", "content": "Hello"}."""
+        messages = list(messages)
+        for message in messages:
+            if not isinstance(message, Mapping):  # a template may render anything else as nothing
+                raise wrong_type("a chat message", 'a dict with "role" and "content"', message)
         jinja = _require("jinja2")
         # A template is code that came with the model, hence the sandbox.
         environment = _require("jinja2.sandbox").ImmutableSandboxedEnvironment(

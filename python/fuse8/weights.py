@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from ._library import Handle, Resource, library
-from .tensor import Tensor, TensorLike, TensorSet, as_tensor
+from .tensor import Tensor, TensorLike, TensorSet, as_tensors
 
 
 class Weights(Resource):
@@ -27,7 +27,7 @@ class Weights(Resource):
 
     def update(self, tensors: Mapping[str, TensorLike]) -> None:
         """Adds or replaces tensors."""
-        viewed = {name: as_tensor(source, f"'{name}'") for name, source in tensors.items()}
+        viewed = as_tensors(tensors)
         self.changed()  # first, so that no instance keeps a replaced address if a later tensor is refused
         for name, tensor in viewed.items():
             self._set.put(name, tensor)

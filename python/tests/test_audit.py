@@ -31,3 +31,15 @@ def test_calibrated_scales_are_served_and_their_saturation_is_counted(tmp_path: 
     assert [each.steps for each in instance.health()] == [0, 0]
     with pytest.raises(fuse8.OrderError, match="no health counters"):
         fuse8.Instance(plan, params).health()
+
+
+def test_an_exception_from_the_progress_callback_is_not_lost() -> None:
+    plan, stages = fuse8.compile_text(SPEC, target="cpu"), []
+
+    def interrupt(stage: str, _done: int, _total: int) -> None:
+        stages.append(stage)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fuse8.Audit(plan, plan.initial_params(), plan.random_inputs(), progress=interrupt)
+    assert len(stages) == 1

@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import weakref
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -82,6 +83,7 @@ def test_plans_describe_themselves_and_are_stored(tmp_path: Path) -> None:
     assert "rowwise" in plan.explain() and plan.explain_json()["recipe"] == "rowwise"
     plan.save(tmp_path / "plan")
     assert bytes(fuse8.Plan.load(tmp_path / "plan")) == bytes(pickle.loads(pickle.dumps(plan))) == bytes(plan)
+    assert fuse8.Plan.from_bytes(bytearray(bytes(plan))).info == plan.info
 
 
 def test_errors_are_exceptions(tmp_path: Path) -> None:
@@ -105,6 +107,28 @@ def test_errors_are_exceptions(tmp_path: Path) -> None:
         linear_instance().bind({"y": np.frombuffer(bytes(32), np.float32).reshape(1, 8)})
     with pytest.raises(fuse8.OrderError, match="'x' is not bound"):
         linear_instance().shape("y")
+
+
+MISTAKES: dict[str, Callable[[Any], object]] = {
+    "comes from fuse8.compile": lambda _: fuse8.Plan("model.f8plan"),  # type: ignore[arg-type]
+    "plan must be a fuse8.Plan, not Instance": lambda instance: fuse8.Audit(instance, {}, {}),
+    "plan must be a fuse8.Plan, not Weights": lambda instance: fuse8.Instance(instance.weights, instance.plan),
+    "must be a fuse8.Communicator": lambda instance: fuse8.Instance(instance.plan, {}, communicator=instance),
+    "tensors must be a dict, not ndarray": lambda instance: instance.forward(normal(2, 32)),
+    "tensors must be a dict, not Weights": lambda instance: fuse8.save_tensors(instance.weights, "absent/file"),
+    "must be a string, not int": lambda instance: instance[0],
+    "f8_optimize: argument": lambda instance: instance.optimize(None),
+    "takes a path": lambda _: fuse8.compile_text(Path("m.f8")),  # type: ignore[arg-type]
+    "recipe must be a string": lambda instance: fuse8.compile_text(LINEAR, recipe=instance),
+    "margin must be an integer": lambda instance: fuse8.compile_text(LINEAR, margin=instance),
+    "defines must be a dict": lambda instance: fuse8.compile_text(LINEAR, defines=instance),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_an_argument_of_the_wrong_type_is_named(message: str) -> None:
+    with pytest.raises(TypeError, match=message):
+        MISTAKES[message](linear_instance())
 
 
 @pytest.mark.parametrize("in_a_cycle", [False, True])
@@ -230,6 +254,8 @@ def test_folders_are_exported_and_quantized(folder: Path, tmp_path: Path) -> Non
     assert "const hidden = 32" in fuse8.import_spec(folder)
     fuse8.export(folder, {"model.norm.weight": normal(32)}, tmp_path / "tuned")
     assert np.array_equal(fuse8.load_tensors(tmp_path / "tuned")["model.norm.weight"].numpy(), normal(32))
+    with pytest.raises(fuse8.OptionError, match="shard_bytes is out of range"):
+        fuse8.quantize(folder, tmp_path / "fp8", shard_bytes=2**64 + 1)
     fuse8.quantize(folder, tmp_path / "fp8")
     assert fuse8.load_tensors(tmp_path / "fp8")["model.layers.0.mlp.up_proj.weight"].dtype == "e4m3"
     logits = [fuse8.LanguageModel(each, target="cpu").logits([5, 6]) for each in (folder, tmp_path / "fp8")]

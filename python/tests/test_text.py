@@ -48,6 +48,10 @@ def test_bad_prompts_are_refused(folder: Path) -> None:
             next(model.generate_ids(prompt))
     with pytest.raises(fuse8.OptionError):
         model.generate("the", top_p=0)
+    with pytest.raises(TypeError, match="integer"):
+        model.logits([5.7])  # type: ignore[list-item]
+    with pytest.raises(TypeError, match="a chat message must be a dict"):
+        model.generate(["the cat", "a dog"])  # type: ignore[list-item]
     assert np.array_equal(model.logits([5, 6]), before)
 
 

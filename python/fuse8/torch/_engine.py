@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -70,12 +70,13 @@ _optimizer_steps = functools.cache(_OptimizerSteps)
 
 
 def _version(param: torch.Tensor, follows_optimizers: bool) -> int:
-    return (0 if param.is_inference() else int(param._version)) + (
-        _optimizer_steps().count if follows_optimizers else 0
-    )
+    writes = 0 if param.is_inference() else int(param._version)
+    return writes + _optimizer_steps().count if follows_optimizers else writes
 
 
 class Engine:
+    """An instance of one plan on one device, which follows the params that each call brings."""
+
     def __init__(
         self, plan: Plan, names: Sequence[str], params: Sequence[torch.Tensor], device: torch.device, casts_once: bool
     ) -> None:
@@ -101,10 +102,9 @@ class Engine:
     def _stream(self) -> int:
         return int(torch.cuda.current_stream(self.device).cuda_stream) if self.device.type == "cuda" else 0
 
-    def use_current_stream(self) -> None:
-        self.instance.set_stream(self._stream())
-
-    def invalidate_tapes(self) -> None:
+    def load_fp8_state(self, state: Mapping[str, torch.Tensor]) -> None:
+        """A plan with frozen params may lack some of the layer's histories."""
+        self.instance.load_fp8_state({name: each for name, each in state.items() if name in self.plan.tensors})
         self._generation += 1
 
     def forget_params(self) -> None:
@@ -137,7 +137,7 @@ class Engine:
                 known.version = version
         if changed:
             self._weights.update(changed)
-            self.invalidate_tapes()
+            self._generation += 1
 
     def _empty(self, name: str) -> torch.Tensor:
         dtype = torch_dtype(self.plan.tensors[name].dtype)
@@ -146,7 +146,7 @@ class Engine:
     def forward(self, saved: Saved, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         """`tensors` are the inputs and then the params."""
         with self._lock:
-            self.use_current_stream()
+            self.instance.set_stream(self._stream())
             self._follow(tensors[len(self._inputs) :])
             self._waiting.discard(saved)
             own_tape_is_taken = any(other.tape is None for other in self._waiting)
@@ -170,7 +170,7 @@ class Engine:
         with self._lock:
             if saved not in self._waiting or saved.generation != self._generation:
                 self.forward(saved, tensors)
-            self.use_current_stream()
+            self.instance.set_stream(self._stream())
             read = {
                 f"{info.name}.grad": usable(grad)
                 for info, grad in zip(self._results, result_grads, strict=True)

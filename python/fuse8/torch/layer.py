@@ -13,7 +13,7 @@ import torch
 from typing_extensions import Unpack
 
 from .._abi import Events, Role
-from .._library import PathLike
+from .._library import PathLike, wrong_type
 from ..devices import describe_gpu
 from ..errors import DeviceError, TensorError, UnsupportedError
 from ..instance import Health
@@ -43,6 +43,14 @@ def _target_of(device: torch.device) -> str:
     if not gpu.target:
         raise DeviceError(f"fuse8 has no target for the {gpu.name}")
     return gpu.target
+
+
+def _common_device(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> torch.device:
+    device = tensors[0].device if tensors else torch.get_default_device()
+    for name, tensor in zip(names, tensors, strict=True):
+        if tensor.device != device:
+            raise TensorError(f"'{name}' is on {tensor.device}, and the layer on {device}")
+    return device
 
 
 class Layer(torch.nn.Module):
@@ -152,7 +160,7 @@ class Layer(torch.nn.Module):
             globs = [glob.escape(name) for name in frozen]
             plan = compile_text(plan.info.spec, mode="train", target=target, freeze=globs, **self._options)
         engine = Engine(plan, self._param_names, params, device, bool(self._options.get("zero_redundancy_weights")))
-        engine.instance.load_fp8_state({name: each for name, each in self._fp8_state.items() if name in plan.tensors})
+        engine.load_fp8_state(self._fp8_state)
         self._engine, self._frozen = engine, frozen
         return engine
 
@@ -169,7 +177,7 @@ class Layer(torch.nn.Module):
         given = [*inputs, *(named[name] for name in names[len(inputs) :])]
         for name, tensor in zip(names, given, strict=True):
             if not isinstance(tensor, torch.Tensor):
-                raise TypeError(f"'{name}' must be a tensor, but it is a {type(tensor).__name__}")
+                raise wrong_type(f"'{name}'", "a tensor", tensor)
         return given
 
     def forward(self, *inputs: torch.Tensor, **named: torch.Tensor) -> Any:
@@ -179,13 +187,8 @@ class Layer(torch.nn.Module):
 
     def _run(self, given: Sequence[torch.Tensor]) -> torch.Tensor | tuple[torch.Tensor, ...]:
         params = self._present_params()
-        device = (*params, *given, torch.empty(0))[0].device
-        for name, tensor in zip(
-            (*(info.name for info in self._inputs), *self._param_names), (*given, *params), strict=True
-        ):
-            if tensor.device != device:
-                raise TensorError(f"'{name}' is on {tensor.device}, and the layer on {device}")
-        engine = self._engine_for(params, device)
+        names = [*self._param_names, *(info.name for info in self._inputs)]
+        engine = self._engine_for(params, _common_device(names, [*params, *given]))
         tensors = [*map(_adapt_input, self._inputs, given), *params]
         seed = _draw_seed() if self.training and engine.has_dropout else None
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
@@ -228,10 +231,7 @@ class Layer(torch.nn.Module):
             length = min(history.shape[-1], state[name].shape[-1])  # the newest come first
             state[name][..., :length] = history.detach()[..., :length]
         if self._engine:
-            self._engine.instance.load_fp8_state(
-                {name: each for name, each in state.items() if name in self.plan.tensors}
-            )
-            self._engine.invalidate_tapes()
+            self._engine.load_fp8_state(state)
         self._fp8_state = state
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -273,9 +273,13 @@ class Layer(torch.nn.Module):
         return {**super().__getstate__(), "_engine": None, "_fp8_state": self.fp8_state()}
 
 
+def _rows_vary(info: TensorInfo) -> bool:
+    return bool(info.varies) and info.varies[0]
+
+
 def _extra_axes(info: TensorInfo, tensor: torch.Tensor) -> int:
     """How many more axes of rows the tensor has than the spec's one."""
-    return max(tensor.dim() - len(info.shape), 0) if info.varies[:1] == (True,) else 0
+    return max(tensor.dim() - len(info.shape), 0) if _rows_vary(info) else 0
 
 
 def _adapt_input(info: TensorInfo, tensor: torch.Tensor) -> torch.Tensor:
@@ -296,11 +300,8 @@ def _adapt_result(
     pairs = list(zip(inputs, given, strict=True))
     for source, tensor in pairs:
         rows = tensor.shape[: _extra_axes(source, tensor) + 1]
-        if (
-            len(rows) > 1
-            and info.varies[:1] == (True,)
-            and (info.shape[0], len(result)) == (source.shape[0], rows.numel())
-        ):
+        was_folded = len(rows) > 1 and _rows_vary(info) and info.shape[0] == source.shape[0]
+        if was_folded and len(result) == rows.numel():
             result = result.reshape(*rows, *result.shape[1:])
             break
     for source, tensor in pairs:
