@@ -1,5 +1,6 @@
 """Token files for `fuse8 train`, from text of any size."""
 
+import contextlib
 import json
 import os
 import uuid
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ._library import PathLike
-from .errors import DataError, FileError, FormatError
+from .errors import ArgumentError, DataError, FileError, FormatError
 from .tokenizer import Tokenizer
 
 PIECE_CHARACTERS = 1 << 20
@@ -38,6 +39,10 @@ def _text_of_record(line: str, place: str) -> str:
         text = None
     if not isinstance(text, str):
         raise FormatError(f'{place} is not a JSON object with a string "text"')
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise FormatError(f"{place} holds half of a surrogate pair, which is not text") from None
     return text
 
 
@@ -74,31 +79,49 @@ def _write_header(file: BinaryIO, dtype: DTypeLike, count: int) -> None:
     np.lib.format.write_array_header_1_0(file, header)
 
 
+@contextlib.contextmanager
+def _replacing(output: Path) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `output`, or of what that links to, once it is complete."""
+    if output.exists() and not output.is_file():
+        raise FileError(f"cannot write {output}: it is not a regular file")
+    final = Path(os.path.realpath(output))
+    temporary = final.with_name(f"{final.name}.{uuid.uuid4().hex}.tmp")
+    file = temporary.open("xb")
+    try:
+        with file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(final)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _write_tokens(tokenizer: Tokenizer, paths: Iterable[Path], file: BinaryIO) -> int:
+    dtype, count = np.uint16 if tokenizer.vocabulary_size <= 2**16 else np.int32, 0
+    _write_header(file, dtype, 0)
+    for path in paths:
+        for ids in _encode(tokenizer, path):
+            file.write(np.array(ids, dtype).tobytes())
+            count += len(ids)
+    if not count:
+        raise DataError("there is no text to make tokens of")
+    _write_header(file, dtype, count)
+    return count
+
+
 def write_token_file(tokenizer: Tokenizer, texts: Iterable[PathLike] | PathLike, output: PathLike) -> int:
     """Writes one .npy vector, atomically, and returns its length.
 
     A text file is one document, and so is the "text" of each line of a .jsonl file. The end token follows each.
     """
-    paths = [texts] if isinstance(texts, str | os.PathLike) else texts
-    dtype = np.uint16 if tokenizer.vocabulary_size <= 2**16 else np.int32
-    temporary, count = Path(f"{output}.{uuid.uuid4().hex}.tmp"), 0
+    paths = [Path(texts)] if isinstance(texts, str | os.PathLike) else [Path(text) for text in texts]
+    if os.path.realpath(output) in map(os.path.realpath, paths):
+        raise ArgumentError(f"writing {output} would destroy one of the texts")
     try:
-        with temporary.open("xb") as file:
-            _write_header(file, dtype, 0)
-            for path in paths:
-                for ids in _encode(tokenizer, Path(path)):
-                    file.write(np.array(ids, dtype).tobytes())
-                    count += len(ids)
-            if not count:
-                raise DataError("there is no text to make tokens of")
-            _write_header(file, dtype, count)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(output)
-    except FileError:
+        with _replacing(Path(output)) as file:
+            return _write_tokens(tokenizer, paths, file)
+    except FileError:  # which is an OSError too
         raise
     except OSError as problem:
         raise FileError(f"cannot write {output}: {problem.strerror}") from None
-    finally:
-        temporary.unlink(missing_ok=True)
-    return count

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import sysconfig
@@ -81,21 +82,8 @@ def test_a_token_file_trains(folder: Path, tmp_path: Path, monkeypatch: pytest.M
     monkeypatch.setattr(token_file, "PIECE_CHARACTERS", 100)
     assert fuse8.write_token_file(fuse8.Tokenizer(folder), [text, records], tokens) == len(expected)
     assert np.load(tokens).tolist() == expected
-    output_of(
-        COMMAND,
-        "train",
-        folder,
-        "--data",
-        tokens,
-        "--steps",
-        2,
-        "--target",
-        "cpu",
-        "-D",
-        "seq=8",
-        "-o",
-        tmp_path / "tuned",
-    )
+    options = ("--steps", 2, "--target", "cpu", "-D", "seq=8")
+    output_of(COMMAND, "train", folder, "--data", tokens, *options, "-o", tmp_path / "tuned")
     assert fuse8.LanguageModel(tmp_path / "tuned" / "model", target="cpu").tokenizer.encode("a dog") == [6, 8]
 
 
@@ -105,6 +93,7 @@ def test_a_token_file_trains(folder: Path, tmp_path: Path, monkeypatch: pytest.M
         ("a.txt", b"", "no text"),
         ("a.txt", "the".encode("utf-16"), "not UTF-8"),
         ("a.jsonl", b'{"text": "a"}\n[]', "a.jsonl:2"),
+        ("a.jsonl", b'{"text": "a \\ud800"}', "a.jsonl:1 holds half"),
     ],
 )
 def test_bad_text_leaves_the_old_token_file(
@@ -115,3 +104,16 @@ def test_bad_text_leaves_the_old_token_file(
     with pytest.raises(fuse8.Error, match=message):
         fuse8.write_token_file(fuse8.Tokenizer(folder), tmp_path / name, tmp_path / "tokens.npy")
     assert [path.read_text() for path in tmp_path.glob("tokens*")] == ["old"]
+
+
+def test_a_token_file_replaces_only_a_file_that_is_no_input(folder: Path, tmp_path: Path) -> None:
+    tokenizer, text, pipe, link = fuse8.Tokenizer(folder), tmp_path / "a.txt", tmp_path / "pipe", tmp_path / "link"
+    text.write_text("the cat")
+    os.mkfifo(pipe)
+    for output, message in ((text, "would destroy"), (pipe, "not a regular file"), (text / "x", "cannot write")):
+        with pytest.raises(fuse8.Error, match=message):
+            fuse8.write_token_file(tokenizer, text, output)
+    assert text.read_text() == "the cat" and pipe.is_fifo()
+    link.symlink_to("tokens.npy")
+    fuse8.write_token_file(tokenizer, text, link)
+    assert link.is_symlink() and np.load(tmp_path / "tokens.npy").tolist() == [5, 7, 1]
