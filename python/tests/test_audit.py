@@ -1,3 +1,5 @@
+"""Audits and health counters."""
+
 from pathlib import Path
 
 import numpy as np

@@ -62,11 +62,20 @@ class DeviceArray:
         return _dlpack.CUDA, self._gpu
 
 
+def is_simulated() -> bool:
+    try:
+        return hasattr(ctypes.CDLL("libcuda.so.1"), "fuse8_sim_count")
+    except OSError:
+        return False
+
+
 @pytest.fixture(scope="module")
 def driver() -> Driver:
     try:
         fuse8.describe_gpu()
-    except fuse8.DeviceError as problem:
+    except (fuse8.DeviceError, fuse8.UnsupportedError) as problem:  # no GPU, or no driver
+        if is_simulated():
+            raise
         pytest.skip(str(problem))
     return Driver()
 

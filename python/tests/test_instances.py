@@ -1,3 +1,5 @@
+"""Plans, instances and tapes, and the lifetimes of their memory."""
+
 import gc
 import itertools
 import os
@@ -263,7 +265,7 @@ def test_folders_are_exported_and_quantized(folder: Path, tmp_path: Path) -> Non
 
 
 ONE_RUNTIME = """
-import ctypes, fuse8, torch
+import fuse8, torch
 torch.set_num_threads(3)
 print(fuse8._library.library().f8_cpu_threads())
 """
@@ -290,6 +292,5 @@ assert instance.agree(ranks.rank) == 1
 
 def test_two_ranks_agree_with_one_and_exit_cleanly() -> None:
     environment = os.environ | {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-    subprocess.run(
-        ["mpirun", "--oversubscribe", "-n", "2", sys.executable, "-c", TWO_RANKS], env=environment, check=True
-    )
+    command = ["mpirun", "--oversubscribe", "-n", "2", sys.executable, "-c", TWO_RANKS]
+    subprocess.run(command, env=environment, check=True)

@@ -1,3 +1,5 @@
+"""The PyTorch module, against plain modules that compute the same."""
+
 import copy
 import gc
 import io
@@ -275,11 +277,8 @@ def test_several_inputs_and_results() -> None:
           total = sum(y, 0)
           again = cast(scale, i32)
         }""")
-    ids, scale, table = (
-        torch.tensor([3, 1]),
-        torch.tensor([[2.0], [5.0]], requires_grad=True),
-        layer.get_parameter("table"),
-    )
+    ids, scale = torch.tensor([3, 1]), torch.tensor([[2.0], [5.0]], requires_grad=True)
+    table = layer.get_parameter("table")
     y, total, again = layer(ids, scale=scale)
     total.sum().backward()
     torch.testing.assert_close((y, scale.grad), (table[ids] * scale, table[ids].sum(1, keepdim=True)))

@@ -1,3 +1,5 @@
+"""The examples in docs/python.md."""
+
 import os
 import re
 import subprocess

@@ -1,3 +1,5 @@
+"""Views of the arrays of other libraries, and safetensors files."""
+
 import gc
 import pickle
 import weakref

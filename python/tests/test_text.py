@@ -1,3 +1,5 @@
+"""Generation, chat templates and token files."""
+
 import os
 import subprocess
 import sys
