@@ -16,6 +16,7 @@ typedef float Vector __attribute__((vector_size(LANES * sizeof(float))));
 
 enum { CHAINS = 12, STREAMS = 4, TRIES = 5, FMA_ROUNDS = 20000000, BYTES = 256 << 20 };
 
+/* Each loop starts or ends here, so that the compiler can neither fold nor drop it. */
 static volatile float opaque = 0.5F;
 
 static void multiply_and_add(void) {

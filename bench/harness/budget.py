@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from . import fuse8, options
-from .perplexity import model_folder, token_windows, tom_sawyer
+from .corpus import MODEL, model_folder, token_windows, tom_sawyer
 from .table import print_table
 
 TENSORWISE: list[object] = ["--fp8-recipe", "tensorwise"]
@@ -60,7 +60,7 @@ def search(batch: Batch, share: float, chosen: Path) -> None:
 
 def main() -> int:
     parser = options.new_parser("budget", __doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a folder, or a name to fetch")
+    parser.add_argument("--model", default=MODEL, help="a folder, or a name to fetch")
     parser.add_argument("--share", type=float, default=0.4, help="of tensorwise's divergence that the budget is")
     parser.add_argument("--windows", type=options.positive, default=4, metavar="N", help="in a batch")
     parser.add_argument("--window", type=options.positive, default=256, metavar="N", help="tokens in each")

@@ -12,7 +12,7 @@ import matplotlib.pyplot as plt
 from safetensors.torch import load_file
 
 from . import fuse8, options, torch_lm
-from .perplexity import tom_sawyer
+from .corpus import tom_sawyer
 from .table import print_table
 
 SPEC = fuse8.ROOT / "examples/tiny-lm.f8"

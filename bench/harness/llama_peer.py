@@ -56,9 +56,8 @@ class Llama:
         model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
         settings = llama_cpp.llama_context_default_params()
         settings.n_ctx = 1024
-        settings.n_threads = settings.n_threads_batch = int(
-            os.environ.get("OMP_NUM_THREADS", len(os.sched_getaffinity(0)))
-        )
+        threads = int(os.environ.get("OMP_NUM_THREADS", len(os.sched_getaffinity(0))))
+        settings.n_threads = settings.n_threads_batch = threads
         settings.flash_attn_type = int(flash_attention)
         self.context = llama_cpp.llama_init_from_model(model, settings)
         self.vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))

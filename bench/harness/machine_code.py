@@ -1,20 +1,22 @@
 """Lists the resources and instructions of the hot kernels of Llama-3-8B on sm_90, from the CUBINs in their plans."""
 
-import argparse
+import math
 import os
 import re
 import shutil
 import sysconfig
 import tempfile
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 
-from . import fuse8
+from . import fuse8, options
 from .process import output_of
 from .table import print_table
 
-SIZES = {"hidden": 4096, "ffn": 14336, "heads": 32, "kv_heads": 8}
-BLOCK = [fuse8.BLOCK_SPEC, *fuse8.defines(SIZES | {"batch": 4, "seq": 2048}), "--mode", "train"]
+SIZES = asdict(options.LLAMA_3_8B)
+BLOCK = [fuse8.BLOCK_SPEC, *fuse8.defines(SIZES), "--mode", "train"]
+SERVING_SIZES = {name: SIZES[name] for name in ("hidden", "ffn", "heads", "kv_heads")} | {"depth": 1, "tokens": 8}
 SERVING_SPEC = 'import "fuse8:llama.f8"\nimport "fuse8:serving.f8"\n'
 
 # The kernels that move whole activations or weights. Each case leaves out what an earlier one has shown.
@@ -33,7 +35,7 @@ CORE_REGISTERS, CORE_SHARED_BYTES, CORE_WARPS, SYSTEM_SHARED_BYTES = 65536, 228 
 def options_of(case: str, folder: Path) -> list[object]:
     if case == "decode":
         (folder / "serving.f8").write_text(SERVING_SPEC)
-        return [folder / "serving.f8", *fuse8.defines(SIZES | {"depth": 1, "tokens": 8})]
+        return [folder / "serving.f8", *fuse8.defines(SERVING_SIZES)]
     if case == "adamw":
         return [*BLOCK, "--optimizer", "adamw", "--fp8-recipe", "none"]
     return [*BLOCK, *fuse8.recipe_options(case)]
@@ -61,13 +63,17 @@ def attribute(listing: str, name: str) -> int:
 def resident_warps(threads: int, registers: int, shared_bytes: int) -> int:
     """Each quarter of a core gives its warps registers in eights."""
     warps = threads // 32
-    by_registers = CORE_REGISTERS // 4 // (32 * -(-registers // 8) * 8) * 4
-    return (
-        min(min(by_registers, CORE_WARPS) // warps, CORE_SHARED_BYTES // max(shared_bytes, SYSTEM_SHARED_BYTES)) * warps
-    )
+    registers_of_warp = 32 * 8 * math.ceil(registers / 8)
+    warps_by_registers = 4 * (CORE_REGISTERS // 4 // registers_of_warp)
+    blocks_by_shared = CORE_SHARED_BYTES // max(shared_bytes, SYSTEM_SHARED_BYTES)
+    return warps * min(min(warps_by_registers, CORE_WARPS) // warps, blocks_by_shared)
+
+
+COLUMNS = ("Registers", "Shared", "Local", "Warps", "Instructions", "Wide loads", "Other loads", "Calls")
 
 
 def describe(listing: str) -> list[int]:
+    """A figure for each of COLUMNS."""
     shared = re.search(r"\.section\s+\.nv\.shared\.f8_.*?\.zero\s+(\d+)", listing, re.DOTALL)
     shared_bytes = int(shared[1]) if shared else 0  # with the system's part
     registers = attribute(listing, "REGCOUNT")
@@ -86,35 +92,23 @@ def describe(listing: str) -> list[int]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="bench/machine-code", description=__doc__)
+    parser = options.new_parser("machine-code", __doc__)
     parser.add_argument("--cases", nargs="+", choices=HOT, default=list(HOT))
     parser.add_argument("--listings", type=Path, metavar="DIR", help="also write each disassembly there")
-    options = parser.parse_args()
+    arguments = parser.parse_args()
     rows = []
     shown = set()
     with tempfile.TemporaryDirectory() as folder:
-        for case in options.cases:
+        for case in arguments.cases:
             for name, listing in listings(case, Path(folder)):
                 if listing in shown:
                     continue
                 shown.add(listing)
                 rows.append([case, name.replace("_", " "), *map(str, describe(listing))])
-                if options.listings:
-                    options.listings.mkdir(parents=True, exist_ok=True)
-                    (options.listings / f"{len(rows):02}_{name}.sass").write_text(listing)
-    header = [
-        "Case",
-        "Kernel",
-        "Registers",
-        "Shared",
-        "Local",
-        "Warps",
-        "Instructions",
-        "Wide loads",
-        "Other loads",
-        "Calls",
-    ]
-    print_table(header, rows)
+                if arguments.listings:
+                    arguments.listings.mkdir(parents=True, exist_ok=True)
+                    (arguments.listings / f"{len(rows):02}_{name}.sass").write_text(listing)
+    print_table(["Case", "Kernel", *COLUMNS], rows)
 
 
 if __name__ == "__main__":

@@ -54,19 +54,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "master.safetensors"
         weights = write_master_weights(path, sizes)
-        bench = [
-            "bench",
-            fuse8.MLP_SPEC,
-            "--mode",
-            "train",
-            "--target",
-            "cpu",
-            "--steps",
-            1,
-            "--weights",
-            path,
-            "--init",
-        ]
+        bench = ["bench", fuse8.MLP_SPEC, "--mode", "train", "--target", "cpu", "--steps", 1]
+        bench += ["--weights", path, "--init"]
         for recipe in arguments.recipes:
             command = [*bench, *fuse8.defines(asdict(sizes)), *fuse8.recipe_options(recipe)]
             usual, lean = peak_bytes(*command), peak_bytes(*command, "--zero-redundancy-weights")

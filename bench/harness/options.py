@@ -38,6 +38,8 @@ class MlpSizes:
     tokens: int
 
 
+LLAMA_3_8B = BlockSizes(hidden=4096, heads=32, kv_heads=8, ffn=14336, batch=4, seq=2048)
+
 Sizes = TypeVar("Sizes", BlockSizes, MoeSizes, MlpSizes)
 
 

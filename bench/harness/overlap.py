@@ -18,6 +18,7 @@ from .turns import print_turns, run_turns
 INSIDE = "FUSE8_BENCH_HAS_OWN_NETWORK"
 MPIRUN = "mpirun -n 2 --allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 --mca btl_tcp_if_include lo"
 DEFAULT_RECIPES = {"infer": "rowwise", "train": "delayed"}
+BF16_BYTES = 2
 WHOLE = ("--overlap-chunks", "1")
 
 
@@ -70,18 +71,19 @@ def measure_overlap(job: Job, chunks: Sequence[str], rounds: int) -> bool:
         f"\n{job.mode}, {job.recipe}: {moved / 1e6:.1f} MB take {work_ms:.0f} ms at {bits_per_second / 1e6:.0f} Mbit/s"
     )
     print_turns(times, failures, baselines=["shared memory, whole"])
-    for name in () if failures else ("slow link, whole", "slow link, in chunks"):
+    if failures:
+        return False
+    for name in ("slow link, whole", "slow link, in chunks"):
         exposed = median(a - b for a, b in zip(times[name], times["shared memory, whole"], strict=True))
         print(f"{name}: {1 - exposed / work_ms:.0%} of the communication is hidden")
-    return not failures
+    return True
 
 
 def count_gathered_bytes(job: Job) -> None:
     """A forward step gathers the input of the first linear. Its other two collectives move BF16 under any recipe."""
-    rows = []
+    rows, others = [], 2 * job.sizes.layers * job.sizes.tokens * job.sizes.hidden * BF16_BYTES
     for recipe in ("none", "tensorwise", "rowwise", "mxfp8"):
         total = replace(job, mode="infer", recipe=recipe).step_bytes()
-        others = 2 * job.sizes.layers * job.sizes.tokens * job.sizes.hidden * 2
         rows.append([recipe, f"{total / 1e6:.2f}", f"{(total - others) / 1e6:.2f}"])
     print_table(["Recipe", "A forward step, MB", "Less its reduce-scatter and its result, MB"], rows)
 
@@ -104,7 +106,6 @@ def main() -> int:
     count_gathered_bytes(job)
     jobs = [replace(job, mode=mode, recipe=arguments.recipe or DEFAULT_RECIPES[mode]) for mode in arguments.modes]
     ran = [measure_overlap(each, chunks, arguments.rounds) for each in jobs]
-
     return 0 if all(ran) else 1
 
 

@@ -14,7 +14,6 @@ from .table import print_table
 
 FUSE8 = "fuse8"
 FUSE8_RECIPES = ("none", "delayed", "tensorwise", "rowwise", "blockwise", "mxfp8")
-LLAMA_3_8B = options.BlockSizes(hidden=4096, heads=32, kv_heads=8, ffn=14336, batch=4, seq=2048)
 
 # In order of interest, since time may run out.
 ENTRIES = (
@@ -49,13 +48,12 @@ class Job:
     def time_fuse8(self, recipe: str, seconds: float | None) -> Result:
         defines = fuse8.defines(asdict(self.sizes))
         try:
-            return Result(
-                fuse8.training_step_ms(
-                    fuse8.BLOCK_SPEC, recipe, self.steps, *defines, target=self.device, seconds=seconds
-                )
+            ms = fuse8.training_step_ms(
+                fuse8.BLOCK_SPEC, recipe, self.steps, *defines, target=self.device, seconds=seconds
             )
         except Failure as failure:
             return Result(note=f"failed: {failure}", failed=True)
+        return Result(ms)
 
     def time_peer(self, program: str, recipe: str, seconds: float | None) -> Result:
         arguments = (program, recipe, self.device, self.steps, *astuple(self.sizes))
@@ -106,7 +104,7 @@ def main() -> int:
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="give the CPU small sizes")
     parser.add_argument("--steps", type=options.positive, default=20, metavar="N", help="timed steps")
     parser.add_argument("--seconds", type=float, help="end within this time, and skip what does not fit")
-    options.add_sizes(parser, LLAMA_3_8B)
+    options.add_sizes(parser, options.LLAMA_3_8B)
     arguments = parser.parse_args()
     deadline = None if arguments.seconds is None else time.monotonic() + arguments.seconds
     job = Job(options.sizes_from(arguments, options.BlockSizes), arguments.device, arguments.steps)

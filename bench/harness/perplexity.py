@@ -4,49 +4,18 @@ golang-github-klauspost-compress-dev. hif8 is tensorwise in HiF8."""
 
 import hashlib
 import math
-import re
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer
 from torch import Tensor
 
 from . import fuse8, options
+from .corpus import MODEL, model_folder, token_windows, tom_sawyer
 from .process import Failure
 from .table import print_table
-
-TEXT_PACKAGE = "golang-github-klauspost-compress-dev"
-TEXT_FILE = Path("/usr/share/gocode/src/github.com/klauspost/compress/testdata/Mark.Twain-Tom.Sawyer.txt")
-
-
-def tom_sawyer() -> str:
-    subprocess.run([fuse8.ROOT / "scripts/packages", TEXT_PACKAGE], check=False)
-    if not TEXT_FILE.exists():
-        sys.exit(f"error: there is no {TEXT_FILE}; install {TEXT_PACKAGE}, or give --text")
-    book = TEXT_FILE.read_text(encoding="utf-8")
-    # A paragraph on each line, so that the model is not asked to guess where the typist broke them.
-    paragraphs = re.split(r"\n\s*\n", book[book.index("CHAPTER I\n") :])
-    return "\n\n".join(" ".join(paragraph.split()) for paragraph in paragraphs)
-
-
-def model_folder(model: str) -> Path:
-    if Path(model).is_dir():
-        return Path(model)
-    return Path(snapshot_download(model, allow_patterns=["config.json", "tokenizer.json", "model*.safetensors*"]))
-
-
-def token_windows(text: str, model: Path, count: int, length: int) -> Tensor:
-    tokenizer = Tokenizer.from_str((model / "tokenizer.json").read_text(encoding="utf-8"))
-    ids = tokenizer.encode(text, add_special_tokens=False).ids
-    count = min(count, len(ids) // length)
-    if count == 0:
-        sys.exit(f"error: the text has {len(ids)} tokens, and a window takes {length}")
-    return torch.tensor(ids[: count * length], dtype=torch.int32).view(count, length)
 
 
 def token_losses(model: Path, recipe_options: list[str], windows: Tensor) -> Tensor:
@@ -75,7 +44,7 @@ def main() -> int:
     parser.add_argument(
         "folders", nargs="*", type=Path, help="other checkpoints of the model, run on its tokens with no recipe given"
     )
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a folder, or a name to fetch")
+    parser.add_argument("--model", default=MODEL, help="a folder, or a name to fetch")
     parser.add_argument(
         "--recipes", nargs="*", choices=fuse8.FP8_RECIPES, default=fuse8.FP8_RECIPES, help="beside none"
     )

@@ -32,6 +32,7 @@ def output_of(command: Sequence[str], seconds: float | None = None) -> str:
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
         stdout.seek(0)
         stderr.seek(0)
         output, errors = stdout.read(), stderr.read()

@@ -10,6 +10,7 @@ from statistics import median
 
 from . import fuse8
 from .process import output_of
+from .turns import order_in_round, summary
 
 Figures = dict[str, float]
 Series = dict[str, list[float]]  # each figure, round by round
@@ -22,20 +23,14 @@ class Score:
     measure: str
     values: Sequence[float]
     target: float
-    is_ceiling: bool = False  # the target is the most that is allowed
+    at_most: bool = False  # the target is an upper limit
 
     def cells(self) -> list[str]:
         middle = median(self.values)
-        spread = f" ({min(self.values):.2f} to {max(self.values):.2f})" if len(self.values) > 1 else ""
-        is_met = middle <= self.target if self.is_ceiling else middle >= self.target
-        target = f"{'at most ' if self.is_ceiling else ''}{self.target:g}"
-        return [
-            self.work,
-            self.figures,
-            f"{middle:.2f}{spread} {self.measure}",
-            target,
-            "met" if is_met else "**missed**",
-        ]
+        result = summary(self.values, 2) if len(self.values) > 1 else f"{middle:.2f}"
+        is_met = middle <= self.target if self.at_most else middle >= self.target
+        target = f"{'at most ' if self.at_most else ''}{self.target:g}"
+        return [self.work, self.figures, f"{result} {self.measure}", target, "met" if is_met else "**missed**"]
 
 
 @dataclass
@@ -58,8 +53,7 @@ class Bench:
     def take_turns(self, programs: Sequence[Callable[[], Figures]]) -> Series:
         series: Series = {}
         for number in range(self.rounds):
-            # Every other round runs backwards, so that a steady drift favours no program.
-            for program in programs[:: -1 if number % 2 else 1]:
+            for program in order_in_round(programs, number):
                 for name, value in program().items():
                     series.setdefault(name, []).append(value)
         print_series(series)
@@ -68,11 +62,7 @@ class Bench:
 
 def print_series(series: Mapping[str, Sequence[float]]) -> None:
     for name, values in series.items():
-        print(f"  {name}: {median(values):.1f} ({min(values):.1f} to {max(values):.1f})", file=sys.stderr)
-
-
-def ratios(above: Sequence[float], below: Sequence[float], factor: float = 1) -> list[float]:
-    return [factor * a / b for a, b in zip(above, below, strict=True)]
+        print(f"  {name}: {summary(values, 1)}", file=sys.stderr)
 
 
 def require(agrees: bool, what: str) -> None:

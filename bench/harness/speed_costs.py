@@ -12,8 +12,9 @@ from statistics import median
 
 from . import fuse8
 from .process import Failure
-from .scores import Bench, Figures, Score, ratios
+from .scores import Bench, Figures, Score
 from .speed_training import BLOCK
+from .turns import ratios
 
 STACK_SPEC = fuse8.ROOT / "bench/stack.f8"
 TRAINING = ["--mode", "train", "--target", "cpu"]
@@ -23,13 +24,10 @@ def _output_and_peak(command: Sequence[str]) -> tuple[str, int]:
     """With malloc's own settings, since those of the timed peers keep what is freed."""
     plain = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
     # A process starts with the peak of the one that it was forked from, and this one holds PyTorch.
-    with subprocess.Popen(
-        ["time", "-f", "%M", *command], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=plain
-    ) as process:
-        output, errors = process.communicate()
+    process = subprocess.run(["time", "-f", "%M", *command], capture_output=True, text=True, env=plain)
     if process.returncode:
-        raise Failure(errors.strip())
-    return output, 1024 * int(errors.split()[-1])
+        raise Failure(process.stderr.strip())
+    return process.stdout, 1024 * int(process.stderr.split()[-1])
 
 
 def _explain(spec: Path, sizes: Mapping[str, object]) -> dict[str, int]:
@@ -50,7 +48,8 @@ def memory(bench: Bench) -> Iterator[Score]:
         f"{ours / 1e6:.0f} MB, beside {weights / 1e6:.0f} MB of FP8 weights; PyTorch: {int(output) / 1e6:.0f} MB. "
         f"Peaks: {peak / 1e6:.0f} and {their_peak / 1e6:.0f} MB"
     )
-    yield Score("Saved activations, 8 blocks, 4,096 tokens", figures, "of eager BF16", [ours / int(output)], 0.55, True)
+    work = "Saved activations, 8 blocks, 4,096 tokens"
+    yield Score(work, figures, "of eager BF16", [ours / int(output)], 0.55, at_most=True)
 
 
 def compiling(bench: Bench) -> Iterator[Score]:
@@ -70,7 +69,7 @@ def compiling(bench: Bench) -> Iterator[Score]:
         ("The same, cached", "sm_90", bench.rounds, 0.5),
     ):
         plain, with_adamw = ([seconds(target, optimizer) for _ in range(rounds)] for optimizer in ("none", "adamw"))
-        yield Score(work, f"with AdamW: {median(with_adamw):.2f} s", "s", plain, limit, True)
+        yield Score(work, f"with AdamW: {median(with_adamw):.2f} s", "s", plain, limit, at_most=True)
 
 
 def _growth(bench: Bench, what: str, spec: Path, fixed: Mapping[str, int], growing: Mapping[str, int]) -> Score:
@@ -89,16 +88,11 @@ def _growth(bench: Bench, what: str, spec: Path, fixed: Mapping[str, int], growi
         ratios(series[f"{cost} 10"], series[f"{cost} 1"]) for cost in ("step", "compile", "memory")
     )
     figures = f"memory {median(held):.1f} times, compile time {median(compile_time):.1f} times"
-    return Score(f"Ten times the {what}", figures, "times the step", step, 10, True)
+    return Score(f"Ten times the {what}", figures, "times the step", step, 10, at_most=True)
 
 
 def growth(bench: Bench) -> Iterator[Score]:
     yield _growth(bench, "layers", STACK_SPEC, {"batch": 1}, {"depth": 2})
     yield _growth(bench, "tokens", STACK_SPEC, {"depth": 1}, {"batch": 2})
-    yield _growth(
-        bench,
-        "experts, each with as many tokens",
-        fuse8.MOE_SPEC,
-        {"hidden": 512, "ffn": 512},
-        {"experts": 8, "tokens": 256},
-    )
+    fixed, growing = {"hidden": 512, "ffn": 512}, {"experts": 8, "tokens": 256}
+    yield _growth(bench, "experts, each with as many tokens", fuse8.MOE_SPEC, fixed, growing)

@@ -11,20 +11,20 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
 from . import fuse8
+from .corpus import model_folder, tom_sawyer
 from .llama_peer import Llama, write_gguf
-from .perplexity import model_folder, tom_sawyer
-from .scores import Bench, Figures, Score, ratios, require
+from .scores import Bench, Figures, Score, require
+from .turns import ratios
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, SHORT_PROMPT, NEW_TOKENS, SEQUENCES = 512, 16, 128, 8
 LARGEST_DIVERGENCE = 0.1  # two roundings to 8 bits stay well below it, and a wrong model is far above
 
 
 def _check(bench: Bench, model: Path, peer: Llama, ids: list[int]) -> None:
-    files = ["--input", bench.folder / "ids.safetensors", "-o", bench.folder / "logits.safetensors"]
-    save_file({"input_ids": torch.tensor([ids])}, files[1])
-    fuse8.call("run", model, "--target", "cpu", *files)
-    ours = load_file(files[3])["logits"][0].float().log_softmax(-1)
+    ids_file, logits_file = bench.folder / "ids.safetensors", bench.folder / "logits.safetensors"
+    save_file({"input_ids": torch.tensor([ids])}, ids_file)
+    fuse8.call("run", model, "--target", "cpu", "--input", ids_file, "-o", logits_file)
+    ours = load_file(logits_file)["logits"][0].float().log_softmax(-1)
     theirs = torch.stack([torch.tensor(peer.feed([token])) for token in ids]).log_softmax(-1)
     divergence = float((theirs.exp() * (theirs - ours)).sum(-1).mean())
     require(divergence < LARGEST_DIVERGENCE, f"the KL divergence from llama.cpp's predictions is {divergence:.3f}")
@@ -75,6 +75,5 @@ def serving(bench: Bench) -> Iterator[Score]:
     yield Score("The same", f"{median(gbps):.1f} GB/s", "of the read ceiling", ratios(gbps, series["read_gbps"]), 0.7)
     gflops = [rate * 2 * weights / 1e9 for rate in series["fuse8 together"]]
     figures = f"{median(series['fuse8 together']):.0f} tokens/s, {median(gflops):.0f} GFLOP/s"
-    yield Score(
-        f"Decode of {SEQUENCES} sequences", figures, "of the FMA ceiling", ratios(gflops, series["fma_gflops"]), 0.6
-    )
+    shares = ratios(gflops, series["fma_gflops"])
+    yield Score(f"Decode of {SEQUENCES} sequences", figures, "of the FMA ceiling", shares, 0.6)

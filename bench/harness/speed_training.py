@@ -8,13 +8,14 @@ from statistics import median
 import torch
 
 from . import check_peers, fuse8, options
-from .scores import Bench, Figures, Score, Series, print_series, ratios, require, traced_kernels
+from .scores import Bench, Figures, Score, Series, print_series, require, traced_kernels
 from .torch_block import Block
 from .torch_linear import linear_for
 from .torch_step import Step, median_ms, training_step
+from .turns import ratios
 
 BLOCK = options.BlockSizes(hidden=1024, heads=16, kv_heads=4, ffn=2816, batch=2, seq=512)
-CAST_ELEMENTS = 32768 * 4096
+CAST_ELEMENTS = 32768 * 4096  # as in bench/casts.f8
 
 
 def pytorch_steps(sizes: options.BlockSizes) -> Iterator[tuple[str, Step]]:
@@ -74,18 +75,14 @@ def step(bench: Bench) -> Iterator[Score]:
 def gemms(bench: Bench) -> Iterator[Score]:
     def rate() -> Figures:
         training = ["--mode", "train", "--fp8-recipe", "tensorwise", "--no-fuse", *fuse8.defines(asdict(BLOCK))]
-        kernels = [k for k in traced_kernels(bench.folder, fuse8.BLOCK_SPEC, *training) if "linear" in k[0] and k[2]]
-        return {"fuse8": sum(flops for _, _, flops in kernels) / sum(time for _, time, _ in kernels) / 1e3}
+        kernels = traced_kernels(bench.folder, fuse8.BLOCK_SPEC, *training)
+        products = [(time, flops) for name, time, flops in kernels if "linear" in name and flops]
+        return {"fuse8": sum(flops for _, flops in products) / sum(time for time, _ in products) / 1e3}
 
     series = bench.take_turns([rate, bench.read_ceilings])
     figures = f"{median(series['fuse8']):.0f} GFLOP/s"
-    yield Score(
-        "The step's GEMMs, decoding included",
-        figures,
-        "of the FMA ceiling",
-        ratios(series["fuse8"], series["fma_gflops"]),
-        0.88,
-    )
+    shares = ratios(series["fuse8"], series["fma_gflops"])
+    yield Score("The step's GEMMs, decoding included", figures, "of the FMA ceiling", shares, 0.88)
 
 
 def casts(bench: Bench) -> Iterator[Score]:
@@ -103,6 +100,5 @@ def casts(bench: Bench) -> Iterator[Score]:
     series = bench.take_turns([rates, bench.read_ceilings])
     for work in ("Norm + cast + amax", "Cast + transpose"):
         figures = f"{median(series[work]):.1f} GB/s"
-        yield Score(
-            f"{work}, 256 MiB", figures, "of a copy's bandwidth", ratios(series[work], series["copy_gbps"]), 0.7
-        )
+        shares = ratios(series[work], series["copy_gbps"])
+        yield Score(f"{work}, 256 MiB", figures, "of a copy's bandwidth", shares, 0.7)

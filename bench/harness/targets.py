@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import median
 
 from . import fuse8, options, speed_costs, speed_serving, speed_training
+from .corpus import MODEL
 from .process import Failure
 from .scores import Bench, Score
 from .table import print_table
@@ -28,9 +29,7 @@ def main() -> int:
     parser = options.new_parser("run", __doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--rounds", type=options.positive, default=5, metavar="N", help="turns that each program gets")
-    parser.add_argument(
-        "--model", default=speed_serving.MODEL, help="a Llama in one file: a folder, or a name on the hub"
-    )
+    parser.add_argument("--model", default=MODEL, help="a Llama in one file: a folder, or a name on the hub")
     arguments = parser.parse_args()
     rows, has_failed = [], False
     with tempfile.TemporaryDirectory() as folder:

@@ -13,6 +13,17 @@ def gated_mlp(linear: Linear, x: Tensor, up: Tensor, down: Tensor) -> Tensor:
     return linear(functional.silu(gate) * value, down)
 
 
+def rope_angles(seq: int, head: int, device: str = "cpu") -> Tensor:
+    """[seq, head / 2]"""
+    frequencies = 10000.0 ** (-torch.arange(0, head, 2, device=device) / head)
+    return torch.outer(torch.arange(seq, device=device), frequencies)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    a, b = x.float().chunk(2, dim=-1)
+    return torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1).to(x.dtype)
+
+
 class Block:
     def __init__(self, sizes: BlockSizes, linear: Linear, device: str, dtype: torch.dtype) -> None:
         self.linear = linear
@@ -29,8 +40,7 @@ class Block:
         values |= {name: torch.ones(self.hidden, device=device) for name in ("attend_gain", "mlp_gain")}
         self.params = {name: torch.nn.Parameter(value.to(dtype)) for name, value in values.items()}
 
-        frequencies = 10000.0 ** (-torch.arange(0, self.head, 2, device=device) / self.head)
-        angles = torch.outer(torch.arange(sizes.seq, device=device), frequencies).unsqueeze(1)
+        angles = rope_angles(sizes.seq, self.head, device).unsqueeze(1)
         self.cos, self.sin = angles.cos(), angles.sin()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -40,13 +50,10 @@ class Block:
     def _norm(self, x: Tensor, gain: str) -> Tensor:
         return functional.rms_norm(x, (self.hidden,), self.params[gain], eps=1e-5)
 
-    def _rope(self, x: Tensor) -> Tensor:
-        a, b = x.float().chunk(2, dim=-1)
-        return torch.cat((a * self.cos - b * self.sin, b * self.cos + a * self.sin), dim=-1).to(x.dtype)
-
     def _attend(self, x: Tensor) -> Tensor:
         parts = self.linear(x, self.params["attend.qkv"]).split([self.hidden, self.kv, self.kv], dim=-1)
         q, k, v = (part.unflatten(-1, (-1, self.head)) for part in parts)
-        by_head = [part.transpose(1, 2) for part in (self._rope(q), self._rope(k), v)]
+        q, k = rotate(q, self.cos, self.sin), rotate(k, self.cos, self.sin)
+        by_head = [part.transpose(1, 2) for part in (q, k, v)]
         attended = functional.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True)
         return self.linear(attended.transpose(1, 2).flatten(2), self.params["attend.out"])

@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .torch_block import gated_mlp, rope_angles, rotate
+
 HEADS, DEPTH, BATCH, SEQ = 4, 2, 8, 128
 WORD = (1 << 64) - 1
 
 
 def _mix(z: int) -> int:
+    """SplitMix64's finalizer."""
     z = ((z ^ z >> 30) * 0xBF58476D1CE4E5B9) & WORD
     z = ((z ^ z >> 27) * 0x94D049BB133111EB) & WORD
     return z ^ z >> 31
@@ -34,10 +37,8 @@ def _norm(x: Tensor, gain: Tensor) -> Tensor:
 
 
 def _rope(x: Tensor) -> Tensor:
-    size = x.shape[-1]
-    angles = torch.outer(torch.arange(SEQ), 10000.0 ** (-torch.arange(0, size, 2) / size))
-    a, b = x.chunk(2, dim=-1)
-    return torch.cat((a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()), dim=-1)
+    angles = rope_angles(SEQ, x.shape[-1])
+    return rotate(x, angles.cos(), angles.sin())
 
 
 def _loss(params: dict[str, Tensor], windows: Tensor) -> Tensor:
@@ -47,8 +48,8 @@ def _loss(params: dict[str, Tensor], windows: Tensor) -> Tensor:
         q, k, v = (part.unflatten(-1, (HEADS, -1)).transpose(1, 2) for part in qkv.chunk(3, dim=-1))
         attended = functional.scaled_dot_product_attention(_rope(q), _rope(k), v, is_causal=True)
         h = h + functional.linear(attended.transpose(1, 2).flatten(2), params[layer + "out"])
-        gate, value = functional.linear(_norm(h, params[layer + "mlp_gain"]), params[layer + "up"]).chunk(2, dim=-1)
-        h = h + functional.linear(functional.silu(gate) * value, params[layer + "down"])
+        normed = _norm(h, params[layer + "mlp_gain"])
+        h = h + gated_mlp(functional.linear, normed, params[layer + "up"], params[layer + "down"])
     logits = functional.linear(_norm(h, params["gain"]), params["table"])
     return functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 

@@ -3,12 +3,28 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from statistics import median
+from typing import TypeVar
 
 from .process import Failure
 from .table import print_table
 
 Programs = Mapping[str, Callable[[], float]]  # each returns a time in ms
 Times = dict[str, list[float]]
+_Item = TypeVar("_Item")
+
+
+def order_in_round(items: Sequence[_Item], number: int) -> Sequence[_Item]:
+    """Every other round runs backwards, so that a steady drift favours no program."""
+    return items[::-1] if number % 2 else items
+
+
+def ratios(above: Sequence[float], below: Sequence[float]) -> list[float]:
+    """Round by round."""
+    return [a / b for a, b in zip(above, below, strict=True)]
+
+
+def summary(values: Sequence[float], digits: int) -> str:
+    return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
 def take_turns(programs: Programs, rounds: int, baselines: Sequence[str]) -> bool:
@@ -23,8 +39,7 @@ def run_turns(programs: Programs, rounds: int) -> tuple[Times, dict[str, Failure
     failures: dict[str, Failure] = {}
     for number in range(rounds):
         print(f"Round {number + 1} of {rounds}", file=sys.stderr)
-        # Every other round runs backwards, so that a steady drift favours no program.
-        for name in list(programs)[:: -1 if number % 2 else 1]:
+        for name in order_in_round(list(programs), number):
             if name not in failures:
                 try:
                     times[name].append(programs[name]())
@@ -35,19 +50,12 @@ def run_turns(programs: Programs, rounds: int) -> tuple[Times, dict[str, Failure
 
 def print_turns(ran: Times, failures: Mapping[str, Failure], baselines: Sequence[str]) -> None:
     rounds = max(map(len, ran.values()), default=0)
-
-    rows = [[name, _summary(own, 1), *(_ratios(own, ran.get(b)) for b in baselines)] for name, own in ran.items()]
+    rows = [[name, summary(own, 1), *(_ratio_cell(own, ran.get(b)) for b in baselines)] for name, own in ran.items()]
     print(f"Medians of {rounds} rounds, with their ranges. Ratios are taken round by round.")
     print_table(["Program", "Step, ms", *(f"Ratio to {baseline}" for baseline in baselines)], rows)
     for name, reason in failures.items():
         print(f"Failed: {name}: {reason}")
 
 
-def _ratios(own: Sequence[float], baseline: Sequence[float] | None) -> str:
-    if baseline is None or own is baseline:
-        return ""
-    return _summary([a / b for a, b in zip(own, baseline, strict=True)], 3)
-
-
-def _summary(values: Sequence[float], digits: int) -> str:
-    return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+def _ratio_cell(own: Sequence[float], baseline: Sequence[float] | None) -> str:
+    return "" if baseline is None or own is baseline else summary(ratios(own, baseline), 3)
