@@ -19,8 +19,8 @@ static void clean_up(void) {
 TestSuite(command, .init = write_files, .fini = clean_up);
 
 Test(command, every_command_has_help) {
-    for (const char *const *name =
-             (const char *const[]){"compile", "run", "explain", "bench", "import", "quantize", "info", NULL};
+    for (const char *const *name = (const char *const[]){"compile", "run", "generate", "train", "explain", "bench",
+                                                         "audit", "import", "quantize", "info", NULL};
          *name; name++) {
         EXPECT_HAS(succeed("fuse8 --help").out, *name);
         EXPECT_HAS(succeed(text_of("fuse8 %s --help", *name)).out, text_of("Usage: fuse8 %s", *name));
@@ -58,7 +58,7 @@ Test(command, what_is_given_and_not_used_gets_a_warning) {
     EXPECT_HAS(said, "only the delayed recipe has FP8 state");
 }
 
-Test(command, json_and_dumps_have_what_they_promise) {
+Test(command, explain_gives_each_kernel_as_json) {
     json_t *explained = json_loads(succeed("fuse8 explain m.f8 --json").out, 0, NULL);
     json_int_t workspace = 0;
     const char *role, *left, *right;
@@ -72,12 +72,18 @@ Test(command, json_and_dumps_have_what_they_promise) {
     /* x, its codes and scales, the packed weight with its scales and bias, and y */
     cr_expect_eq(bytes, 70 * 77 * (4 + 1) + 70 * 4 + 64 * 77 + 53 * (4 + 4) + 70 * 53 * 4);
     json_decref(explained);
+}
+
+Test(command, bench_makes_valid_data_and_gives_its_times_as_json) {
     write_text("lm.f8", language_model_spec);
     write_text("packed.f8", packed_spec);
     succeed("fuse8 bench lm.f8 --mode train --steps 1");
     json_t *timed = json_loads(succeed("fuse8 bench packed.f8 --mode train --steps 2 --json").out, 0, NULL);
     cr_expect(json_is_real(json_object_get(timed, "median_ms")) && json_is_real(json_object_get(timed, "compile_ms")));
     json_decref(timed);
+}
+
+Test(command, a_dump_goes_to_standard_error) {
     EXPECT_HAS(succeed("fuse8 explain m.f8 --dump-after quantize").err, "# after quantize\ndim tokens <= 70\n");
 }
 

@@ -19,7 +19,7 @@ static double amax_of(const Run *run, const char *name, int64_t first, int64_t c
     return amax;
 }
 
-Test(health, counters_follow_a_stale_scale_and_a_nan) {
+Test(conformance, health_counters_follow_a_stale_scale_and_a_nan) {
     Run *run = open_on_back_end(linear_spec, "train delayed health", "tokens=37");
     double amax = amax_of(run, "x", 0, 37L * 77);
     run_step(run);
@@ -45,7 +45,7 @@ Test(health, counters_follow_a_stale_scale_and_a_nan) {
     run_close(run);
 }
 
-Test(health, each_group_has_its_own_and_no_result_changes) {
+Test(conformance, each_group_has_its_own_health_and_no_result_changes) {
     Run *run = open_on_back_end(grouped_spec, "rowwise health", "tokens=150"),
         *plain = open_on_back_end(grouped_spec, "rowwise", "tokens=150");
     expect_step_agrees(run, with_fp8_sums(2e-5));
@@ -61,7 +61,7 @@ Test(health, each_group_has_its_own_and_no_result_changes) {
     run_close(run);
 }
 
-Test(health, a_static_scale_clips_what_is_past_its_amax) {
+Test(conformance, a_static_scale_clips_what_is_past_its_amax, .fini = remove_scratch) {
     const char *file = write_text("static", "weight tensorwise input_amax=2\n");
     Run *run = open_on_back_end(linear_spec, text_of("health precision:%s", file), "tokens=37");
     double *x = kept(sizeof(double) * 37 * 77);

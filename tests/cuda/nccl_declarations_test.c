@@ -13,11 +13,13 @@ Test(nccl_declarations, constants_and_structs_are_nccls) {
     NCCL_CONSTANTS(EXPECT_CONSTANT)
     static_assert(sizeof(NcclId) == sizeof(ncclUniqueId), "the id");
     static_assert(offsetof(NcclConfig, blocking) == offsetof(ncclConfig_t, blocking), "the one setting that we change");
+}
 
+Test(nccl_declarations, the_config_starts_as_nccls_does) {
     NcclConfig ours = nccl_config();
     ncclConfig_t theirs = NCCL_CONFIG_INITIALIZER;
     if (theirs.version / 100 == ours.version / 100)
-        cr_expect_eq(ours.size, theirs.size);
+        cr_assert_eq(ours.size, theirs.size);
     if (theirs.version < ours.version)
         cr_skip_test("this header's config is older than ours");
     theirs.size = ours.size;
@@ -44,5 +46,9 @@ Test(nccl_declarations, every_function_takes_what_nccl_says) {
     write_text("compare.cpp", comparison);
     Outcome outcome = shell("g++ -std=c++17 -fsyntax-only -I" NCCL_INCLUDE_DIR " -I" CUDA_INCLUDE_DIR " compare.cpp");
     cr_expect_eq(outcome.status, 0, "%s", outcome.err);
+}
+#else
+Test(nccl_declarations, are_nccls) {
+    cr_skip_test("this needs NCCL's header");
 }
 #endif

@@ -1,6 +1,8 @@
 #include "api/boundary.h"
 #include "tests/support/support.h"
 
+TestSuite(precision, .fini = remove_scratch);
+
 static const char spec[] = "layer f(x: f32[8, 32]) -> y {\n"
                            "  param a.w: f32[32, 32]\n  param b.w: f32[32, 32]\n  param head.w: f32[32, 32]\n"
                            "  y = linear(linear(linear(x, a.w), b.w), head.w, recipe = none)\n}\n";

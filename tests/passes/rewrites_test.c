@@ -11,7 +11,7 @@ static int casts_in(const char *spec, const char *options) {
     return count_words(dump_after("fuse", spec, options), "= quantize(");
 }
 
-Test(quantize, follows_the_recipe_and_its_default_format) {
+Test(quantize_pass, follows_the_recipe_and_its_default_format) {
     cr_expect_eq(casts_in(linear_spec, "train none"), 0);
     cr_expect_eq(casts_in(linear_spec, "train tensorwise"), 3);
     cr_expect_eq(casts_in(linear_spec, "train rowwise"), 6, "each direction is cast from the unquantized tensor");
@@ -23,14 +23,14 @@ Test(quantize, follows_the_recipe_and_its_default_format) {
     EXPECT_HAS(dump_after("quantize", linear_spec, ""), "row_amax");
 }
 
-Test(quantize, the_spec_overrides_the_options) {
+Test(quantize_pass, the_spec_overrides_the_options) {
     cr_expect_eq(casts_in(with_body("y = linear(linear(x, w, recipe = none), u)"), "tensorwise"), 2);
     cr_expect_eq(casts_in(with_body("y = linear(linear(x, w, recipe = tensorwise), u)"), "none"), 2);
     EXPECT_HAS(explain_spec(with_body("y = linear(x, w, recipe = none)"), ""),
                "stays in bf16: the spec asks for the recipe none");
 }
 
-Test(quantize, inference_never_writes_state) {
+Test(quantize_pass, inference_never_writes_state) {
     EXPECT_LACKS(dump_after("fuse", linear_spec, "delayed"), "assign");
     cr_expect_eq(count_words(dump_after("fuse", linear_spec, "train delayed"), "= assign("), 3);
 }
@@ -43,7 +43,7 @@ static int64_t saved_bytes(const char *spec, const char *options) {
     return info.saved_bytes;
 }
 
-Test(quantize, the_input_of_a_gemm_is_saved_in_fp8_only) {
+Test(quantize_pass, the_input_of_a_gemm_is_saved_in_fp8_only) {
     const char *spec = with_body("y = linear(rmsnorm(x, b), w)");
     cr_expect_eq(saved_bytes(spec, "train none n=2000") - saved_bytes(spec, "train none n=1000"), 1000L * 32 * 2);
     for (const char *const *recipe = (const char *const[]){"delayed", "tensorwise", "rowwise", NULL}; *recipe; recipe++)
