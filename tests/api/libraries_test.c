@@ -39,8 +39,7 @@ Test(libraries, the_runtime_runs_a_plan_without_the_compiler) {
     CHECK(f8_tensors_save(run->params, scratch_path("w.safetensors"), error));
     CHECK(f8_tensors_save(run->inputs, scratch_path("in.safetensors"), error));
     run_step(run);
-    Outcome outcome = shell("fuse8 compile m.f8 -o m.f8plan && serve m.f8plan w.safetensors in.safetensors");
-    cr_assert_eq(outcome.status, 0, "%s", outcome.err);
+    Outcome outcome = succeed("fuse8 compile m.f8 -o m.f8plan && serve m.f8plan w.safetensors in.safetensors");
     EXPECT_HAS(outcome.out, text_of("y: 3710 values, from %g", *(float *)tensor_of(run, "y").data));
     run_close(run);
 }

@@ -1,5 +1,5 @@
 #include "runtime/checkpoint.h"
-#include "tests/support/support.h"
+#include "tests/cli/failure.h"
 
 #define UP "model.layers.0.mlp.up_proj.weight"
 
@@ -10,8 +10,8 @@ static void save_weights(void) {
 }
 
 static void write_folder(void) {
-    shell("mkdir wide wide/onnx && echo words >blob && ln -s ../blob wide/tokenizer.json && "
-          "touch wide/pytorch_model.bin wide/empty.txt");
+    succeed("mkdir wide wide/onnx && echo words >blob && ln -s ../blob wide/tokenizer.json && "
+            "touch wide/pytorch_model.bin wide/empty.txt");
     write_text("wide/config.json", "{\"model_type\": \"llama\", \"vocab_size\": 31, \"hidden_size\": 136, "
                                    "\"intermediate_size\": 150, \"num_hidden_layers\": 1, \"num_attention_heads\": 4, "
                                    "\"max_position_embeddings\": 6, \"dtype\": \"bfloat16\", \"rms_norm_eps\": 1e-05}");
@@ -31,15 +31,8 @@ static void clean_up(void) {
 
 TestSuite(quantize, .init = write_folder, .fini = clean_up);
 
-static f8_tensors *loaded(const char *name) {
-    f8_tensors **tensors = kept(sizeof(f8_tensors *));
-    CHECK(f8_tensors_create(tensors, error));
-    CHECK(f8_tensors_load(*tensors, scratch_path(name), error));
-    return *tensors;
-}
-
 static double logits_distance(const char *got, const char *want) {
-    f8_tensor a = tensor_in(loaded(got), "logits"), b = tensor_in(loaded(want), "logits");
+    f8_tensor a = tensor_in(load_scratch(got), "logits"), b = tensor_in(load_scratch(want), "logits");
     return relative_distance(values_of(&a), values_of(&b), f8_tensor_count(&b));
 }
 
@@ -84,7 +77,7 @@ Test(quantize, each_recipe_writes_its_own_codes_and_scales_and_runs) {
     for (const Case *c = cases; c < cases + COUNT_OF(cases); c++) {
         const char *command = "rm -rf q && fuse8 quantize wide -o q/ --fp8-recipe";
         EXPECT_HAS(succeed(text_of("%s %s --mx-rounding %s", command, c->recipe, c->rounding)).err, "7 weights in FP8");
-        f8_tensors *written = loaded("q");
+        f8_tensors *written = load_scratch("q");
         expect_cast(c, written);
         cr_expect_eq(tensor_in(written, "lm_head.weight").dtype, F8_BF16);
         EXPECT_HAS(succeed("cat q/config.json").out, c->config);
@@ -105,7 +98,7 @@ Test(quantize, casts_the_weight_as_rounded_to_the_models_type) {
     scale_values(run, UP, 1 + 0x1p-12);
     save_weights();
     succeed("fuse8 quantize wide -o second");
-    expect_same_bits(loaded("first"), loaded("second"), "a weight that is stored wider than the model");
+    expect_same_bits(load_scratch("first"), load_scratch("second"), "a weight that is stored wider than the model");
 }
 
 Test(quantize, shards_hold_the_same_tensors_and_small_files_are_copied) {
@@ -120,15 +113,13 @@ Test(quantize, shards_hold_the_same_tensors_and_small_files_are_copied) {
     options.shard_bytes = 50000;
     CHECK(f8_quantize(scratch_path("wide"), scratch_path("parts"), &options, error));
     EXPECT_HAS(succeed("ls parts").out, "model-00002-of-0000");
-    expect_same_bits(loaded("whole"), loaded("parts"), "shards");
+    expect_same_bits(load_scratch("whole"), load_scratch("parts"), "shards");
     EXPECT_HAS(succeed("fuse8 run parts --input in -o out").err, "1 of the tensors in parts, such as 'extra'");
 }
 
 static void expect_refused(const char *command, int status, const char *words) {
     const char *before = succeed("find . | sort").out;
-    Outcome outcome = shell(command);
-    cr_expect_eq(outcome.status, status, "%s: %s", command, outcome.err);
-    EXPECT_HAS(outcome.err, words);
+    expect_failure(command, status, words);
     cr_expect_str_eq(succeed("find . | sort").out, before);
 }
 

@@ -123,7 +123,7 @@ static void expect_all_refused(const char *filter, const char *words) {
     const char *const texts[] = {text_of("const name = \"x\"\n%s", spec), config, shard_index};
     for (int i = 0; i < COUNT_OF(names); i++) {
         write_text("plain", texts[i]);
-        cr_assert_eq(shell(text_of("%s <plain >%s", filter, names[i])).status, 0);
+        succeed(text_of("%s <plain >%s", filter, names[i]));
     }
     f8_tensors *set;
     CHECK(f8_tensors_create(&set, error));
@@ -149,10 +149,8 @@ Test(saved_files, what_cannot_be_read_is_named) {
 }
 
 Test(saved_files, an_index_follows_the_links_of_a_cache_but_names_nothing_outside_its_folder) {
-    cr_assert_eq(shell("mkdir -p blobs snapshots/main && cd snapshots/main && ln -s ../../blobs/1 'größe 1' && "
-                       "ln -s ../../blobs/2 model.safetensors.index.json")
-                     .status,
-                 0);
+    succeed("mkdir -p blobs snapshots/main && cd snapshots/main && ln -s ../../blobs/1 'größe 1' && "
+            "ln -s ../../blobs/2 model.safetensors.index.json");
     const char *shard = write_shard("blobs/1"), *folder = scratch_path("snapshots/main");
     write_text("blobs/2", shard_index);
     expect_weight(folder);

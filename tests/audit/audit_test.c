@@ -1,6 +1,6 @@
 #include <jansson.h>
 
-#include "tests/support/support.h"
+#include "tests/cli/failure.h"
 
 TestSuite(audit, .fini = remove_scratch);
 
@@ -238,7 +238,7 @@ Test(audit, a_budget_spends_on_the_linear_that_needs_it) {
     CHECK(f8_audit_save_precision(audit, scratch_path("chosen"), error));
     json_t *report = parsed(audit);
     cr_expect(number(report, "precision.fp8_share") > 0.6 && number(report, "precision.fp8_share") < 1);
-    const char *text = read_file(scratch_path("chosen"), &(size_t){0});
+    const char *text = read_file(scratch_path("chosen"), NULL);
     EXPECT_HAS(text, "layers.7.down  tensorwise");
     EXPECT_HAS(text, " input_amax=");
     EXPECT_HAS(text, "layers.6.up    none\n");
@@ -256,12 +256,11 @@ Test(audit, a_budget_spends_on_the_linear_that_needs_it) {
 
 Test(audit, the_command_reports_chooses_and_refuses) {
     write_text("m.f8", stack_spec);
-    Outcome outcome = shell("fuse8 compile m.f8 --mode train --target cpu -o m.f8plan && "
-                            "fuse8 audit m.f8plan --init --threads 1 --budget 0.005 -o chosen --html page.html && "
-                            "fuse8 explain m.f8 --target cpu --mode train --precision chosen");
-    cr_assert_eq(outcome.status, 0, "%s", outcome.err);
+    Outcome outcome = succeed("fuse8 compile m.f8 --mode train --target cpu -o m.f8plan && "
+                              "fuse8 audit m.f8plan --init --threads 1 --budget 0.005 -o chosen --html page.html && "
+                              "fuse8 explain m.f8 --target cpu --mode train --precision chosen");
     EXPECT_HAS(outcome.err, "the data are random");
-    EXPECT_HAS(read_file(scratch_path("page.html"), &(size_t){0}), "<td>layers.7<td class=\"place\">m.f8:8");
+    EXPECT_HAS(read_file(scratch_path("page.html"), NULL), "<td>layers.7<td class=\"place\">m.f8:8");
     for (const char *const *words =
              (const char *const[]){"wgrad layers.0.up", "m.f8:8", "mxfp8-32x32", "First to go bad in backward: none",
                                    "Linears chosen:", "the precision file asks", NULL};
@@ -280,10 +279,8 @@ Test(audit, the_command_reports_chooses_and_refuses) {
         {"--precision chosen --budget 1 -o chosen", "own inputs", 2},
         {"", "the weights have no", 1},
     };
-    for (int i = 0; i < COUNT_OF(cases); i++) {
-        outcome = shell(text_of("fuse8 audit m.f8 --target cpu --threads 1 --no-comparison %s", cases[i].options));
-        cr_expect_eq(outcome.status, cases[i].status, "%s: %s", cases[i].options, outcome.err);
-        EXPECT_HAS(outcome.err, cases[i].words);
-    }
+    for (int i = 0; i < COUNT_OF(cases); i++)
+        expect_failure(text_of("fuse8 audit m.f8 --target cpu --threads 1 --no-comparison %s", cases[i].options),
+                       cases[i].status, cases[i].words);
     cr_expect_neq(shell("test -e never").status, 0);
 }

@@ -1,11 +1,11 @@
 #include "cli/sample.c" // NOLINT(bugprone-suspicious-include): the command is no library to link with
 
-#include "tests/support/support.h"
+#include "tests/cli/failure.h"
 
 #define GENERATE "fuse8 generate m --generate 12 "
 
 static void write_model(void) {
-    shell("mkdir m");
+    succeed("mkdir m");
     write_text("m/config.json", "{\"model_type\": \"llama\", \"vocab_size\": 97, \"hidden_size\": 32, "
                                 "\"intermediate_size\": 64, \"num_hidden_layers\": 2, \"num_attention_heads\": 4, "
                                 "\"num_key_value_heads\": 2, \"dtype\": \"float32\"}");
@@ -20,13 +20,7 @@ static void write_model(void) {
 TestSuite(generate, .init = write_model, .fini = remove_scratch);
 
 static const char *output(const char *command) {
-    return succeed_on(0, command).out;
-}
-
-static void expect_failure(const char *command, int status, const char *words) {
-    Outcome outcome = shell(command);
-    cr_expect_eq(outcome.status, status, "%s", command);
-    EXPECT_HAS(outcome.err, words);
+    return succeed(command).out;
 }
 
 Test(generate, a_prompt_gives_the_same_tokens_however_it_arrives) {

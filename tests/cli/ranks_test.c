@@ -1,6 +1,6 @@
 /* Launching, and what happens when a rank is lost. The conformance suite has the results. */
 #include "runtime/comm/link.h"
-#include "tests/support/support.h"
+#include "tests/cli/failure.h"
 
 #define RUN "fuse8 run m.f8 --target cpu --weights w -o out "
 #define BENCH "fuse8 bench m.f8 --target cpu --mode train --tp 2 "
@@ -16,38 +16,37 @@ static void write_files(void) {
 
 TestSuite(ranks, .init = write_files, .fini = remove_scratch);
 
-static void expect_failure(const char *command, int status, const char *words) {
+/* By itself, and not because a rank's `sleep 100` or mpirun's time limit has run out. */
+static void expect_job_fails(const char *command, int status, const char *words) {
     double start = seconds_now();
-    Outcome outcome = shell(command);
-    cr_expect(status == NONE ? outcome.status != 0 : outcome.status == status, "%d: %s", outcome.status, outcome.err);
+    expect_failure(command, status, words);
     cr_expect_lt(seconds_now() - start, 60);
-    EXPECT_HAS(outcome.err, words);
     cr_expect_str_eq(shell("cat out*").out, "earlier");
 }
 
 Test(ranks, compiling_needs_no_mpi_and_running_says_how_to_start) {
-    succeed_on(0, "fuse8 compile m.f8 --target cpu --tp 2 --dp 3 -o m.f8plan && fuse8 explain m.f8plan");
-    expect_failure("fuse8 run m.f8plan --init -o out", 1, "mpirun -n 6 fuse8 run m.f8plan --init -o out");
-    succeed_on(0,
-               "fuse8 compile m.f8 -o a && fuse8 compile m.f8 --sequence-parallel --overlap-chunks 4 -o b && cmp a b");
-    EXPECT_HAS(succeed_on(0, "fuse8 info").out, "MPI: Open MPI v");
+    succeed("fuse8 compile m.f8 --target cpu --tp 2 --dp 3 -o m.f8plan && fuse8 explain m.f8plan");
+    expect_job_fails("fuse8 run m.f8plan --init -o out", 1, "mpirun -n 6 fuse8 run m.f8plan --init -o out");
+    succeed("fuse8 compile m.f8 -o a && fuse8 compile m.f8 --sequence-parallel --overlap-chunks 4 -o b && cmp a b");
+    EXPECT_HAS(succeed("fuse8 info").out, "MPI: Open MPI v");
 }
 
 Test(ranks, options_have_limits) {
-    expect_failure(RUN "--tp 2 --overlap-chunks 17", 2, "from 1 to 16");
-    expect_failure(RUN "--tp 65536 --dp 65536", 2, "more ranks than the limit of 65536");
-    expect_failure(RUN "--timeout 0", 2, "--timeout needs a number of seconds");
-    expect_failure(RUN "--timeout nan", 2, "--timeout needs a number of seconds");
+    expect_job_fails(RUN "--tp 2 --overlap-chunks 17", 2, "from 1 to 16");
+    expect_job_fails(RUN "--tp 65536 --dp 65536", 2, "more ranks than the limit of 65536");
+    expect_job_fails(RUN "--timeout 0", 2, "--timeout needs a number of seconds");
+    expect_job_fails(RUN "--timeout nan", 2, "--timeout needs a number of seconds");
 }
 
 Test(ranks, a_wrong_count_or_a_missing_axis_is_named) {
-    expect_failure(mpirun("-n 2 " RUN "--input in --tp 3"), 1, "the plan needs 3 ranks (tp 3, dp 1), but there are 2");
-    expect_failure(mpirun("-n 2 " RUN "--input in --dp 2"), 1, "'x' needs a leading axis of size 2");
+    expect_job_fails(mpirun("-n 2 " RUN "--input in --tp 3"), 1,
+                     "the plan needs 3 ranks (tp 3, dp 1), but there are 2");
+    expect_job_fails(mpirun("-n 2 " RUN "--input in --dp 2"), 1, "'x' needs a leading axis of size 2");
 }
 
 Test(ranks, one_that_fails_does_not_wait_for_the_others) {
-    expect_failure(mpirun("-n 1 " RUN "--tp 2 --input in : -n 1 " RUN "--tp 2 --input absent"), 1,
-                   "fuse8: error: rank 1: cannot");
+    expect_job_fails(mpirun("-n 1 " RUN "--tp 2 --input in : -n 1 " RUN "--tp 2 --input absent"), 1,
+                     "fuse8: error: rank 1: cannot");
 }
 
 Test(ranks, bench_prints_once_and_divides_the_cores) {
@@ -70,21 +69,21 @@ static const char *signal_rank_1(const char *first, const char *second, const ch
 
 /* It opens its input once the ranks have met. */
 Test(ranks, one_that_is_killed_ends_the_others) {
-    expect_failure(signal_rank_1(RUN "--tp 2 --input in --timeout 5", RUN "--tp 2 --input pipe",
-                                 "timeout 50 sh -c 'exec 3>pipe; kill -STOP $(cat pid)'", "KILL"),
-                   NONE, "fuse8: error: rank 0: ");
+    expect_job_fails(signal_rank_1(RUN "--tp 2 --input in --timeout 5", RUN "--tp 2 --input pipe",
+                                   "timeout 50 sh -c 'exec 3>pipe; kill -STOP $(cat pid)'", "KILL"),
+                     NONE, "fuse8: error: rank 0: ");
 }
 
 /* The warning about unused weights comes just before the steps. */
 Test(ranks, one_that_is_stopped_in_a_step_ends_the_others) {
     const char *bench = BENCH "--weights in --steps 10000000 --timeout 5";
-    expect_failure(signal_rank_1(bench, bench, "until grep -q fuse8: log; do sleep 0.1; done; sleep 0.2", "STOP"), NONE,
-                   "did not finish within the time limit of 5 s");
+    expect_job_fails(signal_rank_1(bench, bench, "until grep -q fuse8: log; do sleep 0.1; done; sleep 0.2", "STOP"),
+                     NONE, "did not finish within the time limit of 5 s");
 }
 
 Test(ranks, one_that_never_starts_ends_the_others) {
-    expect_failure(mpirun("-n 1 " RUN "--tp 2 --input in --timeout 0.5 : -n 1 sleep 100"), 1,
-                   "rank 0: not all ranks started within the time limit of 0.5 s");
+    expect_job_fails(mpirun("-n 1 " RUN "--tp 2 --input in --timeout 0.5 : -n 1 sleep 100"), 1,
+                     "rank 0: not all ranks started within the time limit of 0.5 s");
 }
 
 Test(ranks, the_example_trains_the_same_on_any_ranks) {
@@ -92,6 +91,6 @@ Test(ranks, the_example_trains_the_same_on_any_ranks) {
     succeed_on(4, "parallel m.f8 2 four none");
     expect_close_files("four", "one", 2e-5, "tp 2 and dp 2");
     succeed_on(3, "fuse8 run m.f8 --target cpu --fp8-recipe none --tp 3 --weights four --input in -o got");
-    succeed_on(0, "fuse8 run m.f8 --target cpu --fp8-recipe none --weights one --input in -o want");
+    succeed("fuse8 run m.f8 --target cpu --fp8-recipe none --weights one --input in -o want");
     expect_close_files("got", "want", 2e-5, "weights from another tp");
 }

@@ -1,40 +1,34 @@
-#include "tests/support/support.h"
+#include "tests/cli/failure.h"
 
 #define SMALL "-D hidden=32 -D batch=2 -D seq=16 --target cpu "
 #define TINY_LM "fuse8 train " SOURCE_DIR "/examples/tiny-lm.f8 --init --lr 0.01 " SMALL
 #define TRAIN TINY_LM "--data text --token-type u8 "
 
 static void write_data(void) {
-    shell("cp " SOURCE_DIR "/docs/language.md text");
+    succeed("cp " SOURCE_DIR "/docs/language.md text");
 }
 
 TestSuite(train, .init = write_data, .fini = remove_scratch);
 
-static void expect_failure(const char *command, int status, const char *words) {
-    Outcome outcome = shell(command);
-    cr_expect_eq(outcome.status, status, "%s", command);
-    EXPECT_HAS(outcome.err, words);
-}
-
 /* One cell of a run's log. */
 static double logged(const char *folder, int step, int column) {
-    return strtod(succeed_on(0, text_of("grep '^%d,' %s/log.csv | cut -d, -f%d", step, folder, column)).out, NULL);
+    return strtod(succeed(text_of("grep '^%d,' %s/log.csv | cut -d, -f%d", step, folder, column)).out, NULL);
 }
 
 static void expect_same_run(const char *a, const char *b) {
-    succeed_on(0, text_of("cmp %s/checkpoint.safetensors %s/checkpoint.safetensors", a, b));
-    cr_expect_str_eq(succeed_on(0, text_of("cut -d, -f1-8 %s/log.csv", a)).out,
-                     succeed_on(0, text_of("cut -d, -f1-8 %s/log.csv", b)).out);
+    succeed(text_of("cmp %s/checkpoint.safetensors %s/checkpoint.safetensors", a, b));
+    cr_expect_str_eq(succeed(text_of("cut -d, -f1-8 %s/log.csv", a)).out,
+                     succeed(text_of("cut -d, -f1-8 %s/log.csv", b)).out);
 }
 
 Test(train, the_loss_falls_and_the_weights_run) {
-    Outcome outcome = succeed_on(0, TRAIN "--steps 60 --validation text -o run");
+    Outcome outcome = succeed(TRAIN "--steps 60 --validation text -o run");
     EXPECT_HAS(outcome.err, "tokens/s");
     cr_expect_float_eq(logged("run", 0, 3), log(256), 0.1);
     cr_expect_lt(logged("run", 60, 3), 4);
     cr_expect_float_eq(logged("run", 3, 4), 0.01, 1e-9);
     cr_expect_float_eq(logged("run", 60, 4), 0.001, 1e-9);
-    succeed_on(0, TRAIN "--steps 1 --validation text -o next --weights run/weights.safetensors --fp8-recipe none");
+    succeed(TRAIN "--steps 1 --validation text -o next --weights run/weights.safetensors --fp8-recipe none");
     cr_expect_float_eq(logged("next", 0, 3), logged("run", 60, 3), 0.05);
 }
 
@@ -50,26 +44,26 @@ static int interrupt(const char *folder, const char *signal, const char *options
 }
 
 Test(train, a_run_that_is_interrupted_or_killed_resumes_bit_for_bit) {
-    succeed_on(0, LONG_RUN "-o unbroken");
+    succeed(LONG_RUN "-o unbroken");
     int status = interrupt("stopped", "INT", "");
     cr_expect(status == 130 || status == 0, "%d", status);
     expect_failure(LONG_RUN "-o stopped", 1, "give --resume");
-    EXPECT_HAS(succeed_on(0, LONG_RUN "-o stopped --resume").err, "Resuming after step");
+    EXPECT_HAS(succeed(LONG_RUN "-o stopped --resume").err, "Resuming after step");
     expect_same_run("unbroken", "stopped");
     interrupt("killed", "KILL", "--save-every 11");
-    EXPECT_HAS(succeed_on(0, LONG_RUN "-o killed --resume").err, "Resuming after step");
+    EXPECT_HAS(succeed(LONG_RUN "-o killed --resume").err, "Resuming after step");
     expect_same_run("unbroken", "killed");
 }
 
 Test(train, ranks_follow_the_run_of_one_and_share_its_checkpoints) {
 #define EXACT TRAIN "--steps 4 -D dtype=f32 --fp8-recipe none --lr-schedule constant "
-    succeed_on(0, EXACT "--micro-batches 2 --ignore-token 32 -o one");
+    succeed(EXACT "--micro-batches 2 --ignore-token 32 -o one");
     succeed_on(2, EXACT "--dp 2 --ignore-token 32 -o replicas");
     expect_close_files("replicas/weights.safetensors", "one/weights.safetensors", 1e-4, "--dp 2");
     cr_expect_float_eq(logged("replicas", 4, 2), logged("one", 4, 2), 1e-5);
 
-    succeed_on(0, EXACT "-D drop=0.2 -o whole");
-    succeed_on(0, EXACT "-D drop=0.2 -o shared --steps 1");
+    succeed(EXACT "-D drop=0.2 -o whole");
+    succeed(EXACT "-D drop=0.2 -o shared --steps 1");
     succeed_on(2, EXACT "-D drop=0.2 -o shared --resume --tp 2 --sequence-parallel --recompute 'layers.*'");
     expect_close_files("shared/checkpoint.safetensors", "whole/checkpoint.safetensors", 1e-4, "--tp 2");
 }
@@ -91,8 +85,8 @@ Test(train, every_form_of_token_file_gives_the_same_run) {
     write_bytes("raw.bin", words, sizeof words);
     write_npy("wide.npy", "<i8", "100,", wide, sizeof wide);
     write_npy("rows.npy", ">u4", "4, 25", big_endian, sizeof big_endian);
-    EXPECT_HAS(succeed_on(0, TINY_LM "--data raw.bin -o raw").err, "3 steps of 32 tokens, 1 passes");
-    succeed_on(0, TINY_LM "--data wide.npy -o wide && " TINY_LM "--data rows.npy -o rows");
+    EXPECT_HAS(succeed(TINY_LM "--data raw.bin -o raw").err, "3 steps of 32 tokens, 1 passes");
+    succeed(TINY_LM "--data wide.npy -o wide && " TINY_LM "--data rows.npy -o rows");
     expect_same_run("raw", "wide");
     expect_same_run("raw", "rows");
 }
@@ -123,24 +117,24 @@ Test(train, bad_input_is_refused_by_name_before_the_first_step) {
     expect_failure(TINY_LM "-o run", 2, "--data");
     cr_expect_neq(shell("test -e run").status, 0);
 
-    succeed_on(0, TRAIN "--steps 1 -o run && cp run/log.csv log");
+    succeed(TRAIN "--steps 1 -o run && cp run/log.csv log");
     expect_failure(TRAIN "-o run --resume -D hidden=64", 1,
                    "run/checkpoint.safetensors: the checkpoint is of another model: its 'table' is f32[256, 32]");
-    succeed_on(0, "cmp log run/log.csv");
+    succeed("cmp log run/log.csv");
 }
 
 Test(train, a_folder_is_fine_tuned_into_a_folder_that_is_served) {
-    shell("mkdir m");
+    succeed("mkdir m");
     write_text("m/config.json",
                "{\"model_type\": \"llama\", \"vocab_size\": 256, \"hidden_size\": 32, \"intermediate_size\": 64, "
                "\"num_hidden_layers\": 1, \"num_attention_heads\": 2, \"dtype\": \"bfloat16\"}");
     write_text("m/tokenizer.json", "{}");
     write_text("abc", "abcdabcdabcdabcdabcdabcdabcdabcdabcd");
 #define FOLDER_OPTIONS " --target cpu -D seq=16 --data abc --token-type u8 --lr 0.02 "
-    succeed_on(0, "fuse8 train m --init --steps 1 -o first" FOLDER_OPTIONS "&& fuse8 quantize first/model -o fp8");
-    succeed_on(0, "fuse8 train fp8 --steps 40 --freeze '*mlp*' -o run" FOLDER_OPTIONS
-                  "&& cmp m/tokenizer.json run/model/tokenizer.json");
-    Outcome outcome = succeed_on(0, "fuse8 generate run/model --target cpu --prompt 97,98 --generate 4");
+    succeed("fuse8 train m --init --steps 1 -o first" FOLDER_OPTIONS "&& fuse8 quantize first/model -o fp8");
+    succeed("fuse8 train fp8 --steps 40 --freeze '*mlp*' -o run" FOLDER_OPTIONS
+            "&& cmp m/tokenizer.json run/model/tokenizer.json");
+    Outcome outcome = succeed("fuse8 generate run/model --target cpu --prompt 97,98 --generate 4");
     cr_expect_str_eq(outcome.out, "99 100 97 98\n");
     EXPECT_LACKS(outcome.err, "warning");
     EXPECT_LACKS(read_file(scratch_path("run/model/config.json"), NULL), "quantization");

@@ -1,26 +1,4 @@
-#include <dlfcn.h>
-
 #include "tests/conformance/conformance.h"
-
-Run *open_on_back_end(const char *spec, const char *options, const char *dims) {
-    return run_open((Run){spec, text_of("%s " BACK_END, options), dims});
-}
-
-bool on_real_gpu(void) {
-    void *driver = strcmp(BACK_END, "cpu") != 0 ? dlopen("libcuda.so.1", RTLD_NOW) : NULL;
-    return driver && !dlsym(driver, "fuse8_sim_count");
-}
-
-double with_fp8_sums(double tolerance) {
-    return on_real_gpu() ? fmax(tolerance, 5e-3) : tolerance;
-}
-
-void expect_fault(Run *run, const char *words) {
-    f8_error error;
-    cr_assert(f8_step(run->instance, 0, &error) == F8_ERROR_DATA ||
-              f8_wait(run->instance, NULL, &error) == F8_ERROR_DATA);
-    EXPECT_HAS(error.message, words);
-}
 
 /* Each cast of a lone linear sees the same bits as the reference's, so FP8 needs no wider tolerance than its type. */
 #define F32 2e-5
@@ -55,13 +33,12 @@ static const Agreement agreements[] = {
     {small_ops_spec, "train none", "tokens=35", F32},
     {broadcast_spec, "train none", "seq=17", F32},
     {stacked_spec, "train none", "seq=19", F32},
-    {NULL},
 };
 
+enum { SHARES = 4 };
+
 static void expect_share_agrees(int share) {
-    for (int i = 0; agreements[i].spec; i++) {
-        if (i % 4 != share)
-            continue;
+    for (int i = share; i < COUNT_OF(agreements); i += SHARES) {
         const Agreement *a = &agreements[i];
         Run *run = open_on_back_end(a->spec, a->options, a->dims);
         expect_step_agrees(run, strstr(a->options, "none") ? a->tolerance : with_fp8_sums(a->tolerance));

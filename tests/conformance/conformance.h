@@ -7,6 +7,7 @@
 
 Run *open_on_back_end(const char *spec, const char *options, const char *dims);
 bool on_real_gpu(void);
+void skip_without_gpus(int count); /* the CPU and the simulator have enough for any test */
 
 /* Real tensor cores keep 14 bits of an FP8 sum. The CPU and the simulator get no such allowance. */
 double with_fp8_sums(double tolerance);

@@ -9,12 +9,6 @@ static const char classifier_spec[] = "layer classify(x: f32[8, 16], labels: i32
                                       "  loss = cross_entropy(linear(x, w), labels)\n"
                                       "}\n";
 
-static void need_devices(size_t count) {
-    f8_gpu_info gpu = F8_GPU_INFO_INIT;
-    if (on_real_gpu() && f8_gpu_describe(count - 1, &gpu, NULL) != F8_OK)
-        cr_skip_test("needs %zu GPUs", count);
-}
-
 /* Writes the spec and its weights "w"; a batch for each of two replicas, "in0" and "in1"; and both as "stack". */
 static void write_model(const char *spec, const char *dims) {
     write_text("m.f8", spec);
@@ -41,7 +35,7 @@ static void write_model(const char *spec, const char *dims) {
 }
 
 static void expect_as_on_one_rank(int ranks, const char *options) {
-    need_devices((size_t)ranks);
+    skip_without_gpus(ranks);
     Outcome outcome = succeed_on(ranks, text_of(EXACT "--input in0 -o got %s", options));
     cr_expect_str_empty(outcome.out);
     EXPECT_LACKS(outcome.err, "fuse8");
@@ -50,14 +44,14 @@ static void expect_as_on_one_rank(int ranks, const char *options) {
 
 Test(conformance, tensor_parallel_ranks_agree_with_one, .fini = remove_scratch) {
     write_model(parallel_mlp_spec, "tokens=77");
-    succeed_on(0, EXACT "--input in0 -o want");
+    succeed(EXACT "--input in0 -o want");
     expect_as_on_one_rank(2, "--tp 2 --overlap-chunks 2");
     expect_as_on_one_rank(3, "--tp 3 --sequence-parallel --overlap-chunks 3");
 }
 
 /* Gradients of params add up, and all else is stacked. */
 static void expect_as_two_runs(int ranks, const char *options) {
-    need_devices((size_t)ranks);
+    skip_without_gpus(ranks);
     succeed_on(ranks, text_of(EXACT "--input stack -o got %s", options));
     const f8_tensors *gots = load_scratch("got"), *wants[] = {load_scratch("want0"), load_scratch("want1")};
     cr_assert_eq(f8_tensors_count(gots), f8_tensors_count(wants[0]));
@@ -78,30 +72,30 @@ static void expect_as_two_runs(int ranks, const char *options) {
 
 Test(conformance, replicas_agree_with_a_run_for_each, .fini = remove_scratch) {
     write_model(parallel_mlp_spec, "tokens=77");
-    succeed_on(0, EXACT "--input in0 -o want0 && " EXACT "--input in1 -o want1");
+    succeed(EXACT "--input in0 -o want0 && " EXACT "--input in1 -o want1");
     expect_as_two_runs(2, "--dp 2");
     expect_as_two_runs(4, "--dp 2 --tp 2 --overlap-chunks 2");
 }
 
 /* Each cast sees the same bits at any tp. */
 Test(conformance, fp8_state_from_one_tp_serves_another, .fini = remove_scratch) {
-    need_devices(2);
+    skip_without_gpus(2);
     write_model("layer m(x: f32[48, 64]) -> y {\n"
                 "  param w: f32[96, 64]\n"
                 "  y = linear(x, w, parallel = column)\n"
                 "}\n",
                 NULL);
-    succeed_on(0, RUN "--input in0 -o want --state-out state1");
+    succeed(RUN "--input in0 -o want --state-out state1");
     succeed_on(2, RUN "--input in0 -o got --state-out state2 --tp 2");
     expect_close_files("state2", "state1", 0, "a first step");
-    succeed_on(0, RUN "--input in1 -o want --state-in state2 --state-out state2");
+    succeed(RUN "--input in1 -o want --state-in state2 --state-out state2");
     succeed_on(2, RUN "--input in1 -o got --state-in state1 --state-out state1 --tp 2");
     expect_close_files("state1", "state2", 0, "a second step");
     expect_close_files("got", "want", with_fp8_sums(2e-5), "a second step");
 }
 
 Test(conformance, bad_data_on_one_replica_fail_the_run, .fini = remove_scratch) {
-    need_devices(2);
+    skip_without_gpus(2);
     write_model(classifier_spec, NULL);
     f8_tensors *stack = load_scratch("stack");
     ((int32_t *)tensor_in(stack, "labels").data)[8 + 3] = 77;
@@ -115,7 +109,7 @@ Test(conformance, bad_data_on_one_replica_fail_the_run, .fini = remove_scratch) 
 }
 
 Test(conformance, ranks_with_different_plans_are_refused, .fini = remove_scratch) {
-    need_devices(2);
+    skip_without_gpus(2);
     write_model(classifier_spec, NULL);
     Outcome outcome = shell(
         mpirun("-n 1 " EXACT "--dp 2 --input stack -o out : -n 1 " EXACT "--dp 2 --input stack -o out --fp8-margin 1"));
@@ -125,7 +119,7 @@ Test(conformance, ranks_with_different_plans_are_refused, .fini = remove_scratch
 }
 
 Test(conformance, ranks_train_as_one_does, .fini = remove_scratch) {
-    need_devices(4);
+    skip_without_gpus(4);
     write_text("m.f8", "layer m(ids: i32[2, 9]) -> loss {\n"
                        "  param table: f32[256, 16]\n"
                        "  param up: f32[32, 16]\n"
@@ -136,7 +130,7 @@ Test(conformance, ranks_train_as_one_does, .fini = remove_scratch) {
                        "  loss = cross_entropy(linear(h, down, parallel = row), labels)\n"
                        "}\n");
 #define TRAIN "fuse8 train m.f8 --init --data m.f8 --token-type u8 --fp8-recipe none --steps 3 --lr 0.01 --clip 0.01 "
-    succeed_on(0, TRAIN "--target cpu --micro-batches 2 -o one");
+    succeed(TRAIN "--target cpu --micro-batches 2 -o one");
     succeed_on(4, TRAIN "--target " BACK_END " --tp 2 --dp 2 -o four");
     expect_close_files("four/checkpoint.safetensors", "one/checkpoint.safetensors", 1e-4, "training");
 }

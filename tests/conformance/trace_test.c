@@ -64,13 +64,11 @@ Test(conformance, a_trace_has_each_kernel_of_each_step_and_changes_no_bit) {
 }
 
 Test(conformance, a_trace_has_the_collectives_of_every_rank, .fini = remove_scratch) {
-    f8_gpu_info second = F8_GPU_INFO_INIT;
-    if (on_real_gpu() && f8_gpu_describe(1, &second, NULL) != F8_OK)
-        cr_skip_test("needs 2 GPUs");
+    skip_without_gpus(2);
     write_text("m.f8", parallel_mlp_spec);
     succeed_on(2, "fuse8 bench m.f8 --target " BACK_END
                   " --fp8-recipe none --tp 2 --overlap-chunks 2 --steps 1 --trace t.json");
-    const char *trace = read_file(scratch_path("t.json"), &(size_t){0});
+    const char *trace = read_file(scratch_path("t.json"), NULL);
     for (int rank = 0; rank < 2; rank++) {
         cr_expect_eq(count_slices(trace, "collective", rank), 3 * 2);
         EXPECT_HAS(trace, text_of("\"rank %d\"", rank));

@@ -109,13 +109,12 @@ static void expect_wide_and_unspilled(const char *spec, const char *options, con
     for (int chip = 0; chip < COUNT_OF(chips); chip++) {
         if (!is_tried(chip, "sm_90"))
             continue;
-        Outcome outcome = shell(text_of(
+        Outcome outcome = succeed(text_of(
             "rm -rf cu; fuse8 compile m.f8 %2$s --target %1$s -o plan --emit-cuda cu && cd cu && "
             "for f in %3$s; do echo kernel: $f; " NVCC " -ptx -std=c++17 -w --fmad=false -arch=%1$s $f -o k.ptx && "
             "(grep -qE 'ld.global(.nc)?.v4|cp.async.cg' k.ptx || echo narrow) && $(dirname " NVCC
             ")/ptxas -v -arch=%1$s k.ptx 2>&1 || exit; done",
             chips[chip], options, kernels));
-        cr_assert_eq(outcome.status, 0, "%s", outcome.err);
         int count = count_words(outcome.out, "kernel: "), clean = count_words(outcome.out, " 0 bytes spill stores");
         cr_expect(count >= fewest && clean >= count && clean == count_words(outcome.out, "spill stores"), "%s",
                   outcome.out);

@@ -4,14 +4,13 @@
 #include "runtime/cuda/cuda.h"
 #include "runtime/instance.h"
 #include "tests/conformance/conformance.h"
+#include "tests/cuda/simulated.h"
 
 static long (*count_on_simulator)(const char *what); /* NULL on a real GPU */
 
 static void find_driver(void) {
-    void *driver = dlopen("libcuda.so.1", RTLD_NOW);
-    cr_assert_not_null(driver, "there is no GPU; run this under scripts/simulate");
-    void *counter = dlsym(driver, "fuse8_sim_count");
-    memcpy(&count_on_simulator, &counter, sizeof counter);
+    cr_assert_not_null(dlopen("libcuda.so.1", RTLD_NOW), "there is no GPU; run this under scripts/simulate");
+    find_simulated("libcuda.so.1", "fuse8_sim_count", &count_on_simulator);
 }
 
 TestSuite(device, .init = find_driver, .fini = remove_scratch);
@@ -77,10 +76,7 @@ Test(device, attention_on_tensor_cores) {
         set_values(run, "offsets", (double[]){0, 9, 9, 150});
         expect_step_agrees(run, i ? 0x1p-9 : 0x1p-6);
         set_values(run, "offsets", (double[]){0, 900, 9, 150});
-        f8_error error;
-        cr_expect(f8_step(run->instance, 0, &error) == F8_ERROR_DATA ||
-                  f8_wait(run->instance, NULL, &error) == F8_ERROR_DATA);
-        EXPECT_HAS(error.message, "offsets[2] does not");
+        expect_fault(run, "offsets[2] does not");
         run_close(run);
     }
 }
@@ -277,7 +273,7 @@ Test(device, gradients_accumulate_over_two_tapes) {
 Test(device, no_driver_the_wrong_chip_and_no_memory_are_each_named) {
     need_simulator();
     write_text("m.f8", linear_spec);
-    cr_assert_eq(shell("fuse8 compile m.f8 --target sm_90 -o plan").status, 0);
+    succeed("fuse8 compile m.f8 --target sm_90 -o plan");
     EXPECT_HAS(shell("FUSE8_SIM_ARCH=89 fuse8 bench plan").err, "the plan is for sm_90, and simulated sm_89 is sm_89");
     EXPECT_HAS(shell("FUSE8_SIM_MEMORY=100000 fuse8 bench plan").err, "is out of memory: cuBLASLt's workspace needs");
     EXPECT_HAS(shell("echo broken >libcuda.so.1; LD_LIBRARY_PATH=. fuse8 bench plan").err,

@@ -1,5 +1,4 @@
 /* Each call to CUDA, cuBLASLt and NCCL fails in turn, on the simulated device. */
-#include <dlfcn.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -7,19 +6,15 @@
 #include "runtime/comm/nccl_library.h"
 #include "runtime/cuda/driver.h"
 #include "tests/cuda/calls.h"
+#include "tests/cuda/simulated.h"
 #include "tests/support/support.h"
 
 static long (*count_on_simulator)(const char *what);
 static const char *(*last_violation)(void);
 
 static void find_simulator(void) {
-    void *cuda = dlopen("libcuda.so.1", RTLD_NOW);
-    void *counter = cuda ? dlsym(cuda, "fuse8_sim_count") : NULL,
-         *violation = cuda ? dlsym(cuda, "fuse8_sim_last_violation") : NULL;
-    if (!counter)
-        cr_skip_test("this needs scripts/simulate");
-    memcpy(&count_on_simulator, &counter, sizeof counter);
-    memcpy(&last_violation, &violation, sizeof violation);
+    need_simulated("libcuda.so.1", "fuse8_sim_count", &count_on_simulator);
+    need_simulated("libcuda.so.1", "fuse8_sim_last_violation", &last_violation);
     setenv("FUSE8_SIM_ARCH", "89", true); /* whose workspace for cuBLASLt is the smaller */
     setenv("FUSE8_SIM_DEVICES", "2", true);
 }
@@ -164,8 +159,7 @@ static void attempt_together(const Run *run, int function, long number, Attempt 
 
 Test(failures, any_call_of_nccl_can_fail) {
     enum { MOST_POLLS = 12 }; /* how many there are depends on the other rank's pace */
-    if (access(BUILD_DIR "/simulator/libnccl.so.2", F_OK))
-        cr_skip_test("this needs NCCL's header");
+    need_simulated_nccl();
     Run alone = prepare("train none"), run = prepare("train none dp:2");
     Attempt *attempts = mmap(NULL, RANKS * sizeof *attempts, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     uint64_t digest = 0;
@@ -189,8 +183,7 @@ Test(failures, any_call_of_nccl_can_fail) {
 
 /* What a communicator from MPI does in addition. */
 Test(failures, starting_nccl_can_fail) {
-    if (access(BUILD_DIR "/simulator/libnccl.so.2", F_OK))
-        cr_skip_test("this needs NCCL's header");
+    need_simulated_nccl();
     Driver driver;
     Gpu gpu;
     Context context;
@@ -210,5 +203,5 @@ Test(failures, starting_nccl_can_fail) {
         nccl_destroy(nccl);
         cr_expect_null(calls_unbalanced(), "%s", calls_name(function));
     }
-    cr_expect_eq(failures, 6);
+    cr_expect_eq(failures, 6, "one for each function that starting calls");
 }

@@ -1,17 +1,12 @@
 /* How the CUDA runtime uses NVTX and an old cuBLASLt, as their simulated stand-ins see it. */
-#include <dlfcn.h>
-
 #include "runtime/cuda/abi.h"
+#include "tests/cuda/simulated.h"
 #include "tests/support/support.h"
 
 static const char *(*ranges_so_far)(void);
 
 static void find_simulator(void) {
-    void *nvtx = dlopen("libnvtx3interop.so.1", RTLD_NOW);
-    void *function = nvtx ? dlsym(nvtx, "fuse8_sim_ranges") : NULL;
-    if (!function)
-        cr_skip_test("this needs scripts/simulate");
-    memcpy(&ranges_so_far, &function, sizeof function);
+    need_simulated("libnvtx3interop.so.1", "fuse8_sim_ranges", &ranges_so_far);
     setenv("FUSE8_SIM_ARCH", "90", true);
 }
 
@@ -68,13 +63,11 @@ Test(libraries, only_rowwise_needs_cublaslt_12_9) {
 Test(libraries, explain_counts_the_devices_memory_to_the_byte) {
     enum { EMPTY_BLOCKS = 2 }; /* the tape and the prepared weights, which take a byte each */
     write_text("m.f8", linear_spec);
-    Outcome compiled = shell(
+    Outcome compiled = succeed(
         "fuse8 compile m.f8 --target cuda --mode train --fp8-recipe none -o m.f8plan && fuse8 explain m.f8plan --json");
-    cr_assert_eq(compiled.status, 0, "%s", compiled.err);
     long long needed =
         strtoll(strstr(compiled.out, "\"total\":") + strlen("\"total\":"), NULL, 10) + (long long)sizeof(Control);
-    Outcome outcome = shell(text_of("FUSE8_SIM_MEMORY=%lld fuse8 bench m.f8plan --steps 1", needed + EMPTY_BLOCKS));
-    cr_expect_eq(outcome.status, 0, "%s", outcome.err);
+    succeed(text_of("FUSE8_SIM_MEMORY=%lld fuse8 bench m.f8plan --steps 1", needed + EMPTY_BLOCKS));
     EXPECT_HAS(shell(text_of("FUSE8_SIM_MEMORY=%lld fuse8 bench m.f8plan --steps 1", needed - 1)).err,
                "is out of memory");
 }

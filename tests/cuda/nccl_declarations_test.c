@@ -1,6 +1,6 @@
 /* fuse8 declares NCCL for itself. These hold that against the real header, where there is one. */
 #include "runtime/comm/nccl_library.h"
-#include "tests/support/support.h"
+#include "tests/cuda/declarations.h"
 
 #ifdef NCCL_INCLUDE_DIR
 #include <assert.h>
@@ -9,7 +9,6 @@
 TestSuite(nccl_declarations, .fini = remove_scratch);
 
 Test(nccl_declarations, constants_and_structs_are_nccls) {
-#define EXPECT_CONSTANT(ours, value, theirs) cr_expect_eq((int)(ours), (int)(theirs), #theirs);
     NCCL_CONSTANTS(EXPECT_CONSTANT)
     static_assert(sizeof(NcclId) == sizeof(ncclUniqueId), "the id");
     static_assert(offsetof(NcclConfig, blocking) == offsetof(ncclConfig_t, blocking), "the one setting that we change");
@@ -28,24 +27,18 @@ Test(nccl_declarations, the_config_starts_as_nccls_does) {
     cr_expect_arr_eq(&ours, &theirs, sizeof ours);
 }
 
-/* An enum of theirs is an int of ours, and one pointer is as good as another. */
 static const char comparison[] =
-    "#include <nccl.h>\n#include <type_traits>\n#include \"functions.h\"\n"
-    "struct NcclId { char bytes[128]; }; struct NcclConfig; typedef void *NcclComm;\n"
-    "template <class A, class B> constexpr bool same = sizeof(A) == sizeof(B) && std::is_pointer_v<A> == "
-    "std::is_pointer_v<B>;\n"
-    "template <class R, class... A, class... B> constexpr bool fits(R (*)(A...), int (*)(B...)) { return (same<A, B> "
-    "&& ...); }\n"
-    "#define CHECK(name, parameters) static_assert(fits(name, (int(*) parameters) nullptr), #name);\n"
-    "FUNCTIONS\n";
+    SOURCE_OF_CHECK "#include <nccl.h>\n"
+                    "#include \"functions.h\"\n"
+                    "struct NcclId { char bytes[128]; }; struct NcclConfig; typedef void *NcclComm;\n"
+                    "FUNCTIONS\n";
 
 /* The list goes as text, because C++ cannot include the atomics of link.h. */
 Test(nccl_declarations, every_function_takes_what_nccl_says) {
 #define AS_TEXT(name, parameters) " CHECK(" #name ", " #parameters ")"
     write_text("functions.h", "#define FUNCTIONS" NCCL_FUNCTIONS(AS_TEXT) "\n");
     write_text("compare.cpp", comparison);
-    Outcome outcome = shell("g++ -std=c++17 -fsyntax-only -I" NCCL_INCLUDE_DIR " -I" CUDA_INCLUDE_DIR " compare.cpp");
-    cr_expect_eq(outcome.status, 0, "%s", outcome.err);
+    succeed("g++ -std=c++17 -fsyntax-only -I" NCCL_INCLUDE_DIR " -I" CUDA_INCLUDE_DIR " compare.cpp");
 }
 #else
 Test(nccl_declarations, are_nccls) {

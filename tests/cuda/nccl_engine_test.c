@@ -1,10 +1,10 @@
 /* The NCCL engine on the simulated NCCL. Each rank is a forked process, which reports by its exit status. */
-#include <dlfcn.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "runtime/comm/nccl_library.h"
 #include "runtime/cuda/driver.h"
+#include "tests/cuda/simulated.h"
 #include "tests/support/support.h"
 
 #define NEED(condition) need(condition, #condition, __LINE__)
@@ -25,11 +25,8 @@ static char *memory; /* device memory is host memory */
 static Nccl *nccl;
 
 static void find_simulator(void) {
-    void *cuda = dlopen("libcuda.so.1", RTLD_NOW);
-    void *function = cuda ? dlsym(cuda, "fuse8_sim_last_violation") : NULL;
-    if (!function || access(BUILD_DIR "/simulator/libnccl.so.2", F_OK))
-        cr_skip_test("this needs scripts/simulate, and NCCL's header");
-    memcpy(&last_violation, &function, sizeof function);
+    need_simulated("libcuda.so.1", "fuse8_sim_last_violation", &last_violation);
+    need_simulated_nccl();
     setenv("FUSE8_SIM_DEVICES", "4", true);
     setenv("FUSE8_SIM_ARCH", "80", true);
 }

@@ -22,7 +22,7 @@ static const char config[] =
     "\"tie_word_embeddings\": true, \"rms_norm_eps\": 1e-05}";
 
 void set_up_errands(void) {
-    cr_assert_eq(shell("mkdir model && echo words >model/tokenizer.json").status, 0);
+    succeed("mkdir model && echo words >model/tokenizer.json");
     cr_assert_eq(chdir(scratch_path("")), 0);
     write_text("model/config.json", config);
     write_text("spec.f8", spec);

@@ -86,6 +86,8 @@ Test(training, options_that_cannot_apply_are_named) {
     }
 }
 
+static const f8_optimizer_options decay_and_clip = {sizeof decay_and_clip, .weight_decay = 0.1, .max_gradient_norm = 2};
+
 static void read_from_instance(void *context, const Node *node, double *values, int64_t count) {
     f8_tensor tensor;
     CHECK(f8_instance_get(((Run *)context)->instance, node->name, &tensor, error));
@@ -99,9 +101,7 @@ static void compare_update(Graph *g, PassContext *cx, void *context) {
     pass_optimize(g, cx);
     Reference reference = {g, {70}, .read = read_from_instance, .context = context};
     cr_assert_eq(reference_run(&reference), OK);
-    CHECK(f8_optimize(
-        run->instance, 0.01,
-        &(f8_optimizer_options){sizeof(f8_optimizer_options), .weight_decay = 0.1, .max_gradient_norm = 2}, error));
+    CHECK(f8_optimize(run->instance, 0.01, &decay_and_clip, error));
     for (Ref ref = 1; ref < g->nodes.count; ref++) {
         const Node *node = node_at(g, ref), *written = node_at(g, node->operands[0]);
         if (node->op != OP_ASSIGN)
@@ -115,9 +115,7 @@ static void compare_update(Graph *g, PassContext *cx, void *context) {
 
 Test(training, the_reference_evaluator_agrees_on_an_update) {
     Run *run = run_open((Run){linear_spec, "train none adamw"});
-    CHECK(f8_train_step(
-        run->instance, 0, 0.01,
-        &(f8_optimizer_options){sizeof(f8_optimizer_options), .weight_decay = 0.1, .max_gradient_norm = 2}, error));
+    CHECK(f8_train_step(run->instance, 0, 0.01, &decay_and_clip, error));
     run_step(run);
     with_graph(run->spec, run->options, compare_update, run);
     run_close(run);

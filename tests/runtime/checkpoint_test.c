@@ -313,10 +313,9 @@ Test(checkpoint, the_command_compiles_for_weights_and_warns_only_of_strays) {
     add("c_scale", TYPE(F32, 0, 0));
     CHECK(f8_tensors_save(set, scratch_path("stray"), error));
     write_text("m.f8", chain_spec);
-    Outcome outcome = shell("fuse8 compile m.f8 --weights w -o m.f8plan && fuse8 explain m.f8plan --weights w && "
-                            "fuse8 bench m.f8plan --weights w --steps 1 && fuse8 bench m.f8plan --steps 1 && "
-                            "fuse8 bench m.f8 --weights w --steps 1 --fp8-recipe none");
-    cr_expect_eq(outcome.status, 0, "%s", outcome.err);
+    Outcome outcome = succeed("fuse8 compile m.f8 --weights w -o m.f8plan && fuse8 explain m.f8plan --weights w && "
+                              "fuse8 bench m.f8plan --weights w --steps 1 && fuse8 bench m.f8plan --steps 1 && "
+                              "fuse8 bench m.f8 --weights w --steps 1 --fp8-recipe none");
     EXPECT_HAS(outcome.err, "recipe tensorwise");
     EXPECT_LACKS(outcome.err, "warning");
     EXPECT_HAS(shell("fuse8 explain m.f8 --weights stray").err, "1 of the tensors in --weights, such as 'c_scale'");

@@ -82,7 +82,7 @@ Test(explain, an_embedding_moves_only_the_rows_that_it_takes) {
 }
 
 Test(explain, lines_of_imported_files_keep_their_names) {
-    cr_assert_eq(shell("mkdir parts").status, 0);
+    succeed("mkdir parts");
     write_text("parts/look.f8", "\n\nlayer look(ids) -> y {\n  param t: f32[7, 8]\n  y = embedding(ids, t)\n}");
     const char *path = write_text("m.f8", "const a = 1\nimport \"parts/look.f8\"\nlayer f(ids: i32[2]) -> y {\n"
                                           "  param w: f32[8, 8]\n  y = linear(look(ids), w)\n}\n");

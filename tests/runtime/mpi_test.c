@@ -14,7 +14,7 @@ static const char comparison[] =
 
 Test(mpi, the_declarations_are_those_of_the_header) {
     write_text("compare.c", comparison);
-    succeed_on(0, "cc -std=c11 -I" SOURCE_DIR " compare.c $(pkg-config --cflags --libs ompi-c) && ./a.out");
+    succeed("cc -std=c11 -I" SOURCE_DIR " compare.c $(pkg-config --cflags --libs ompi-c) && ./a.out");
 }
 
 Test(mpi, sums_have_the_same_bits_however_they_are_cut) {
@@ -23,7 +23,7 @@ Test(mpi, sums_have_the_same_bits_however_they_are_cut) {
 
 Test(mpi, another_mpi_in_the_process_is_refused) {
     write_text("other.c", "int PMPI_Init(void) { return 0; }\n");
-    Outcome outcome = succeed_on(0, "cc -shared -fPIC other.c -o other.so && LD_PRELOAD=$PWD/other.so "
-                                    "ASAN_OPTIONS=$ASAN_OPTIONS:verify_asan_link_order=0 fuse8 info");
+    Outcome outcome = succeed("cc -shared -fPIC other.c -o other.so && LD_PRELOAD=$PWD/other.so "
+                              "ASAN_OPTIONS=$ASAN_OPTIONS:verify_asan_link_order=0 fuse8 info");
     EXPECT_HAS(outcome.out, "MPI: this process has loaded another MPI");
 }

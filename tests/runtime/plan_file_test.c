@@ -81,11 +81,10 @@ Test(plan_file, is_rebuilt_without_the_files_that_its_spec_imported) {
 }
 
 static void expect_stored_plan_runs(int format) {
-    Outcome outcome = shell(text_of(
-        "d=" SOURCE_DIR "/tests/fixtures/format1; fuse8 run $d/../format%d/mlp.f8plan --weights $d/weights.safetensors "
-        "--input $d/input.safetensors --state-in $d/state.safetensors -o out.safetensors",
-        format));
-    cr_assert_eq(outcome.status, 0, "%s", outcome.err);
+    succeed(text_of("d=" SOURCE_DIR
+                    "/tests/fixtures/format1; fuse8 run $d/../format%d/mlp.f8plan --weights $d/weights.safetensors "
+                    "--input $d/input.safetensors --state-in $d/state.safetensors -o out.safetensors",
+                    format));
     f8_tensors *sets[2];
     const char *paths[] = {scratch_path("out.safetensors"), SOURCE_DIR "/tests/fixtures/format1/output.safetensors"},
                *name;

@@ -104,8 +104,7 @@ Preference read_preference(cublasLtMatmulPreference_t preference) {
 using sim::real_symbol;
 
 size_t cublasLtGetVersion() {
-    const char *chosen = getenv("FUSE8_SIM_BLAS_VERSION");
-    return chosen && *chosen ? strtoull(chosen, nullptr, 10) : REAL(cublasLtGetVersion)();
+    return size_t(sim::setting("FUSE8_SIM_BLAS_VERSION", double(REAL(cublasLtGetVersion)())));
 }
 
 cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t *matmulDesc, cublasComputeType_t computeType,

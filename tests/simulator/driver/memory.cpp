@@ -52,8 +52,7 @@ Heap &heap() {
 }
 
 size_t room_on_device() {
-    const char *chosen = getenv("FUSE8_SIM_MEMORY");
-    size_t capacity = chosen && *chosen ? strtoull(chosen, nullptr, 10) : DEFAULT_CAPACITY;
+    auto capacity = size_t(setting("FUSE8_SIM_MEMORY", DEFAULT_CAPACITY));
     return capacity - std::min(capacity, heap().used);
 }
 

@@ -1,0 +1,29 @@
+#include "tests/conformance/conformance.h"
+
+#include <dlfcn.h>
+
+Run *open_on_back_end(const char *spec, const char *options, const char *dims) {
+    return run_open((Run){spec, text_of("%s " BACK_END, options), dims});
+}
+
+bool on_real_gpu(void) {
+    void *driver = strcmp(BACK_END, "cpu") != 0 ? dlopen("libcuda.so.1", RTLD_NOW) : NULL;
+    return driver && !dlsym(driver, "fuse8_sim_count");
+}
+
+void skip_without_gpus(int count) {
+    f8_gpu_info last = F8_GPU_INFO_INIT;
+    if (on_real_gpu() && f8_gpu_describe((size_t)count - 1, &last, NULL) != F8_OK)
+        cr_skip_test("needs %d GPUs", count);
+}
+
+double with_fp8_sums(double tolerance) {
+    return on_real_gpu() ? fmax(tolerance, 5e-3) : tolerance;
+}
+
+void expect_fault(Run *run, const char *words) {
+    f8_error error;
+    cr_assert(f8_step(run->instance, 0, &error) == F8_ERROR_DATA ||
+              f8_wait(run->instance, NULL, &error) == F8_ERROR_DATA);
+    EXPECT_HAS(error.message, words);
+}
