@@ -1,3 +1,4 @@
+/* A step allocates nothing, also inside libc and OpenMP. */
 #include "tests/faults/heap.h"
 #include "tests/support/support.h"
 
@@ -16,16 +17,19 @@ Test(allocation, the_counter_sees_into_other_libraries) {
 
 /* From the first step on: through the switch to the steady schedule, changed weights and a change of size. */
 Test(allocation, a_step_allocates_nothing) {
-    const char *cases[][2] = {{language_model_spec, "train delayed"},
-                              {block_spec, "rowwise"},
-                              {packed_spec, "train rowwise"},
-                              {mlp_spec, "train none no_fuse"}};
+    static const struct {
+        const char *spec, *options;
+        bool shrinks; /* which needs a model that reads only one tensor */
+    } cases[] = {{language_model_spec, "train delayed", true},
+                 {block_spec, "rowwise", true},
+                 {packed_spec, "train rowwise"},
+                 {mlp_spec, "train none no_fuse"}};
     for (int threads = 1; threads <= 3; threads += 2)
         for (int i = 0; i < COUNT_OF(cases); i++) {
             count_team(threads);
-            Run *run = run_open((Run){cases[i][0], cases[i][1], .threads = threads});
+            Run *run = run_open((Run){cases[i].spec, cases[i].options, .threads = threads});
             f8_tensor fewer = tensor_in(run->inputs, f8_tensors_name(run->inputs, 0));
-            fewer.shape[0] -= i < 2;
+            fewer.shape[0] -= cases[i].shrinks;
 
             long before = heap_allocations();
             int failures = f8_step(run->instance, 0, NULL) + f8_step(run->instance, F8_ACCUMULATE, NULL);

@@ -20,8 +20,7 @@ static void set_number(f8_tensors *set, const char *name, int32_t number) {
     *(int32_t *)tensor.data = number;
 }
 
-/* The checkpoint is from after three steps. The other file has the inputs of a fourth, and the checkpoint after that.
- */
+/* The checkpoint follows three steps. The other file has the inputs of a fourth, and the checkpoint after that. */
 Test(stored_formats, a_run_resumes_from_a_checkpoint_of_format_1) {
     Run *run = open_trained();
     f8_tensors *checkpoint = load(FIXTURES "checkpoint.safetensors"), *next = load(FIXTURES "next-step.safetensors");

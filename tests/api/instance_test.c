@@ -1,5 +1,4 @@
-
-
+/* Instances through the C API: bindings, tapes and weights, and what each misuse gives. */
 #include "tests/support/support.h"
 
 Test(api, a_plan_lists_its_tensors_and_dims) {

@@ -1,3 +1,4 @@
+/* What the built libraries export and import. */
 #include "tests/support/support.h"
 
 TestSuite(libraries, .fini = remove_scratch);

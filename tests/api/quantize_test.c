@@ -1,3 +1,4 @@
+/* Writing an FP8 copy of a model folder. */
 #include "runtime/checkpoint.h"
 #include "tests/cli/failure.h"
 

@@ -1,3 +1,4 @@
+/* The bundled models on their paged caches. */
 #include "tests/support/support.h"
 
 enum { VOCAB = 61, PAGE = 4, TABLE = 8, MOST = 8, LENGTH = 21 };

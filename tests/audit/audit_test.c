@@ -1,3 +1,4 @@
+/* The audit's figures and verdicts, against faults that are planted and errors that are measured apart. */
 #include <jansson.h>
 
 #include "tests/cli/failure.h"

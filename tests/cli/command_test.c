@@ -1,3 +1,4 @@
+/* What all commands share, and those that need no model folder. */
 #include <jansson.h>
 
 #include "tests/support/support.h"

@@ -1,3 +1,4 @@
+/* Generating from a tiny model folder, and the sampler alone. */
 #include "cli/sample.c" // NOLINT(bugprone-suspicious-include): the command is no library to link with
 
 #include "tests/cli/failure.h"

@@ -1,3 +1,4 @@
+/* Training runs, their token files and their checkpoints. */
 #include "tests/cli/failure.h"
 
 #define SMALL "-D hidden=32 -D batch=2 -D seq=16 --target cpu "
@@ -37,8 +38,8 @@ Test(train, the_loss_falls_and_the_weights_run) {
 /* Sends the signal once the run has shown step 15. On a busy machine it may have ended by then. */
 static int interrupt(const char *folder, const char *signal, const char *options) {
     return shell(text_of("mkfifo lines; env --default-signal " LONG_RUN "-o %s %s 2>lines & pid=$!; exec 3<lines; "
-                         "while read -r line <&3; do case $line in *' 15/150'*) break;; esac; done; kill -%s $pid; cat "
-                         "<&3; rm lines; wait $pid",
+                         "while read -r line <&3; do case $line in *' 15/150'*) break;; esac; done; kill -%s $pid; "
+                         "cat <&3; rm lines; wait $pid",
                          folder, options, signal))
         .status;
 }

@@ -1,3 +1,4 @@
+/* Buffers share the workspace only if their uses cannot overlap. */
 #include "codegen/memory.h"
 
 #include "codegen/schedule.h"

@@ -1,3 +1,4 @@
+/* Single steps against the reference evaluator. */
 #include "tests/conformance/conformance.h"
 
 /* Each cast of a lone linear sees the same bits as the reference's, so FP8 needs no wider tolerance than its type. */

@@ -1,3 +1,4 @@
+/* The states of a layer: paged caches, and those that a spec assigns. */
 #include "tests/conformance/conformance.h"
 
 enum { SEQUENCES = 3, TABLE = 40, PAGE = 16 };

@@ -1,3 +1,4 @@
+/* Routing and grouped linears. */
 #include "runtime/instance.h"
 #include "tests/conformance/conformance.h"
 
@@ -98,8 +99,8 @@ static void expect_values(const Run *run, const char *name, const double *want) 
 Test(conformance, routing_by_hand_with_ties_and_an_expert_out_of_range) {
     Run *run = open_on_back_end(
         "layer f(logits: f32[3, 3], x: f32[3, 1], given: i32[3, 2]) -> (weights, experts, rows, counts, y) {\n"
-        "  weights, experts = route(logits, k = 2, normalize = false)\n  rows, counts = dispatch(x, given, groups = "
-        "4)\n"
+        "  weights, experts = route(logits, k = 2, normalize = false)\n"
+        "  rows, counts = dispatch(x, given, groups = 4)\n"
         "  y = combine(rows, given, weights)\n}",
         "none", NULL);
     set_values(run, "logits", (double[]){0, 0, 0, 0, log(3), log(6), log(2), -INFINITY, log(2)});

@@ -1,3 +1,4 @@
+/* The counters of casts. */
 #include "tests/conformance/conformance.h"
 
 static f8_health health_of(const Run *run, const char *part, int64_t group) {

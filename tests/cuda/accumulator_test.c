@@ -1,3 +1,4 @@
+/* The choice of fast or precise sums reaches cuBLASLt. */
 #include "tests/conformance/conformance.h"
 
 static double error_of(const Run *run, const f8_tensors *exact, const char *name) {

@@ -28,7 +28,7 @@ static const struct {
     {"cuEventCreate", "cuEventDestroy_v2"},
     {"cuGraphInstantiateWithFlags", "cuGraphExecDestroy"},
     {"cuStreamBeginCapture_v2", "cuStreamEndCapture"},
-    {"", "cuGraphDestroy ncclCommFinalize"},
+    {"", "cuGraphDestroy ncclCommFinalize"}, /* these release, but pair with no one call */
     {"cublasLtCreate", "cublasLtDestroy"},
     {"cublasLtMatmulDescCreate", "cublasLtMatmulDescDestroy"},
     {"cublasLtMatrixLayoutCreate", "cublasLtMatrixLayoutDestroy"},

@@ -89,8 +89,10 @@ Test(compile, equal_layers_share_kernels_and_a_damaged_cache_is_ignored) {
 
 static const char llama_block[] = "dim batch <= 4\ndim seq <= 2048\n"
                                   "layer block(x: bf16[batch, seq, 4096]) -> y {\n"
-                                  "  param gain: bf16[4096]\n  param qkv: bf16[6144, 4096]\n  param up: bf16[28672, "
-                                  "4096]\n  param down: bf16[4096, 14336]\n"
+                                  "  param gain: bf16[4096]\n"
+                                  "  param qkv: bf16[6144, 4096]\n"
+                                  "  param up: bf16[28672, 4096]\n"
+                                  "  param down: bf16[4096, 14336]\n"
                                   "  q, k, v = split(linear(rmsnorm(x, gain), qkv), [4096, 1024, 1024])\n"
                                   "  h = x + attention(rope(q, heads = 32), rope(k, heads = 8), v, heads = 32)\n"
                                   "  y = h + linear(swiglu(linear(rmsnorm(h, gain), up)), down)\n}";

@@ -64,8 +64,8 @@ Test(device, prefill_and_decoding_share_one_prepared_weight) {
 
 static const char attention_spec[] =
     "const dtype = bf16\nconst size = 32\nconst causal = true\nconst window = 1000\ndim tokens <= 150\ndim seqs <= 3\n"
-    "layer f(q: dtype[tokens, 4 * size], k: dtype[tokens, 2 * size], v: dtype[tokens, 2 * size], offsets: i32[seqs + "
-    "1]) -> y {\n"
+    "layer f(q: dtype[tokens, 4 * size], k: dtype[tokens, 2 * size], v: dtype[tokens, 2 * size],\n"
+    "        offsets: i32[seqs + 1]) -> y {\n"
     "  y = attention(q, k, v, heads = 4, offsets = offsets, causal = causal, window = window, softcap = 4)\n}";
 
 /* Tensor cores round the weights and slopes to 16 bits too. */

@@ -1,5 +1,4 @@
-/* The linker sends the calls that change a disk through here, so that any one of them can meet a full disk or a kill.
- */
+/* The linker sends the calls that change a disk through here, so that any of them can meet a full disk or a kill. */
 #ifndef FUSE8_TESTS_FAULTS_DISK_H
 #define FUSE8_TESTS_FAULTS_DISK_H
 

@@ -15,8 +15,7 @@ typedef struct Worker {
     f8_error error;
 } Worker;
 
-/* Instances come and go while others step, so the threads also race to prepare and to free the weights that they share.
- */
+/* Instances come and go while others step, so the threads also race to prepare and to free their shared weights. */
 static void *work(void *context) {
     Worker *worker = context;
     f8_instance_options options = {sizeof options, .threads = 1 + (worker->run.threads > THREADS / 2)};

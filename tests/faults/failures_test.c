@@ -72,7 +72,6 @@ static void fail_each_allocation(const Errand *errand) {
 Test(failures, any_allocation_can_fail) {
     heap_watch_thread();
     for (const Errand *errand = errands; errand->name; errand++)
-
         fail_each_allocation(errand);
 }
 

@@ -1,3 +1,4 @@
+/* The IR's text form, and through it the verifier. */
 #include "ir/text.h"
 
 #include "ir/verify.h"

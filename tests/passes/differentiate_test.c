@@ -1,3 +1,4 @@
+/* The backward stage: its values against finite differences, and what it leaves out. */
 #include "tests/support/support.h"
 
 static void check_every_gradient(Graph *g, PassContext *cx, void *run) {
@@ -27,8 +28,8 @@ Test(differentiate, gradients_match_finite_differences) {
         {grouped_spec, "tokens=6"},
         {experts_spec, "seq=4"},
         {stacked_spec, "seq=5"},
-        {"layer f(x: f32[3, 8]) -> y {\n  a, b = split(x, [5, 3])\n  c, d, e = split(x, [2, 3, 3])\n  y = concat(a * "
-         "a, b * d, e)\n}",
+        {"layer f(x: f32[3, 8]) -> y {\n  a, b = split(x, [5, 3])\n  c, d, e = split(x, [2, 3, 3])\n"
+         "  y = concat(a * a, b * d, e)\n}",
          ""},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {

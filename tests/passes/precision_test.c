@@ -1,3 +1,4 @@
+/* Precision files. */
 #include "api/boundary.h"
 #include "tests/support/support.h"
 

@@ -1,3 +1,4 @@
+/* How a graph is split over ranks, and where its collectives go. */
 #include "tests/support/support.h"
 
 static const char attention_spec[] =

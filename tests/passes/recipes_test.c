@@ -1,3 +1,4 @@
+/* What the passes make of block recipes, HiF8, experts and zero redundancy. */
 #include "tests/support/support.h"
 
 Test(recipe_passes, a_cast_by_blocks_fuses_with_its_norm_and_its_gemm_in_both_directions) {

@@ -1,3 +1,4 @@
+/* The passes for the optimizer, frozen params and recomputation. */
 #include "base/training.h"
 #include "ir/reference.h"
 #include "tests/support/support.h"

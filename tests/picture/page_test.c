@@ -1,3 +1,4 @@
+/* A plan's HTML page. */
 #include <jansson.h>
 
 #include "tests/support/support.h"
@@ -49,8 +50,8 @@ Test(page, a_compiled_plan_gives_the_page_of_its_spec_and_needs_no_other_file) {
     write_text("parts.f8", parallel_mlp_spec);
     write_text("m.f8", "import \"parts.f8\"\n");
     Outcome outcome =
-        succeed("o='--mode train --tp 2 --target cpu' && fuse8 compile m.f8 $o -o m.f8plan && fuse8 "
-                "explain m.f8 $o --html a && "
+        succeed("o='--mode train --tp 2 --target cpu' && fuse8 compile m.f8 $o -o m.f8plan && "
+                "fuse8 explain m.f8 $o --html a && "
                 "rm *.f8 && fuse8 explain m.f8plan --html b && sed s/m.f8plan/m.f8/ b | cmp - a && cat a");
     EXPECT_HAS(outcome.out, "data-code=\"h = linear(rmsnorm(x, gain), up, up_bias, parallel = column)\"");
     for (const char *const *words = (const char *const[]){"parts.f8:9", ">collectives<", ">all_reduce<",

@@ -10,7 +10,7 @@ static const double f32_tolerance = 2e-5, bf16_tolerance = 0x1p-6, f16_tolerance
 static const char *const recipes[] = {
     "none",        "delayed",         "tensorwise",      "rowwise",        "blockwise",         "mxfp8",
     "mxfp8-32x32", "tensorwise hif8", "tensorwise e4m3", "rowwise hybrid", "mxfp8 floor hybrid"};
-enum { MAIN_RECIPES = 8 };
+enum { MAIN_RECIPES = 8 }; /* the rest only vary a format or a rounding */
 
 static void expect_agrees(Run settings, double tolerance) {
     Run *run = run_open(settings);
@@ -37,17 +37,25 @@ Test(agreement, gemms_of_every_type_and_shape_on_every_instruction_set) {
                             "k=17 n=40 tokens=1100",
                             "k=300 n=70 tokens=1",
                             "k=40 n=70 tokens=2"};
-    const char *types[] = {"none", "none dtype=bf16", "none dtype=f16", "tensorwise", "rowwise", "blockwise", "mxfp8"};
-    const double tolerances[] = {f32_tolerance, bf16_tolerance / 16, f16_tolerance / 16, f32_tolerance,
-                                 f32_tolerance, f32_tolerance,       f32_tolerance};
+    const struct {
+        const char *options;
+        double tolerance;
+    } types[] = {{"none", f32_tolerance},
+                 {"none dtype=bf16", bf16_tolerance / 16},
+                 {"none dtype=f16", f16_tolerance / 16},
+                 {"tensorwise", f32_tolerance},
+                 {"rowwise", f32_tolerance},
+                 {"blockwise", f32_tolerance},
+                 {"mxfp8", f32_tolerance}};
     const char *kernels;
     for (size_t set = 0; (kernels = f8_cpu_kernels(set)); set++)
         for (int s = 0; s < COUNT_OF(shapes); s++)
             for (int t = 0; t < COUNT_OF(types); t++)
                 for (int train = 0; train < 2; train++)
-                    expect_agrees((Run){linear_spec, text_of("%s %s %s", shapes[s], types[t], train ? "train" : ""),
+                    expect_agrees((Run){linear_spec,
+                                        text_of("%s %s %s", shapes[s], types[t].options, train ? "train" : ""),
                                         .cpu_kernels = kernels},
-                                  tolerances[t]);
+                                  types[t].tolerance);
 }
 
 Test(agreement, grouped_linears_under_every_recipe_at_ragged_sizes) {
@@ -98,7 +106,9 @@ Test(agreement, whole_models_on_one_token_and_on_none) {
 /* In a chain, one last bit can flip an FP8 rounding. That must stay small beside the error of FP8 itself. */
 Test(agreement, whole_models_in_fp8) {
     for (int m = 0; m < COUNT_OF(models); m++)
-        for (int r = 1; r < MAIN_RECIPES && models[m][0] != broadcast_spec; r++) {
+        for (int r = 1; r < MAIN_RECIPES; r++) {
+            if (models[m][0] == broadcast_spec) /* which has no linear */
+                continue;
             Run *run = run_open((Run){models[m][0], text_of("train %s", recipes[r]), models[m][1]});
             f8_tensors *plain = reference_step(run, "train none"), *expected = reference_step(run, run->options);
             run_step(run);

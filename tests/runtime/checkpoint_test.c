@@ -1,3 +1,4 @@
+/* FP8 checkpoints: the layouts of their scales, what is refused, and the plans made for them. */
 #include "runtime/checkpoint.h"
 
 #include "runtime/plan_file.h"

@@ -1,3 +1,4 @@
+/* The figures and the source lines in a plan's report. */
 #include <jansson.h>
 
 #include "tests/support/support.h"

@@ -1,3 +1,4 @@
+/* Plan files: their checksum, and those of other releases. */
 #include "runtime/plan_file.h"
 
 #include "tests/support/support.h"
@@ -81,10 +82,10 @@ Test(plan_file, is_rebuilt_without_the_files_that_its_spec_imported) {
 }
 
 static void expect_stored_plan_runs(int format) {
-    succeed(text_of("d=" SOURCE_DIR
-                    "/tests/fixtures/format1; fuse8 run $d/../format%d/mlp.f8plan --weights $d/weights.safetensors "
+    succeed(text_of("d=%s/tests/fixtures/format1; "
+                    "fuse8 run $d/../format%d/mlp.f8plan --weights $d/weights.safetensors "
                     "--input $d/input.safetensors --state-in $d/state.safetensors -o out.safetensors",
-                    format));
+                    SOURCE_DIR, format));
     f8_tensors *sets[2];
     const char *paths[] = {scratch_path("out.safetensors"), SOURCE_DIR "/tests/fixtures/format1/output.safetensors"},
                *name;

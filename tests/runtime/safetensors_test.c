@@ -1,3 +1,4 @@
+/* Tensor sets, and their files and shards. */
 #include <unistd.h>
 
 #include "tests/support/support.h"

@@ -29,8 +29,8 @@ void copy_async(void *to, const void *from, unsigned size, bool reads, int line)
         trap(CUDA_ERROR_ILLEGAL_ADDRESS, "the cp.async on line %d is not from global to shared memory", line);
     if (pending[running->index] == MOST_COPIES)
         trap(CUDA_ERROR_NOT_SUPPORTED, "more than %u copies at once are not simulated", MOST_COPIES);
-    (size == 4 ? shadow::read<4>
-               : shadow::read<16>)(address_of(from)); // an address must be good even if it is not read
+    // An address must be good even if it is not read.
+    (size == 4 ? shadow::read<4> : shadow::read<16>)(address_of(from));
     (size == 4 ? shadow::write<4> : shadow::write<16>)(address_of(to));
     shadow::set_in_flight(address_of(to), size, true);
     Copy &copy = copies[running->index][pending[running->index]++] = {to, size, {}};

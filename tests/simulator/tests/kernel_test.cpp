@@ -92,8 +92,8 @@ Test(kernel, multiplies_fp8_on_tensor_cores) {
         ptx_ldmatrix_x4(b, &tiles[16 + t % 8][t / 8 % 2 * 8]);
         float c[4];
         for (int j = 0; j < 4; j++) c[j] = (t / 4 + j / 2 * 8) * 8 + t % 4 * 2 + j % 2;
-                if (n == 0 || (n == 4 && t > 0)) ptx_mma_fp8<false, false>(c, a, b[0], b[1]);
-                if (n == 1 || (n == 4 && t == 0)) ptx_mma_fp8<false, true>(c, a, b[0], b[1]);
+        if (n == 0 || (n == 4 && t > 0)) ptx_mma_fp8<false, false>(c, a, b[0], b[1]);
+        if (n == 1 || (n == 4 && t == 0)) ptx_mma_fp8<false, true>(c, a, b[0], b[1]);
         if (n == 2) ptx_mma_fp8<true, false>(c, a, b[0], b[1]);
         if (n == 3) ptx_mma_fp8<true, true>(c, a, b[0], b[1]);
         for (int j = 0; j < 4; j++) out[(t / 4 + j / 2 * 8) * 8 + t % 4 * 2 + j % 2] = c[j];)");
