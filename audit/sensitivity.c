@@ -11,6 +11,7 @@
 #include <string.h>
 
 #include "audit/audit.h"
+#include "base/random.h"
 
 /* Small enough for a difference to be linear, and large enough to stand above FP32's rounding. */
 #define RELATIVE_STEP 0x1p-12
@@ -20,13 +21,9 @@ typedef struct Signs {
     int left;
 } Signs;
 
-/* SplitMix64, a bit at a time. */
 static float next_sign(Signs *signs) {
     if (!signs->left) {
-        uint64_t z = signs->state += 0x9E3779B97F4A7C15U;
-        z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9U;
-        z = (z ^ z >> 27) * 0x94D049BB133111EBU;
-        signs->bits = z ^ z >> 31;
+        signs->bits = next_random(&signs->state);
         signs->left = 64;
     }
     signs->left--;

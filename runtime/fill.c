@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/random.h"
 #include "runtime/checkpoint.h"
 #include "runtime/cpu/simd.h"
 
@@ -12,14 +13,6 @@ void fill_constant(const Tensor *tensor, double value) {
     int64_t size = dtype_size(tensor->dtype), count = element ? tensor_count(tensor) : 0;
     for (int64_t i = 0; i < count; i++)
         memcpy((char *)tensor->data + i * size, &element, (size_t)size);
-}
-
-/* SplitMix64 */
-static uint64_t next_random(uint64_t *state) {
-    uint64_t z = *state += 0x9E3779B97F4A7C15U;
-    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9U;
-    z = (z ^ z >> 27) * 0x94D049BB133111EBU;
-    return z ^ z >> 31;
 }
 
 /* Marsaglia's polar method */

@@ -22,6 +22,11 @@ bool fuzz_accepted(Status status, const char *message);
 char *fuzz_text(Span input);                                           /* to be freed */
 char *fuzz_write(const char *folder, const char *name, Span contents); /* gives the path, to be freed */
 
+/* ---- plan_mutate.c */
+
+/* Changes one field or item of a plan file in place. False if it has changed nothing. */
+bool mutate_plan(char *image, size_t size, uint64_t seed);
+
 /* ---- exercise.c */
 
 /* Explains the plan and, if it is small and for one CPU, takes steps at the dims' bounds and below them. Unless it

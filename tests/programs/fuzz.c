@@ -4,10 +4,21 @@
 #include "tests/fuzz/fuzz.h"
 
 F8_API int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size);
+F8_API size_t LLVMFuzzerCustomMutator(uint8_t *bytes, size_t size, size_t room, unsigned seed);
+size_t LLVMFuzzerMutate(uint8_t *bytes, size_t size, size_t room);
+
+static Fuzzer *chosen_fuzzer(void) {
+    const char *reader = getenv("FUSE8_FUZZ_READER");
+    return reader ? find_fuzzer(reader) : NULL;
+}
+
+size_t LLVMFuzzerCustomMutator(uint8_t *bytes, size_t size, size_t room, unsigned seed) {
+    bool is_done = chosen_fuzzer() == fuzz_plan && seed % 8 && mutate_plan((char *)bytes, size, seed);
+    return is_done ? size : LLVMFuzzerMutate(bytes, size, room);
+}
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
-    const char *reader = getenv("FUSE8_FUZZ_READER");
-    Fuzzer *fuzzer = reader ? find_fuzzer(reader) : NULL;
+    Fuzzer *fuzzer = chosen_fuzzer();
     if (fuzzer)
         fuzzer((Span){bytes, size}, ".");
     else
