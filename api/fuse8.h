@@ -5,6 +5,7 @@
  * Ownership  Each handle has a destroy function, which accepts NULL. All other pointers are borrowed.
  * Threads    There is no global state. Plans, weights and unchanging tensor sets can be shared by any threads; an
  *            instance and its tapes belong to one thread at a time.
+ * Libraries  The runtime-only library has no compiler: it cannot compile, import, quantize, export, draw or audit.
  * Growth     A struct that starts with `size` may gain fields. Start it from its _INIT macro: zero always means the
  *            default. Enums may gain values. */
 #ifndef FUSE8_H
@@ -481,7 +482,8 @@ F8_API f8_status f8_backward(f8_instance *instance, f8_tape *tape, uint32_t flag
 /* Forward, and for a training plan backward too. */
 F8_API f8_status f8_step(f8_instance *instance, uint32_t flags, f8_error *error);
 
-/* Forward without dropout, for a validation loss. No backward can follow, on this tape. */
+/* Forward without dropout, for a validation loss. No backward can follow, on this tape. Between the micro-batches of an
+ * update, its overflows and bad data skip that update as theirs would. */
 F8_API f8_status f8_evaluate(f8_instance *instance, f8_tape *tape, f8_error *error);
 
 typedef enum f8_events {

@@ -169,7 +169,6 @@ static const Training default_training = {
     .micro_batches = 1,
     .warmup = -1,
     .ignored_token = -1,
-    .validation_batches = 16,
     .save_every = 500,
     .rate = 1e-4,
     .final_rate = -1,

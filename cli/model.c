@@ -66,6 +66,8 @@ static f8_status compile_model(Model *model, const Arguments *arguments, const f
         options.emit_context = &emitter;
     }
     TRY(f8_compile(arguments->model, &options, &model->plan, &model->error));
+    if (options.emit && !emitter.count)
+        fprintf(stderr, "fuse8: warning: --emit-cuda has nothing to write, since the plan has no CUDA kernel\n");
     if (emitter.error.status != F8_OK)
         model->error = emitter.error;
     return emitter.error.status;

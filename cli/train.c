@@ -9,6 +9,7 @@
 #include "cli/train_files.h"
 
 enum {
+    DEFAULT_VALIDATION_BATCHES = 16,
     LASTING_LINES = 20,         /* of progress, in a run; a terminal also shows every step in between */
     MOST_SKIPPED_IN_A_ROW = 50, /* far more than a loss scale takes to settle */
     EXIT_SIGNALLED = 128        /* plus the number of the signal, as in a shell */
@@ -74,8 +75,9 @@ static f8_status read_loss(const Trainer *t, double *loss) {
 static f8_status validate(const Trainer *t, LogEntry *entry) {
     Model *model = t->model;
     int64_t batches = batches_windows(&t->batches, &t->validation) / t->batches.sequences;
-    if (batches > t->options->validation_batches)
-        batches = t->options->validation_batches;
+    int64_t most = t->options->validation_batches ? t->options->validation_batches : DEFAULT_VALIDATION_BATCHES;
+    if (batches > most)
+        batches = most;
     if (!batches)
         batches = 1; /* a short file wraps around */
     double total = 0, labels = 0;
@@ -236,8 +238,9 @@ int command_train(const Arguments *arguments) {
         return usage_error("train", "--lr-schedule must be cosine, linear or constant, but it is '%s'", o->schedule);
     if (o->optimizer.beta1 >= 1 || o->optimizer.beta2 >= 1)
         return usage_error("train", "--beta1 and --beta2 must be below 1");
-    if (o->validate_every && !o->validation)
-        return usage_error("train", "--validate-every needs a token file: give it with --validation");
+    if ((o->validate_every || o->validation_batches) && !o->validation)
+        return usage_error("train", "%s needs a token file: give it with --validation",
+                           o->validate_every ? "--validate-every" : "--validation-batches");
     const char *extension = strrchr(full.model, '.');
     if (!extension || strcmp(extension, ".f8plan") != 0) {
         full.compile.mode = full.compile.mode ? full.compile.mode : "train";

@@ -69,3 +69,10 @@ Test(files, the_folders_end_token_holds_beside_other_weights) {
 Test(files, a_model_after_two_dashes_can_have_any_name) {
     EXPECT_HAS(succeed("mv m ./-h && fuse8 import -- -h").out, "const hidden = 32");
 }
+
+Test(files, an_option_that_would_do_nothing_says_so) {
+    Outcome outcome = shell(TRAIN "m -o out --validation-batches 2");
+    cr_expect_eq(outcome.status, 2);
+    EXPECT_HAS(outcome.err, "--validation-batches needs a token file");
+    EXPECT_HAS(succeed("fuse8 explain m --target cpu --emit-cuda sources").err, "nothing to write");
+}
