@@ -71,6 +71,7 @@ class LanguageModel:
         self._pages = np.arange(plan.tensors["pages"].shape[1], dtype=np.int32)[None]
         self.max_length: int = min(self._pages.size, page_count) * page_size
         self._cached: list[int] = []
+        self._cached_version = self.instance.weights._version
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -123,6 +124,8 @@ class LanguageModel:
             raise DataError(
                 f"the cache is full: {len(ids)} tokens do not fit in its {self.max_length}; raise the define max_length"
             )
+        if self._cached_version != self.instance.weights._version:
+            self._cached, self._cached_version = [], self.instance.weights._version
         kept = min(len(self._cached), len(ids) - 1)
         if self._cached[:kept] != ids[:kept]:
             kept = next(at for at in range(kept) if self._cached[at] != ids[at])

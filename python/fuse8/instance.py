@@ -22,7 +22,7 @@ Bindings: TypeAlias = Mapping[str, "TensorLike | None"]
 _READ = (Role.INPUT, Role.RESULT_GRAD)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class AdamW:
     """The settings of an update. Weight decay is for params with two axes or more, and a norm of 0 does not clip."""
 
@@ -182,6 +182,10 @@ class Instance(Resource):
                 self._check_device(name, tensor)
                 self._call("f8_instance_bind", encode(name), to_struct(tensor, name))
                 self._bound[name] = tensor
+
+    def __contains__(self, name: object) -> bool:
+        """Whether the plan has a tensor of that name."""
+        return name in self.plan.tensors
 
     def __getitem__(self, name: str) -> Tensor:
         """A view of a result, a gradient or a state, which the next step overwrites."""

@@ -80,8 +80,9 @@ class Tensor:
         return torch.from_numpy(self._bits() if self.writable else self._bits().copy()).view(dtype)
 
     def item(self) -> float:
-        """The value of a tensor of one element."""
-        return float(self.numpy().item())
+        """The value of a tensor of one element; an `int` for an integer type."""
+        value: float = self.numpy().item()
+        return value
 
     def copy(self) -> "Tensor":
         return dataclasses.replace(as_tensor(self._bits().copy()), dtype=self.dtype)

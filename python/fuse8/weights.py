@@ -16,6 +16,7 @@ class Weights(Resource):
     def __init__(self, tensors: Mapping[str, TensorLike]) -> None:
         self._set = TensorSet(tensors)
         self._owned = Handle("weights", "f8_weights_create", self._set.handle, parents=(self._set.handle,))
+        self._version = 0
 
     @property
     def tensors(self) -> Mapping[str, Tensor]:
@@ -24,6 +25,7 @@ class Weights(Resource):
     def changed(self) -> None:
         """Call this after writing to a tensor."""
         library().f8_weights_changed(self._handle)
+        self._version += 1
 
     def update(self, tensors: Mapping[str, TensorLike]) -> None:
         """Adds or replaces tensors."""

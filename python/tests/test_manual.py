@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -15,3 +16,15 @@ def test_the_examples_run(folder: Path) -> None:
     assert len(examples) >= 4
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     subprocess.run([sys.executable, "-c", "\n".join(examples)], cwd=folder.parent, env=environment, check=True)
+
+
+def test_the_commands_run(folder: Path) -> None:
+    folder.rename(folder.with_name("SmolLM2-135M-Instruct"))
+    folder.with_name("book.txt").write_text("the cat sat on the mat")
+    folder.with_name("notes.jsonl").write_text('{"text": "a dog ran"}\n')
+    commands = re.findall(r"(?m)^python (-m fuse8 .*)", MANUAL.read_text())
+    assert len(commands) >= 2
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    for command in commands:
+        subprocess.run([sys.executable, *shlex.split(command)], cwd=folder.parent, env=environment, check=True)
+    assert folder.with_name("tokens.npy").exists()

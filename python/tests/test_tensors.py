@@ -68,3 +68,7 @@ def test_files_keep_types_shapes_and_values(tmp_path: Path) -> None:
     del loaded
     gc.collect()
     assert view == 7
+
+
+def test_an_item_keeps_every_digit_of_an_integer() -> None:
+    assert fuse8.as_tensor(np.array([2**60 + 1])).item() == 2**60 + 1

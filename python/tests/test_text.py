@@ -43,6 +43,17 @@ def test_interleaved_generators_do_not_share_a_cache(folder: Path) -> None:
     assert list(zip(*generators[2:], strict=True)) == list(zip(*apart, strict=True))
 
 
+def test_new_weights_empty_the_cache(folder: Path) -> None:
+    model, name = fuse8.LanguageModel(folder, target="cpu"), "model.embed_tokens.weight"
+    assert name in model.instance
+    assert "absent" not in model.instance
+    model.logits([5, 6, 7])
+    negated = {name: -model.instance.weights.tensors[name].numpy()}
+    model.instance.weights.update(negated)
+    fresh = fuse8.LanguageModel(folder, target="cpu", weights=negated)
+    assert model.logits([5, 6, 7]).tolist() == fresh.logits([5, 6, 7]).tolist()
+
+
 def test_bad_prompts_are_refused(folder: Path) -> None:
     model = fuse8.LanguageModel(folder, target="cpu", defines={"max_length": 16})
     before = model.logits([5, 6])
