@@ -63,7 +63,7 @@ static void write_scales(Writer *w, const char *name, const Node *scales, int32_
     Blocking blocking = scales->attrs.blocking;
     write_getter(w, name,
                  !node_has_blocks(scales) ? "NoScales{}"
-                 : buffer == NONE         ? phrase("ScaleTable<F32, %d, SCALES_BY_LINE>{}", blocking.block.depth).text
+                 : buffer == NONE         ? TEXT("ScaleTable<F32, %d, SCALES_BY_LINE>{}", blocking.block.depth)
                                           : scale_table_text(w, buffer, blocking, scales->rows, scales->columns,
                                                              scales->attrs.multiple, scales->attrs.inner));
 }
@@ -71,10 +71,10 @@ static void write_scales(Writer *w, const char *name, const Node *scales, int32_
 static void write_operands(Writer *w, const Node *matmul, const PlanGemm *gemm) {
     const Graph *g = w->body->g;
     GemmShape shape = gemm_shape(g, matmul);
-    write_getter(w, "m", size_text(w, shape.m).text);
-    write_getter(w, "n", size_text(w, shape.n).text);
-    write_getter(w, "k", size_text(w, shape.k).text);
-    write_getter(w, "b", buffer_text(w, gemm->b).text);
+    write_getter(w, "m", size_text(w, shape.m));
+    write_getter(w, "n", size_text(w, shape.n));
+    write_getter(w, "k", size_text(w, shape.k));
+    write_getter(w, "b", buffer_text(w, gemm->b));
     write_scales(w, "a_scales", operand_of(g, matmul, MATMUL_A_SCALE), gemm->a_scale);
     write_scales(w, "b_scales", operand_of(g, matmul, MATMUL_B_SCALE), gemm->b_scale);
     for (int side = MATMUL_A; side <= MATMUL_B; side++) {
@@ -84,7 +84,7 @@ static void write_operands(Writer *w, const Node *matmul, const PlanGemm *gemm) 
     }
     if (matmul->attrs.few_rows) {
         const Attrs *cast = &operand_of(g, matmul, MATMUL_A)->attrs;
-        write_getter(w, "b_pitch", pitch_text(w, shape.k, w->body->buffers->plan->buffers.items[gemm->b].padded).text);
+        write_getter(w, "b_pitch", pitch_text(w, shape.k, w->body->buffers->plan->buffers.items[gemm->b].padded));
         source_line(w->source, "static constexpr bool CASTS_BLOCKS = %d, HAS_STEP_SCALES = %d;",
                     casts_blocks(g, matmul),
                     gemm->a_blocking.block.depth == MX_BLOCK || gemm->b_blocking.block.depth == MX_BLOCK);
@@ -92,8 +92,8 @@ static void write_operands(Writer *w, const Node *matmul, const PlanGemm *gemm) 
                     cuda_constant("scale_", scale_rule_names[cast->rule]).text);
         source_line(w->source, "static constexpr float TARGET = %.8ef;", cast->value);
     } else {
-        write_getter(w, "a", buffer_text(w, gemm->a).text);
-        write_getter(w, "offsets", buffer_text(w, gemm->groups.offsets).text);
+        write_getter(w, "a", buffer_text(w, gemm->a));
+        write_getter(w, "offsets", buffer_text(w, gemm->groups.offsets));
         source_line(w->source, "static constexpr bool A_K_INNER = %d, B_K_INNER = %d;",
                     gemm->a_layout == LAYOUT_K_INNER, gemm->b_layout == LAYOUT_K_INNER);
         source_line(w->source, "static constexpr bool IS_DGRAD = %d, IS_WGRAD = %d;", gemm->role == GEMM_DGRAD,

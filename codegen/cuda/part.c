@@ -70,8 +70,8 @@ static const char *transposition_of(const Writer *w, const Primitive *sink) {
     return sink->by_group ? "PADDED_GROUPS" : sink->count == w->body->rows ? "ONE_MATRIX" : "BATCHES";
 }
 
-static Phrase long_pitch_text(const Writer *w, const Primitive *sink) {
-    return sink->by_group ? phrase("padded_start(%d, %s)", w->body->groups.count, size_text(w, sink->count).text)
+static const char *long_pitch_text(const Writer *w, const Primitive *sink) {
+    return sink->by_group ? TEXT("padded_start(%d, %s)", w->body->groups.count, size_text(w, sink->count))
                           : pitch_text(w, sink->count, sink->padded);
 }
 
@@ -93,11 +93,11 @@ static void write_cast(Writer *w, Val val) {
         w->source,
         "cast_blocks<%s, %d, %d, %d, %d, %d, %s, %d, %s>(band, first, %s, %s, %s, %s, %s, %.8ef, seen, [&](const "
         "Place &at) {",
-        buffer_type(w, p->buffer).text, count, rows_at_once(w, &val, 1, count), blocking_rows(cast->blocking),
+        buffer_type(w, p->buffer), count, rows_at_once(w, &val, 1, count), blocking_rows(cast->blocking),
         blocking_columns(cast->blocking), cast->blocking.down,
         cuda_constant("scale_", scale_rule_names[cast->rule]).text, cast->transposed, transposition_of(w, p),
-        size_text(w, p->pitch).text, buffer_text(w, p->buffer).text, size_text(w, p->count).text,
-        (cast->transposed ? long_pitch_text(w, p) : pitch_text(w, p->pitch, p->padded)).text, table, p->value);
+        size_text(w, p->pitch), buffer_text(w, p->buffer), size_text(w, p->count),
+        cast->transposed ? long_pitch_text(w, p) : pitch_text(w, p->pitch, p->padded), table, p->value);
     open_place(w);
     source_line(w->source, "return %s;", write_value(w, p->operands[0], "at.column", count));
     source_line(w->source, "});");
@@ -105,11 +105,11 @@ static void write_cast(Writer *w, Val val) {
 
 static void write_sink(Writer *w, Val val, const char *x) {
     const Primitive *p = primitive_at(w, val);
-    Phrase type = buffer_type(w, p->buffer);
+    const char *type = buffer_type(w, p->buffer);
     if (reduces_columns(p->op)) {
         source_line(w->source, "fold_into<%s>(totals%d, %s);", fold_name(p->op), val, x);
     } else if (p->op == TILE_TRANSPOSE) {
-        source_line(w->source, "stage_tile<%s>(band, at, %s);", type.text, x);
+        source_line(w->source, "stage_tile<%s>(band, at, %s);", type, x);
     } else if (p->op == TILE_STORE_SCALES) {
         int depth = p->cast.blocking.block.depth;
         if (p->cast.blocking.down)
@@ -127,7 +127,7 @@ static void write_elements(Writer *w, const Sweep *sweep) {
     const Val *sinks = sweep->sinks.items;
     int count = sinks ? sweep->sinks.count : 0;
     source_line(w->source, "for_rows<%d, %d>(band, first, %s, [&](const Place &at) {", sweep->count,
-                rows_at_once(w, sinks, count, sweep->count), size_text(w, sweep->width).text);
+                rows_at_once(w, sinks, count, sweep->count), size_text(w, sweep->width));
     open_place(w);
     const char *totals = "";
     for (int i = 0; i < count; i++) {
@@ -141,24 +141,23 @@ static void write_elements(Writer *w, const Sweep *sweep) {
     source_line(w->source, "return [=%s] {", totals);
     for (int i = 0; i < count; i++)
         if (primitive_at(w, sinks[i])->op != TILE_AMAX)
-            write_sink(w, sinks[i], phrase("out%d", sinks[i]).text);
+            write_sink(w, sinks[i], TEXT("out%d", sinks[i]));
     source_line(w->source, "};");
     source_line(w->source, "});");
 }
 
 static void write_tile_ends(Writer *w, const Sweep *sweep) {
-    Phrase width = size_text(w, sweep->width);
+    const char *width = size_text(w, sweep->width);
     for (int transposes = true; transposes >= false; transposes--)
         for (int i = 0; sweep->sinks.items && i < sweep->sinks.count; i++) {
             const Primitive *p = primitive_at(w, sweep->sinks.items[i]);
             if (transposes && p->op == TILE_TRANSPOSE)
                 source_line(w->source, "write_transposed<%s, %d, %s>(band, %s, first, %s, %s, %s);",
-                            buffer_type(w, p->buffer).text, sweep->count, transposition_of(w, p),
-                            buffer_text(w, p->buffer).text, width.text, size_text(w, p->count).text,
-                            long_pitch_text(w, p).text);
+                            buffer_type(w, p->buffer), sweep->count, transposition_of(w, p), buffer_text(w, p->buffer),
+                            width, size_text(w, p->count), long_pitch_text(w, p));
             else if (!transposes && reduces_columns(p->op))
                 source_line(w->source, "write_partials<%s>(band, %s, first, %s, totals%d);", fold_name(p->op),
-                            buffer_text(w, p->helper).text, width.text, sweep->sinks.items[i]);
+                            buffer_text(w, p->helper), width, sweep->sinks.items[i]);
         }
 }
 
@@ -167,7 +166,7 @@ static void write_sweep(Writer *w, const Sweep *sweep) {
     for (const Val *val = sinks; val < end; val++)
         if (primitive_at(w, *val)->op == TILE_AMAX)
             source_line(w->source, "float amax%d = 0;", *val);
-    source_line(w->source, "for_tiles<%d>(band, %s, [&](Index first) {", sweep->count, size_text(w, sweep->width).text);
+    source_line(w->source, "for_tiles<%d>(band, %s, [&](Index first) {", sweep->count, size_text(w, sweep->width));
     for (const Val *val = sinks; val < end; val++)
         if (reduces_columns(primitive_at(w, *val)->op))
             source_line(w->source, "Values<%d> totals%d = {};", sweep->count, *val);
@@ -179,13 +178,13 @@ static void write_sweep(Writer *w, const Sweep *sweep) {
     source_line(w->source, "});");
     for (const Val *val = sinks; val < end; val++)
         if (primitive_at(w, *val)->op == TILE_AMAX)
-            source_line(w->source, "write_amax(band, %s, amax%d);", buffer_text(w, primitive_at(w, *val)->buffer).text,
+            source_line(w->source, "write_amax(band, %s, amax%d);", buffer_text(w, primitive_at(w, *val)->buffer),
                         *val);
 }
 
 static void write_state(Writer *w, const Primitive *sink) {
-    source_line(w->source, "rewrite_state<%s>(band, %s, %s, [&](const Place &at) {", buffer_type(w, sink->buffer).text,
-                buffer_text(w, sink->buffer).text, size_text(w, sink->pitch).text);
+    source_line(w->source, "rewrite_state<%s>(band, %s, %s, [&](const Place &at) {", buffer_type(w, sink->buffer),
+                buffer_text(w, sink->buffer), size_text(w, sink->pitch));
     open_place(w);
     source_line(w->source, "return %s;", write_value(w, sink->operands[0], "at.column", 1));
     source_line(w->source, "});");
@@ -251,13 +250,12 @@ static void write_finish(Writer *w) {
         bool transposes = p->op == TILE_TRANSPOSE || p->cast.transposed, down = p->cast.blocking.down;
         Extent rows = transposes ? p->pitch : w->body->rows, columns = transposes ? p->count : p->pitch;
         if (p->op != TILE_STORE_SCALES)
-            source_line(w->source, "zero_padding<%s>(%s, %s, %s, %s, %s);", buffer_type(w, p->buffer).text,
-                        buffer_text(w, p->buffer).text, size_text(w, rows).text, size_text(w, columns).text,
-                        pitch_text(w, rows, p->padded).text, pitch_text(w, columns, p->padded).text);
+            source_line(w->source, "zero_padding<%s>(%s, %s, %s, %s, %s);", buffer_type(w, p->buffer),
+                        buffer_text(w, p->buffer), size_text(w, rows), size_text(w, columns),
+                        pitch_text(w, rows, p->padded), pitch_text(w, columns, p->padded));
         if (p->cast.blocking.block.depth)
             source_line(w->source, "%s.zero_padding(%s, %s);", table_of(w, p),
-                        size_text(w, down ? p->pitch : w->body->rows).text,
-                        size_text(w, down ? w->body->rows : p->pitch).text);
+                        size_text(w, down ? p->pitch : w->body->rows), size_text(w, down ? w->body->rows : p->pitch));
     }
     source_line(w->source, "}");
 }
@@ -336,8 +334,8 @@ Part cuda_emit_part(const Body *body, const Closings *closing, Closings *opened,
         part.grid.band_blocks = (int32_t)min64(part.grid.band_blocks, ceil_div(part.grid.band_rows, REDUCED_BAND_ROWS));
     write_finish(&w);
     source_line(&members, "static DEVICE Groups groups(Frame f) { return %s; }",
-                groups_text(&w, body->groups, body->rows).text);
-    source_line(&members, "static DEVICE Index launch_rows(Frame f) { return %s; }", size_text(&w, body->chunk).text);
+                groups_text(&w, body->groups, body->rows));
+    source_line(&members, "static DEVICE Index launch_rows(Frame f) { return %s; }", size_text(&w, body->chunk));
     source_line(&members, "static constexpr int BAND_ROWS = %d, CHUNKS = %d, NUMBERS = %d;", part.grid.band_rows,
                 part.grid.band_blocks, w.numbers.count);
     part.members = members.text.items;

@@ -30,11 +30,15 @@ void source_append(Source *source, const char *text) {
 }
 
 void source_line(Source *source, const char *format, ...) {
-    char line[2048];
     va_list args;
     va_start(args, format);
-    vsnprintf(line, sizeof line, format, args);
+    size_t size = (size_t)vsnprintf(NULL, 0, format, args) + 1;
     va_end(args);
+    char *line = NEW(source->arena, char, size);
+    va_start(args, format);
+    vsnprintf(line, size, format, args);
+    va_end(args);
+
     source->depth -= *line == '}';
     for (int i = 0; i < source->depth && *line; i++)
         source_append(source, "    ");
@@ -43,26 +47,35 @@ void source_line(Source *source, const char *format, ...) {
     source->depth += *line && line[strlen(line) - 1] == '{';
 }
 
-/* A falling term is largest where its dims are 0, so a bucket's size leaves it out, as poly_bound does. */
-static Phrase polynomial_text(const Polynomial *size, bool at_bucket) {
-    Phrase text = {""};
-    for (const Term *term = size->terms; term < size->terms + MAX_TERMS && term->coefficient; term++) {
-        if (at_bucket && term->coefficient < 0 && term->powers)
-            continue;
-        phrase_append(&text, "%s%" PRId64 "LL", *text.text ? " + " : "", term->coefficient);
+/* `getter` is the member of Frame that gives a dim. */
+static const char *polynomial_text(Arena *arena, const Term *terms, int count, const char *getter) {
+    if (!count)
+        return "0LL";
+    const char *text = "";
+    for (int i = 0; i < count; i++) {
+        text = arena_format(arena, "%s%s%" PRId64 "LL", text, i ? " + " : "", terms[i].coefficient);
         for (int dim = 0; dim < MAX_DIMS; dim++)
-            for (uint64_t power = term->powers >> (4 * dim) & 15; power; power--)
-                phrase_append(&text, " * f.%s(%d)", at_bucket ? "bucket" : "dim", dim);
+            for (uint64_t power = terms[i].powers >> (4 * dim) & 15; power; power--)
+                text = arena_format(arena, "%s * f.%s(%d)", text, getter, dim);
     }
-    return phrase(strchr(text.text, ' ') ? "(%s)" : "%s", *text.text ? text.text : "0LL");
+    return count > 1 || terms[0].powers ? arena_format(arena, "(%s)", text) : text;
 }
 
-Phrase cuda_size(const Polynomial *size) {
-    return polynomial_text(size, false);
+const char *cuda_size(Arena *arena, const Polynomial *size) {
+    int count = 0;
+    while (count < MAX_TERMS && size->terms[count].coefficient)
+        count++;
+    return polynomial_text(arena, size->terms, count, "dim");
 }
 
-Phrase cuda_padded_size(const Polynomial *size, int multiple) {
-    return phrase("padded(%s, %d)", polynomial_text(size, true).text, multiple);
+/* A falling term is largest where its dims are 0, so a bucket's size leaves it out, as poly_bound does. */
+const char *cuda_padded_size(Arena *arena, const Polynomial *size, int multiple) {
+    Term kept[MAX_TERMS];
+    int count = 0;
+    for (const Term *term = size->terms; term < size->terms + MAX_TERMS && term->coefficient; term++)
+        if (term->coefficient > 0 || !term->powers)
+            kept[count++] = *term;
+    return arena_format(arena, "padded(%s, %d)", polynomial_text(arena, kept, count, "bucket"), multiple);
 }
 
 Phrase cuda_type(DType dtype) {
@@ -141,7 +154,7 @@ PlanLaunch cuda_finish_kernel(const Buffers *buffers, const KernelDraft *draft) 
 }
 
 void source_define_size(Source *source, const PlanBuilder *plan, const char *name, Extent size) {
-    source_line(source, "#define %s %s", name, cuda_size(&plan->extents.items[size]).text);
+    source_line(source, "#define %s %s", name, cuda_size(source->arena, &plan->extents.items[size]));
 }
 
 DType cuda_buffer_dtype(const PlanBuilder *plan, int32_t buffer) {

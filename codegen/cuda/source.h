@@ -19,8 +19,9 @@ void source_line(Source *source, const char *format, ...) PRINTF_LIKE(2);
 void source_append(Source *source, const char *text);
 
 /* Expressions that a kernel evaluates through its Frame `f`: a true size, and the padded size of its bucket. */
-Phrase cuda_size(const Polynomial *size);
-Phrase cuda_padded_size(const Polynomial *size, int multiple);
+const char *cuda_size(Arena *arena, const Polynomial *size);
+const char *cuda_padded_size(Arena *arena, const Polynomial *size, int multiple);
+
 Phrase cuda_constant(const char *prefix, const char *word); /* in capitals */
 Phrase cuda_type(DType dtype);
 

@@ -24,8 +24,6 @@ static const char *const map_names[TILE_LAST_MAP + 1] = {"copy",
                                                          "hash_pair",
                                                          "to_int"};
 
-#define TEXT(...) arena_format(w->source->arena, __VA_ARGS__)
-
 const Primitive *primitive_at(const Writer *w, Val val) {
     return &w->body->primitives.items[val];
 }
@@ -80,39 +78,39 @@ static int place_in(Arena *arena, Indices *list, int32_t item) {
     return list->count - 1;
 }
 
-Phrase buffer_text(Writer *w, int32_t buffer) {
-    return phrase("f[%d]", place_in(w->body->g->arena, &w->arguments, buffer));
+const char *buffer_text(Writer *w, int32_t buffer) {
+    return TEXT("f[%d]", place_in(w->body->g->arena, &w->arguments, buffer));
 }
 
 static DType dtype_of(const Writer *w, int32_t buffer) {
     return w->body->buffers->plan->buffers.items[buffer].dtype;
 }
 
-Phrase buffer_type(const Writer *w, int32_t buffer) {
-    return cuda_type(dtype_of(w, buffer));
+const char *buffer_type(const Writer *w, int32_t buffer) {
+    return TEXT("%s", cuda_type(dtype_of(w, buffer)).text);
 }
 
 /* Listing a size in the plan makes a run refuse dims for which it is negative. */
-Phrase size_text(const Writer *w, Extent size) {
+const char *size_text(const Writer *w, Extent size) {
     builder_extent(w->body->buffers->plan, size);
-    return cuda_size(polynomial_of(w, size));
+    return cuda_size(w->source->arena, polynomial_of(w, size));
 }
 
-Phrase pitch_text(const Writer *w, Extent size, int multiple) {
-    return multiple ? cuda_padded_size(polynomial_of(w, size), multiple) : size_text(w, size);
+const char *pitch_text(const Writer *w, Extent size, int multiple) {
+    return multiple ? cuda_padded_size(w->source->arena, polynomial_of(w, size), multiple) : size_text(w, size);
 }
 
-Phrase groups_text(Writer *w, Grouping groups, Extent rows) {
-    return phrase("Groups{%s, %d, %s}", groups.offsets == NONE ? "nullptr" : buffer_text(w, groups.offsets).text,
-                  (int)max64(groups.count, 1), size_text(w, rows).text);
+const char *groups_text(Writer *w, Grouping groups, Extent rows) {
+    return TEXT("Groups{%s, %d, %s}", groups.offsets == NONE ? "nullptr" : buffer_text(w, groups.offsets),
+                (int)max64(groups.count, 1), size_text(w, rows));
 }
 
 const char *scale_table_text(Writer *w, int32_t buffer, Blocking blocking, Extent rows, Extent columns, int multiple,
                              Extent period) {
-    return TEXT("ScaleTable<%s, %d, %s>{%s, %s, %s, %s}", buffer_type(w, buffer).text, blocking.block.depth,
-                cuda_constant("scales_", scale_layout_names[blocking.layout]).text, buffer_text(w, buffer).text,
-                pitch_text(w, blocking.down ? columns : rows, multiple).text,
-                pitch_text(w, blocking.down ? rows : columns, multiple).text, size_text(w, period).text);
+    return TEXT("ScaleTable<%s, %d, %s>{%s, %s, %s, %s}", buffer_type(w, buffer), blocking.block.depth,
+                cuda_constant("scales_", scale_layout_names[blocking.layout]).text, buffer_text(w, buffer),
+                pitch_text(w, blocking.down ? columns : rows, multiple),
+                pitch_text(w, blocking.down ? rows : columns, multiple), size_text(w, period));
 }
 
 const char *fold_name(TileOp op) {
@@ -130,29 +128,27 @@ static const char *new_column(Writer *w, const char *expression) {
 }
 
 static const char *shifted(Writer *w, const char *column, Extent start) {
-    return start == EXTENT_ZERO ? column : TEXT("%s + %s", column, size_text(w, start).text);
+    return start == EXTENT_ZERO ? column : TEXT("%s + %s", column, size_text(w, start));
 }
 
 static const char *load_text(Writer *w, const Primitive *p, const char *column, int count) {
     const Closing *closing = find_closing(w, p);
     if (closing) {
         DType dtype = dtype_of(w, p->buffer);
-        Phrase partials = buffer_text(w, closing->sink.helper);
+        const char *partials = buffer_text(w, closing->sink.helper);
         return TEXT("%s(fold_partials<%s, %d>(%s, %s, row, %d, %s, %s))",
                     map_names[dtype == DTYPE_BF16  ? TILE_ROUND_BF16
                               : dtype == DTYPE_F16 ? TILE_ROUND_F16
                                                    : TILE_COPY],
-                    fold_name(closing->sink.op), count, partials.text,
-                    groups_text(w, closing->groups, closing->rows).text, closing->band_rows,
-                    size_text(w, p->pitch).text, shifted(w, column, p->start));
+                    fold_name(closing->sink.op), count, partials, groups_text(w, closing->groups, closing->rows),
+                    closing->band_rows, size_text(w, p->pitch), shifted(w, column, p->start));
     }
     const char *row = p->by_group ? "group" : "row";
     if (p->op != TILE_LOAD)
-        row = TEXT("%s_row(row, %s, %s)", p->op == TILE_LOAD_SPACED ? "spaced" : "repeated",
-                   size_text(w, p->inner).text, size_text(w, p->count).text);
-    const char *start =
-        p->shared && !p->by_group ? "" : TEXT("%s * %s + ", row, pitch_text(w, p->pitch, p->padded).text);
-    return TEXT("load<%s, %d>(%s, %s%s)", buffer_type(w, p->buffer).text, count, buffer_text(w, p->buffer).text, start,
+        row = TEXT("%s_row(row, %s, %s)", p->op == TILE_LOAD_SPACED ? "spaced" : "repeated", size_text(w, p->inner),
+                   size_text(w, p->count));
+    const char *start = p->shared && !p->by_group ? "" : TEXT("%s * %s + ", row, pitch_text(w, p->pitch, p->padded));
+    return TEXT("load<%s, %d>(%s, %s%s)", buffer_type(w, p->buffer), count, buffer_text(w, p->buffer), start,
                 shifted(w, column, p->start));
 }
 
@@ -182,23 +178,23 @@ static const char *rotate_text(Writer *w, const Primitive *p, const char *column
 
 static const char *expression_of(Writer *w, const Primitive *p, const char *column, int count) {
     switch (p->op) {
-    case TILE_POSITIONS: return TEXT("number_from_bits((int)(row %% max(%s, 1LL)))", size_text(w, p->count).text);
+    case TILE_POSITIONS: return TEXT("number_from_bits((int)(row %% max(%s, 1LL)))", size_text(w, p->count));
     case TILE_LOAD:
     case TILE_LOAD_REPEATED:
     case TILE_LOAD_SPACED: return load_text(w, p, column, count);
     case TILE_GATHER: {
         const char *id = write_narrow(w, p->operands[0]);
-        return TEXT("gather<%s, %d>(f, %s, %s, %s, %s, %s, %s, %d)", buffer_type(w, p->buffer).text, count,
-                    buffer_text(w, p->buffer).text, size_text(w, p->count).text, size_text(w, p->pitch).text, id,
-                    size_text(w, p->inner).text, column, p->line);
+        return TEXT("gather<%s, %d>(f, %s, %s, %s, %s, %s, %s, %d)", buffer_type(w, p->buffer), count,
+                    buffer_text(w, p->buffer), size_text(w, p->count), size_text(w, p->pitch), id,
+                    size_text(w, p->inner), column, p->line);
     }
     case TILE_COLUMNS: return TEXT("column_indices<%d>(%s)", count, column);
     case TILE_LOAD_SCALES:
         return TEXT("load_scales<%d, %d>(%s, row, %s)", count, p->cast.blocking.down,
                     scale_table_text(w, p->buffer, p->cast.blocking, w->body->rows, p->pitch, 0, EXTENT_ZERO), column);
     case TILE_OFFSETS:
-        return TEXT("group_offset(f, %s, %d, %s, %s, %d)", buffer_text(w, p->buffer).text,
-                    (int)extent_bound(w->body->g->sizes, p->width) - 1, size_text(w, p->count).text, column, p->line);
+        return TEXT("group_offset(f, %s, %d, %s, %s, %d)", buffer_text(w, p->buffer),
+                    (int)extent_bound(w->body->g->sizes, p->width) - 1, size_text(w, p->count), column, p->line);
     case TILE_PRODUCT:
         return p->operands[0] ? TEXT("mul(product, %s)", write_value(w, p->operands[0], column, count)) : "product";
     case TILE_INPUT_SCALE: return "input_scale";
@@ -221,12 +217,12 @@ static void write_branch(Writer *w, const char *name, Val val, const char *colum
 }
 
 static void write_concat(Writer *w, const char *name, const Primitive *p, const char *column, int count) {
-    Phrase split = size_text(w, primitive_at(w, p->operands[0])->width);
+    const char *split = size_text(w, primitive_at(w, p->operands[0])->width);
     source_line(w->source, "Values<%d> %s;", count, name);
-    source_line(w->source, "if (%s < %s) {", column, split.text);
+    source_line(w->source, "if (%s < %s) {", column, split);
     write_branch(w, name, p->operands[0], column, count);
     source_line(w->source, "} else {");
-    write_branch(w, name, p->operands[1], TEXT("%s - %s", column, split.text), count);
+    write_branch(w, name, p->operands[1], TEXT("%s - %s", column, split), count);
     source_line(w->source, "}");
 }
 
@@ -234,7 +230,7 @@ static void write_pick(Writer *w, const char *name, const Primitive *p) {
     const char *label = write_narrow(w, p->operands[1]);
     source_line(w->source, "Values<1> %s = {};", name);
     source_line(w->source, "if (label_counts(f, %s, %s, %d)) {", label,
-                size_text(w, primitive_at(w, p->operands[0])->width).text, p->line);
+                size_text(w, primitive_at(w, p->operands[0])->width), p->line);
     write_branch(w, name, p->operands[0], TEXT("integer(%s)", label), 1);
     source_line(w->source, "}");
 }
@@ -278,7 +274,7 @@ static void write_fold(Writer *w, const char *name, Val val) {
     const char *column = new_variable(w, 'c');
     source_line(w->source, "const auto %s = fold_row<%s, %d, %d>(%s, [&](Index %s) {", name, fold_name(p->op), count,
                 count == WIDE_LANE ? places_at_once(w, &val, 1) : 1,
-                size_text(w, primitive_at(w, p->operands[0])->width).text, column);
+                size_text(w, primitive_at(w, p->operands[0])->width), column);
     const char *term = write_value(w, p->operands[0], column, count);
     if (p->operands[1])
         term = TEXT("mul(%s, %s)", term, write_value(w, p->operands[1], column, count));
@@ -327,7 +323,7 @@ const char *write_value(Writer *w, Val val, const char *column, int count) {
     if (p->width != EXTENT_ONE)
         return write_variable(w, val, column, count);
     const char *narrow = p->op == TILE_CONSTANT ? constant_text(w, (float)p->value)
-                         : p->op == TILE_SIZE   ? TEXT("number((float)%s)", size_text(w, p->count).text)
+                         : p->op == TILE_SIZE   ? TEXT("number((float)%s)", size_text(w, p->count))
                          : comes_from_shared_memory(w, val)
                              ? TEXT("number(at.numbers[%d])", place_in(w->source->arena, &w->numbers, val))
                              : write_variable(w, val, "0", 1);
@@ -340,14 +336,14 @@ const char *write_scaled(Writer *w, Unrounded x, const char *column, int count) 
 }
 
 void write_store(Writer *w, const Primitive *sink, const char *column, const char *x) {
-    Phrase call = sink->op == TILE_STORE_GRADIENT ? phrase("store_gradient(f, ")
-                                                  : phrase("store<%s>(", buffer_type(w, sink->buffer).text);
+    const char *call =
+        sink->op == TILE_STORE_GRADIENT ? "store_gradient(f, " : TEXT("store<%s>(", buffer_type(w, sink->buffer));
     const PlanBuilder *plan = w->body->buffers->plan;
     const PlanBuffer *buffer = &plan->buffers.items[sink->buffer];
     if (buffer->space == SPACE_TENSOR && plan->tensors.items[buffer->offset].role == ROLE_LAYER_STATE)
         source_line(w->source, "if (f.args.control->fault == NO_FAULT && f.args.control->any_fault == NO_FAULT)");
-    source_line(w->source, "%s%s, row * %s + %s, %s);", call.text, buffer_text(w, sink->buffer).text,
-                pitch_text(w, sink->pitch, sink->padded).text, column, x);
+    source_line(w->source, "%s%s, row * %s + %s, %s);", call, buffer_text(w, sink->buffer),
+                pitch_text(w, sink->pitch, sink->padded), column, x);
 }
 
 bool can_write_wide(const Writer *w, Unrounded x) {

@@ -27,16 +27,19 @@ typedef struct Writer {
     Indices numbers; /* those values, in the order of their places there */
 } Writer;
 
+/* For a function that has the Writer `w`. Expressions nest to any depth, so no Phrase would hold them. */
+#define TEXT(...) arena_format(w->source->arena, __VA_ARGS__)
+
 Writer writer_create(const Body *body, const Closings *closings);
 const Primitive *primitive_at(const Writer *w, Val val);
 bool extent_is_multiple(const Writer *w, Extent size, int64_t unit);
 bool extent_is_aligned(const Writer *w, Extent size);
 
-Phrase buffer_text(Writer *w, int32_t buffer);
-Phrase buffer_type(const Writer *w, int32_t buffer);
-Phrase size_text(const Writer *w, Extent size);
-Phrase pitch_text(const Writer *w, Extent size, int multiple); /* padded, unless the multiple is 0 */
-Phrase groups_text(Writer *w, Grouping groups, Extent rows);
+const char *buffer_text(Writer *w, int32_t buffer);
+const char *buffer_type(const Writer *w, int32_t buffer);
+const char *size_text(const Writer *w, Extent size);
+const char *pitch_text(const Writer *w, Extent size, int multiple); /* padded, unless the multiple is 0 */
+const char *groups_text(Writer *w, Grouping groups, Extent rows);
 
 /* The ScaleTable for a matrix of this shape. */
 const char *scale_table_text(Writer *w, int32_t buffer, Blocking blocking, Extent rows, Extent columns, int multiple,
