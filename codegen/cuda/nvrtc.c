@@ -11,6 +11,9 @@
 
 typedef struct NvrtcProgram *NvrtcProgram;
 
+enum { NVRTC_OUT_OF_MEMORY = 1 };
+enum { IMAGE_ALIGN = 8 }; /* see PlanModule */
+
 #define NVRTC_FUNCTIONS(X)                                                                                   \
     X(nvrtcVersion, (int *major, int *minor))                                                                \
     X(nvrtcCreateProgram,                                                                                    \
@@ -42,7 +45,8 @@ static Status open_nvrtc(Nvrtc *nvrtc, Diag *diag) {
                           diag));
 #define FIND(name, parameters) TRY(library_find(&library, #name, &nvrtc->name, diag));
     NVRTC_FUNCTIONS(FIND)
-    nvrtc->nvrtcVersion(&nvrtc->major, &nvrtc->minor);
+    if (nvrtc->nvrtcVersion(&nvrtc->major, &nvrtc->minor))
+        return FAIL(diag, ERR_UNSUPPORTED, "%s does not tell its version", library.name.text);
     if (nvrtc->major < 12 || (nvrtc->major == 12 && nvrtc->minor < 4))
         return FAIL(diag, ERR_UNSUPPORTED, "%s is NVRTC %d.%d, but FP8 tensor-core instructions need 12.4 or later",
                     library.name.text, nvrtc->major, nvrtc->minor);
@@ -54,23 +58,39 @@ static Status open_nvrtc(Nvrtc *nvrtc, Diag *diag) {
 typedef struct Job {
     const char *source, *name;
     const char *key; /* all that the CUBIN depends on */
-    char *cubin, *log;
+    int error;       /* NVRTC's, or 0 */
+    char *cubin;     /* complete only if there is no error */
     size_t size;
+    char *log; /* if NVRTC has refused the source */
 } Job;
 
-static void run_nvrtc(const Nvrtc *nvrtc, Job *job, const char *const *options, int option_count) {
+/* These three give NVRTC's error, or 0. */
+static int fetch_cubin(const Nvrtc *nvrtc, NvrtcProgram program, Job *job) {
+    int error = nvrtc->nvrtcGetCUBINSize(program, &job->size);
+    if (error)
+        return error;
+    job->cubin = malloc(job->size);
+    return job->cubin ? nvrtc->nvrtcGetCUBIN(program, job->cubin) : NVRTC_OUT_OF_MEMORY;
+}
+
+static int fetch_log(const Nvrtc *nvrtc, NvrtcProgram program, Job *job) {
+    size_t size;
+    int error = nvrtc->nvrtcGetProgramLogSize(program, &size);
+    if (error)
+        return error;
+    job->log = calloc(size + 1, 1);
+    return job->log ? nvrtc->nvrtcGetProgramLog(program, job->log) : NVRTC_OUT_OF_MEMORY;
+}
+
+static int run_nvrtc(const Nvrtc *nvrtc, Job *job, const char *const *options, int option_count) {
     NvrtcProgram program;
-    if (nvrtc->nvrtcCreateProgram(&program, job->source, phrase("%s.cu", job->name).text, 0, NULL, NULL))
-        return;
-    size_t log_size;
-    if (!nvrtc->nvrtcCompileProgram(program, option_count, options) && !nvrtc->nvrtcGetCUBINSize(program, &job->size)) {
-        job->cubin = malloc(job->size);
-        if (job->cubin)
-            nvrtc->nvrtcGetCUBIN(program, job->cubin);
-    } else if (!nvrtc->nvrtcGetProgramLogSize(program, &log_size) && (job->log = malloc(log_size))) {
-        nvrtc->nvrtcGetProgramLog(program, job->log);
-    }
+    int error = nvrtc->nvrtcCreateProgram(&program, job->source, phrase("%s.cu", job->name).text, 0, NULL, NULL);
+    if (error)
+        return error;
+    int refusal = nvrtc->nvrtcCompileProgram(program, option_count, options);
+    error = refusal ? fetch_log(nvrtc, program, job) : fetch_cubin(nvrtc, program, job);
     nvrtc->nvrtcDestroyProgram(&program);
+    return error ? error : refusal;
 }
 
 static void run_jobs(const Nvrtc *nvrtc, Job *jobs, int count, const char *const *options, int option_count) {
@@ -79,38 +99,44 @@ static void run_jobs(const Nvrtc *nvrtc, Job *jobs, int count, const char *const
         Job *job = &jobs[i];
         if (cache_read(job->key, &job->cubin, &job->size))
             continue;
-        run_nvrtc(nvrtc, job, options, option_count);
-        if (job->cubin)
+        job->error = run_nvrtc(nvrtc, job, options, option_count);
+        if (!job->error)
             cache_write(job->key, job->cubin, job->size);
     }
 }
 
-static size_t image_size(const Job *job) {
-    return (size_t)round_up(round_up((int64_t)job->size, 8) + (int64_t)(strlen(SOURCE_MARK) + strlen(job->source) + 1),
-                            8);
+static Status job_status(const Job *job, const Target *target, Diag *diag) {
+    if (!job->error)
+        return OK;
+    if (job->error == NVRTC_OUT_OF_MEMORY)
+        return FAIL_MEMORY(diag);
+    if (job->log && *job->log)
+        return FAIL(diag, ERR_UNSUPPORTED, "NVRTC cannot compile the kernel %s for %s:\n%s", job->name, target->name,
+                    job->log);
+    return FAIL(diag, ERR_UNSUPPORTED, "NVRTC failed with error %d on the kernel %s for %s", job->error, job->name,
+                target->name);
 }
 
 static Status gather_images(PlanBuilder *b, const Job *jobs, const Target *target, Diag *diag) {
-    size_t total = 0;
-    for (const Job *job = jobs; job < jobs + b->modules.count; job++) {
-        if (!job->cubin && job->log)
-            return FAIL(diag, ERR_UNSUPPORTED, "NVRTC cannot compile the kernel %s for %s:\n%s", job->name,
-                        target->name, job->log);
-        if (!job->cubin)
-            return FAIL_MEMORY(diag);
-        total += image_size(job);
+    const int64_t mark_size = (int64_t)strlen(SOURCE_MARK);
+    int64_t total = 0;
+    for (int i = 0; i < b->modules.count; i++) {
+        TRY(job_status(&jobs[i], target, diag));
+        PlanModule *module = &b->modules.items[i];
+        module->image = total;
+        module->source = module->image + round_up((int64_t)jobs[i].size, IMAGE_ALIGN) + mark_size;
+        total = round_up(module->source + (int64_t)strlen(jobs[i].source) + 1, IMAGE_ALIGN);
     }
-    char *code = b->code.items = total <= INT32_MAX ? arena_try_alloc(b->arena, total) : NULL;
+    char *code = total <= INT32_MAX ? arena_try_alloc(b->arena, (size_t)total) : NULL;
     if (!code)
         return FAIL_MEMORY(diag);
     for (int i = 0; i < b->modules.count; i++) {
-        PlanModule *module = &b->modules.items[i];
-        module->image = b->code.count;
-        module->source = module->image + round_up((int64_t)jobs[i].size, 8) + (int64_t)strlen(SOURCE_MARK);
+        const PlanModule *module = &b->modules.items[i];
         memcpy(code + module->image, jobs[i].cubin, jobs[i].size);
-        sprintf(code + module->source - strlen(SOURCE_MARK), SOURCE_MARK "%s", jobs[i].source);
-        b->code.count += (int)image_size(&jobs[i]);
+        sprintf(code + module->source - mark_size, SOURCE_MARK "%s", jobs[i].source);
     }
+    b->code.items = code;
+    b->code.count = (int)total;
     return OK;
 }
 
