@@ -12,7 +12,7 @@ Val body_emit(Body *body, Primitive primitive) {
 }
 
 Val body_constant(Body *body, double value) {
-    return body_emit(body, (Primitive){value, TILE_CONSTANT, .width = EXTENT_ONE, .shared = true});
+    return body_emit(body, (Primitive){.op = TILE_CONSTANT, .value = value, .width = EXTENT_ONE, .shared = true});
 }
 
 Val body_map(Body *body, TileOp op, Val a, Val b, Val c) {
@@ -50,27 +50,31 @@ Unrounded body_unrounded_operand(Body *body, const Node *node, int index) {
     const Node *from = node_at(body->g, source), *seen = node_at(body->g, node->operands[index]);
     if (is_in_registers(from, node))
         return body->values[source];
-    if (lowerings[from->op] && !from->region)
+    if (lowerings[from->op] && !from->region) /* a constant or a size, which each reader makes for itself */
         return lowerings[from->op](body, source, from);
     return (Unrounded){body_load(body, buffer_of(body->buffers, source), seen->rows, seen->columns)};
+}
+
+/* Whether the value comes straight from a buffer of that type, and so needs no rounding to it. */
+static bool is_loaded_as(const Body *body, Val value, DType dtype) {
+    const Primitive *p = &body->primitives.items[value];
+    return (loads_rows(p) || p->op == TILE_GATHER) &&
+           body->buffers->plan->buffers.items[p->buffer].dtype == (int32_t)dtype;
 }
 
 Val body_operand(Body *body, const Node *node, int index) {
     const Node *from = node_at(body->g, graph_storage(body->g, node->operands[index]));
     Val value = body_unrounded_operand(body, node, index).value;
-    if (!is_in_registers(from, node) || (from->dtype != DTYPE_BF16 && from->dtype != DTYPE_F16))
+    bool is_16_bits = from->dtype == DTYPE_BF16 || from->dtype == DTYPE_F16;
+    if (!is_in_registers(from, node) || !is_16_bits || is_loaded_as(body, value, from->dtype))
         return value;
-    const Primitive *made = &body->primitives.items[value];
-    bool is_as_stored = (made->op == TILE_LOAD || made->op == TILE_LOAD_REPEATED || made->op == TILE_LOAD_SPACED ||
-                         made->op == TILE_GATHER) &&
-                        body->buffers->plan->buffers.items[made->buffer].dtype == (int32_t)from->dtype;
-    return is_as_stored ? value
-                        : body_map(body, from->dtype == DTYPE_BF16 ? TILE_ROUND_BF16 : TILE_ROUND_F16, value, 0, 0);
+    return body_map(body, from->dtype == DTYPE_BF16 ? TILE_ROUND_BF16 : TILE_ROUND_F16, value, 0, 0);
 }
 
 static void lower_node(Body *body, Ref ref) {
     const Node *node = node_at(body->g, ref);
-    Unrounded result = body->values[ref] = lowerings[node->op](body, ref, node);
+    Unrounded result = lowerings[node->op](body, ref, node);
+    body->values[ref] = result;
     int32_t buffer = buffer_of(body->buffers, ref);
     if (!result.value || buffer == NONE)
         return;

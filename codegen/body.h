@@ -23,6 +23,19 @@ typedef struct Primitive {
     BlockCast cast;
 } Primitive;
 
+/* Whether it writes a buffer, and has no value. */
+static inline bool is_sink(const Primitive *p) {
+    return p->op >= TILE_FIRST_SINK;
+}
+
+static inline bool loads_rows(const Primitive *p) {
+    return p->op == TILE_LOAD || p->op == TILE_LOAD_REPEATED || p->op == TILE_LOAD_SPACED;
+}
+
+static inline bool folds_row(const Primitive *p) {
+    return p->op == TILE_ROW_SUM || p->op == TILE_ROW_MAX || p->op == TILE_ROW_AMAX;
+}
+
 /* A node's value before it is rounded to its type. For FP8 that is the product of the two. */
 typedef struct Unrounded {
     Val value, scale;
@@ -46,6 +59,7 @@ bool body_build(Body *body, const Indices *nodes, Phase phase);
 /* Starts an empty body. */
 void body_reset(Body *body, Extent rows);
 
+/* Gives the earlier value if there is an equal primitive. */
 Val body_emit(Body *body, Primitive primitive);
 Val body_constant(Body *body, double value);
 

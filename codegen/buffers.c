@@ -2,8 +2,9 @@
 
 #include <string.h>
 
-enum { CACHE_LINE = 64 };
+enum { CACHE_LINE = 64, TILE_STEP_MULTIPLE = 4 /* see SCALES_BY_TILE */ };
 
+/* What its readers ask of a value. */
 typedef struct Usage {
     bool in_memory;
     Stage last_stage;
@@ -32,10 +33,14 @@ int32_t buffers_add_temporary(Buffers *buffers, const Node *node, DType dtype, i
     return add_workspace(buffers, dtype, elements * dtype_size(dtype), node, 0);
 }
 
+int64_t count_runs(const Graph *g, const Node *node, Extent rows) {
+    return first_run(max64(node->attrs.groups, 1), extent_bound(g->sizes, rows), SUM_RUN_ROWS);
+}
+
 Cargo cargo_of(const Graph *g, const Node *node) {
     Blocking blocking = node->attrs.blocking;
-    Cargo cargo = {extent_bound(g->sizes, node->op == OP_STACK_RANKS ? node->attrs.size : node->rows), node->columns,
-                   1};
+    Extent rows = node->op == OP_STACK_RANKS ? node->attrs.size : node->rows;
+    Cargo cargo = {extent_bound(g->sizes, rows), node->columns, .step = 1};
     if (node->op == OP_ALL_GATHER || node->op == OP_REDUCE_SCATTER) {
         const Deal *deal = sizes_find_deal(g->sizes, node->rows);
         cargo.most_rows = deal->chunks * extent_bound(g->sizes, deal->round);
@@ -51,8 +56,15 @@ static void make_room_for_cargo(const Graph *g, Ref ref, Usage *usage) {
     const Node *node = node_at(g, ref);
     Cargo cargo = cargo_of(g, node);
     Usage *larger = &usage[node->op == OP_ALL_GATHER ? ref : graph_storage(g, node->operands[0])];
-    larger->moved_bytes = max64(larger->moved_bytes, cargo.most_rows / cargo.step *
-                                                         extent_bound(g->sizes, cargo.width) * dtype_size(node->dtype));
+    int64_t bytes = cargo.most_rows / cargo.step * extent_bound(g->sizes, cargo.width) * dtype_size(node->dtype);
+    larger->moved_bytes = max64(larger->moved_bytes, bytes);
+}
+
+/* Whether the node is stored even if only its own phase reads it. */
+static bool is_always_stored(const Node *node) {
+    OpClass class = node_class(node);
+    bool is_block_scales = node->op == OP_RESULT && node_has_blocks(node);
+    return class != CLASS_POINTWISE && class != CLASS_ROW && class != CLASS_CONTRACTION && !is_block_scales;
 }
 
 static Usage *find_usage(const Graph *g, const Schedule *schedule) {
@@ -61,11 +73,9 @@ static Usage *find_usage(const Graph *g, const Schedule *schedule) {
         const Node *node = node_at(g, ref);
         if (!node->region)
             continue;
-        OpClass class = node_class(node);
-        if (class == CLASS_COLLECTIVE)
+        if (node_class(node) == CLASS_COLLECTIVE)
             make_room_for_cargo(g, ref, usage);
-        usage[ref].in_memory = class != CLASS_POINTWISE && class != CLASS_ROW && class != CLASS_CONTRACTION &&
-                               !(node->op == OP_RESULT && node_has_blocks(node));
+        usage[ref].in_memory = is_always_stored(node);
         for (int i = 0; i < MAX_OPERANDS; i++) {
             Ref source = graph_storage(g, node->operands[i]);
             const Node *from = node_at(g, source);
@@ -92,14 +102,14 @@ static int64_t count_block_scales(const Node *node, int64_t rows, int64_t column
     lines = padded_size(lines, LARGE_BLOCK);
     depth = padded_size(depth, LARGE_BLOCK);
     if (blocking.layout == SCALES_BY_TILE)
-        return lines / LARGE_BLOCK * round_up(depth / LARGE_BLOCK, 4);
+        return lines / LARGE_BLOCK * round_up(depth / LARGE_BLOCK, TILE_STEP_MULTIPLE);
     return lines * depth / (blocking.layout == SCALES_SWIZZLED ? MX_BLOCK : blocking.block.depth);
 }
 
 /* A library's GEMM may run over the padded rows of any buffer, and over the padded length of a vector of scales. */
 static int64_t count_elements(const Buffers *buffers, const Node *node) {
-    int64_t rows = extent_bound(buffers->g->sizes, node->rows),
-            columns = extent_bound(buffers->g->sizes, node->columns);
+    int64_t rows = extent_bound(buffers->g->sizes, node->rows);
+    int64_t columns = extent_bound(buffers->g->sizes, node->columns);
     if (node_has_blocks(node) && node->op != OP_QUANTIZE_BLOCKS)
         return count_block_scales(node, rows, columns);
     if (node->op == OP_PACK)
@@ -109,9 +119,9 @@ static int64_t count_elements(const Buffers *buffers, const Node *node) {
     if (!buffers->target->has_library_gemm)
         return rows * columns;
     int multiple = (int)max64(node->attrs.multiple, PAD_MULTIPLE);
-    bool is_vector = node->rows == EXTENT_ONE && !node->attrs.padded;
-    return (is_vector ? 1 : padded_size(rows, multiple)) *
-           (is_vector || padded_multiple(node) ? padded_size(columns, multiple) : columns);
+    if (node->rows == EXTENT_ONE && !node->attrs.padded)
+        return padded_size(columns, multiple);
+    return padded_size(rows, multiple) * (padded_multiple(node) ? padded_size(columns, multiple) : columns);
 }
 
 static int32_t add_lasting(Buffers *buffers, const Node *node, int64_t bytes, int alignment) {
@@ -137,48 +147,13 @@ static int32_t add_value(Buffers *buffers, const Node *node, const Usage *usage)
  * collective to raise over the ranks. */
 static void gather_amaxes(Buffers *buffers) {
     memcpy(buffers->first_amax, buffers->bytes, sizeof buffers->first_amax);
-    for (Ref ref = 1; ref < buffers->g->nodes.count; ref++)
-        if (node_at(buffers->g, ref)->op == OP_AMAX)
-            buffers->of_node[ref] = add_lasting(buffers, node_at(buffers->g, ref),
-                                                node_bytes(buffers->g, node_at(buffers->g, ref)), CACHE_LINE);
+    for (Ref ref = 1; ref < buffers->g->nodes.count; ref++) {
+        const Node *node = node_at(buffers->g, ref);
+        if (node->op == OP_AMAX)
+            buffers->of_node[ref] = add_lasting(buffers, node, node_bytes(buffers->g, node), CACHE_LINE);
+    }
     for (Space space = 0; space < SPACE_COUNT; space++)
         buffers->cleared[space] = buffers->bytes[space] - buffers->first_amax[space];
-}
-
-/* Tells the input behind `ref`, if there is one, what its integers must be. */
-static void note_index_use(Buffers *buffers, Ref ref, IndexUse use, Extent limit) {
-    const Graph *g = buffers->g;
-    while (node_at(g, ref)->operands[0] && node_at(g, ref)->dtype == DTYPE_I32 && node_at(g, ref)->op != OP_SORT)
-        ref = node_at(g, ref)->operands[0];
-    if (node_at(g, ref)->op != OP_INPUT || node_at(g, ref)->dtype != DTYPE_I32)
-        return;
-    PlanBuilder *plan = buffers->plan;
-    int32_t index = builder_tensor(plan, node_at(g, ref));
-    PlanTensor *tensor = &plan->tensors.items[index];
-    int64_t old_limit;
-    bool has_tighter = tensor->index_use == INDEX_BELOW_LIMIT &&
-                       poly_bound(&plan->extents.items[tensor->index_limit], g->sizes->bounds, &old_limit) &&
-                       old_limit < extent_bound(g->sizes, limit);
-    if (!has_tighter) {
-        tensor->index_use = use;
-        tensor->index_limit = builder_extent(plan, limit);
-    }
-}
-
-static void note_index_uses(Buffers *buffers, const Node *node) {
-    const Graph *g = buffers->g;
-    if (node->op == OP_EMBEDDING)
-        note_index_use(buffers, node->operands[0], INDEX_BELOW_LIMIT, node_at(g, node->operands[1])->rows);
-    else if (node->op == OP_CROSS_ENTROPY)
-        note_index_use(buffers, node->operands[1], INDEX_BELOW_LIMIT, node_at(g, node->operands[0])->columns);
-    else if (node->op == OP_ATTENTION)
-        note_index_use(buffers, node->operands[ATTEND_OFFSETS], INDEX_OFFSETS_TO_LIMIT, node->rows);
-    else if (node->op == OP_CACHE_SLOTS)
-        note_index_use(buffers, node->operands[SLOTTED_OFFSETS], INDEX_OFFSETS_TO_LIMIT, node->columns);
-    else if (node->op == OP_OFFSETS)
-        note_index_use(buffers, node->operands[0], INDEX_COUNTS_TO_LIMIT, node->attrs.size);
-    else if (node->op == OP_SORT)
-        note_index_use(buffers, node->operands[0], INDEX_BELOW_LIMIT, node->attrs.size);
 }
 
 /* A param is transient unless some variant reads it in a step. */
@@ -218,7 +193,7 @@ Status buffers_assign(Buffers *buffers, PlanBuilder *plan, const Graph *g, const
         } else if (node->region && usage[ref].in_memory && buffers->of_node[ref] == NONE) {
             buffers->of_node[ref] = add_value(buffers, node, &usage[ref]);
         }
-        note_index_uses(buffers, node);
+        note_index_uses(plan, g, node);
         bytes += buffers->of_node[ref] == NONE ? 0 : plan->buffers.items[buffers->of_node[ref]].bytes;
         if (bytes > MAX_PLAN_BYTES)
             return FAIL(g->diag, ERR_UNSUPPORTED,

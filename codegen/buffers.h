@@ -14,7 +14,7 @@ typedef struct Buffers {
     int32_t *of_node;      /* the plan's buffer; NONE for a value that stays in registers */
     Indices temporaries;   /* the buffers in the workspace */
     VEC(LiveRange) ranges; /* and when each is in use */
-    int64_t bytes[SPACE_COUNT], first_amax[SPACE_COUNT], cleared[SPACE_COUNT];
+    int64_t bytes[SPACE_COUNT], first_amax[SPACE_COUNT], cleared[SPACE_COUNT]; /* see PlanVariant */
 } Buffers;
 
 MUST_USE Status buffers_assign(Buffers *buffers, PlanBuilder *plan, const Graph *g, const Target *target,
@@ -25,6 +25,9 @@ int32_t buffer_of(const Buffers *buffers, Ref ref);
 
 /* Workspace that only the kernel of `node` uses. */
 int32_t buffers_add_temporary(Buffers *buffers, const Node *node, DType dtype, int64_t elements);
+
+/* How many runs of SUM_RUN_ROWS there can be in `rows`, if they are in the groups of `node`. */
+int64_t count_runs(const Graph *g, const Node *node, Extent rows);
 
 /* The rows that a collective moves of its operand or its result, whichever is larger, and what a row holds. Scales of
  * blocks that run down the columns have a row for each `step` of the matrix's. */
@@ -38,5 +41,8 @@ Cargo cargo_of(const Graph *g, const Node *node);
 
 /* Gives the workspace buffers their offsets, once all are known. */
 void buffers_place(Buffers *buffers);
+
+/* index_uses.c. Tells the inputs whose integers the node reads what those must be. */
+void note_index_uses(PlanBuilder *plan, const Graph *g, const Node *node);
 
 #endif

@@ -1,3 +1,4 @@
+/* The tables that all variants of a plan share. Each text, size and tensor is listed once. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -48,8 +49,20 @@ Extent builder_extent(PlanBuilder *b, Extent extent) {
     return *index;
 }
 
+Extent builder_graph_extent(const PlanBuilder *b, Extent own) {
+    return extent_intern(b->sizes, &b->extents.items[own]);
+}
+
+int64_t builder_bound(const PlanBuilder *b, Extent own) {
+    return extent_bound(b->sizes, builder_graph_extent(b, own));
+}
+
 static TensorRole role_of(const Node *node) {
-    return node->op == OP_PARAM ? ROLE_PARAM : node->op == OP_STATE ? ROLE_STATE : (TensorRole)node->attrs.role;
+    switch (node->op) {
+    case OP_PARAM: return ROLE_PARAM;
+    case OP_STATE: return ROLE_STATE;
+    default: return node->attrs.role;
+    }
 }
 
 int32_t builder_tensor(PlanBuilder *b, const Node *node) {
@@ -57,9 +70,12 @@ int32_t builder_tensor(PlanBuilder *b, const Node *node) {
     if (*index != NONE)
         return b->tensors.items[*index].role == (int32_t)role_of(node) ? *index : NONE;
     *index = b->tensors.count;
-    PlanTensor tensor = {node->attrs.value,       builder_text(b, node->name),
-                         role_of(node),           node->dtype,
-                         node->attrs.fill,        .frozen = node->op == OP_PARAM && node->attrs.frozen,
+    PlanTensor tensor = {.name = builder_text(b, node->name),
+                         .role = role_of(node),
+                         .dtype = node->dtype,
+                         .fill = node->attrs.fill,
+                         .fill_value = node->attrs.value,
+                         .frozen = node->op == OP_PARAM && node->attrs.frozen,
                          .rank = node->shape.rank};
     for (int axis = 0; axis < node->shape.rank; axis++)
         tensor.shape[axis] = builder_extent(b, node->shape.axes[axis]);
@@ -102,8 +118,11 @@ static void sort_tensors(PlanBuilder *b) {
 
 Plan builder_draft(PlanBuilder *b, PlanSource source) {
     sort_tensors(b);
-#define BORROW_TABLE(Type, name) .name = {b->name.items, b->name.count},
-    return (Plan) {
-        source, PLAN_TABLES(BORROW_TABLE)
-    };
+    Plan plan = {source};
+#define BORROW_TABLE(Type, name)     \
+    plan.name.items = b->name.items; \
+    plan.name.count = b->name.count;
+    PLAN_TABLES(BORROW_TABLE)
+#undef BORROW_TABLE
+    return plan;
 }

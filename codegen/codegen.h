@@ -28,11 +28,15 @@ Text builder_text(PlanBuilder *b, const char *text);
 /* The plan keeps only the sizes that it uses, under numbers of its own. A run checks each to be zero or more. */
 Extent builder_extent(PlanBuilder *b, Extent extent);
 
+/* These two take one of the plan's own numbers: the graphs' number for that size, and its largest value. */
+Extent builder_graph_extent(const PlanBuilder *b, Extent own);
+int64_t builder_bound(const PlanBuilder *b, Extent own);
+
 /* The index of the tensor that an input, param, state or output node names. NONE if another has that name. */
 int32_t builder_tensor(PlanBuilder *b, const Node *node);
 
 void builder_add_remarks(PlanBuilder *b, const Remarks *remarks);
-Plan builder_draft(PlanBuilder *b, PlanSource source);
+Plan builder_draft(PlanBuilder *b, PlanSource source); /* borrows the builder's tables */
 
 /* Schedules a fused graph, plans its memory and lowers its regions. */
 MUST_USE Status codegen_variant(PlanBuilder *b, const Graph *g, const Target *target, Guard guard);

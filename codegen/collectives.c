@@ -1,10 +1,13 @@
+/* The kernels that move data between ranks: those of regions, and those that the schedule adds. */
 #include "codegen/kernels.h"
 
 static CollectiveKind kind_of(Op op) {
-    return op == OP_ALL_REDUCE       ? COLLECTIVE_SUM
-           : op == OP_ALL_MAX        ? COLLECTIVE_MAX
-           : op == OP_REDUCE_SCATTER ? COLLECTIVE_SUM_SCATTER
-                                     : COLLECTIVE_GATHER;
+    switch (op) {
+    case OP_ALL_REDUCE: return COLLECTIVE_SUM;
+    case OP_ALL_MAX: return COLLECTIVE_MAX;
+    case OP_REDUCE_SCATTER: return COLLECTIVE_SUM_SCATTER;
+    default: return COLLECTIVE_GATHER;
+    }
 }
 
 PlanCollective describe_collective(const Buffers *buffers, Ref ref) {
@@ -22,8 +25,13 @@ PlanCollective describe_collective(const Buffers *buffers, Ref ref) {
 
 static PlanCollective sum_gradients(const Buffers *buffers, const Indices *outputs) {
     PlanBuilder *plan = buffers->plan;
-    PlanCollective collective = {COLLECTIVE_SUM,        TEAM_DATA,     NONE, NONE, .step = 1,
-                                 plan->arguments.count, outputs->count};
+    PlanCollective collective = {COLLECTIVE_SUM,
+                                 TEAM_DATA,
+                                 .from = NONE,
+                                 .to = NONE,
+                                 .step = 1,
+                                 .first_gradient = plan->arguments.count,
+                                 .gradient_count = outputs->count};
     for (int n = 0; n < outputs->count; n++)
         PUSH(plan->arena, plan->arguments, buffer_of(buffers, outputs->items[n]));
     return collective;
@@ -35,17 +43,13 @@ static PlanCollective raise_amaxes(const Buffers *buffers) {
     int64_t bytes = buffers->cleared[SPACE_SAVED];
     int32_t all = plan->buffers.count;
     PUSH(plan->arena, plan->buffers, (PlanBuffer){buffers->first_amax[SPACE_SAVED], bytes, SPACE_SAVED, DTYPE_F32});
-    return (PlanCollective){COLLECTIVE_MAX,
-                            TEAM_ALL,
-                            all,
-                            all,
-                            EXTENT_ONE,
-                            builder_extent(plan, extent_of(plan->sizes, bytes / (int64_t)sizeof(float))),
-                            1};
+    Extent width = builder_extent(plan, extent_of(plan->sizes, bytes / (int64_t)sizeof(float)));
+    return (PlanCollective){COLLECTIVE_MAX,     TEAM_ALL,       .from = all, .to = all,
+                            .rows = EXTENT_ONE, .width = width, .step = 1};
 }
 
 PlanKernel emit_team_launch(const Buffers *buffers, const Launch *launch) {
-    PlanKernel kernel = {KERNEL_COLLECTIVE, launch->stage, NONE, NONE, .launch.module = NONE};
+    PlanKernel kernel = {KERNEL_COLLECTIVE, launch->stage, .rows = NONE, .finish = NONE, .launch.module = NONE};
     kernel.collective =
         launch->kind == LAUNCH_GRADIENTS ? sum_gradients(buffers, &launch->nodes) : raise_amaxes(buffers);
     kernel.ops = builder_text(buffers->plan, collective_names[kernel.collective.kind]);

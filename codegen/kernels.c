@@ -1,4 +1,4 @@
-/* One kernel for each region. */
+/* Describes each region as a kernel of the plan, and has its code made: tile programs, or a GPU's launches. */
 #include <assert.h>
 #include <string.h>
 
@@ -23,21 +23,20 @@ static void describe_library_gemm(const Buffers *buffers, const Launch *launch, 
     gemm->a_scale = buffer_of(buffers, node->operands[MATMUL_A_SCALE]);
     gemm->b_scale = buffer_of(buffers, node->operands[MATMUL_B_SCALE]);
     gemm->padded = node->attrs.padded;
-    for (int i = MATMUL_A_SCALE; i <= MATMUL_B_SCALE && node->operands[i]; i++) {
+    for (int i = MATMUL_A_SCALE; i <= MATMUL_B_SCALE && node->operands[i]; i++)
         gemm->row_scales |= scale_is_by_line(node, node_at(buffers->g, node->operands[i]));
-    }
 }
 
 static PlanGemm emit_gemm(Body *body, const Launch *launch, const Node *node, bool has_prologue) {
     Buffers *buffers = body->buffers;
     PlanBuilder *plan = buffers->plan;
     GemmShape shape = gemm_shape(body->g, node);
-    PlanGemm gemm = {buffer_of(buffers, node->operands[MATMUL_A]),
-                     buffer_of(buffers, node->operands[MATMUL_B]),
-                     node_at(body->g, node->operands[MATMUL_A])->dtype,
-                     node_at(body->g, node->operands[MATMUL_B])->dtype,
-                     node->attrs.a_layout,
-                     node->attrs.b_layout,
+    PlanGemm gemm = {.a = buffer_of(buffers, node->operands[MATMUL_A]),
+                     .b = buffer_of(buffers, node->operands[MATMUL_B]),
+                     .a_type = node_at(body->g, node->operands[MATMUL_A])->dtype,
+                     .b_type = node_at(body->g, node->operands[MATMUL_B])->dtype,
+                     .a_layout = node->attrs.a_layout,
+                     .b_layout = node->attrs.b_layout,
                      .epilogue = NONE,
                      .progress = NONE,
                      .groups = grouping_of(buffers, node),
@@ -58,9 +57,7 @@ static PlanGemm emit_gemm(Body *body, const Launch *launch, const Node *node, bo
     else if (!buffers->target->architecture)
         gemm.epilogue = emit_phase(body, launch, PHASE_CORE);
     if (has_prologue)
-        gemm.progress = buffers_add_temporary(
-            buffers, node, DTYPE_I32,
-            first_run(max64(node->attrs.groups, 1), extent_bound(plan->sizes, node->rows), SUM_RUN_ROWS));
+        gemm.progress = buffers_add_temporary(buffers, node, DTYPE_I32, count_runs(body->g, node, node->rows));
     return gemm;
 }
 
@@ -68,8 +65,12 @@ static PlanGemm emit_gemm(Body *body, const Launch *launch, const Node *node, bo
 static PlanAttention attention_of(const Buffers *buffers, const Node *node, int64_t kv_width, int offsets_operand) {
     const Graph *g = buffers->g;
     const Attrs *attrs = &node->attrs;
-    PlanAttention attention = {(float)attrs->scale,     (float)attrs->softcap,   .heads = attrs->heads,
-                               .causal = attrs->causal, .window = attrs->window, .cache_scale = 1};
+    PlanAttention attention = {.scale = (float)attrs->scale,
+                               .softcap = (float)attrs->softcap,
+                               .heads = attrs->heads,
+                               .causal = attrs->causal,
+                               .window = attrs->window,
+                               .cache_scale = 1};
     attention.head_size = (int32_t)(extent_bound(g->sizes, node->columns) / attrs->heads);
     attention.kv_heads = (int32_t)(kv_width / attention.head_size);
     attention.rows = builder_extent(buffers->plan, node->rows);
@@ -83,8 +84,8 @@ static PlanAttention attention_of(const Buffers *buffers, const Node *node, int6
 static PlanAttention emit_attention(Buffers *buffers, const Launch *launch, Ref core) {
     const Graph *g = buffers->g;
     const Node *node = node_at(g, core);
-    PlanAttention attention = attention_of(
-        buffers, node, extent_bound(g->sizes, node_at(g, node->operands[ATTEND_K])->columns), ATTEND_OFFSETS);
+    int64_t kv_width = extent_bound(g->sizes, node_at(g, node->operands[ATTEND_K])->columns);
+    PlanAttention attention = attention_of(buffers, node, kv_width, ATTEND_OFFSETS);
     for (int slot = 0; slot <= SLOT_DY; slot++)
         attention.buffers[slot] = buffer_of(buffers, node->operands[slot]);
     int first_result = node->op == OP_ATTENTION ? SLOT_Y : SLOT_DQ;
@@ -102,8 +103,8 @@ static PlanAttention emit_attention(Buffers *buffers, const Launch *launch, Ref 
 static PlanAttention emit_paged_attention(const Buffers *buffers, Ref core) {
     const Graph *g = buffers->g;
     const Node *node = node_at(g, core), *pages = node_at(g, node->operands[PAGED_PAGES]);
-    PlanAttention attention = attention_of(
-        buffers, node, extent_bound(g->sizes, node_at(g, node->operands[PAGED_CACHE])->columns) / 2, PAGED_OFFSETS);
+    int64_t keys_and_values = extent_bound(g->sizes, node_at(g, node->operands[PAGED_CACHE])->columns);
+    PlanAttention attention = attention_of(buffers, node, keys_and_values / 2, PAGED_OFFSETS);
     attention.page_size = (int32_t)extent_bound(g->sizes, node->attrs.inner);
     attention.table_width = builder_extent(buffers->plan, pages->columns);
     attention.cache_scale = (float)node->attrs.value;
@@ -137,9 +138,9 @@ static PlanSlots emit_slots(const Buffers *buffers, Ref core) {
     return slots;
 }
 
-static PlanScatter emit_scatter(Buffers *buffers, Ref core) {
+static PlanScatter emit_scatter(const Buffers *buffers, Ref core) {
     const Node *node = node_at(buffers->g, core);
-    const Ref *ids_and_rows = node->operands + (node->op == OP_STORE_ROWS);
+    const Ref *ids_and_rows = node->op == OP_STORE_ROWS ? node->operands + 1 : node->operands; /* after the state */
     PlanScatter scatter = {buffer_of(buffers, ids_and_rows[0]), buffer_of(buffers, ids_and_rows[1]),
                            buffer_of(buffers, core)};
     scatter.count = builder_extent(buffers->plan, node_at(buffers->g, ids_and_rows[1])->rows);
@@ -148,23 +149,13 @@ static PlanScatter emit_scatter(Buffers *buffers, Ref core) {
     return scatter;
 }
 
-/* 0 if nothing reads it. */
-static Ref find_result(const Graph *g, const Launch *launch, Ref core, int index) {
-    for (int n = 0; n < launch->nodes.count; n++) {
-        const Node *node = node_at(g, launch->nodes.items[n]);
-        if (node->op == OP_RESULT && node->operands[0] == core && node->attrs.index == index)
-            return launch->nodes.items[n];
-    }
-    return 0;
-}
-
-static PlanSort emit_sort(Buffers *buffers, const Launch *launch, Ref core) {
+static PlanSort emit_sort(const Buffers *buffers, Ref core) {
     const Graph *g = buffers->g;
     const Node *node = node_at(g, core);
     return (PlanSort){buffer_of(buffers, node->operands[0]),
                       buffer_of(buffers, core),
-                      buffer_of(buffers, find_result(g, launch, core, SORT_SOURCES)),
-                      buffer_of(buffers, find_result(g, launch, core, SORT_COUNTS)),
+                      buffer_of(buffers, graph_result(g, core, SORT_SOURCES)),
+                      buffer_of(buffers, graph_result(g, core, SORT_COUNTS)),
                       (int32_t)extent_bound(g->sizes, node->attrs.size),
                       builder_extent(buffers->plan, extent_mul(g->sizes, node->rows, node->columns))};
 }
@@ -190,8 +181,8 @@ static bool has_word(const char *list, const char *word) {
     return false;
 }
 
-/* Each name once, in the order of the phases. A bare copy to the caller's buffer is named only if it is all there is.
- */
+/* Names the ops of the phases from `first` up to `end`, each once. A reduction by column also counts after its phase,
+ * since it is completed there. A bare copy to the caller's buffer is named only if it is all there is. */
 static Text list_ops(PlanBuilder *plan, const Graph *g, const Launch *launch, Phase first, Phase end) {
     const char *list = "";
     for (Phase phase = 0; phase < end; phase++)
@@ -226,8 +217,9 @@ static int32_t untouched_kib(const Graph *g, const Launch *launch) {
 /* What is the same on every back end. */
 static PlanKernel describe_kernel(Body *body, const Launch *launch, Ref core, int32_t rows_program) {
     const Node *node = node_at(body->g, core ? core : launch->nodes.items[0]);
-    PlanKernel kernel = {KERNEL_ROWS,          launch->stage, rows_program, NONE, .line = node->loc.linked_line,
-                         .launch.module = NONE};
+    PlanKernel kernel = {
+        KERNEL_ROWS,          launch->stage, .rows = rows_program, .finish = NONE, .line = node->loc.linked_line,
+        .launch.module = NONE};
     kernel.layer = builder_text(body->buffers->plan, node->loc.call ? body->g->calls.items[node->loc.call].name : "");
     kernel.region = launch->region;
     kernel.untouched_kib = untouched_kib(body->g, launch);
@@ -249,7 +241,7 @@ static PlanKernel describe_kernel(Body *body, const Launch *launch, Ref core, in
         kernel.collective = describe_collective(body->buffers, core);
     } else if (node->op == OP_SORT) {
         kernel.kind = KERNEL_SORT;
-        kernel.sort = emit_sort(body->buffers, launch, core);
+        kernel.sort = emit_sort(body->buffers, core);
     } else if (node_class(node) == CLASS_SCATTER) {
         kernel.kind = node->op == OP_STORE_ROWS ? KERNEL_STORE_ROWS : KERNEL_SCATTER;
         kernel.scatter = emit_scatter(body->buffers, core);
@@ -267,38 +259,44 @@ static RegionKernels emit_for_cpu(Body *body, const Launch *launch) {
 /* A GPU cannot wait within a kernel for all of its blocks, so what needs that is a second launch. */
 static RegionKernels emit_for_gpu(Body *body, const Launch *launch) {
     PlanBuilder *plan = body->buffers->plan;
-    PlanKernel kernel = describe_kernel(body, launch, find_core(body->g, launch), NONE);
+    Ref core = find_core(body->g, launch);
+    PlanKernel kernel = describe_kernel(body, launch, core, NONE);
+    kernel.ops = list_ops(plan, body->g, launch, PHASE_ROWS, PHASE_FINISH);
     PlanKernel second = kernel;
     second.kind = KERNEL_ROWS;
     second.untouched_kib = 0;
-    second.ops = kernel.ops = list_ops(plan, body->g, launch, PHASE_ROWS, PHASE_FINISH);
-    if (kernel.kind == KERNEL_ROWS) {
+    switch ((KernelKind)kernel.kind) {
+    case KERNEL_ROWS: {
         Closings closings = {0};
         kernel.launch = cuda_emit_rows(body, &launch->nodes, PHASE_ROWS, &closings, kernel.ops);
         second.ops = list_ops(plan, body->g, launch, PHASE_FINISH, PHASE_COUNT);
         second.launch = cuda_emit_rows(body, &launch->nodes, PHASE_FINISH, &closings, second.ops);
-    } else if (kernel.kind == KERNEL_SCATTER) {
-        kernel.launch = cuda_emit_scatter(body->buffers, &kernel);
-    } else if (kernel.kind == KERNEL_SORT) {
-        kernel.launch = cuda_emit_sort(body->buffers, &kernel);
-    } else if (kernel.kind == KERNEL_GEMM) {
+        break;
+    }
+    case KERNEL_GEMM:
         if (!kernel_is_librarys(&kernel))
-            kernel.launch = cuda_emit_gemm(body, &launch->nodes, find_core(body->g, launch), &kernel);
-    } else if (kernel.kind == KERNEL_CACHE_SLOTS) {
-        kernel.launch = cuda_emit_cache_slots(body->buffers, &kernel);
-    } else if (kernel.kind == KERNEL_STORE_ROWS) {
-        kernel.launch = cuda_emit_store_rows(body->buffers, &kernel);
-    } else if (kernel.kind == KERNEL_ATTENTION && kernel.attention.page_size) {
-        kernel.launch = cuda_emit_paged_attention(body->buffers, node_at(body->g, find_core(body->g, launch)), &kernel,
-                                                  &second.launch);
-    } else if (kernel.kind != KERNEL_COLLECTIVE) {
-        kernel.launch = cuda_emit_attention(body->buffers, &kernel, false);
+            kernel.launch = cuda_emit_gemm(body, &launch->nodes, core, &kernel);
+        break;
+    case KERNEL_ATTENTION:
+        if (kernel.attention.page_size)
+            kernel.launch = cuda_emit_paged_attention(body->buffers, node_at(body->g, core), &kernel, &second.launch);
+        else
+            kernel.launch = cuda_emit_attention(body->buffers, &kernel, ATTEND_FOR_Y);
+        break;
+    case KERNEL_ATTENTION_GRAD:
+        kernel.launch = cuda_emit_attention(body->buffers, &kernel, ATTEND_FOR_DQ);
         if (kernel.attention.buffers[SLOT_DK] != NONE || kernel.attention.buffers[SLOT_DV] != NONE)
-            second.launch = cuda_emit_attention(body->buffers, &kernel, true);
+            second.launch = cuda_emit_attention(body->buffers, &kernel, ATTEND_FOR_DK_DV);
+        break;
+    case KERNEL_SCATTER: kernel.launch = cuda_emit_scatter(body->buffers, &kernel); break;
+    case KERNEL_SORT: kernel.launch = cuda_emit_sort(body->buffers, &kernel); break;
+    case KERNEL_CACHE_SLOTS: kernel.launch = cuda_emit_cache_slots(body->buffers, &kernel); break;
+    case KERNEL_STORE_ROWS: kernel.launch = cuda_emit_store_rows(body->buffers, &kernel); break;
+    case KERNEL_COLLECTIVE: break;
     }
     return (RegionKernels){kernel, second};
 }
 
 RegionKernels emit_region(Body *body, const Launch *launch) {
-    return (body->buffers->target->architecture ? emit_for_gpu : emit_for_cpu)(body, launch);
+    return body->buffers->target->architecture ? emit_for_gpu(body, launch) : emit_for_cpu(body, launch);
 }

@@ -1,17 +1,16 @@
 /* What there is to launch, and what each launch needs. */
 #include "codegen/schedule.h"
 
-/* Large enough that a sum runs at the link's speed, and small enough that the last one, which nothing hides, is short.
- */
+/* Large enough for a sum to run at the link's speed, and small enough that the last, which nothing hides, is short. */
 enum { BUCKET_BYTES = 16 << 20 };
 
 typedef struct Lister {
     const Graph *g;
     Schedule *schedule;
-    int32_t *first; /* launch, by region */
-    Launch bucket;
+    int32_t *first_launch; /* by region */
+    Launch bucket;         /* the gradients that wait to be summed over the data team */
     int64_t bucket_bytes;
-    int32_t amaxes; /* that launch, or NONE */
+    int32_t amaxes; /* the LAUNCH_AMAXES, or NONE */
 } Lister;
 
 static void need(const Lister *l, Launch *launch, int32_t producer) {
@@ -39,13 +38,14 @@ static void add_chunk(Lister *l, Launch launch) {
             if (!from->region || from->region == node->region || from->stage != node->stage)
                 continue;
             bool follows = node->attrs.chunk && from->attrs.chunk && node_follows_chunks(g, node, i);
-            int32_t first = l->first[from->region];
+            int32_t first = l->first_launch[from->region];
             need(l, &launch, first + (follows ? launch.chunk : l->schedule->launches.items[first].chunks - 1));
         }
     }
     add(l, launch);
 }
 
+/* Launches it unless it is empty, and starts the next. */
 static void close_bucket(Lister *l) {
     if (l->bucket.nodes.count)
         add(l, l->bucket);
@@ -75,7 +75,8 @@ static bool records_amaxes(const Graph *g) {
     return false;
 }
 
-void list_launches(const Graph *g, int tp, int dp, Schedule *schedule) {
+/* The first chunk of each region, by its number. */
+static Launch *gather_regions(const Graph *g) {
     Launch *regions = NEW(g->arena, Launch, g->region_count + 1);
     for (Ref ref = 1; ref < g->nodes.count; ref++) {
         const Node *node = node_at(g, ref);
@@ -87,6 +88,11 @@ void list_launches(const Graph *g, int tp, int dp, Schedule *schedule) {
                                            : (int32_t)max64(region->chunks, 1);
         PUSH(g->arena, region->nodes, ref);
     }
+    return regions;
+}
+
+void list_launches(const Graph *g, int tp, int dp, Schedule *schedule) {
+    Launch *regions = gather_regions(g);
     Lister l = {g, schedule, NEW(g->arena, int32_t, g->region_count + 1), .amaxes = NONE};
     close_bucket(&l);
     for (Launch *region = regions + 1; region <= regions + g->region_count; region++) {
@@ -96,7 +102,7 @@ void list_launches(const Graph *g, int tp, int dp, Schedule *schedule) {
             l.amaxes =
                 add(&l, (Launch){LAUNCH_AMAXES, STAGE_UPDATE, region->region, .chunks = 1, .communicates = true});
         }
-        l.first[region->region] = schedule->launches.count;
+        l.first_launch[region->region] = schedule->launches.count;
         for (; region->chunk < region->chunks; region->chunk++)
             add_chunk(&l, *region);
         if (dp > 1)

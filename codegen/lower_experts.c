@@ -6,21 +6,13 @@
 #define FOR_CHOICES(width) \
     for (int64_t choice = 0, choices = extent_bound(b->g->sizes, width); choice < choices; choice++)
 
-static Val column_of(Body *b, Val x, int64_t column) {
-    return slice(b, x, extent_of(b->g->sizes, column), EXTENT_ONE);
-}
-
-/* These two start from nothing. */
+/* In these two, the first operand may be none yet. */
 static Val append(Body *b, Val row, Val x) {
     return row ? concat(b, row, x) : x;
 }
 
 static Val add_to(Body *b, Val sum, Val x) {
     return sum ? add(b, sum, x) : x;
-}
-
-static Val one_hot(Body *b, Val column, Extent width) {
-    return body_emit(b, (Primitive){.op = TILE_ONE_HOT, .operands = {column}, .width = width});
 }
 
 LOWERING(offsets) {
@@ -46,18 +38,18 @@ LOWERING(top_k) {
             choose(b, shares, TILE_LESS, reduce(b, TILE_ROW_MAX, shares, 0), body_constant(b, -INFINITY), falling);
         Val column = apply(b, TILE_TO_INT, apply(b, TILE_NEG, reduce(b, TILE_ROW_MAX, best, 0)));
         chosen = append(b, chosen, column);
-        shares = body_map(b, TILE_SELECT, one_hot(b, column, width), body_constant(b, -1), shares);
+        shares = select_if(b, one_hot(b, column, width), body_constant(b, -1), shares);
     }
     return (Unrounded){chosen};
 }
 
 LOWERING(take) {
     Val x = OPERAND(0), columns = OPERAND(1), taken = 0;
-    FOR_CHOICES(node->columns)
-    taken = append(
-        b, taken,
-        body_emit(b,
-                  (Primitive){.op = TILE_PICK, .operands = {x, column_of(b, columns, choice)}, .width = EXTENT_ONE}));
+    FOR_CHOICES(node->columns) {
+        Val column = column_of(b, columns, choice);
+        taken =
+            append(b, taken, body_emit(b, (Primitive){.op = TILE_PICK, .operands = {x, column}, .width = EXTENT_ONE}));
+    }
     return (Unrounded){taken};
 }
 
@@ -65,7 +57,7 @@ LOWERING(take_grad) {
     Val dy = OPERAND(0), columns = OPERAND(1), dx = body_constant(b, 0);
     FOR_CHOICES(width_of(b, dy)) {
         Val is_chosen = one_hot(b, column_of(b, columns, choice), node->columns);
-        dx = body_map(b, TILE_SELECT, is_chosen, column_of(b, dy, choice), dx);
+        dx = select_if(b, is_chosen, column_of(b, dy, choice), dx);
     }
     return (Unrounded){dx};
 }
@@ -73,9 +65,9 @@ LOWERING(take_grad) {
 LOWERING(dispatch) {
     Val source = OPERAND(ROUTED_SOURCES);
     Val x = gather(b, node, ROUTED_X, node->columns, source, node_at(b->g, node->operands[ROUTED_PLACES])->columns);
-    return (Unrounded){node->operands[ROUTED_WEIGHTS]
-                           ? mul(b, x, gather(b, node, ROUTED_WEIGHTS, EXTENT_ONE, source, EXTENT_ONE))
-                           : x};
+    if (!node->operands[ROUTED_WEIGHTS])
+        return (Unrounded){x};
+    return (Unrounded){mul(b, x, gather(b, node, ROUTED_WEIGHTS, EXTENT_ONE, source, EXTENT_ONE))};
 }
 
 LOWERING(combine) {

@@ -9,7 +9,7 @@ LOWERING(column_reduce) {
                       .helper = NONE,
                       .pitch = node->columns};
     if (node->op != OP_AMAX) {
-        int64_t runs = first_run(max64(node->attrs.groups, 1), extent_bound(b->g->sizes, b->rows), SUM_RUN_ROWS);
+        int64_t runs = count_runs(b->g, node, b->rows);
         sink.op = node->op == OP_COLUMN_SUM ? TILE_COLUMN_SUM : TILE_COLUMN_AMAX;
         sink.helper =
             buffers_add_temporary(b->buffers, node, DTYPE_F32, runs * extent_bound(b->g->sizes, node->columns));
@@ -65,9 +65,9 @@ LOWERING(quantize_blocks) {
     Ref scales = graph_result(b->g, ref, 1);
     BlockCast cast = {attrs->blocking, attrs->rule, buffer_of(b->buffers, scales), x->dtype, attrs->transposed};
     if (buffer_of(b->buffers, ref) != NONE)
-        body_emit(b, (Primitive){attrs->value,
-                                 TILE_CAST_BLOCKS,
-                                 {value},
+        body_emit(b, (Primitive){.op = TILE_CAST_BLOCKS,
+                                 .operands = {value},
+                                 .value = attrs->value,
                                  .buffer = buffer_of(b->buffers, ref),
                                  .helper = stored,
                                  .pitch = x->columns,

@@ -25,8 +25,10 @@ LOWERING(assign) {
 
 LOWERING(cast) {
     bool from_integer = node_at(b->g, node->operands[0])->dtype == DTYPE_I32, to_integer = node->dtype == DTYPE_I32;
-    return (Unrounded){from_integer == to_integer ? OPERAND(0)
-                                                  : apply(b, to_integer ? TILE_TO_INT : TILE_TO_FLOAT, OPERAND(0))};
+    Val x = OPERAND(0);
+    if (from_integer == to_integer)
+        return (Unrounded){x};
+    return (Unrounded){apply(b, to_integer ? TILE_TO_INT : TILE_TO_FLOAT, x)};
 }
 
 LOWERING(broadcast) {
@@ -126,8 +128,8 @@ static Val if_usable(Body *b, Val amax, Val then, Val otherwise) {
 }
 
 LOWERING(scale) {
-    Val amax = OPERAND(0), ratio = divide(b, body_constant(b, node->attrs.value), amax),
-        most = body_constant(b, FLT_MAX);
+    Val amax = OPERAND(0), ratio = divide(b, body_constant(b, node->attrs.value), amax);
+    Val most = body_constant(b, FLT_MAX);
     Val clamped = choose(b, ratio, TILE_LESS, most, ratio, most);
     return (Unrounded){if_usable(b, amax, clamped, body_constant(b, 1))};
 }
@@ -147,14 +149,14 @@ LOWERING(tally) {
     Val next[HEALTH_COLUMNS] = {[HEALTH_AMAX] = OPERAND(1)};
     next[HEALTH_SCALE] = OPERAND(2);
     for (int i = HEALTH_PEAK; i < HEALTH_COLUMNS; i++)
-        next[i] = slice(b, OPERAND(0), extent_of(b->g->sizes, i), EXTENT_ONE);
-    Val is_finite = body_map(b, TILE_LESS, next[HEALTH_AMAX], body_constant(b, INFINITY), 0);
-    Val finite = body_map(b, TILE_SELECT, is_finite, next[HEALTH_AMAX], body_constant(b, 0));
+        next[i] = column_of(b, OPERAND(0), i);
+    Val is_finite = compare(b, next[HEALTH_AMAX], TILE_LESS, body_constant(b, INFINITY));
+    Val finite = select_if(b, is_finite, next[HEALTH_AMAX], body_constant(b, 0));
     Val reach = mul(b, finite, next[HEALTH_SCALE]);
     next[HEALTH_PEAK] = choose(b, next[HEALTH_PEAK], TILE_LESS, finite, finite, next[HEALTH_PEAK]);
     next[HEALTH_STEPS] = plus(b, next[HEALTH_STEPS], 1);
     next[HEALTH_SATURATED] =
-        add(b, next[HEALTH_SATURATED], body_map(b, TILE_LESS, body_constant(b, node->attrs.value), reach, 0));
+        add(b, next[HEALTH_SATURATED], compare(b, body_constant(b, node->attrs.value), TILE_LESS, reach));
     next[HEALTH_NONFINITE] = add(b, next[HEALTH_NONFINITE], one_minus(b, is_finite));
     return (Unrounded){concat_all(b, next, HEALTH_COLUMNS)};
 }
@@ -233,7 +235,7 @@ LOWERING(cross_entropy) {
 
 LOWERING(cross_entropy_grad) {
     Val probabilities = softmax(b, OPERAND(0)), labels = OPERAND(1);
-    Val target = body_emit(b, (Primitive){.op = TILE_ONE_HOT, .operands = {labels}, .width = node->columns});
+    Val target = one_hot(b, labels, node->columns);
     Val error = sub(b, probabilities, target);
     return (Unrounded){if_counted(b, labels, mul(b, error, OPERAND(2)))};
 }
@@ -266,14 +268,16 @@ LOWERING(positions) {
 
 LOWERING(rope_table) {
     Val positions = OPERAND(0), factors = node->operands[1] ? OPERAND(1) : 0;
-    return (Unrounded){
-        body_emit(b, (Primitive){node->attrs.theta, TILE_ROPE_TABLE, {positions, factors}, node->columns})};
+    Primitive table = {
+        .op = TILE_ROPE_TABLE, .operands = {positions, factors}, .width = node->columns, .value = node->attrs.theta};
+    return (Unrounded){body_emit(b, table)};
 }
 
 LOWERING(rope) {
-    Val x = OPERAND(0);
-    return (Unrounded){
-        body_emit(b, (Primitive){node->attrs.inverse ? -1 : 1, TILE_ROTATE, {x, OPERAND(1)}, node->columns})};
+    Val x = OPERAND(0), table = OPERAND(1);
+    double direction = node->attrs.inverse ? -1 : 1;
+    Primitive rotation = {.op = TILE_ROTATE, .operands = {x, table}, .width = node->columns, .value = direction};
+    return (Unrounded){body_emit(b, rotation)};
 }
 
 LOWERING(row_reduce) {

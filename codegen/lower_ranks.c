@@ -18,10 +18,11 @@ LOWERING(take_columns) {
     Sizes *sizes = b->g->sizes;
     Indices segments = sizes_segments(sizes, node->attrs.segments), parts = {0};
     Val x = OPERAND(0);
-    for (int s = 0, start = 0; s < segments.count; start += segments.items[s++]) {
+    for (int s = 0, start = 0; s < segments.count; s++) {
         Extent share = extent_of(sizes, segments.items[s] / node->attrs.ranks);
         PUSH(b->g->arena, parts,
              slice(b, x, extent_add(sizes, extent_of(sizes, start), extent_mul(sizes, sizes->rank, share)), share));
+        start += segments.items[s];
     }
     return (Unrounded){concat_all(b, parts.items, parts.count)};
 }
@@ -31,14 +32,17 @@ LOWERING(join_columns) {
     const Node *stack = node_at(b->g, node->operands[0]);
     Extent stride = extent_mul(sizes, stack->attrs.size, stack->columns);
     Indices segments = sizes_segments(sizes, node->attrs.segments), parts = {0};
-    for (int s = 0, start = 0; s < segments.count; start += segments.items[s++] / node->attrs.ranks)
-        for (int rank = 0; rank < node->attrs.ranks; rank++)
-            PUSH(b->g->arena, parts,
-                 body_emit(b, (Primitive){.op = TILE_LOAD,
-                                          .width = extent_of(sizes, segments.items[s] / node->attrs.ranks),
-                                          .buffer = buffer_of(b->buffers, node->operands[0]),
-                                          .pitch = stack->columns,
-                                          .start = extent_add(sizes, extent_of(sizes, start),
-                                                              extent_mul(sizes, extent_of(sizes, rank), stride))}));
+    for (int s = 0, start = 0; s < segments.count; s++) {
+        int share = segments.items[s] / node->attrs.ranks;
+        for (int rank = 0; rank < node->attrs.ranks; rank++) {
+            Primitive load = {.op = TILE_LOAD,
+                              .width = extent_of(sizes, share),
+                              .buffer = buffer_of(b->buffers, node->operands[0]),
+                              .pitch = stack->columns};
+            load.start = extent_add(sizes, extent_of(sizes, start), extent_mul(sizes, extent_of(sizes, rank), stride));
+            PUSH(b->g->arena, parts, body_emit(b, load));
+        }
+        start += share;
+    }
     return (Unrounded){concat_all(b, parts.items, parts.count)};
 }

@@ -12,18 +12,14 @@ LOWERING(hash) {
 LOWERING(dropout) {
     Val x = OPERAND(DROPPED_X), keys = OPERAND(DROPPED_KEYS), rate = OPERAND(DROPPED_RATE);
     Val draw = apply(b, TILE_TO_FLOAT, body_map(b, TILE_HASH, keys, OPERAND(DROPPED_COLUMNS), 0));
-    Val stays = body_map(b, TILE_LESS_EQUAL, times(b, rate, HASH_RANGE), draw, 0);
+    Val stays = compare(b, times(b, rate, HASH_RANGE), TILE_LESS_EQUAL, draw);
     Val gain = divide(b, body_constant(b, 1), one_minus(b, rate));
     return (Unrounded){mul(b, x, mul(b, stays, gain))};
 }
 
 /* One of the numbers of an operand that lies in memory. */
 static Val column(Body *b, const Node *node, int operand, int index) {
-    return slice(b, OPERAND(operand), extent_of(b->g->sizes, index), EXTENT_ONE);
-}
-
-static Val select_if(Body *b, Val condition, Val then, Val otherwise) {
-    return body_map(b, TILE_SELECT, condition, then, otherwise);
+    return column_of(b, OPERAND(operand), index);
 }
 
 static Val at_least(Body *b, Val x, double limit) {
@@ -49,7 +45,7 @@ static void adjust_loss_scale(Body *b, Val *next, Val scale, Val applies) {
     Val zero = body_constant(b, 0), verdict = next[PROGRESS_VERDICT];
     Val overflows = choose(b, verdict, TILE_LESS, body_constant(b, VERDICT_EMPTY), verdict, zero);
     Val calm = add(b, next[PROGRESS_CALM_STEPS], applies);
-    Val grows = body_map(b, TILE_LESS_EQUAL, body_constant(b, CALM_STEPS_TO_GROW), calm, 0);
+    Val grows = compare(b, body_constant(b, CALM_STEPS_TO_GROW), TILE_LESS_EQUAL, calm);
     Val halved = at_least(b, times(b, scale, 0.5), 1), doubled = at_most(b, times(b, scale, 2), LARGEST_LOSS_SCALE);
     next[PROGRESS_CALM_STEPS] = select_if(b, add(b, overflows, grows), zero, calm);
     next[PROGRESS_LOSS_SCALE] = select_if(b, overflows, halved, select_if(b, grows, doubled, scale));
@@ -64,7 +60,7 @@ LOWERING(progress) {
     scale = is_scaled ? select_if(b, next[PROGRESS_LOSS_SCALE], next[PROGRESS_LOSS_SCALE], scale) : scale;
     next[PROGRESS_LABELS] = column(b, node, JUDGED_TOTALS, TOTAL_LABELS);
     next[PROGRESS_VERDICT] = judge(b, OPERAND(JUDGED_ALARM), squares, next[PROGRESS_LABELS]);
-    Val applies = body_map(b, TILE_LESS_EQUAL, next[PROGRESS_VERDICT], body_constant(b, VERDICT_APPLIED), 0);
+    Val applies = compare(b, next[PROGRESS_VERDICT], TILE_LESS_EQUAL, body_constant(b, VERDICT_APPLIED));
     next[PROGRESS_APPLIED] = add(b, next[PROGRESS_APPLIED], applies);
     next[PROGRESS_SKIPPED] = add(b, next[PROGRESS_SKIPPED], one_minus(b, applies));
     for (int i = 0; i < 2; i++) {
@@ -78,7 +74,8 @@ LOWERING(progress) {
 
     Val labels = at_least(b, next[PROGRESS_LABELS], 1), summed = mul(b, scale, labels);
     Val unscale = divide(b, body_constant(b, node->attrs.value), summed);
-    Val norm = next[PROGRESS_NORM] = mul(b, apply(b, TILE_SQRT, squares), unscale);
+    Val norm = mul(b, apply(b, TILE_SQRT, squares), unscale);
+    next[PROGRESS_NORM] = norm;
     Val most = column(b, node, JUDGED_SETTINGS, SETTING_MOST_NORM);
     next[PROGRESS_LOSS] = divide(b, column(b, node, JUDGED_TOTALS, TOTAL_LOSS), labels);
     next[PROGRESS_FACTOR] = choose(b, most, TILE_LESS, norm, mul(b, unscale, divide(b, most, norm)), unscale);
@@ -86,11 +83,12 @@ LOWERING(progress) {
 }
 
 LOWERING(moment) {
+    enum { PROGRESS = 2, SETTINGS };
     Val old = OPERAND(0), gradient = OPERAND(1);
-    Val mean = mul(b, gradient, column(b, node, 2, PROGRESS_FACTOR));
+    Val mean = mul(b, gradient, column(b, node, PROGRESS, PROGRESS_FACTOR));
     Val change = sub(b, node->attrs.power == 1 ? mean : mul(b, mean, mean), old);
-    Val next = add(b, old, mul(b, change, column(b, node, 3, SETTING_UPTAKE1 + node->attrs.power - 1)));
-    return (Unrounded){select_if(b, column(b, node, 2, PROGRESS_VERDICT), old, next)};
+    Val next = add(b, old, mul(b, change, column(b, node, SETTINGS, SETTING_UPTAKE1 + node->attrs.power - 1)));
+    return (Unrounded){select_if(b, column(b, node, PROGRESS, PROGRESS_VERDICT), old, next)};
 }
 
 LOWERING(adamw) {

@@ -1,5 +1,4 @@
-/* What the lowerings are written in. An op lowers the same way wherever it stands, which is why fusion changes no bit.
- */
+/* What the lowerings are written in. An op lowers the same way wherever it stands, so fusion changes no bit. */
 #ifndef FUSE8_CODEGEN_LOWERING_H
 #define FUSE8_CODEGEN_LOWERING_H
 
@@ -37,9 +36,18 @@ static inline Val one_minus(Body *b, Val x) {
     return sub(b, body_constant(b, 1), x);
 }
 
+/* 1 or 0. */
+static inline Val compare(Body *b, Val x, TileOp comparison, Val y) {
+    return body_map(b, comparison, x, y, 0);
+}
+
+static inline Val select_if(Body *b, Val condition, Val then, Val otherwise) {
+    return body_map(b, TILE_SELECT, condition, then, otherwise);
+}
+
 /* x `comparison` y ? then : otherwise */
 static inline Val choose(Body *b, Val x, TileOp comparison, Val y, Val then, Val otherwise) {
-    return body_map(b, TILE_SELECT, body_map(b, comparison, x, y, 0), then, otherwise);
+    return select_if(b, compare(b, x, comparison, y), then, otherwise);
 }
 
 static inline Extent width_of(const Body *b, Val x) {
@@ -73,6 +81,14 @@ static inline Val slice(Body *b, Val x, Extent start, Extent width) {
     from.start = extent_add(sizes, from.start, start);
     from.width = width;
     return body_emit(b, from);
+}
+
+static inline Val column_of(Body *b, Val x, int64_t column) {
+    return slice(b, x, extent_of(b->g->sizes, column), EXTENT_ONE);
+}
+
+static inline Val one_hot(Body *b, Val column, Extent width) {
+    return body_emit(b, (Primitive){.op = TILE_ONE_HOT, .operands = {column}, .width = width});
 }
 
 static inline Val concat(Body *b, Val x, Val y) {

@@ -44,8 +44,7 @@ static void add_run(Arena *arena, Runs *runs, Run run) {
     runs->count = first + 1 + after;
 }
 
-/* Lists the nodes that make up a range's time, and gives their count. All nodes above them lie on the paths from its
- * two ends to the root. */
+/* Lists the nodes that make up a range's time, and gives their count. */
 static int find_cover(const Placer *p, const LiveRange *range, int *cover) {
     int count = 0;
     for (int low = p->leaves + range->first, high = p->leaves + range->last + 1; low < high; low /= 2, high /= 2) {
@@ -57,6 +56,7 @@ static int find_cover(const Placer *p, const LiveRange *range, int *cover) {
     return count;
 }
 
+/* The same for the paths from its two ends to the root, on which lie all the nodes above those. */
 static int find_paths(const Placer *p, const LiveRange *range, int *paths) {
     int count = 0;
     for (int low = (p->leaves + range->first) / 2, high = (p->leaves + range->last) / 2; low; low /= 2, high /= 2) {
@@ -109,7 +109,9 @@ static int64_t place(Placer *p, LiveRange *range, int64_t alignment) {
 
 static int larger_first(const void *left, const void *right) {
     const LiveRange *a = *(LiveRange *const *)left, *b = *(LiveRange *const *)right;
-    return a->bytes != b->bytes ? (a->bytes > b->bytes ? -1 : 1) : (a > b) - (a < b);
+    if (a->bytes != b->bytes)
+        return a->bytes > b->bytes ? -1 : 1;
+    return (a > b) - (a < b); /* so that every qsort gives one order */
 }
 
 int64_t place_ranges(Arena *arena, LiveRange *ranges, int count, int launch_count, int64_t alignment) {

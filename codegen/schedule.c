@@ -1,3 +1,4 @@
+/* Streams are assigned with vector clocks, so that a launch waits only for what it does not yet know to have ended. */
 #include "codegen/schedule.h"
 
 /* In launches: how far one stream may run ahead of another. Whatever lies between them cannot share memory. */
@@ -31,8 +32,27 @@ static int choose_stream(const Clock *needed, const Clock *last, int streams) {
     return oldest;
 }
 
+/* Collectives have the stream after the others. Weights do not wait for each other, so they are prepared on one: on
+ * several, none could reuse another's large temporaries. */
+static int stream_for(const Launch *launch, const Clock *needed, const Clock *last, int streams) {
+    if (launch->communicates)
+        return streams;
+    return launch->stage == STAGE_PREPARE ? 0 : choose_stream(needed, last, streams);
+}
+
+/* What has been launched by `last`, and is not `known` to have ended, may run beside the launch `index`. */
+static void note_concurrency(Launch *launches, int index, const Clock *known, const Clock *last, int streams) {
+    launches[index].concurrent_until = index;
+    for (int s = 0; s <= streams; s++)
+        for (int other = known->ended[s] + 1; other <= last->ended[s]; other++)
+            if (launches[other].stream == s)
+                launches[other].concurrent_until = index;
+}
+
 static void assign_streams(const Graph *g, Launch *launches, int count, int streams) {
-    Clock *after = NEW(g->arena, Clock, count), last = clock_at(NONE), far_behind = last;
+    Clock *after = NEW(g->arena, Clock, count); /* what is known once each launch has ended */
+    Clock last = clock_at(NONE);                /* the latest launch on each stream */
+    Clock far_behind = clock_at(NONE);          /* what lies more than MOST_LEAD back */
     for (int index = 0, stage_start = 0; index < count; index++) {
         Launch *launch = &launches[index];
         if (launch->stage != launches[stage_start].stage) {
@@ -42,24 +62,19 @@ static void assign_streams(const Graph *g, Launch *launches, int count, int stre
         Clock needed = clock_at(stage_start - 1);
         for (int p = 0; p < launch->producers.count; p++)
             advance(&needed, &after[launch->producers.items[p]]);
-        /* Weights do not wait for each other, so on several streams none could reuse another's large temporaries. */
-        int stream = launch->stream = launch->communicates
-                                          ? streams
-                                          : choose_stream(&needed, &last, launch->stage == STAGE_PREPARE ? 1 : streams);
+        int stream = stream_for(launch, &needed, &last, streams);
+        launch->stream = stream;
         if (streams > 1 && index - MOST_LEAD >= stage_start && !launches[index - MOST_LEAD].communicates)
             advance(&far_behind, &after[index - MOST_LEAD]);
         advance(&needed, &far_behind);
+
         Clock known = last.ended[stream] >= stage_start ? after[last.ended[stream]] : clock_at(stage_start - 1);
         for (int s = 0; s < MAX_STREAMS; s++)
             launch->waits[s] = needed.ended[s] > known.ended[s] ? needed.ended[s] : NONE;
         advance(&known, &needed);
-        known.ended[stream] = last.ended[stream] = launch->concurrent_until = index;
+        known.ended[stream] = last.ended[stream] = index;
         after[index] = known;
-
-        for (int s = 0; s <= streams; s++)
-            for (int other = known.ended[s] + 1; other <= last.ended[s]; other++)
-                if (launches[other].stream == s)
-                    launches[other].concurrent_until = index;
+        note_concurrency(launches, index, &known, &last, streams);
     }
 }
 

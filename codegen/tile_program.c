@@ -17,10 +17,6 @@ typedef struct Allocator {
     VEC(Slot) slots;
 } Allocator;
 
-static bool is_sink(const Primitive *primitive) {
-    return primitive->op >= TILE_FIRST_SINK;
-}
-
 static void find_last_uses(Allocator *a) {
     for (Val val = a->body->primitives.count - 1; val > 0; val--) {
         const Primitive *primitive = &a->body->primitives.items[val];
@@ -108,7 +104,7 @@ static int64_t staged_floats(const Allocator *a, const TileProgram *program, con
 static void emit_instr(Allocator *a, TileProgram *program, Val val, int32_t first_register) {
     PlanBuilder *plan = a->plan;
     const Primitive *primitive = &a->body->primitives.items[val];
-    TileInstr instr = {primitive->value,
+    TileInstr instr = {.value = primitive->value,
                        .op = primitive->op,
                        .buffer = primitive->buffer,
                        .helper = primitive->helper,
@@ -133,7 +129,6 @@ static void emit_instr(Allocator *a, TileProgram *program, Val val, int32_t firs
     }
     PUSH(plan->arena, plan->instrs, instr);
     program->count++;
-    program->shared_count += primitive->shared;
 }
 
 int32_t emit_tile_program(PlanBuilder *plan, const Body *body) {
@@ -151,10 +146,13 @@ int32_t emit_tile_program(PlanBuilder *plan, const Body *body) {
     program.window = builder_extent(plan, body->window);
     int32_t first_register = plan->registers.count;
     emit_registers(&a, &program);
-    for (int shared = true; shared >= false; shared--)
-        for (Val val = 1; val < count; val++)
-            if (a.last_use[val] && body->primitives.items[val].shared == shared)
-                emit_instr(&a, &program, val, first_register);
+    for (Val val = 1; val < count; val++)
+        if (a.last_use[val] && body->primitives.items[val].shared)
+            emit_instr(&a, &program, val, first_register);
+    program.shared_count = program.count;
+    for (Val val = 1; val < count; val++)
+        if (a.last_use[val] && !body->primitives.items[val].shared)
+            emit_instr(&a, &program, val, first_register);
     PUSH(plan->arena, plan->programs, program);
     return plan->programs.count - 1;
 }

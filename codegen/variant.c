@@ -1,5 +1,4 @@
-/* One variant of a plan: its launches as kernels, in order. A region's code is made once, however many chunks it has.
- */
+/* One variant of a plan: its launches as kernels, in order. A region's code is made once for all its chunks. */
 #include <string.h>
 
 #include "codegen/kernels.h"
@@ -23,17 +22,27 @@ static PlanChunk chunk_of(PlanBuilder *plan, const Graph *g, const Launch *launc
     return chunk;
 }
 
-static void append(Emitter *e, PlanKernel kernel, const Launch *launch, bool waits) {
+/* Gives the kernel as it lies in the plan, where it waits for no other stream. */
+static PlanKernel *append(Emitter *e, PlanKernel kernel, const Launch *launch) {
     PlanBuilder *plan = e->body.buffers->plan;
     kernel.stream = launch->stream;
     for (int s = 0; s < MAX_STREAMS; s++)
-        kernel.waits[s] = waits && launch->waits[s] != NONE ? e->last_kernel[launch->waits[s]] : NONE;
+        kernel.waits[s] = NONE;
     PUSH(plan->arena, plan->kernels, kernel);
+    return &plan->kernels.items[plan->kernels.count - 1];
+}
+
+/* The first kernel of a launch does all its waiting. */
+static void append_first(Emitter *e, PlanKernel kernel, const Launch *launch) {
+    PlanKernel *first = append(e, kernel, launch);
+    for (int s = 0; s < MAX_STREAMS; s++)
+        if (launch->waits[s] != NONE)
+            first->waits[s] = e->last_kernel[launch->waits[s]];
 }
 
 static void emit_launch(Emitter *e, const Launch *launch) {
     if (launch->kind != LAUNCH_REGION) {
-        append(e, emit_team_launch(e->body.buffers, launch), launch, true);
+        append_first(e, emit_team_launch(e->body.buffers, launch), launch);
         return;
     }
     RegionKernels *region = &e->regions[launch->region];
@@ -43,15 +52,26 @@ static void emit_launch(Emitter *e, const Launch *launch) {
     PlanKernel kernel = region->first;
     kernel.chunk = chunk_of(e->body.buffers->plan, e->body.g, launch);
     kernel.finish = is_last ? kernel.finish : NONE;
-    append(e, kernel, launch, true);
+    append_first(e, kernel, launch);
     if (is_last && region->second.launch.module != NONE)
-        append(e, region->second, launch, false);
+        append(e, region->second, launch);
+}
+
+static bool checks_its_data(const Node *node) {
+    switch (node->op) {
+    case OP_EMBEDDING:
+    case OP_CROSS_ENTROPY:
+    case OP_OFFSETS:
+    case OP_SORT:
+    case OP_CACHE_SLOTS: return true;
+    case OP_ATTENTION: return node->operands[ATTEND_OFFSETS] != 0;
+    default: return false;
+    }
 }
 
 static bool can_fault(const Graph *g) {
-    for (const Node *node = g->nodes.items; node < g->nodes.items + g->nodes.count; node++)
-        if (node->op == OP_EMBEDDING || node->op == OP_CROSS_ENTROPY || node->op == OP_OFFSETS || node->op == OP_SORT ||
-            node->op == OP_CACHE_SLOTS || (node->op == OP_ATTENTION && node->operands[ATTEND_OFFSETS]))
+    for (Ref ref = 1; ref < g->nodes.count; ref++)
+        if (checks_its_data(node_at(g, ref)))
             return true;
     return false;
 }

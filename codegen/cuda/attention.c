@@ -1,7 +1,7 @@
 /* Attention's kernels are written whole by hand, and need only their constants. */
 #include "codegen/cuda/source.h"
 
-enum { ATTENTION_THREADS = 128, MMA_BLOCK = 64, PLAIN_BLOCK = 16, LARGEST_MMA_HEAD = 128 };
+enum { ATTENTION_THREADS = 128, MMA_BLOCK = 64, PLAIN_BLOCK = 16, MMA_DEPTH = 16, LARGEST_MMA_HEAD = 128 };
 
 /* With 8 heads of keys, 32 splits of one sequence are enough blocks for any chip. A shorter split would not pay for its
  * merging. */
@@ -13,7 +13,7 @@ static bool fits_tensor_cores(const PlanBuilder *plan, const PlanAttention *atte
     DType keys = cuda_buffer_dtype(plan, attention->buffers[SLOT_K]);
     return dtype != DTYPE_F32 && (keys == dtype || keys == DTYPE_E4M3) &&
            cuda_buffer_dtype(plan, attention->buffers[SLOT_V]) == keys &&
-           (dy == NONE || cuda_buffer_dtype(plan, dy) == dtype) && attention->head_size % 16 == 0 &&
+           (dy == NONE || cuda_buffer_dtype(plan, dy) == dtype) && attention->head_size % MMA_DEPTH == 0 &&
            attention->head_size <= LARGEST_MMA_HEAD;
 }
 
@@ -21,8 +21,8 @@ static bool fits_tensor_cores(const PlanBuilder *plan, const PlanAttention *atte
 static Extent sequence_count(PlanBuilder *plan, const PlanAttention *attention) {
     if (attention->buffers[SLOT_OFFSETS] != NONE)
         return attention->offset_count;
-    Extent rows = extent_intern(plan->sizes, &plan->extents.items[attention->rows]);
-    Extent count = extent_div(plan->sizes, rows, extent_intern(plan->sizes, &plan->extents.items[attention->length]));
+    Extent count = extent_div(plan->sizes, builder_graph_extent(plan, attention->rows),
+                              builder_graph_extent(plan, attention->length));
     return builder_extent(plan, count == NONE ? EXTENT_ZERO : count);
 }
 
@@ -32,7 +32,9 @@ static int block_of(const PlanBuilder *plan, const PlanAttention *attention) {
 
 /* All but its statements and grids. */
 static KernelDraft draft_attention(PlanBuilder *plan, const PlanAttention *attention, const char *function, int line) {
-    static const char *const type_names[SLOT_COUNT] = {"Q", "K", "V", NULL, "Y", NULL, "DY", "DQ", "DK", "DV"};
+    static const char *const type_names[SLOT_COUNT] = {
+        [SLOT_Q] = "Q",   [SLOT_K] = "K",   [SLOT_V] = "V",   [SLOT_Y] = "Y",
+        [SLOT_DY] = "DY", [SLOT_DQ] = "DQ", [SLOT_DK] = "DK", [SLOT_DV] = "DV"};
     bool packed = attention->buffers[SLOT_OFFSETS] != NONE, uses_mma = fits_tensor_cores(plan, attention);
     KernelDraft draft = {arena_format(plan->arena, "%s_%s", function, uses_mma ? "mma" : "plain"), ATTENTION_THREADS};
     Source source = {plan->arena};
@@ -55,12 +57,13 @@ static KernelDraft draft_attention(PlanBuilder *plan, const PlanAttention *atten
     return draft;
 }
 
-PlanLaunch cuda_emit_attention(const Buffers *buffers, const PlanKernel *kernel, bool keys_resident) {
+PlanLaunch cuda_emit_attention(const Buffers *buffers, const PlanKernel *kernel, AttentionGoal goal) {
+    static const char *const functions[] = {
+        [ATTEND_FOR_Y] = "attend", [ATTEND_FOR_DQ] = "attend_grad_queries", [ATTEND_FOR_DK_DV] = "attend_grad_keys"};
     PlanBuilder *plan = buffers->plan;
     const PlanAttention *attention = &kernel->attention;
-    const char *function = kernel->kind == KERNEL_ATTENTION ? "attend"
-                           : keys_resident                  ? "attend_grad_keys"
-                                                            : "attend_grad_queries";
+    const char *function = functions[goal];
+    bool keys_resident = goal == ATTEND_FOR_DK_DV;
     KernelDraft draft = draft_attention(plan, attention, function, kernel->line);
     draft.statements = arena_format(
         plan->arena, "    Tokens tokens;\n    if (locate<%s>(Frame{args}, tokens))\n        %s(Frame{args}, tokens);\n",
@@ -87,15 +90,16 @@ static KernelDraft draft_paged(PlanBuilder *plan, const PlanAttention *attention
 PlanLaunch cuda_emit_paged_attention(Buffers *buffers, const Node *node, PlanKernel *kernel, PlanLaunch *merge) {
     PlanBuilder *plan = buffers->plan;
     PlanAttention *attention = &kernel->attention;
-    int64_t keys = cuda_size_bound(plan, attention->table_width) * attention->page_size;
+    int64_t keys = builder_bound(plan, attention->table_width) * attention->page_size;
     keys = attention->window ? min64(keys, attention->window) : keys;
     int splits = (int)max64(min64(ceil_div(keys, SHORTEST_SPLIT), MOST_SPLITS), 1);
     int block = block_of(plan, attention), sharing = attention->heads / attention->kv_heads;
+    int64_t partial_pitch = attention->head_size + 2; /* see attention_paged.cuh */
+    int64_t partials = builder_bound(plan, attention->offset_count) * splits * attention->heads;
     if (splits > 1)
-        attention->buffers[SLOT_PARTIALS] = buffers_add_temporary(
-            buffers, node, DTYPE_F32,
-            cuda_size_bound(plan, attention->offset_count) * splits * attention->heads * (attention->head_size + 2));
+        attention->buffers[SLOT_PARTIALS] = buffers_add_temporary(buffers, node, DTYPE_F32, partials * partial_pitch);
 
+    /* One row of the grid for the sequences with several new tokens, and one for those with one. */
     KernelDraft draft = draft_paged(plan, attention, "attend_paged", splits);
     Extent pairs = builder_extent(plan, extent_mul(plan->sizes, node->rows, extent_of(plan->sizes, sharing)));
     PUSH(plan->arena, draft.grids, (PlanGrid){pairs, attention->offset_count, block, attention->kv_heads});

@@ -10,18 +10,19 @@
 #include "base/checksum.h"
 #include "base/file.h"
 
-/* An empty FUSE8_CACHE turns the cache off. */
-static bool entry_path(const char *key, char path[PATH_MAX]) {
-    const char *own = getenv("FUSE8_CACHE"), *shared = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
-    bool has_shared = shared && *shared;
-    const char *root = own          ? own
-                       : has_shared ? shared
-                                    : home,
-               *folder = own          ? ""
-                         : has_shared ? "/fuse8"
-                                      : "/.cache/fuse8";
+static bool path_in(const char *root, const char *folder, const char *key, char path[PATH_MAX]) {
     return root && *root &&
            snprintf(path, PATH_MAX, "%s%s/%016" PRIx64 ".kernel", root, folder, crc64(key, strlen(key))) < PATH_MAX;
+}
+
+/* False if there is no cache, as when FUSE8_CACHE is empty. */
+static bool entry_path(const char *key, char path[PATH_MAX]) {
+    const char *own = getenv("FUSE8_CACHE"), *shared = getenv("XDG_CACHE_HOME");
+    if (own)
+        return path_in(own, "", key, path);
+    if (shared && *shared)
+        return path_in(shared, "/fuse8", key, path);
+    return path_in(getenv("HOME"), "/.cache/fuse8", key, path);
 }
 
 /* An entry is the checksum of its bytes, its key with the final zero, and the bytes. */
@@ -36,8 +37,10 @@ bool cache_read(const char *key, char **bytes, size_t *size) {
     bool valid = file.size > start && !memcmp(file.bytes + sizeof(uint64_t), key, strlen(key) + 1) &&
                  !memcmp(file.bytes, &(uint64_t){crc64(file.bytes + start, file.size - start)}, sizeof(uint64_t));
     *bytes = valid ? malloc(file.size - start) : NULL;
-    if (*bytes)
-        memcpy(*bytes, file.bytes + start, *size = file.size - start);
+    if (*bytes) {
+        *size = file.size - start;
+        memcpy(*bytes, file.bytes + start, *size);
+    }
     file_unmap(&file);
     return *bytes != NULL;
 }

@@ -17,15 +17,21 @@ typedef VEC(Closing) Closings;
 
 /* PHASE_ROWS adds to the closings, and PHASE_FINISH completes them. The module is NONE if there is nothing to do. */
 PlanLaunch cuda_emit_rows(Body *body, const Indices *nodes, Phase phase, Closings *closings, Text ops);
-PlanLaunch cuda_emit_attention(const Buffers *buffers, const PlanKernel *kernel, bool keys_resident);
 
-/* `merge` follows it, unless its module is NONE. */
+/* The matmul `core`, which is not a library's, with its prologue and its epilogue. */
+PlanLaunch cuda_emit_gemm(Body *body, const Indices *nodes, Ref core, const PlanKernel *kernel);
+
+/* Backward is two kernels, so that each result has one writer. */
+typedef enum AttentionGoal { ATTEND_FOR_Y, ATTEND_FOR_DQ, ATTEND_FOR_DK_DV } AttentionGoal;
+
+PlanLaunch cuda_emit_attention(const Buffers *buffers, const PlanKernel *kernel, AttentionGoal goal);
+
+/* Sets `merge` only if a second launch must follow. */
 PlanLaunch cuda_emit_paged_attention(Buffers *buffers, const Node *node, PlanKernel *kernel, PlanLaunch *merge);
+
+PlanLaunch cuda_emit_scatter(const Buffers *buffers, const PlanKernel *kernel);
+PlanLaunch cuda_emit_sort(const Buffers *buffers, const PlanKernel *kernel);
 PlanLaunch cuda_emit_cache_slots(const Buffers *buffers, const PlanKernel *kernel);
 PlanLaunch cuda_emit_store_rows(const Buffers *buffers, const PlanKernel *kernel);
-PlanLaunch cuda_emit_scatter(const Buffers *buffers, const PlanKernel *kernel);
-
-PlanLaunch cuda_emit_sort(const Buffers *buffers, const PlanKernel *kernel);
-PlanLaunch cuda_emit_gemm(Body *body, const Indices *nodes, Ref core, const PlanKernel *kernel);
 
 #endif

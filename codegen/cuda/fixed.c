@@ -1,7 +1,15 @@
 /* The small kernels that are written whole by hand, and need only their constants. */
 #include "codegen/cuda/source.h"
 
-enum { SCATTER_THREADS = 256, SCATTER_BLOCK = 128, SORT_THREADS = 256, CACHE_THREADS = 256, CACHE_WARPS = 8 };
+enum { SCATTER_BLOCK = 128 }; /* entries of the table */
+
+/* `name` is that of the skeleton's function. */
+static PlanLaunch finish(const Buffers *buffers, const char *name, const Source *source, Indices arguments,
+                         PlanGrid grid) {
+    const char *call = arena_format(source->arena, "    %s(Frame{args});\n", name);
+    KernelDraft draft = {name, BLOCK_THREADS, source->text.items, call, arguments, .grids = {&grid, 1}};
+    return cuda_finish_kernel(buffers, &draft);
+}
 
 PlanLaunch cuda_emit_scatter(const Buffers *buffers, const PlanKernel *kernel) {
     PlanBuilder *plan = buffers->plan;
@@ -14,13 +22,8 @@ PlanLaunch cuda_emit_scatter(const Buffers *buffers, const PlanKernel *kernel) {
     source_define_size(&source, plan, "ENTRIES", scatter->entries);
     source_append(&source, SKELETON("scatter"));
     int32_t arguments[] = {scatter->ids, scatter->rows, scatter->table};
-    PlanGrid grid = {scatter->entries, EXTENT_ZERO, SCATTER_BLOCK, 1};
-    return cuda_finish_kernel(buffers, &(KernelDraft){"scatter",
-                                                      SCATTER_THREADS,
-                                                      source.text.items,
-                                                      "    scatter(Frame{args});\n",
-                                                      {arguments, COUNT_OF(arguments)},
-                                                      {&grid, 1}});
+    PlanGrid grid = {scatter->entries, .band_rows = SCATTER_BLOCK, .band_blocks = 1};
+    return finish(buffers, "scatter", &source, (Indices){arguments, COUNT_OF(arguments)}, grid);
 }
 
 PlanLaunch cuda_emit_sort(const Buffers *buffers, const PlanKernel *kernel) {
@@ -31,13 +34,8 @@ PlanLaunch cuda_emit_sort(const Buffers *buffers, const PlanKernel *kernel) {
     source_define_size(&source, plan, "COUNT", sort->count);
     source_append(&source, SKELETON("sort"));
     int32_t arguments[] = {sort->ids, sort->places, sort->sources, sort->counts};
-    PlanGrid grid = {EXTENT_ONE, EXTENT_ZERO, 1, sort->groups};
-    return cuda_finish_kernel(buffers, &(KernelDraft){"sort",
-                                                      SORT_THREADS,
-                                                      source.text.items,
-                                                      "    sort(Frame{args});\n",
-                                                      {arguments, COUNT_OF(arguments)},
-                                                      {&grid, 1}});
+    PlanGrid grid = {EXTENT_ONE, .band_rows = 1, .band_blocks = sort->groups};
+    return finish(buffers, "sort", &source, (Indices){arguments, COUNT_OF(arguments)}, grid);
 }
 
 PlanLaunch cuda_emit_cache_slots(const Buffers *buffers, const PlanKernel *kernel) {
@@ -51,30 +49,23 @@ PlanLaunch cuda_emit_cache_slots(const Buffers *buffers, const PlanKernel *kerne
     source_define_size(&source, plan, "TABLE_WIDTH", slots->table_width);
     source_append(&source, SKELETON("cache_slots"));
     int32_t arguments[] = {slots->positions, slots->pages, slots->offsets, slots->slots};
-    PlanGrid grid = {EXTENT_ONE, EXTENT_ZERO, 1, 1};
-    return cuda_finish_kernel(buffers, &(KernelDraft){"cache_slots",
-                                                      CACHE_THREADS,
-                                                      source.text.items,
-                                                      "    cache_slots(Frame{args});\n",
-                                                      {arguments, COUNT_OF(arguments)},
-                                                      {&grid, 1}});
+    PlanGrid grid = {EXTENT_ONE, .band_rows = 1, .band_blocks = 1};
+    return finish(buffers, "cache_slots", &source, (Indices){arguments, COUNT_OF(arguments)}, grid);
 }
 
 PlanLaunch cuda_emit_store_rows(const Buffers *buffers, const PlanKernel *kernel) {
     PlanBuilder *plan = buffers->plan;
     const PlanScatter *scatter = &kernel->scatter;
-    int64_t bytes = cuda_size_bound(plan, scatter->width) * dtype_size(cuda_buffer_dtype(plan, scatter->rows));
+    int64_t bytes = builder_bound(plan, scatter->width) * dtype_size(cuda_buffer_dtype(plan, scatter->rows));
+    int packet = PACKET_BYTES;
+    while (bytes % packet)
+        packet /= 2;
     Source source = {plan->arena};
-    source_line(&source, "constexpr int BLOCK = %d, PACKET = %d;", CACHE_WARPS, (int)((bytes | 16) & -(bytes | 16)));
+    source_line(&source, "constexpr int BLOCK = %d, PACKET = %d;", WARPS, packet);
     source_line(&source, "constexpr Index ROW_BYTES = %lld;", (long long)bytes);
     source_define_size(&source, plan, "COUNT", scatter->count);
     source_append(&source, SKELETON("store_rows"));
     int32_t arguments[] = {scatter->ids, scatter->rows, scatter->table};
-    PlanGrid grid = {scatter->count, EXTENT_ZERO, CACHE_WARPS, 1};
-    return cuda_finish_kernel(buffers, &(KernelDraft){"store_rows",
-                                                      CACHE_THREADS,
-                                                      source.text.items,
-                                                      "    store_rows(Frame{args});\n",
-                                                      {arguments, COUNT_OF(arguments)},
-                                                      {&grid, 1}});
+    PlanGrid grid = {scatter->count, .band_rows = WARPS, .band_blocks = 1};
+    return finish(buffers, "store_rows", &source, (Indices){arguments, COUNT_OF(arguments)}, grid);
 }

@@ -4,12 +4,9 @@
 #include "ir/shapes.h"
 
 enum {
-    GEMM_THREADS = 256,
-    FEW_ROWS_LINES = 32,
-    GROUPED_ROWS = 64,
-
-    PAIR_LANE = 2,
-    PACKET_BYTES = 16
+    FEW_ROWS_LINES = 32, /* LINES in few_rows.cuh */
+    GROUPED_ROWS = 64,   /* TILE_ROWS in grouped.cuh */
+    PAIR_LANE = 2,       /* the neighbouring sums that an mma leaves in a lane */
 };
 
 static const Closings no_closings;
@@ -28,7 +25,7 @@ static Part emit_prologue(Body *body, const Indices *nodes, const Node *matmul) 
     const Node *a = operand_of(g, matmul, MATMUL_A), *scale = operand_of(g, matmul, MATMUL_A_SCALE);
     if (!body_build(body, nodes, PHASE_ROWS))
         body_reset(body, matmul->rows);
-    Node reader = *matmul;
+    Node reader = *matmul; /* as if it stood in the prologue, whose values it then takes from registers */
     reader.phase = PHASE_ROWS;
     GemmInput input = {casts_blocks(g, matmul) ? (Unrounded){body_operand(body, a, 0)}
                                                : body_unrounded_operand(body, &reader, MATMUL_A)};
@@ -41,7 +38,7 @@ static void write_epilogue(Writer *w, int widest) {
     const Primitive *first = w->body->primitives.items, *end = first + w->body->primitives.count;
     int count = widest;
     for (const Primitive *p = first; p < end; p++)
-        if (p->op >= TILE_FIRST_SINK && !can_write_wide(w, (Unrounded){p->operands[0], p->operands[1]}))
+        if (is_sink(p) && !can_write_wide(w, stored_value(p)))
             count = 1;
     source_line(w->source, "static constexpr int OUTPUT_LANE = %d;", count);
     source_line(w->source,
@@ -49,8 +46,8 @@ static void write_epilogue(Writer *w, int widest) {
                 "Values<1> input_scale, float &seen) {",
                 count);
     for (const Primitive *p = first; p < end; p++)
-        if (p->op >= TILE_FIRST_SINK)
-            write_store(w, p, "column", write_scaled(w, (Unrounded){p->operands[0], p->operands[1]}, "column", count));
+        if (is_sink(p))
+            write_store(w, p, "column", write_scaled(w, stored_value(p), "column", count));
     source_line(w->source, "}");
 }
 
@@ -59,13 +56,13 @@ static void write_getter(Writer *w, const char *name, const char *value) {
 }
 
 /* Scales that never leave the kernel have no buffer, and only their depth counts. */
-static void write_scales(Writer *w, const char *name, const Node *scales, int32_t buffer) {
-    Blocking blocking = scales->attrs.blocking;
-    write_getter(w, name,
-                 !node_has_blocks(scales) ? "NoScales{}"
-                 : buffer == NONE         ? TEXT("ScaleTable<F32, %d, SCALES_BY_LINE>{}", blocking.block.depth)
-                                          : scale_table_text(w, buffer, blocking, scales->rows, scales->columns,
-                                                             scales->attrs.multiple, scales->attrs.inner));
+static const char *scales_text(Writer *w, const Node *scales, int32_t buffer) {
+    const Attrs *attrs = &scales->attrs;
+    if (!node_has_blocks(scales))
+        return "NoScales{}";
+    if (buffer == NONE)
+        return TEXT("ScaleTable<F32, %d, SCALES_BY_LINE>{}", attrs->blocking.block.depth);
+    return scale_table_text(w, buffer, attrs->blocking, scales->rows, scales->columns, attrs->multiple, attrs->inner);
 }
 
 static void write_operands(Writer *w, const Node *matmul, const PlanGemm *gemm) {
@@ -75,8 +72,8 @@ static void write_operands(Writer *w, const Node *matmul, const PlanGemm *gemm) 
     write_getter(w, "n", size_text(w, shape.n));
     write_getter(w, "k", size_text(w, shape.k));
     write_getter(w, "b", buffer_text(w, gemm->b));
-    write_scales(w, "a_scales", operand_of(g, matmul, MATMUL_A_SCALE), gemm->a_scale);
-    write_scales(w, "b_scales", operand_of(g, matmul, MATMUL_B_SCALE), gemm->b_scale);
+    write_getter(w, "a_scales", scales_text(w, operand_of(g, matmul, MATMUL_A_SCALE), gemm->a_scale));
+    write_getter(w, "b_scales", scales_text(w, operand_of(g, matmul, MATMUL_B_SCALE), gemm->b_scale));
     for (int side = MATMUL_A; side <= MATMUL_B; side++) {
         const Node *operand = node_at(g, matmul->operands[side]);
         source_line(w->source, "static constexpr bool %c_IS_ALIGNED = %d;", 'A' + side,
@@ -101,8 +98,7 @@ static void write_operands(Writer *w, const Node *matmul, const PlanGemm *gemm) 
     }
 }
 
-/* Scales of blocks, beside FP8 that is widened on its way to the tensor cores, leave registers for only half the sums.
- */
+/* Scales of blocks, beside FP8 that is widened for the tensor cores, leave registers for only half the sums. */
 static int grouped_columns(const Target *target, const PlanGemm *gemm) {
     return gemm->a_blocking.block.depth && !target->has_fp8_mma ? 64 : 128;
 }
@@ -136,8 +132,7 @@ PlanLaunch cuda_emit_gemm(Body *body, const Indices *nodes, Ref core, const Plan
         source_append(&source, arena_format(plan->arena, "\nstruct Prologue {\n%s};\n", prologue.members));
 
     body_build(body, nodes, PHASE_CORE);
-    Writer w = writer_create(body, &no_closings);
-    w.source = &source;
+    Writer w = writer_create(body, &no_closings, &source);
     w.arguments = prologue.arguments;
     PlanGrid grid = choose_grid(plan, matmul, tile_columns);
     source_line(&source, "\nstruct Gemm {");
@@ -148,8 +143,7 @@ PlanLaunch cuda_emit_gemm(Body *body, const Indices *nodes, Ref core, const Plan
     source_line(&source, "};");
     const char *call = few_rows ? "    multiply_few_rows<Prologue, Gemm>(Frame{args});\n"
                                 : "    multiply_groups<Gemm>(Frame{args});\n";
-    return cuda_finish_kernel(
-        body->buffers,
-        &(KernelDraft){
-            plan->strings.items + kernel->ops, GEMM_THREADS, source.text.items, call, w.arguments, {&grid, 1}});
+    KernelDraft draft = {
+        plan->strings.items + kernel->ops, BLOCK_THREADS, source.text.items, call, w.arguments, .grids = {&grid, 1}};
+    return cuda_finish_kernel(body->buffers, &draft);
 }

@@ -4,39 +4,58 @@
 
 #include "codegen/cuda/source.h"
 
-enum { ROW_THREADS = 256 };
-
 typedef VEC(Part) Parts;
 typedef VEC(Indices) Components;
 
-static int32_t root_of(Indices *parents, int32_t item) {
-    while (parents->items[item] != item)
-        item = parents->items[item] = parents->items[parents->items[item]];
+/* Disjoint sets of a region's nodes, by their places in its list. */
+typedef struct Sets {
+    int32_t *parents;
+    Map first_to_touch; /* by value and part */
+} Sets;
+
+static int32_t root_of(Sets *sets, int32_t item) {
+    while (sets->parents[item] != item) {
+        sets->parents[item] = sets->parents[sets->parents[item]];
+        item = sets->parents[item];
+    }
     return item;
 }
 
+/* Joins a node to all others of its part that touch the value. */
+static void touch(Arena *arena, Sets *sets, int32_t item, Ref value, int32_t part) {
+    int32_t key[] = {value, part};
+    int32_t *first = map_slot(arena, &sets->first_to_touch, key, sizeof key);
+    if (*first == NONE)
+        *first = item;
+    int32_t joined = root_of(sets, *first), own = root_of(sets, item);
+    sets->parents[own] = joined;
+}
+
 /* Nodes belong together if one reads the other, or if both walk the rows of the same tensor. */
-static Components find_components(const Graph *g, const Indices *nodes, Phase phase) {
-    Map first_touch = {0};
-    Indices parents = {0};
+static Sets join_nodes(const Graph *g, const Indices *nodes, Phase phase) {
+    Sets sets = {NEW(g->arena, int32_t, nodes->count)};
     for (int32_t n = 0; n < nodes->count; n++) {
-        PUSH(g->arena, parents, n);
         const Node *node = node_at(g, nodes->items[n]);
-        for (int i = NONE; i < MAX_OPERANDS && node->phase == phase; i++) {
-            Ref touched = i == NONE ? nodes->items[n] : graph_storage(g, node->operands[i]);
-            if (i != NONE && (!touched || !node_streams_operand(g, node, i) || node_at(g, touched)->op == OP_CONSTANT ||
-                              node_at(g, touched)->op == OP_SIZE))
-                continue;
-            int32_t key[] = {touched, node->part}, *first = map_slot(g->arena, &first_touch, key, sizeof key);
-            *first = *first == NONE ? n : *first;
-            int32_t joined = root_of(&parents, *first);
-            parents.items[root_of(&parents, n)] = joined;
+        sets.parents[n] = n;
+        if (node->phase != phase)
+            continue;
+        touch(g->arena, &sets, n, nodes->items[n], node->part);
+        for (int i = 0; i < MAX_OPERANDS; i++) {
+            Ref source = graph_storage(g, node->operands[i]);
+            Op op = node_at(g, source)->op;
+            if (source && node_streams_operand(g, node, i) && op != OP_CONSTANT && op != OP_SIZE)
+                touch(g->arena, &sets, n, source, node->part);
         }
     }
+    return sets;
+}
+
+static Components find_components(const Graph *g, const Indices *nodes, Phase phase) {
+    Sets sets = join_nodes(g, nodes, phase);
     Components components = {0};
     int32_t *component_of = arena_indices(g->arena, nodes->count);
     for (int32_t n = 0; n < nodes->count; n++) {
-        int32_t *component = &component_of[root_of(&parents, n)];
+        int32_t *component = &component_of[root_of(&sets, n)];
         if (node_at(g, nodes->items[n])->phase != phase)
             continue;
         if (*component == NONE) {
@@ -48,6 +67,14 @@ static Components find_components(const Graph *g, const Indices *nodes, Phase ph
     return components;
 }
 
+/* Copies a reduction onto itself, where the load folds the partial results. */
+static void build_closing(Body *body, const Closing *closing) {
+    const Primitive *sink = &closing->sink;
+    body_reset(body, extent_of(body->g->sizes, max64(closing->groups.count, 1)));
+    Val total = body_load(body, sink->buffer, body->rows, sink->pitch);
+    body_emit(body, (Primitive){.op = TILE_STORE, .operands = {total}, .buffer = sink->buffer, .pitch = sink->pitch});
+}
+
 static Parts build_parts(Body *body, const Indices *nodes, Phase phase, Closings *closings) {
     Arena *arena = body->g->arena;
     Components components = find_components(body->g, nodes, phase);
@@ -56,12 +83,8 @@ static Parts build_parts(Body *body, const Indices *nodes, Phase phase, Closings
     for (int i = 0; i < components.count; i++)
         if (body_build(body, &components.items[i], phase))
             PUSH(arena, parts, cuda_emit_part(body, &closing, closings, NULL));
-    for (const Closing *open = closing.items; open && open < closing.items + closing.count; open++) {
-        body_reset(body, extent_of(body->g->sizes, max64(open->groups.count, 1)));
-        Val total = body_load(body, open->sink.buffer, body->rows, open->sink.pitch);
-        body_emit(
-            body,
-            (Primitive){.op = TILE_STORE, .operands = {total}, .buffer = open->sink.buffer, .pitch = open->sink.pitch});
+    for (int i = 0; i < closing.count; i++) {
+        build_closing(body, &closing.items[i]);
         PUSH(arena, parts, cuda_emit_part(body, &closing, closings, NULL));
     }
     return parts;
@@ -74,7 +97,7 @@ static void add_alike(KernelDraft *draft, Parts *parts, int first, Source *decla
     for (Part *part = parts->items + first; part < parts->items + parts->count; part++) {
         if (!part->members || strcmp(part->members, members) != 0)
             continue;
-        part->members = NULL;
+        part->members = NULL; /* it has its row now */
         PUSH(declarations->arena, draft->grids, part->grid);
         for (int i = 0; i < part->arguments.count; i++)
             PUSH(declarations->arena, draft->arguments, part->arguments.items[i]);
@@ -93,23 +116,22 @@ PlanLaunch cuda_emit_rows(Body *body, const Indices *nodes, Phase phase, Closing
     if (!parts.count)
         return (PlanLaunch){NONE};
     int64_t number_floats = 1, scratch_bytes = 0;
+    bool has_scale_tables = false;
     for (int i = 0; i < parts.count; i++) {
         number_floats = max64(number_floats, parts.items[i].number_floats);
         scratch_bytes = max64(scratch_bytes, parts.items[i].scratch_bytes);
+        has_scale_tables |= parts.items[i].has_scale_tables;
     }
     Source declarations = {plan->arena}, statements = {plan->arena, .depth = 1};
     source_append(&declarations, SKELETON("rows"));
-    for (int i = 0; i < parts.count; i++)
-        if (strstr(parts.items[i].members, "ScaleTable")) {
-            source_append(&declarations, SKELETON("blocks"));
-            break;
-        }
+    if (has_scale_tables)
+        source_append(&declarations, SKELETON("blocks"));
     source_line(&statements, "__shared__ float numbers[%d];", (int)number_floats);
-    source_line(&statements, "__shared__ uint4 tile[%d];", (int)(scratch_bytes / 16));
+    source_line(&statements, "__shared__ uint4 tile[%d];", (int)(scratch_bytes / PACKET_BYTES));
     source_line(&statements, "char *scratch = (char *)tile;");
     source_line(&statements, "const int part = blockIdx.y;");
 
-    KernelDraft draft = {plan->strings.items + ops, ROW_THREADS};
+    KernelDraft draft = {plan->strings.items + ops, BLOCK_THREADS};
     for (int i = 0; i < parts.count; i++)
         if (parts.items[i].members)
             add_alike(&draft, &parts, i, &declarations, &statements);

@@ -39,12 +39,14 @@ void source_line(Source *source, const char *format, ...) {
     vsnprintf(line, size, format, args);
     va_end(args);
 
-    source->depth -= *line == '}';
+    if (*line == '}')
+        source->depth--;
     for (int i = 0; i < source->depth && *line; i++)
         source_append(source, "    ");
     source_append(source, line);
     source_append(source, "\n");
-    source->depth += *line && line[strlen(line) - 1] == '{';
+    if (*line && line[strlen(line) - 1] == '{')
+        source->depth++;
 }
 
 /* `getter` is the member of Frame that gives a dim. */
@@ -159,8 +161,4 @@ void source_define_size(Source *source, const PlanBuilder *plan, const char *nam
 
 DType cuda_buffer_dtype(const PlanBuilder *plan, int32_t buffer) {
     return buffer == NONE ? DTYPE_F32 : (DType)plan->buffers.items[buffer].dtype;
-}
-
-int64_t cuda_size_bound(const PlanBuilder *plan, Extent size) {
-    return extent_bound(plan->sizes, extent_intern(plan->sizes, &plan->extents.items[size]));
 }

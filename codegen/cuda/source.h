@@ -4,6 +4,11 @@
 
 #include "codegen/cuda/cuda.h"
 
+/* The block of every skeleton but attention's. kernels/ states the same. */
+enum { WARP = 32, WARPS = 8, BLOCK_THREADS = WARPS * WARP };
+
+enum { PACKET_BYTES = 16 }; /* the widest access of a thread */
+
 /* Stands for a file of kernels/ until a module's source is put together, so that telling two modules apart is cheap. */
 #define SKELETON_MARK "#include \""
 #define SKELETON(name) SKELETON_MARK name ".cuh\"\n"
@@ -42,6 +47,7 @@ typedef struct Part {
     Indices arguments;
     PlanGrid grid;
     int number_floats, scratch_bytes; /* of shared memory */
+    bool has_scale_tables;            /* and so needs blocks.cuh */
 } Part;
 
 /* What a prologue hands to its GEMM: x times any `scale`, and any scale that decodes a row. */
@@ -50,12 +56,12 @@ typedef struct GemmInput {
     Val row_scale;
 } GemmInput;
 
-/* part.c. Loads of a buffer that `closing` lists fold its partial results instead. `input` may be NULL. */
+/* part.c. Loads of a buffer that `closing` lists fold its partial results instead. Its own reductions
+ * by column are added to `opened`. `input` may be NULL. */
 Part cuda_emit_part(const Body *body, const Closings *closing, Closings *opened, const GemmInput *input);
 
 /* These take the plan's own sizes and buffers. NONE counts as f32. */
 void source_define_size(Source *source, const PlanBuilder *plan, const char *name, Extent size);
-int64_t cuda_size_bound(const PlanBuilder *plan, Extent size);
 DType cuda_buffer_dtype(const PlanBuilder *plan, int32_t buffer);
 
 #endif

@@ -3,26 +3,29 @@
 #include <math.h>
 #include <string.h>
 
-static const char *const map_names[TILE_LAST_MAP + 1] = {"copy",
-                                                         "add",
-                                                         "sub",
-                                                         "mul",
-                                                         "divide",
-                                                         "negate",
-                                                         "less",
-                                                         "less_equal",
-                                                         "choose",
-                                                         "exponential",
-                                                         "logarithm",
-                                                         "square_root",
-                                                         "hyperbolic_tangent",
-                                                         "sigmoid",
-                                                         "normal_cdf",
-                                                         "round_bf16",
-                                                         "round_f16",
-                                                         "to_float",
-                                                         "hash_pair",
-                                                         "to_int"};
+/* In kernels/primitives.cuh. */
+static const char *const map_names[TILE_LAST_MAP + 1] = {
+    [TILE_COPY] = "copy",
+    [TILE_ADD] = "add",
+    [TILE_SUB] = "sub",
+    [TILE_MUL] = "mul",
+    [TILE_DIV] = "divide",
+    [TILE_NEG] = "negate",
+    [TILE_LESS] = "less",
+    [TILE_LESS_EQUAL] = "less_equal",
+    [TILE_SELECT] = "choose",
+    [TILE_EXP] = "exponential",
+    [TILE_LOG] = "logarithm",
+    [TILE_SQRT] = "square_root",
+    [TILE_TANH] = "hyperbolic_tangent",
+    [TILE_SIGMOID] = "sigmoid",
+    [TILE_NORMAL_CDF] = "normal_cdf",
+    [TILE_ROUND_BF16] = "round_bf16",
+    [TILE_ROUND_F16] = "round_f16",
+    [TILE_TO_FLOAT] = "to_float",
+    [TILE_HASH] = "hash_pair",
+    [TILE_TO_INT] = "to_int",
+};
 
 const Primitive *primitive_at(const Writer *w, Val val) {
     return &w->body->primitives.items[val];
@@ -39,7 +42,7 @@ bool extent_is_multiple(const Writer *w, Extent size, int64_t unit) {
     return true;
 }
 
-bool extent_is_aligned(const Writer *w, Extent size) {
+static bool extent_is_aligned(const Writer *w, Extent size) {
     return extent_is_multiple(w, size, WIDE_LANE);
 }
 
@@ -63,8 +66,8 @@ static bool can_align(const Writer *w, const Primitive *p) {
                        extent_is_multiple(w, primitive_at(w, p->operands[1])->width, (int64_t)2 * WIDE_LANE));
 }
 
-Writer writer_create(const Body *body, const Closings *closings) {
-    Writer w = {body, closings, .is_aligned = NEW(body->g->arena, bool, body->primitives.count)};
+Writer writer_create(const Body *body, const Closings *closings, Source *source) {
+    Writer w = {body, closings, source, .is_aligned = NEW(body->g->arena, bool, body->primitives.count)};
     for (Val val = 1; val < body->primitives.count; val++)
         w.is_aligned[val] = can_align(&w, primitive_at(&w, val));
     return w;
@@ -83,7 +86,17 @@ const char *buffer_text(Writer *w, int32_t buffer) {
 }
 
 static DType dtype_of(const Writer *w, int32_t buffer) {
-    return w->body->buffers->plan->buffers.items[buffer].dtype;
+    return cuda_buffer_dtype(w->body->buffers->plan, buffer);
+}
+
+int element_bytes(const Writer *w, int32_t buffer) {
+    return dtype_size(dtype_of(w, buffer));
+}
+
+bool buffer_has_role(const Writer *w, int32_t buffer, TensorRole role) {
+    const PlanBuilder *plan = w->body->buffers->plan;
+    const PlanBuffer *place = &plan->buffers.items[buffer];
+    return place->space == SPACE_TENSOR && plan->tensors.items[place->offset].role == (int32_t)role;
 }
 
 const char *buffer_type(const Writer *w, int32_t buffer) {
@@ -107,6 +120,7 @@ const char *groups_text(Writer *w, Grouping groups, Extent rows) {
 
 const char *scale_table_text(Writer *w, int32_t buffer, Blocking blocking, Extent rows, Extent columns, int multiple,
                              Extent period) {
+    w->has_scale_tables = true;
     return TEXT("ScaleTable<%s, %d, %s>{%s, %s, %s, %s}", buffer_type(w, buffer), blocking.block.depth,
                 cuda_constant("scales_", scale_layout_names[blocking.layout]).text, buffer_text(w, buffer),
                 pitch_text(w, blocking.down ? columns : rows, multiple),
@@ -114,7 +128,12 @@ const char *scale_table_text(Writer *w, int32_t buffer, Blocking blocking, Exten
 }
 
 const char *fold_name(TileOp op) {
-    return op == TILE_ROW_SUM || op == TILE_COLUMN_SUM ? "Sum" : op == TILE_ROW_MAX ? "Max" : "Amax";
+    switch (op) {
+    case TILE_ROW_SUM:
+    case TILE_COLUMN_SUM: return "Sum";
+    case TILE_ROW_MAX: return "Max";
+    default: return "Amax";
+    }
 }
 
 static const char *new_variable(Writer *w, char letter) {
@@ -131,18 +150,27 @@ static const char *shifted(Writer *w, const char *column, Extent start) {
     return start == EXTENT_ZERO ? column : TEXT("%s + %s", column, size_text(w, start));
 }
 
+static TileOp rounding_to(DType dtype) {
+    switch (dtype) {
+    case DTYPE_BF16: return TILE_ROUND_BF16;
+    case DTYPE_F16: return TILE_ROUND_F16;
+    default: return TILE_COPY;
+    }
+}
+
+/* What a load would give if the reduction were complete in its buffer. */
+static const char *closing_text(Writer *w, const Primitive *load, const Closing *closing, const char *column,
+                                int count) {
+    const char *partials = buffer_text(w, closing->sink.helper);
+    return TEXT("%s(fold_partials<%s, %d>(%s, %s, row, %d, %s, %s))", map_names[rounding_to(dtype_of(w, load->buffer))],
+                fold_name(closing->sink.op), count, partials, groups_text(w, closing->groups, closing->rows),
+                closing->band_rows, size_text(w, load->pitch), shifted(w, column, load->start));
+}
+
 static const char *load_text(Writer *w, const Primitive *p, const char *column, int count) {
     const Closing *closing = find_closing(w, p);
-    if (closing) {
-        DType dtype = dtype_of(w, p->buffer);
-        const char *partials = buffer_text(w, closing->sink.helper);
-        return TEXT("%s(fold_partials<%s, %d>(%s, %s, row, %d, %s, %s))",
-                    map_names[dtype == DTYPE_BF16  ? TILE_ROUND_BF16
-                              : dtype == DTYPE_F16 ? TILE_ROUND_F16
-                                                   : TILE_COPY],
-                    fold_name(closing->sink.op), count, partials, groups_text(w, closing->groups, closing->rows),
-                    closing->band_rows, size_text(w, p->pitch), shifted(w, column, p->start));
-    }
+    if (closing)
+        return closing_text(w, p, closing, column, count);
     const char *row = p->by_group ? "group" : "row";
     if (p->op != TILE_LOAD)
         row = TEXT("%s_row(row, %s, %s)", p->op == TILE_LOAD_SPACED ? "spaced" : "repeated", size_text(w, p->inner),
@@ -259,8 +287,8 @@ int places_at_once(const Writer *w, const Val *users, int count) {
             continue;
         if (p->op == TILE_CONCAT || p->op == TILE_GATHER || p->op == TILE_DIV || p->op == TILE_SQRT)
             return 1;
-        if (p->op >= TILE_LOAD && p->op <= TILE_LOAD_SPACED && !p->shared)
-            bytes += WIDE_LANE * dtype_size(dtype_of(w, p->buffer));
+        if (loads_rows(p) && !p->shared)
+            bytes += WIDE_LANE * element_bytes(w, p->buffer);
     }
     while (bytes && places < MOST_PLACES && 2 * places * bytes <= MOST_BYTES)
         places *= 2;
@@ -293,7 +321,7 @@ static const char *write_variable(Writer *w, Val val, const char *column, int co
         write_concat(w, name, p, column, count);
     else if (p->op == TILE_PICK)
         write_pick(w, name, p);
-    else if (p->op == TILE_ROW_SUM || p->op == TILE_ROW_MAX || p->op == TILE_ROW_AMAX)
+    else if (folds_row(p))
         write_fold(w, name, val);
     else
         source_line(w->source, "const auto %s = %s;", name, expression_of(w, p, column, count));
@@ -311,22 +339,28 @@ static const char *constant_text(Writer *w, float value) {
 static bool comes_from_shared_memory(const Writer *w, Val val) {
     enum { PLENTY = 12 };
     const Primitive *p = primitive_at(w, val);
-    bool needs_warp = (p->op >= TILE_ROW_SUM && p->op <= TILE_ROW_AMAX) || find_closing(w, p);
+    bool needs_warp = folds_row(p) || find_closing(w, p);
     bool has_place = w->numbers.count < PLENTY;
     for (int i = 0; i < w->numbers.count; i++)
         has_place |= w->numbers.items[i] == val;
     return w->in_sweep && (has_place || needs_warp || p->by_group);
 }
 
-const char *write_value(Writer *w, Val val, const char *column, int count) {
+static const char *narrow_text(Writer *w, Val val) {
     const Primitive *p = primitive_at(w, val);
-    if (p->width != EXTENT_ONE)
+    if (p->op == TILE_CONSTANT)
+        return constant_text(w, (float)p->value);
+    if (p->op == TILE_SIZE)
+        return TEXT("number((float)%s)", size_text(w, p->count));
+    if (comes_from_shared_memory(w, val))
+        return TEXT("number(at.numbers[%d])", place_in(w->source->arena, &w->numbers, val));
+    return write_variable(w, val, "0", 1);
+}
+
+const char *write_value(Writer *w, Val val, const char *column, int count) {
+    if (primitive_at(w, val)->width != EXTENT_ONE)
         return write_variable(w, val, column, count);
-    const char *narrow = p->op == TILE_CONSTANT ? constant_text(w, (float)p->value)
-                         : p->op == TILE_SIZE   ? TEXT("number((float)%s)", size_text(w, p->count))
-                         : comes_from_shared_memory(w, val)
-                             ? TEXT("number(at.numbers[%d])", place_in(w->source->arena, &w->numbers, val))
-                             : write_variable(w, val, "0", 1);
+    const char *narrow = narrow_text(w, val);
     return count == 1 ? narrow : TEXT("spread<%d>(%s)", count, narrow);
 }
 
@@ -338,9 +372,7 @@ const char *write_scaled(Writer *w, Unrounded x, const char *column, int count) 
 void write_store(Writer *w, const Primitive *sink, const char *column, const char *x) {
     const char *call =
         sink->op == TILE_STORE_GRADIENT ? "store_gradient(f, " : TEXT("store<%s>(", buffer_type(w, sink->buffer));
-    const PlanBuilder *plan = w->body->buffers->plan;
-    const PlanBuffer *buffer = &plan->buffers.items[sink->buffer];
-    if (buffer->space == SPACE_TENSOR && plan->tensors.items[buffer->offset].role == ROLE_LAYER_STATE)
+    if (buffer_has_role(w, sink->buffer, ROLE_LAYER_STATE))
         source_line(w->source, "if (f.args.control->fault == NO_FAULT && f.args.control->any_fault == NO_FAULT)");
     source_line(w->source, "%s%s, row * %s + %s, %s);", call, buffer_text(w, sink->buffer),
                 pitch_text(w, sink->pitch, sink->padded), column, x);

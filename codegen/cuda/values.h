@@ -5,8 +5,9 @@
 
 #include "codegen/cuda/source.h"
 
-enum { WIDE_LANE = 8, REDUCED_BAND_ROWS = 32 }; /* elements of a lane where sizes allow: 16 bytes of BF16 */
+enum { WIDE_LANE = 8 }; /* elements of a lane where sizes allow: 16 bytes of BF16 */
 
+/* A variable that holds `count` elements of a value, from `column` on. */
 typedef struct Known {
     Val val;
     int count;
@@ -20,8 +21,8 @@ typedef struct Writer {
     Indices arguments; /* the buffers, in the order of first use */
     bool *is_aligned;  /* for each value: whether WIDE_LANE columns can be computed together */
     VEC(Known) known;  /* the variables in scope */
-    int variables;
-    int band_rows;
+    int variables;     /* how many have been named */
+    bool has_scale_tables;
 
     bool in_sweep;   /* narrow values then come from shared memory */
     Indices numbers; /* those values, in the order of their places there */
@@ -30,12 +31,17 @@ typedef struct Writer {
 /* For a function that has the Writer `w`. Expressions nest to any depth, so no Phrase would hold them. */
 #define TEXT(...) arena_format(w->source->arena, __VA_ARGS__)
 
-Writer writer_create(const Body *body, const Closings *closings);
+Writer writer_create(const Body *body, const Closings *closings, Source *source);
 const Primitive *primitive_at(const Writer *w, Val val);
 bool extent_is_multiple(const Writer *w, Extent size, int64_t unit);
-bool extent_is_aligned(const Writer *w, Extent size);
+bool buffer_has_role(const Writer *w, int32_t buffer, TensorRole role);
+int element_bytes(const Writer *w, int32_t buffer);
 
-const char *buffer_text(Writer *w, int32_t buffer);
+static inline Unrounded stored_value(const Primitive *sink) {
+    return (Unrounded){sink->operands[0], sink->operands[1]};
+}
+
+const char *buffer_text(Writer *w, int32_t buffer); /* makes it one of the kernel's arguments */
 const char *buffer_type(const Writer *w, int32_t buffer);
 const char *size_text(const Writer *w, Extent size);
 const char *pitch_text(const Writer *w, Extent size, int multiple); /* padded, unless the multiple is 0 */

@@ -1,0 +1,118 @@
+#include "codegen/cuda/tiling.h"
+
+enum {
+    TALL_BAND_ROWS = 32, /* a whole sector of transposed FP8, and a quarter as many partial results */
+    TILES_PER_BLOCK = 2,
+    MOST_BAND_BLOCKS = 256,
+};
+
+static Sweep *add_sweep(const Writer *w, Tiling *tiling, Extent width) {
+    PUSH(w->body->g->arena, tiling->sweeps, (Sweep){.width = width, .lane = WIDE_LANE});
+    return &tiling->sweeps.items[tiling->sweeps.count - 1];
+}
+
+/* Shared memory holds one tile, so a sweep has at most one transpose. */
+static Sweep *sweep_for_sink(const Writer *w, Tiling *tiling, const Primitive *sink) {
+    Extent width = primitive_at(w, sink->operands[0])->width;
+    for (int i = 0; i < tiling->sweeps.count; i++) {
+        Sweep *sweep = &tiling->sweeps.items[i];
+        if (sweep->width == width && !(sweep->transposes && sink->op == TILE_TRANSPOSE))
+            return sweep;
+    }
+    return add_sweep(w, tiling, width);
+}
+
+static Sweep *sweep_for_cast(const Writer *w, Tiling *tiling, const Primitive *cast) {
+    for (int i = 0; i < tiling->sweeps.count; i++) {
+        Sweep *sweep = &tiling->sweeps.items[i];
+        if (sweep->width == cast->pitch && sweep->lane == WIDE_LANE)
+            return sweep;
+    }
+    return add_sweep(w, tiling, cast->pitch);
+}
+
+/* The casts come last, once the lane of each sweep is known. */
+static void plan_sweeps(const Writer *w, Tiling *tiling) {
+    Arena *arena = w->body->g->arena;
+    for (Val val = 1; val < w->body->primitives.count; val++) {
+        const Primitive *p = primitive_at(w, val);
+        if (!is_sink(p) || p->op == TILE_CAST_BLOCKS || buffer_has_role(w, p->buffer, ROLE_STATE))
+            continue;
+        Sweep *sweep = sweep_for_sink(w, tiling, p);
+        PUSH(arena, sweep->sinks, val);
+        sweep->transposes |= p->op == TILE_TRANSPOSE;
+        if (!can_write_wide(w, stored_value(p)) || p->op == TILE_STORE_SCALES)
+            sweep->lane = 1;
+    }
+    for (Val val = 1; val < w->body->primitives.count; val++) {
+        const Primitive *p = primitive_at(w, val);
+        if (p->op != TILE_CAST_BLOCKS)
+            continue;
+        Sweep *sweep = sweep_for_cast(w, tiling, p);
+        PUSH(arena, sweep->casts, val);
+    }
+}
+
+/* Whether tall bands would still make several blocks for each core of any chip. A band that folds rows is one block. */
+static bool has_rows_to_spare(const Writer *w, const Tiling *tiling) {
+    enum { AMPLE_BLOCKS = 1024, BLOCK_COLUMNS = TILES_PER_BLOCK * WARP * WIDE_LANE };
+    const Body *body = w->body;
+    if (body->chunk || body->groups.count)
+        return false;
+    for (Val val = 1; val < body->primitives.count; val++)
+        if (folds_row(primitive_at(w, val)))
+            return false;
+    int64_t columns = 0, bands = extent_bound(body->g->sizes, body->rows) / TALL_BAND_ROWS;
+    for (int i = 0; i < tiling->sweeps.count; i++)
+        columns = max64(columns, extent_bound(body->g->sizes, tiling->sweeps.items[i].width));
+    return bands * (columns / BLOCK_COLUMNS) >= AMPLE_BLOCKS;
+}
+
+static int lowest_band(const Writer *w) {
+    int64_t rows = WARPS;
+    for (Val val = 1; val < w->body->primitives.count; val++) {
+        const Primitive *p = primitive_at(w, val);
+        if (p->op == TILE_CAST_BLOCKS)
+            rows = max64(rows, blocking_rows(p->cast.blocking));
+        else if (p->op == TILE_TRANSPOSE || reduces_columns(p->op))
+            rows = max64(rows, TALL_BAND_ROWS);
+    }
+    return (int)rows;
+}
+
+/* The shared memory that any of the sinks needs for each column of its tile. */
+static int64_t column_bytes(const Writer *w, const Indices *sinks, int64_t band_rows) {
+    int64_t bytes = 0;
+    for (int i = 0; i < sinks->count; i++) {
+        const Primitive *p = primitive_at(w, sinks->items[i]);
+        if (reduces_columns(p->op) || (p->op == TILE_CAST_BLOCKS && cast_waits(&p->cast)))
+            bytes = max64(bytes, WARPS * (int64_t)sizeof(float));
+        if (p->op == TILE_TRANSPOSE || p->cast.transposed)
+            bytes = max64(bytes, band_rows * element_bytes(w, p->buffer));
+    }
+    return bytes;
+}
+
+Tiling choose_tiling(const Writer *w, const GemmInput *input) {
+    Tiling tiling = {.band_rows = lowest_band(w)};
+    plan_sweeps(w, &tiling);
+    if (!input && has_rows_to_spare(w, &tiling))
+        tiling.band_rows = (int)max64(tiling.band_rows, TALL_BAND_ROWS);
+
+    int64_t tiles = 1, scratch_bytes = WARPS * (int64_t)sizeof(float); /* for write_amax */
+    for (int i = 0; i < tiling.sweeps.count; i++) {
+        const Sweep *sweep = &tiling.sweeps.items[i];
+        int tile_columns = WARP * sweep->lane;
+        tiles = max64(tiles, ceil_div(extent_bound(w->body->g->sizes, sweep->width), tile_columns));
+        scratch_bytes = max64(scratch_bytes, column_bytes(w, &sweep->sinks, tiling.band_rows) * tile_columns);
+        scratch_bytes = max64(scratch_bytes, column_bytes(w, &sweep->casts, tiling.band_rows) * tile_columns);
+    }
+    tiling.band_blocks = (int)min64(ceil_div(tiles, TILES_PER_BLOCK), MOST_BAND_BLOCKS);
+    tiling.scratch_bytes = (int)scratch_bytes;
+    return tiling;
+}
+
+/* Each further block folds the same rows again, which pays only where the bands are too tall to fill the chip. */
+int folding_band_blocks(const Tiling *tiling) {
+    return (int)min64(tiling->band_blocks, ceil_div(tiling->band_rows, TALL_BAND_ROWS));
+}
