@@ -9,7 +9,7 @@
 
 enum { CACHED_GRAPHS = 32, DEVICE_ALIGNMENT = 16 /* asked of the caller's buffers */ };
 
-/* All that a graph has frozen, but for the tensors' addresses. Has no padding. */
+/* All that a graph has frozen and a later call can change, but for the tensors' addresses. Has no padding. */
 typedef struct GraphKey {
     int64_t buckets[MAX_DIMS];
     char *saved;
@@ -53,12 +53,13 @@ typedef struct Cuda {
     int64_t blas_workspace_bytes;
     Algorithm *algorithms; /* by kernel */
 
-    char *control;
+    char *control;           /* a Control, on the device */
     int64_t dims[MAX_DIMS];  /* as the device has them; NONE if unknown */
     bool captured_by_caller; /* whose graph may set the dims at any time */
 
     CachedGraph graphs[CACHED_GRAPHS];
-    uint64_t clock;
+    char **graph_tensors; /* the `tensors` of all of them */
+    uint64_t clock;       /* for `last_use` */
 
     uint32_t *has_empty_history; /* pinned: the answer to a probe */
     Event probe;
@@ -66,6 +67,8 @@ typedef struct Cuda {
 } Cuda;
 
 #define CUDA(name, ...) TRY(driver_status(&cuda->driver, cuda->driver.name(__VA_ARGS__), #name, diag))
+
+#define CONTROL_FIELD(cuda, field) ((cuda)->control + offsetof(Control, field))
 
 /* A call, with its dims rounded up to their buckets. */
 typedef struct Issue {
@@ -76,28 +79,52 @@ typedef struct Issue {
 
 int64_t bucket_size(const Cuda *cuda, const Issue *issue, Extent size);
 
+/* These two need no GPU. */
+int cuda_count_lanes(const Plan *plan);
 int64_t cuda_scratch_bytes(const Plan *plan); /* cuBLASLt's workspaces, on the chip that the plan is for */
 
-/* All of these need the context to be current. */
+/* All below need the context to be current. */
 
-/* device.c. For the caller's stream. With other ranks it gives up at the time limit, or when one of them fails. */
+/* objects.c. Destroy them whether creating them fails or not. */
+MUST_USE Status cuda_create_objects(Cuda *cuda, Diag *diag);
+void cuda_destroy_objects(Cuda *cuda);
+MUST_USE Status cuda_allocate(Cuda *cuda, int64_t bytes, const char *purpose, char **block, Diag *diag);
+void cuda_release(Cuda *cuda, char *block); /* once the work so far has ended */
+
+/* Checked beforehand, because an attempt at `action` would also break the caller's capture. */
+MUST_USE Status cuda_refuse_capture(Cuda *cuda, const char *action, Diag *diag);
+
+/* ranks.c. All but cuda_exchange also serve a plan of one rank. */
+MUST_USE Status cuda_join_ranks(Cuda *cuda, Communicator *communicator, Diag *diag);
+void cuda_leave_ranks(Cuda *cuda);                                /* and destroys the graphs */
+MUST_USE Status cuda_require_ranks(const Cuda *cuda, Diag *diag); /* fails once one is lost */
+MUST_USE Status cuda_exchange(Cuda *cuda, const Collective *collective, Diag *diag);
+
+/* Waits for the caller's stream. With other ranks it gives up at the time limit, or when one of them fails. */
 MUST_USE Status cuda_synchronize(Cuda *cuda, Diag *diag);
+
+/* The same for a teardown, which must end whatever the other ranks do. It leaves them if they are lost. */
+void cuda_drain(Cuda *cuda);
 
 /* graph.c */
 MUST_USE Status cuda_run(Cuda *cuda, const Call *call, Diag *diag);
+void cuda_destroy_graphs(Cuda *cuda);
 
 /* issue.c. Puts the call's work on `origin` and the other lanes, all of which have joined it again at the end. */
 MUST_USE Status cuda_issue(Cuda *cuda, const Issue *issue, Stream origin, Diag *diag);
 
-MUST_USE Status cuda_issue_one(Cuda *cuda, const Issue *issue,
-                               Diag *diag); /* the call's one kernel, on the caller's stream */
+/* The call's one kernel, on the caller's stream. */
+MUST_USE Status cuda_issue_one(Cuda *cuda, const Issue *issue, Diag *diag);
+
+/* What comes on `later` from now on waits for what is on `earlier`. */
+MUST_USE Status cuda_order(Cuda *cuda, Stream earlier, Event event, Stream later, Diag *diag);
 
 /* timing.c. Runs the call without a graph, waits for it, and adds its kernels to the trace. */
 MUST_USE Status cuda_issue_timed(Cuda *cuda, Issue issue, Diag *diag);
 void cuda_destroy_marks(Cuda *cuda);
 
-/* gemm.c */
-bool gemm_has_scale_modes(const PlanGemm *gemm); /* other than one scale for a tensor */
+/* gemm.c. Opens cuBLASLt only if the plan has a GEMM for it. */
+MUST_USE Status cuda_create_blas(Cuda *cuda, Diag *diag);
 MUST_USE Status cuda_choose_algorithm(Cuda *cuda, const Issue *issue, int kernel, Diag *diag);
 MUST_USE Status cuda_issue_gemm(Cuda *cuda, const Issue *issue, int kernel, Stream stream, Diag *diag);
 

@@ -11,9 +11,9 @@ Status driver_status(const Driver *driver, int result, const char *call, Diag *d
 }
 
 #define FIND(name, parameters) TRY(library_find(&library, #name, &table->name, diag));
-#define CALL(name, ...) TRY(driver_status(table, table->name(__VA_ARGS__), #name, diag))
+#define CALL(name, ...) TRY(driver_status(driver, driver->name(__VA_ARGS__), #name, diag))
 
-static Status find_gpu(const Driver *table, int ordinal, Gpu *gpu, Diag *diag) {
+static Status find_gpu(const Driver *driver, int ordinal, Gpu *gpu, Diag *diag) {
     int count, major, minor;
     CALL(cuInit, 0);
     CALL(cuDeviceGetCount, &count);

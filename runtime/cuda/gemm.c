@@ -7,6 +7,9 @@
 #define SET(attribute, Type, value) \
     BLAS(cublasLtMatmulDescSetAttribute, p->operation, attribute, &(Type){value}, sizeof(Type))
 
+enum { FIRST_BLAS_WITH_SCALE_MODES = 120900 };
+
+/* One GEMM at the sizes of a bucket, and what describes it to the library. */
 typedef struct Problem {
     const PlanKernel *kernel;
     int64_t m, n, k;
@@ -20,15 +23,61 @@ static Status blas_status(int result, const char *call, Diag *diag) {
     return result ? FAIL(diag, ERR_DEVICE, "%s failed with cuBLAS status %d", call, result) : OK;
 }
 
+/* Other than one scale for a tensor. */
+static bool has_scale_modes(const PlanGemm *gemm) {
+    return gemm->row_scales || gemm->a_blocking.block.depth;
+}
+
+static bool needs_blas(const Plan *plan) {
+    for (int i = 0; i < plan->kernels.count; i++)
+        if (kernel_is_librarys(&plan->kernels.items[i]))
+            return true;
+    return false;
+}
+
+/* For each lane: the sizes that the cuBLAS manual advises. */
+static int64_t workspace_bytes(const Plan *plan) {
+    return plan_architecture(plan) >= 90 ? 32 << 20 : 4 << 20;
+}
+
+int64_t cuda_scratch_bytes(const Plan *plan) {
+    return needs_blas(plan) ? cuda_count_lanes(plan) * workspace_bytes(plan) : 0;
+}
+
+static Status check_version(const Plan *plan, size_t version, Diag *diag) {
+    for (const PlanKernel *kernel = plan->kernels.items; kernel < plan->kernels.items + plan->kernels.count; kernel++)
+        if (kernel_is_librarys(kernel) && has_scale_modes(&kernel->gemm) && version < FIRST_BLAS_WITH_SCALE_MODES)
+            return FAIL(diag, ERR_UNSUPPORTED,
+                        "%s on this GPU needs cuBLASLt 12.9, and this is %zu.%zu; update it, or use another recipe",
+                        kernel->gemm.row_scales ? "rowwise" : "a recipe with blocks", version / 10000,
+                        version / 100 % 100);
+    return OK;
+}
+
+Status cuda_create_blas(Cuda *cuda, Diag *diag) {
+    const Plan *plan = cuda->device.plan;
+    if (!needs_blas(plan))
+        return OK;
+    TRY(blas_open(&cuda->blas, diag));
+    TRY(check_version(plan, cuda->blas.cublasLtGetVersion(), diag));
+    BLAS(cublasLtCreate, &cuda->blas_handle);
+    cuda->blas_workspace_bytes = workspace_bytes(plan);
+    return cuda_allocate(cuda, cuda_scratch_bytes(plan), "cuBLASLt's workspace", &cuda->blas_workspaces, diag);
+}
+
+/* `axis` is the size's PADDED_ bit. */
+static int64_t gemm_size(const Cuda *cuda, const Issue *issue, const PlanGemm *gemm, Extent size, int axis) {
+    int64_t bucket = bucket_size(cuda, issue, size);
+    return gemm->padded & axis ? padded_size(bucket, gemm->multiple) : bucket;
+}
+
 static Problem problem_of(const Cuda *cuda, const Issue *issue, int index) {
     const PlanKernel *kernel = &cuda->device.plan->kernels.items[index];
     const PlanGemm *gemm = &kernel->gemm;
-    int64_t m = bucket_size(cuda, issue, gemm->m), n = bucket_size(cuda, issue, gemm->n),
-            k = bucket_size(cuda, issue, gemm->k);
-    Window window = chunk_window(cuda->device.plan, &kernel->chunk, issue->buckets,
-                                 gemm->padded & PADDED_M ? padded_size(m, gemm->multiple) : m);
-    return (Problem){kernel, window.rows, gemm->padded & PADDED_N ? padded_size(n, gemm->multiple) : n,
-                     gemm->padded & PADDED_K ? padded_size(k, gemm->multiple) : k, window.first};
+    int64_t all_rows = gemm_size(cuda, issue, gemm, gemm->m, PADDED_M);
+    Window window = chunk_window(cuda->device.plan, &kernel->chunk, issue->buckets, all_rows);
+    return (Problem){kernel, .m = window.rows, .n = gemm_size(cuda, issue, gemm, gemm->n, PADDED_N),
+                     .k = gemm_size(cuda, issue, gemm, gemm->k, PADDED_K), .first_row = window.first};
 }
 
 static int blas_type(const Cuda *cuda, int32_t buffer) {
@@ -51,8 +100,9 @@ static char *chunk_address(const Plan *plan, const Call *call, const Problem *p,
 
 static int64_t scales_per_row(const PlanGemm *gemm, int64_t k) {
     Blocking blocking = gemm->a_blocking;
-    return !blocking.block.depth ? gemm->row_scales
-                                 : k / (blocking.layout == SCALES_SWIZZLED ? MX_BLOCK : blocking.block.depth);
+    if (!blocking.block.depth)
+        return gemm->row_scales ? 1 : 0;
+    return k / (blocking.layout == SCALES_SWIZZLED ? MX_BLOCK : blocking.block.depth);
 }
 
 static Status create_layout(const Cuda *cuda, BlasLayout *layout, int32_t buffer, int64_t rows, int64_t columns,
@@ -68,10 +118,6 @@ static int32_t scale_mode(Blocking blocking) {
     return blocking.block.depth ? modes[blocking.layout] : BLAS_SCALE_PER_ROW;
 }
 
-bool gemm_has_scale_modes(const PlanGemm *gemm) {
-    return gemm->row_scales || gemm->a_blocking.block.depth;
-}
-
 static Status describe(const Cuda *cuda, const Call *call, Problem *p, Diag *diag) {
     const Plan *plan = cuda->device.plan;
     const PlanGemm *gemm = &p->kernel->gemm;
@@ -84,7 +130,7 @@ static Status describe(const Cuda *cuda, const Call *call, Problem *p, Diag *dia
     SET(BLAS_TRANSPOSE_B, int32_t, a_inner ? 0 : BLAS_TRANSPOSED);
     if (gemm->fast_accumulation)
         SET(BLAS_FAST_ACCUMULATION, int8_t, 1);
-    if (gemm_has_scale_modes(gemm)) {
+    if (has_scale_modes(gemm)) {
         SET(BLAS_A_SCALE_MODE, int32_t, scale_mode(gemm->b_blocking));
         SET(BLAS_B_SCALE_MODE, int32_t, scale_mode(gemm->a_blocking));
     }
@@ -144,7 +190,7 @@ Status cuda_choose_algorithm(Cuda *cuda, const Issue *issue, int kernel, Diag *d
     if (!p.m || (algorithm->m == p.m && algorithm->n == p.n && algorithm->k == p.k))
         return OK;
     Status status = choose(cuda, issue->call, &p, &algorithm->choice, diag);
-    *algorithm = (Algorithm){status == OK ? p.m : 0, p.n, p.k, algorithm->choice};
+    *algorithm = (Algorithm){status == OK ? p.m : 0, p.n, p.k, algorithm->choice}; /* an m of 0 matches nothing */
     forget(cuda, &p);
     return status;
 }

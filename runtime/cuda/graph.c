@@ -36,30 +36,57 @@ static Status capture(Cuda *cuda, const Issue *issue, Executable *executable, Di
     return status;
 }
 
+static void destroy_graph(Cuda *cuda, CachedGraph *graph) {
+    if (graph->executable)
+        cuda->driver.cuGraphExecDestroy(graph->executable); /* the driver waits with that until its launches end */
+    graph->executable = NULL;
+}
+
+void cuda_destroy_graphs(Cuda *cuda) {
+    for (int i = 0; i < CACHED_GRAPHS; i++)
+        destroy_graph(cuda, &cuda->graphs[i]);
+}
+
+static size_t address_bytes(const Cuda *cuda) {
+    return (size_t)cuda->device.plan->tensors.count * sizeof(char *);
+}
+
+static CachedGraph *find_cached(Cuda *cuda, const GraphKey *key, char *const *tensors) {
+    for (CachedGraph *graph = cuda->graphs; graph < cuda->graphs + CACHED_GRAPHS; graph++)
+        if (graph->executable && !memcmp(&graph->key, key, sizeof *key) &&
+            !memcmp(graph->tensors, tensors, address_bytes(cuda)))
+            return graph;
+    return NULL;
+}
+
+static CachedGraph *evict_oldest(Cuda *cuda) {
+    CachedGraph *oldest = cuda->graphs;
+    for (CachedGraph *graph = cuda->graphs; graph < cuda->graphs + CACHED_GRAPHS; graph++)
+        if (graph->last_use < oldest->last_use)
+            oldest = graph;
+    destroy_graph(cuda, oldest);
+    return oldest;
+}
+
 static Status find_graph(Cuda *cuda, const Issue *issue, Executable *executable, Diag *diag) {
     const Call *call = issue->call;
-    size_t address_bytes = (size_t)cuda->device.plan->tensors.count * sizeof *call->tensors;
-    GraphKey key = {{0},        call->spaces[SPACE_SAVED], call->variant,        call->first,
-                    call->last, call->accumulate,          call->defer_reduction};
+    GraphKey key = {.saved = call->spaces[SPACE_SAVED],
+                    .variant = call->variant,
+                    .first = call->first,
+                    .last = call->last,
+                    .accumulate = call->accumulate,
+                    .defer_reduction = call->defer_reduction};
     memcpy(key.buckets, issue->buckets, sizeof key.buckets);
-    CachedGraph *entry = NULL, *oldest = cuda->graphs;
-    for (CachedGraph *each = cuda->graphs; each < cuda->graphs + CACHED_GRAPHS && !entry; each++) {
-        if (each->executable && !memcmp(&each->key, &key, sizeof key) &&
-            !memcmp(each->tensors, call->tensors, address_bytes))
-            entry = each;
-        oldest = each->last_use < oldest->last_use ? each : oldest;
-    }
-    if (!entry) {
+    CachedGraph *graph = find_cached(cuda, &key, call->tensors);
+    if (!graph) {
         TRY(capture(cuda, issue, executable, diag));
-        entry = oldest;
-        if (entry->executable)
-            cuda->driver.cuGraphExecDestroy(entry->executable); /* the driver waits with that until its launches end */
-        entry->executable = *executable;
-        entry->key = key;
-        memcpy(entry->tensors, call->tensors, address_bytes);
+        graph = evict_oldest(cuda);
+        graph->executable = *executable;
+        graph->key = key;
+        memcpy(graph->tensors, call->tensors, address_bytes(cuda));
     }
-    entry->last_use = ++cuda->clock;
-    *executable = entry->executable;
+    graph->last_use = ++cuda->clock;
+    *executable = graph->executable;
     return OK;
 }
 
@@ -68,7 +95,7 @@ static Status send_dims(Cuda *cuda, const int64_t *dims, Diag *diag) {
     for (int dim = 0; dim < cuda->device.plan->dims.count; dim++)
         if (dims[dim] != cuda->dims[dim] || cuda->captured_by_caller) {
             cuda->dims[dim] = NONE;
-            CUDA(cuMemsetD32Async, (Address)(cuda->control + offsetof(Control, dims) + (size_t)dim * sizeof(int32_t)),
+            CUDA(cuMemsetD32Async, (Address)(CONTROL_FIELD(cuda, dims) + (size_t)dim * sizeof(int32_t)),
                  (unsigned)dims[dim], 1, cuda->stream);
             cuda->dims[dim] = dims[dim];
         }
@@ -81,7 +108,7 @@ static Status launch_and_probe(Cuda *cuda, const Issue *issue, Executable execut
     const Call *call = issue->call;
     bool probes = call->last == STAGE_UPDATE && plan_trains(cuda->device.plan) &&
                   cuda->device.plan->variants.items[call->variant].guard.cold && !cuda->device.probing;
-    Address answer = (Address)(cuda->control + offsetof(Control, has_empty_history));
+    Address answer = (Address)CONTROL_FIELD(cuda, has_empty_history);
     if (probes)
         CUDA(cuMemsetD32Async, answer, 0, 1, cuda->stream);
     if (executable)
@@ -96,37 +123,49 @@ static Status launch_and_probe(Cuda *cuda, const Issue *issue, Executable execut
     return OK;
 }
 
+static Status run_one_kernel(Cuda *cuda, const Issue *issue, Diag *diag) {
+    TRY(send_dims(cuda, issue->dims, diag));
+    return cuda->device.trace ? cuda_issue_timed(cuda, *issue, diag) : cuda_issue_one(cuda, issue, diag);
+}
+
+/* A graph cannot be launched into a capture, so the work goes in directly. After a rehearsal for the same sizes,
+ * choosing the algorithms asks the library nothing, as a capture requires. */
+static Status run_into_capture(Cuda *cuda, const Issue *issue, Diag *diag) {
+    TRY(choose_algorithms(cuda, issue, diag));
+    if (issue->call->rehearse)
+        return OK;
+    cuda->captured_by_caller = true;
+    TRY(send_dims(cuda, issue->dims, diag));
+    return cuda_issue(cuda, issue, cuda->stream, diag);
+}
+
+/* A rehearsal chooses the algorithms even if its graph is cached, since a capture of the caller's may follow. */
+static Status run_as_graph(Cuda *cuda, const Issue *issue, Diag *diag) {
+    Executable executable = NULL; /* a traced call has none */
+    if (issue->call->rehearse || cuda->device.trace)
+        TRY(choose_algorithms(cuda, issue, diag));
+    if (!cuda->device.trace)
+        TRY(find_graph(cuda, issue, &executable, diag));
+    if (issue->call->rehearse)
+        return OK;
+    TRY(send_dims(cuda, issue->dims, diag));
+    return launch_and_probe(cuda, issue, executable, diag);
+}
+
 Status cuda_run(Cuda *cuda, const Call *call, Diag *diag) {
+    TRY(cuda_require_ranks(cuda, diag));
     const Plan *plan = cuda->device.plan;
     Issue issue = {call};
-    for (int dim = 0; dim < plan->dims.count; dim++)
-        issue.buckets[dim] = bucket_of(issue.dims[dim] = call->dims[dim], plan->dims.items[dim].bound);
-    TRY(link_require_whole(cuda->has_lost_ranks ? &(Link){.broken = true} : cuda->device.link, diag));
+    for (int dim = 0; dim < plan->dims.count; dim++) {
+        issue.dims[dim] = call->dims[dim];
+        issue.buckets[dim] = bucket_of(call->dims[dim], plan->dims.items[dim].bound);
+    }
     if (cuda->device.link)
         derive_dims(plan, cuda->device.link->rank, issue.dims, issue.buckets);
 
-    if (call->one_kernel) {
-        TRY(send_dims(cuda, issue.dims, diag));
-        return cuda->device.trace ? cuda_issue_timed(cuda, issue, diag) : cuda_issue_one(cuda, &issue, diag);
-    }
-
-    /* A graph cannot be launched into a capture, so there the work goes in directly. */
+    if (call->one_kernel)
+        return run_one_kernel(cuda, &issue, diag);
     int capturing;
     CUDA(cuStreamIsCapturing, cuda->stream, &capturing);
-    if (capturing || call->rehearse) /* after a rehearsal for the same sizes this asks nothing, as a capture requires */
-        TRY(choose_algorithms(cuda, &issue, diag));
-    if (capturing) {
-        if (call->rehearse)
-            return OK;
-        cuda->captured_by_caller = true;
-        TRY(send_dims(cuda, issue.dims, diag));
-        return cuda_issue(cuda, &issue, cuda->stream, diag);
-    }
-
-    Executable executable = NULL; /* a traced call has none */
-    TRY(cuda->device.trace ? choose_algorithms(cuda, &issue, diag) : find_graph(cuda, &issue, &executable, diag));
-    if (call->rehearse)
-        return OK;
-    TRY(send_dims(cuda, issue.dims, diag));
-    return launch_and_probe(cuda, &issue, executable, diag);
+    return capturing ? run_into_capture(cuda, &issue, diag) : run_as_graph(cuda, &issue, diag);
 }

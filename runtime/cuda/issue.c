@@ -1,4 +1,4 @@
-/* Puts the kernels of a call on streams that are being captured, with an event for each dependency between two. */
+/* Puts the kernels of a call on streams, captured or not, with an event for each dependency between two. */
 #include "runtime/cuda/cuda.h"
 
 int64_t bucket_size(const Cuda *cuda, const Issue *issue, Extent size) {
@@ -81,7 +81,7 @@ static Status issue_kernel(Cuda *cuda, const Issue *issue, int index, const Stre
     return OK;
 }
 
-static Status order(Cuda *cuda, Stream earlier, Event event, Stream later, Diag *diag) {
+Status cuda_order(Cuda *cuda, Stream earlier, Event event, Stream later, Diag *diag) {
     CUDA(cuEventRecord, event, earlier);
     CUDA(cuStreamWaitEvent, later, event, 0);
     return OK;
@@ -91,7 +91,7 @@ static Status issue_stage(Cuda *cuda, const Issue *issue, Stage stage, const Str
     const PlanVariant *variant = &cuda->device.plan->variants.items[issue->call->variant];
     TRY(clear_amaxes(cuda, issue->call, stage, streams[0], diag));
     for (int s = 1; s < cuda->lane_count; s++)
-        TRY(order(cuda, streams[0], cuda->joins[0], streams[s], diag));
+        TRY(cuda_order(cuda, streams[0], cuda->joins[0], streams[s], diag));
     Status status = OK;
     for (int index = variant->stage_start[stage]; index < variant->stage_start[stage + 1] && status == OK; index++)
         status = issue_kernel(cuda, issue, index, streams, diag);
@@ -99,14 +99,14 @@ static Status issue_stage(Cuda *cuda, const Issue *issue, Stage stage, const Str
     Diag ignored;
     diag_init(&ignored);
     for (int s = 1; s < cuda->lane_count; s++) {
-        Status joined = order(cuda, streams[s], cuda->joins[s], streams[0], status == OK ? diag : &ignored);
+        Status joined = cuda_order(cuda, streams[s], cuda->joins[s], streams[0], status == OK ? diag : &ignored);
         status = status == OK ? joined : status;
     }
     return status;
 }
 
 static Status agree_on_faults(Cuda *cuda, Stream stream, Diag *diag) {
-    Transfer word = {cuda->control + offsetof(Control, fault), cuda->control + offsetof(Control, any_fault), 1};
+    Transfer word = {CONTROL_FIELD(cuda, fault), CONTROL_FIELD(cuda, any_fault), 1};
     return cuda->device.link->engine->run(cuda->device.link,
                                           &(Collective){COLLECTIVE_MAX, TEAM_ALL, DTYPE_I32, &word, 1}, stream, diag);
 }

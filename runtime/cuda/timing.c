@@ -1,5 +1,4 @@
-/* Times the kernels of a call with events. Those of a graph cannot be read, so the kernels go straight to the streams.
- */
+/* Times the kernels of a call with events. Those of a graph cannot be read, so the kernels go straight to streams. */
 #include <stdlib.h>
 
 #include "runtime/cuda/cuda.h"
@@ -9,7 +8,9 @@ static int count_marks(const Cuda *cuda) {
 }
 
 static Status create_marks(Cuda *cuda, Diag *diag) {
-    if (!cuda->marks && !(cuda->marks = calloc((size_t)count_marks(cuda), sizeof(Event))))
+    if (!cuda->marks)
+        cuda->marks = calloc((size_t)count_marks(cuda), sizeof(Event));
+    if (!cuda->marks)
         return FAIL_MEMORY(diag);
     for (int i = 0; i < count_marks(cuda); i++)
         if (!cuda->marks[i])
@@ -21,7 +22,6 @@ void cuda_destroy_marks(Cuda *cuda) {
     for (int i = 0; cuda->marks && i < count_marks(cuda); i++)
         if (cuda->marks[i])
             cuda->driver.cuEventDestroy_v2(cuda->marks[i]);
-    free(cuda->marks);
 }
 
 /* The stream is idle at first, so the first event ties the device's clock to the host's. */

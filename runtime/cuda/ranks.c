@@ -1,0 +1,74 @@
+/* Waiting for the GPU when other ranks take part, any of which can die or stall; and joining and leaving them. */
+#include <time.h>
+
+#include "runtime/cuda/cuda.h"
+
+Status cuda_require_ranks(const Cuda *cuda, Diag *diag) {
+    return link_require_whole(cuda->has_lost_ranks ? &(Link){.broken = true} : cuda->device.link, diag);
+}
+
+/* A collective whose peer is gone never ends, so the stream is polled, and never waited for. */
+Status cuda_synchronize(Cuda *cuda, Diag *diag) {
+    enum { SPINS = 2000, PAUSE_NS = 50000 };
+    Link *link = cuda->device.link;
+    TRY(link_require_whole(link, diag));
+    double deadline = link ? seconds_now() + link->timeout : 0;
+    for (int64_t polls = 0; link && cuda->driver.cuStreamQuery(cuda->stream) == NOT_READY; polls++) {
+        TRY(link->engine->check(link, diag));
+        link->broken = seconds_now() > deadline;
+        if (link->broken)
+            return FAIL(diag, ERR_DEVICE, "the GPU has not finished within %g s: another rank has died or stalled",
+                        link->timeout);
+        if (polls > SPINS)
+            nanosleep(&(struct timespec){0, PAUSE_NS}, NULL);
+    }
+    CUDA(cuStreamSynchronize, cuda->stream);
+    return OK;
+}
+
+Status cuda_exchange(Cuda *cuda, const Collective *collective, Diag *diag) {
+    TRY(cuda_refuse_capture(cuda, "wait for the other ranks", diag));
+    TRY(cuda_require_ranks(cuda, diag));
+    TRY(cuda->device.link->engine->run(cuda->device.link, collective, cuda->stream, diag));
+    return cuda_synchronize(cuda, diag);
+}
+
+/* NCCL connects peers on first use, which must not be within a capture. A word from each rank does that. */
+static Status connect_teams(Cuda *cuda, char *words, Diag *diag) {
+    for (Team team = 0; team < TEAM_COUNT; team++)
+        for (CollectiveKind kind = 0; kind <= COLLECTIVE_SUM && cuda->device.link->sizes[team] > 1; kind++) {
+            Transfer transfer = {words, words + cuda->device.link->sizes[TEAM_ALL] * sizeof(float), 1};
+            TRY(cuda_exchange(cuda, &(Collective){kind, team, DTYPE_F32, &transfer, 1}, diag));
+        }
+    return OK;
+}
+
+Status cuda_join_ranks(Cuda *cuda, Communicator *communicator, Diag *diag) {
+    int64_t ranks = plan_team_size(cuda->device.plan, TEAM_ALL);
+    if (ranks == 1)
+        return OK;
+    TRY(link_open(communicator, cuda->device.plan, &cuda->device.link, diag));
+    char *words;
+    TRY(cuda_allocate(cuda, 2 * ranks * (int64_t)sizeof(float), "meeting the other ranks", &words, diag));
+    Status status = connect_teams(cuda, words, diag);
+    cuda_release(cuda, words);
+    return status;
+}
+
+/* Graphs go first, as NCCL waits for those that refer to it. Closing a broken link then ends the stuck kernels. */
+void cuda_leave_ranks(Cuda *cuda) {
+    cuda_destroy_graphs(cuda);
+    if (cuda->device.link)
+        cuda->device.link->engine->close(cuda->device.link);
+    cuda->device.link = NULL;
+}
+
+void cuda_drain(Cuda *cuda) {
+    Diag ignored;
+    diag_init(&ignored);
+    if (cuda_synchronize(cuda, &ignored) != OK && cuda->device.link) {
+        cuda->device.link->broken = cuda->has_lost_ranks = true;
+        cuda_leave_ranks(cuda);
+        cuda->driver.cuStreamSynchronize(cuda->stream);
+    }
+}
