@@ -148,11 +148,13 @@ Status codegen_compile_modules(PlanBuilder *b, const Target *target, Diag *diag)
     /* With no contraction, fusion changes no bit here either. */
     const char *options[] = {arena_format(b->arena, "-arch=%s", target->name), "--std=c++17", "--fmad=false",
                              "--disable-warnings", "--minimal"};
+    const char *settings = arena_format(b->arena, "NVRTC %d.%d", nvrtc.major, nvrtc.minor);
+    for (int i = 0; i < COUNT_OF(options); i++)
+        settings = arena_format(b->arena, "%s %s", settings, options[i]);
     Job *jobs = NEW(b->arena, Job, b->modules.count);
     for (int i = 0; i < b->modules.count; i++) {
         jobs[i] = (Job){b->sources.items[i], b->strings.items + b->modules.items[i].name};
-        jobs[i].key = arena_format(b->arena, "NVRTC %d.%d %s %s %s\n%s", nvrtc.major, nvrtc.minor, options[0],
-                                   options[1], options[2], jobs[i].source);
+        jobs[i].key = arena_format(b->arena, "%s\n%s", settings, jobs[i].source);
     }
     run_jobs(&nvrtc, jobs, b->modules.count, options, COUNT_OF(options));
     Status status = gather_images(b, jobs, target, diag);
