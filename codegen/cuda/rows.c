@@ -5,7 +5,11 @@
 #include "codegen/cuda/source.h"
 
 typedef VEC(Part) Parts;
-typedef VEC(Indices) Components;
+
+typedef struct Components {
+    Indices *items; /* the nodes of each */
+    int count;
+} Components;
 
 /* Disjoint sets of a region's nodes, by their places in its list. */
 typedef struct Sets {
@@ -52,16 +56,14 @@ static Sets join_nodes(const Graph *g, const Indices *nodes, Phase phase) {
 
 static Components find_components(const Graph *g, const Indices *nodes, Phase phase) {
     Sets sets = join_nodes(g, nodes, phase);
-    Components components = {0};
+    Components components = {NEW(g->arena, Indices, nodes->count)};
     int32_t *component_of = arena_indices(g->arena, nodes->count);
     for (int32_t n = 0; n < nodes->count; n++) {
         int32_t *component = &component_of[root_of(&sets, n)];
         if (node_at(g, nodes->items[n])->phase != phase)
             continue;
-        if (*component == NONE) {
-            *component = components.count;
-            PUSH(g->arena, components, (Indices){0});
-        }
+        if (*component == NONE)
+            *component = components.count++;
         PUSH(g->arena, components.items[*component], nodes->items[n]);
     }
     return components;
