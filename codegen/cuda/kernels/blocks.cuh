@@ -50,8 +50,9 @@ template <Type T, int BLOCK_DEPTH, ScaleLayout LAYOUT> struct ScaleTable {
         return load<T, 1>(data, index(line, step)).at[0];
     }
     DEVICE void set(Index line, Index step, float scale) const {
+        constexpr int REPEATS = LAYOUT == SCALES_SWIZZLED ? DEPTH / 32 : 1;
         if (LAYOUT != SCALES_BY_TILE || line % 128 == 0)
-            store<T>(data, index(line, step), spread < LAYOUT == SCALES_SWIZZLED ? DEPTH / 32 : 1 > (number(scale)));
+            store<T>(data, index(line, step), spread<REPEATS>(number(scale)));
     }
     // The whole grid calls this, with the true sizes.
     DEVICE void zero_padding(Index true_lines, Index true_length) const {

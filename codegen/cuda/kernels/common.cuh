@@ -22,6 +22,7 @@ struct Args {
     char *buffers[BUFFERS];
 };
 
+// These two mirror DType in base/dtype.h, by name only, and FaultKind in runtime/backend.h, by value.
 enum Type { F32, BF16, F16, I32, E4M3, E5M2, E8M0, HIF8 };
 enum Fault {
     NO_FAULT,
@@ -247,8 +248,7 @@ template <class Fold, int LANES = WARP> DEVICE float fold_lanes(float x) {
     return x;
 }
 
-// Of packed sequences. Each warp checks them all for itself, so that no block touches memory on the word of bad
-// offsets.
+// Of packed sequences. Each warp checks them all for itself, so that no block trusts a bad offset.
 DEVICE bool offsets_fit(Control *control, int line, const int *offsets, Index count, Index rows) {
     bool fit = count > 0 || rows == 0;
     if (!fit)

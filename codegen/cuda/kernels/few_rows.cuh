@@ -50,7 +50,7 @@ template <class Prologue, class Gemm> DEVICE Input read_input(Frame f, Place at,
     for (int step = 0; step < STEPS; step++) {
         x[step] = eight_at<Prologue::INPUT_LANE>(
             Place{at.row, at.column + column_in_chunk<Gemm>(step), at.band_row, at.numbers}, at.row < rows ? depth : 0,
-            [&](const Place &each) { return Prologue::input(f, each, seen); });
+            [&](const Place &place) { return Prologue::input(f, place, seen); });
         fold_all_into<Amax>(amaxes[DEPTH == STEP ? step : 0], x[step]);
     }
     Input input = {};
@@ -98,8 +98,8 @@ DEVICE void multiply_chunk(Frame f, float (&sums)[4], const Input &input, const 
 
 template <class Prologue, class Gemm> DEVICE void multiply_few_rows(Frame f) {
     __shared__ float numbers[WARPS * Prologue::NUMBERS + 1];
-    __shared__ float totals[WARPS][WARPS]
-                           [LINES + 4]; // by warp, row and line. The gap spreads a warp's stores over the banks
+    // By warp, row and line. The gap spreads a warp's stores over the banks.
+    __shared__ float totals[WARPS][WARPS][LINES + 4];
     const Index rows = Prologue::groups(f).rows, first_line = (Index)blockIdx.x * LINES;
     const int warp = warp_index(), lane = lane_index();
     if (warp < rows)

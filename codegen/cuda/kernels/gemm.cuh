@@ -19,14 +19,13 @@ template <Type TO, Type FROM, int N> DEVICE Packet<N * SIZE_OF<TO>> convert(cons
         return pack<TO>(unpack<FROM, N>(packet));
 }
 
-// N elements, of which those from `count` on are zeros and are not read. WHOLE runs are aligned, and all there or all
-// not.
+// N elements; those from `count` on are zeros, and are not read. A WHOLE run is aligned, and all there or all not.
 template <Type T, int N, bool WHOLE>
 DEVICE Packet<N * SIZE_OF<T>> read_run(const char *buffer, Index index, Index count) {
-    constexpr int SIZE = SIZE_OF<T>;
+    constexpr int SIZE = SIZE_OF<T>, BYTES = N * SIZE;
     const char *from = buffer + index * SIZE;
-    Packet<N *SIZE> packet = {};
-    if (WHOLE ? count > 0 : count >= N && (unsigned long long)from % (N * SIZE) == 0) {
+    Packet<BYTES> packet = {};
+    if (WHOLE ? count > 0 : count >= N && (unsigned long long)from % BYTES == 0) {
         packet.read(from);
     } else if (!WHOLE && count > 0) {
 #pragma unroll
@@ -40,8 +39,7 @@ DEVICE Packet<N * SIZE_OF<T>> read_run(const char *buffer, Index index, Index co
     return packet;
 }
 
-// sums[16x8] += lines[16] * others[8]. A lane has columns 2 * (l % 4) and the next, of row l / 4 and of the one 8
-// below.
+// sums[16x8] += lines[16] * others[8]. Lane l has columns 2 * (l % 4) and the next, of rows l / 4 and l / 4 + 8.
 template <Type LINES, Type OTHERS, class Piece>
 DEVICE void multiply_step(float (&sums)[4], const Piece &upper, const Piece &lower, const Piece &others) {
 #pragma unroll

@@ -1,8 +1,7 @@
 // A GEMM for each group, all in one launch, with their sizes read on the device. A block makes one tile of the result,
 // which lies within a group. While it multiplies one slab of k from shared memory, the next is on its way to registers.
 
-// The lines above define TILE_COLUMNS. Two warps lie down a tile and four across, each with 2 by ACROSS tiles of an
-// mma.
+// The lines above define TILE_COLUMNS. Two warps lie down a tile and four across, each with 2 by ACROSS mma tiles.
 constexpr int TILE_ROWS = 64, WARP_ROWS = TILE_ROWS / 2, WARP_COLUMNS = TILE_COLUMNS / 4, ACROSS = WARP_COLUMNS / 8;
 constexpr int SLAB = A_FACTOR == F32 ? STEP : 2 * STEP, FACTOR_SIZE = SIZE_OF<A_FACTOR>;
 
@@ -14,7 +13,7 @@ constexpr int LINE_PITCH = SLAB * FACTOR_SIZE + (A_FACTOR == F32 ? 16 : STEP * F
 template <Type T, Type FACTOR, bool K_INNER, bool SUMS, bool IS_ALIGNED, int LINES, class Table> struct Operand {
     static constexpr int RUN = 16 / SIZE_OF<T>, PACKETS = LINES * SLAB / RUN / THREADS;
     static constexpr int SCALE_STEPS = Table::DEPTH == STEP ? SLAB / STEP : 1;
-    static constexpr bool IS_COPY = K_INNER == SUMS;
+    static constexpr bool IS_COPY = K_INNER == SUMS, HAS_WHOLE_RUNS = IS_COPY || IS_ALIGNED;
 
     const char *data;
     Index pitch;
@@ -49,9 +48,9 @@ template <Type T, Type FACTOR, bool K_INNER, bool SUMS, bool IS_ALIGNED, int LIN
 #pragma unroll
         for (int i = 0; i < PACKETS; i++) {
             const int line = line_of(i), k = first + k_of(i);
-            packets[i] = K_INNER                                                           ? read_run < T, RUN,
-            IS_COPY || IS_ALIGNED > (data, line * pitch + k, line < lines ? depth - k : 0) : read_run < T, RUN,
-            IS_COPY || IS_ALIGNED > (data, k * pitch + line, k < depth ? lines - line : 0);
+            packets[i] = K_INNER
+                             ? read_run<T, RUN, HAS_WHOLE_RUNS>(data, line * pitch + k, line < lines ? depth - k : 0)
+                             : read_run<T, RUN, HAS_WHOLE_RUNS>(data, k * pitch + line, k < depth ? lines - line : 0);
         }
         if constexpr (Table::DEPTH != 0) {
 #pragma unroll

@@ -21,13 +21,15 @@ DEVICE Index padded(Index size, int multiple) {
     return (max(size, 1LL) + multiple - 1) / multiple * multiple;
 }
 
-// These two mirror base/terms.h.
+// These mirror base/terms.h.
+enum { PANEL_WIDTH = 32, IGNORED_LABEL = -100 };
+
 DEVICE Index first_run(Index group, Index start, int unit) {
     return start / unit + group;
 }
 
 DEVICE Index padded_start(Index group, Index start) {
-    return first_run(group, start, 32) * 32;
+    return first_run(group, start, PANEL_WIDTH) * PANEL_WIDTH;
 }
 
 // Some rows of one group.
@@ -153,7 +155,7 @@ DEVICE Values<N> gather(Frame f, const char *table, Index entries, Index width, 
 
 DEVICE bool label_counts(Frame f, Values<1> label, Index classes, int line) {
     bool counts = integer(label) >= 0 && integer(label) < classes;
-    if (!counts && integer(label) != -100)
+    if (!counts && integer(label) != IGNORED_LABEL)
         raise_fault(f.args.control, FAULT_LABEL, line, integer(label), classes);
     return counts;
 }

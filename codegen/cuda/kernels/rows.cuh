@@ -116,12 +116,12 @@ template <bool PADS> DEVICE void write_byte_runs(const Band &band, int runs, cha
     }
 }
 
+enum Transposition { ONE_MATRIX, BATCHES, PADDED_GROUPS };
+
 // Writes the staged tile with its columns as rows, which are `pitch` long. With BATCHES, each `batch` rows make one
 // matrix. With PADDED_GROUPS, each group starts at its padded place, and zeros fill its last 16 bytes. Of what
 // write_byte_runs leaves, a thread takes a column. Neighbouring threads read neighbouring elements of the tile, so no
 // two meet in a bank.
-enum Transposition { ONE_MATRIX, BATCHES, PADDED_GROUPS };
-
 template <Type T, int N, Transposition KIND>
 DEVICE void write_transposed(const Band &band, char *buffer, Index first_column, Index width, Index batch,
                              Index pitch) {
@@ -204,11 +204,9 @@ DEVICE void write_amax(const Band &band, char *buffer, float amax) {
 // left, as in a history that shifts, so the block goes from right to left and reads before it writes.
 template <Type T, class Compute>
 DEVICE void rewrite_state(const Band &band, char *state, Index width, Compute compute) {
-
 #pragma unroll 1
     for (int row = 0; band.chunk == 0 && row < band.rows; row++)
 #pragma unroll 1
-
         for (Index first = (width - 1) / THREADS * THREADS; first >= 0; first -= THREADS) {
             Place at = {band.first_row + row, first + threadIdx.x, row, band.numbers + row * band.stride};
             Values<1> x = at.column < width ? compute(at) : Values<1>{};

@@ -15,8 +15,7 @@ DEVICE int running_total(int x) {
     return x;
 }
 
-// After a fault an id counts as 0, so that the order is still a permutation and later kernels stay within their
-// buffers.
+// A bad id counts as 0, so that the order is still a permutation and later kernels stay within their buffers.
 DEVICE int expert_at(Frame f, Index i) {
     const int id = ((const int *)f[IDS])[i];
     if (id >= 0 && id < GROUPS)

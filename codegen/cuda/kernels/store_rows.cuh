@@ -1,5 +1,4 @@
-// table[slots[r]] = rows[r], a warp for each row, in packets of PACKET bytes. A step that has met bad data writes
-// nothing.
+// table[slots[r]] = rows[r], a warp for each row, PACKET bytes at a time. After bad data, a step writes nothing.
 
 enum Slot { SLOTS, ROWS, TABLE };
 
