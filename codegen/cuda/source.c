@@ -16,11 +16,16 @@
 #define DECLARE_SKELETON(name) extern const char embedded_##name##_cuh[];
 SKELETONS(DECLARE_SKELETON)
 
-static void append_bytes(Source *source, const char *text, int length) {
+/* For `length` more bytes, and the zero after them. */
+static char *make_room(Source *source, int length) {
     while (source->text.capacity <= source->text.count + length)
         source->text.items =
             arena_reserve(source->arena, source->text.items, source->text.capacity, &source->text.capacity, 1);
-    memcpy(source->text.items + source->text.count, text, (size_t)length);
+    return source->text.items + source->text.count;
+}
+
+static void append_bytes(Source *source, const char *text, int length) {
+    memcpy(make_room(source, length), text, (size_t)length);
     source->text.count += length;
     source->text.items[source->text.count] = '\0';
 }
@@ -30,23 +35,24 @@ void source_append(Source *source, const char *text) {
 }
 
 void source_line(Source *source, const char *format, ...) {
+    if (*format == '}')
+        source->depth--;
+    for (int i = 0; i < source->depth; i++)
+        source_append(source, "    ");
+
     va_list args;
     va_start(args, format);
-    size_t size = (size_t)vsnprintf(NULL, 0, format, args) + 1;
+    int length = vsnprintf(NULL, 0, format, args);
     va_end(args);
-    char *line = NEW(source->arena, char, size);
+    char *line = make_room(source, length);
     va_start(args, format);
-    vsnprintf(line, size, format, args);
+    vsnprintf(line, (size_t)length + 1, format, args);
     va_end(args);
+    source->text.count += length;
 
-    if (*line == '}')
-        source->depth--;
-    for (int i = 0; i < source->depth && *line; i++)
-        source_append(source, "    ");
-    source_append(source, line);
-    source_append(source, "\n");
-    if (*line && line[strlen(line) - 1] == '{')
+    if (length && line[length - 1] == '{')
         source->depth++;
+    source_append(source, "\n");
 }
 
 /* `getter` is the member of Frame that gives a dim. */
