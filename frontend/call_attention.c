@@ -42,13 +42,20 @@ Value call_rope(Call *c) {
     return add(c, (Node){OP_ROPE, input.dtype, {x, table}});
 }
 
+/* Kernels take the product or the quotient of two of these in FP32, where it must be finite. */
+static double factor(Call *c, const char *name, double otherwise) {
+    double value = number(c, name, otherwise);
+    require(c, value >= 0x1p-60 && value <= 0x1p60, name, "from 2^-60 to 2^60");
+    return value;
+}
+
 static Attrs attention_options(Call *c, Ref q) {
     Attrs attrs = {.heads = count(c, "heads"), .causal = true};
     attrs.window = count(c, "window");
-    attrs.softcap = number(c, "softcap", 0);
-    require(c, attrs.softcap > 0, "softcap", "positive");
+    attrs.softcap = factor(c, "softcap", 0);
     double size = (double)max64(extent_bound(c->g->sizes, node_of(c, q).columns) / max64(attrs.heads, 1), 1);
     attrs.scale = number(c, "scale", 1 / sqrt(size));
+    require(c, fabs(attrs.scale) <= 0x1p60, "scale", "from -2^60 to 2^60");
     return attrs;
 }
 
@@ -92,8 +99,7 @@ Value call_paged_attention(Call *c) {
     Ref q = tensor(c, "q"), k = tensor(c, "k"), v = tensor(c, "v"), cache = tensor(c, "cache");
     Ref positions = tensor(c, "positions"), pages = tensor(c, "pages"), offsets = tensor(c, "offsets");
     Attrs attrs = attention_options(c, q);
-    attrs.value = number(c, "cache_scale", 1);
-    require(c, attrs.value >= 0x1p-60 && attrs.value <= 0x1p60, "cache_scale", "from 2^-60 to 2^60");
+    attrs.value = factor(c, "cache_scale", 1);
     if (c->failed || !check_cached(c, k, v, cache))
         return tensor_value(0);
     Node table = node_of(c, cache);
