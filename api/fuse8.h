@@ -236,7 +236,7 @@ F8_API void f8_plan_destroy(f8_plan *plan);
 /* Sizes are at the dims' bounds. */
 typedef struct f8_plan_info {
     size_t size;
-    const char *spec, *mode, *target, *recipe;
+    const char *spec, *mode, *target, *recipe; /* a plan that serves has the mode "infer" */
     size_t tensor_count, dim_count;
     size_t kernel_count;     /* of one steady step */
     double flops;            /* of its GEMMs and attention */
@@ -525,6 +525,8 @@ F8_API f8_status f8_instance_clear_health(f8_instance *instance, f8_error *error
 
 /* ---- Training, for a plan with an optimizer. The instance trains FP32 copies of the params, and never writes to the
  * weights; after f8_weights_changed it starts from those again. f8_instance_gather reads a trained param. */
+
+#define F8_TRUE_ZERO 1e-300 /* acts as 0 in an option where 0 itself means the default */
 
 typedef struct f8_optimizer_options {
     size_t size;

@@ -96,8 +96,8 @@ static const Option options[] = {
      "steps over which the rate rises (default: a twentieth)"},
     {OPTIONS_TRAIN, "--weight-decay", "D", AMOUNT, AT(training.optimizer.weight_decay),
      "of params with two axes or more (default: 0.01)"},
-    {OPTIONS_TRAIN, "--beta1", "B", SHARE, AT(training.optimizer.beta1), "default: 0.9"},
-    {OPTIONS_TRAIN, "--beta2", "B", SHARE, AT(training.optimizer.beta2), "default: 0.999"},
+    {OPTIONS_TRAIN, "--beta1", "B", AMOUNT, AT(training.optimizer.beta1), "default: 0.9"},
+    {OPTIONS_TRAIN, "--beta2", "B", AMOUNT, AT(training.optimizer.beta2), "default: 0.999"},
     {OPTIONS_TRAIN, "--epsilon", "E", SHARE, AT(training.optimizer.epsilon), "default: 1e-8"},
     {OPTIONS_TRAIN, "--clip", "NORM", AMOUNT, AT(training.optimizer.max_gradient_norm),
      "of the gradients; 0 does not clip (default: 1)"},
@@ -116,7 +116,7 @@ static const Option options[] = {
     {OPTIONS_EXECUTE, "--seed", "N", SEED, AT(seed), "for random values (default: 0)"},
     {OPTIONS_EXECUTE, "--threads", "N", POSITIVE, AT(threads),
      "default: OMP_NUM_THREADS, or all cores, divided among the ranks"},
-    {OPTIONS_EXECUTE, "--timeout", "SECONDS", SECONDS, AT(timeout),
+    {OPTIONS_RANKS, "--timeout", "SECONDS", SECONDS, AT(timeout),
      "how long a rank waits for the others (default: 600)"},
     {OPTIONS_EXECUTE, "--cpu-kernels", "NAME", WORD, AT(cpu_kernels),
      "one of those that 'fuse8 info' lists (default: the best)"},
@@ -172,7 +172,8 @@ static const Training default_training = {
     .save_every = 500,
     .rate = 1e-4,
     .final_rate = -1,
-    .optimizer = {sizeof(f8_optimizer_options), .weight_decay = 0.01, .max_gradient_norm = 1},
+    .optimizer = {sizeof(f8_optimizer_options), .beta1 = 0.9, .beta2 = 0.999, .weight_decay = 0.01,
+                  .max_gradient_norm = 1},
 };
 
 int usage_error(const char *command, const char *format, ...) {

@@ -13,6 +13,18 @@ bool is_folder(const char *path) {
     return !stat(path, &info) && S_ISDIR(info.st_mode);
 }
 
+/* Only a regular file is looked into, since a pipe can be read but once. */
+bool is_plan(const char *path) {
+    const char *extension = strrchr(path, '.');
+    if (extension && !strcmp(extension, ".f8plan"))
+        return true;
+    struct stat info;
+    f8_plan *plan = NULL;
+    bool loads = !stat(path, &info) && S_ISREG(info.st_mode) && f8_plan_load(path, &plan, NULL) == F8_OK;
+    f8_plan_destroy(plan);
+    return loads;
+}
+
 bool is_same_path(const char *a, const char *b) {
     struct stat left, right;
     return !stat(a, &left) && !stat(b, &right) && left.st_dev == right.st_dev && left.st_ino == right.st_ino;

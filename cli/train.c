@@ -230,7 +230,7 @@ static f8_status train(Model *model, const Arguments *arguments) {
 
 int command_train(const Arguments *arguments) {
     Arguments full = *arguments;
-    const Training *o = &full.training;
+    Training *o = &full.training;
     if (!o->data)
         return usage_error("train", "train needs a token file: give it with --data");
     if (strcmp(o->schedule, "cosine") != 0 && strcmp(o->schedule, "linear") != 0 &&
@@ -238,11 +238,12 @@ int command_train(const Arguments *arguments) {
         return usage_error("train", "--lr-schedule must be cosine, linear or constant, but it is '%s'", o->schedule);
     if (o->optimizer.beta1 >= 1 || o->optimizer.beta2 >= 1)
         return usage_error("train", "--beta1 and --beta2 must be below 1");
+    o->optimizer.beta1 = fmax(o->optimizer.beta1, F8_TRUE_ZERO);
+    o->optimizer.beta2 = fmax(o->optimizer.beta2, F8_TRUE_ZERO);
     if ((o->validate_every || o->validation_batches) && !o->validation)
         return usage_error("train", "%s needs a token file: give it with --validation",
                            o->validate_every ? "--validate-every" : "--validation-batches");
-    const char *extension = strrchr(full.model, '.');
-    if (!extension || strcmp(extension, ".f8plan") != 0) {
+    if (!is_plan(full.model)) {
         full.compile.mode = full.compile.mode ? full.compile.mode : "train";
         full.compile.optimizer = full.compile.optimizer ? full.compile.optimizer : "adamw";
     }

@@ -22,6 +22,7 @@ from ctypes import (
 from typing import Any, ClassVar
 
 MAX_RANK = 8
+TRUE_ZERO = 1e-300
 HOST, CUDA = range(2)
 ACCUMULATE, SAME_INPUTS, DEFER_REDUCTION = 1, 2, 4
 EXPLAIN_TEXT, EXPLAIN_JSON = range(2)

@@ -3,7 +3,6 @@
 import ctypes
 import dataclasses
 import operator
-import sys
 import threading
 import weakref
 from collections.abc import Mapping
@@ -33,12 +32,10 @@ class AdamW:
     max_gradient_norm: float = 0.0
 
     def _struct(self) -> _abi.f8_optimizer_options:
-        # In C a 0 means the default. This acts as a true 0, and unlike a subnormal survives torch.set_flush_denormal.
-        zero = sys.float_info.min
         return _abi.f8_optimizer_options(
-            beta1=self.beta1 or zero,
-            beta2=self.beta2 or zero,
-            epsilon=self.epsilon or zero,
+            beta1=self.beta1 or _abi.TRUE_ZERO,
+            beta2=self.beta2 or _abi.TRUE_ZERO,
+            epsilon=self.epsilon or _abi.TRUE_ZERO,
             weight_decay=self.weight_decay,
             max_gradient_norm=self.max_gradient_norm,
         )

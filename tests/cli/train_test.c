@@ -33,27 +33,45 @@ Test(train, the_loss_falls_and_the_weights_run) {
     cr_expect_float_eq(logged("next", 0, 3), logged("run", 60, 3), 0.05);
 }
 
-#define LONG_RUN TRAIN "--steps 150 -D drop=0.1 --micro-batches 2 --threads 1 "
+/* Its rate changes at every step, whatever the number of steps. */
+#define OPEN_RUN TRAIN "--lr-schedule constant --warmup 1000 -D drop=0.1 --micro-batches 2 --threads 1 --save-every 11 "
 
-/* Sends the signal once the run has shown step 15. On a busy machine it may have ended by then. */
-static int interrupt(const char *folder, const char *signal, const char *options) {
-    return shell(text_of("mkfifo lines; env --default-signal " LONG_RUN "-o %s %s 2>lines & pid=$!; exec 3<lines; "
-                         "while read -r line <&3; do case $line in *' 15/150'*) break;; esac; done; kill -%s $pid; "
-                         "cat <&3; rm lines; wait $pid",
-                         folder, options, signal))
-        .status;
+/* The run is too long to end by itself, and gets the signal after its first checkpoint. */
+static void expect_resumed(const char *signal, int status) {
+    Outcome stopped =
+        shell(text_of("env --default-signal " OPEN_RUN "--steps 1000000 -o broken & pid=$!; "
+                      "while kill -0 $pid && ! test -e broken/checkpoint.safetensors; do sleep 0.01; done; "
+                      "kill -%s $pid; wait $pid",
+                      signal));
+    cr_assert_eq(stopped.status, status, "%d: %s", stopped.status, stopped.err);
+    long steps = strtol(succeed("wc -l < broken/log.csv").out, NULL, 10) + 15;
+    expect_failure(OPEN_RUN "-o broken", 1, "give --resume");
+    EXPECT_HAS(succeed(text_of(OPEN_RUN "--steps %ld -o broken --resume", steps)).err, "Resuming after step");
+    succeed(text_of(OPEN_RUN "--steps %ld -o unbroken", steps));
+    expect_same_run("unbroken", "broken");
 }
 
-Test(train, a_run_that_is_interrupted_or_killed_resumes_bit_for_bit) {
-    succeed(LONG_RUN "-o unbroken");
-    int status = interrupt("stopped", "INT", "");
-    cr_expect(status == 130 || status == 0, "%d", status);
-    expect_failure(LONG_RUN "-o stopped", 1, "give --resume");
-    EXPECT_HAS(succeed(LONG_RUN "-o stopped --resume").err, "Resuming after step");
-    expect_same_run("unbroken", "stopped");
-    interrupt("killed", "KILL", "--save-every 11");
-    EXPECT_HAS(succeed(LONG_RUN "-o killed --resume").err, "Resuming after step");
-    expect_same_run("unbroken", "killed");
+Test(train, a_run_that_is_interrupted_resumes_bit_for_bit) {
+    expect_resumed("INT", 130);
+}
+
+Test(train, a_run_that_is_killed_resumes_bit_for_bit) {
+    expect_resumed("KILL", 137);
+}
+
+Test(train, a_plan_of_any_name_trains_as_its_spec) {
+    succeed("fuse8 compile " SOURCE_DIR "/examples/tiny-lm.f8 " SMALL "--mode train --optimizer adamw -o plan");
+    succeed("fuse8 train plan --init --lr 0.01 --data text --token-type u8 --steps 3 -o compiled");
+    succeed(TRAIN "--steps 3 -o direct");
+    expect_same_run("compiled", "direct");
+}
+
+Test(train, a_beta_of_zero_is_not_the_default) {
+    succeed(TRAIN "--steps 3 -o default");
+    succeed(TRAIN "--steps 3 -o zero --beta1 0 --beta2 0");
+    succeed(TRAIN "--steps 3 -o tiny --beta1 1e-20 --beta2 1e-20");
+    expect_same_run("zero", "tiny");
+    cr_expect_neq(logged("zero", 3, 2), logged("default", 3, 2));
 }
 
 Test(train, ranks_follow_the_run_of_one_and_share_its_checkpoints) {
