@@ -95,7 +95,7 @@ static f8_tensors *take_step(const Trial *t, Run *run, int step, int nudge) {
 static Outputs run_plan(const Trial *t, f8_plan *plan, int nudge) {
     Run run = {.plan = plan, nudged(t, random_params(t->alone, t->seed), nudge)};
     CHECK(f8_weights_create(run.params, &run.weights, error));
-    f8_instance_options options = {sizeof options, .threads = 1,
+    f8_instance_options options = {sizeof options, .threads = 1, .cuda_device = place.local_rank,
                                    .communicator = plan == t->alone ? NULL : communicator};
     CHECK(f8_instance_create(plan, run.weights, &options, &run.instance, error));
     f8_instance_set_dropout(run.instance, t->program.dp == 1); /* a replica's masks are not a micro-batch's */
