@@ -73,8 +73,8 @@ int usage_error(const char *command, const char *format, ...) __attribute__((for
 
 /* paths.c. The first two follow links, and are false for a path that does not exist. */
 bool is_folder(const char *path);
-bool is_plan(const char *path);
 bool is_same_path(const char *a, const char *b);
+bool is_plan(const char *path);                                     /* by its extension, or else by its contents */
 bool is_input(const Arguments *arguments, const char *file);        /* other than --state-in; `file` may be NULL */
 int check_outputs(const char *command, const Arguments *arguments); /* gives an exit status */
 

@@ -132,8 +132,10 @@ Status link_open(Communicator *communicator, const Plan *plan, Link **link, Diag
     return nccl_link(communicator->nccl, tp, dp, link, diag);
 }
 
+Status fail_lost_ranks(Diag *diag) {
+    return FAIL(diag, ERR_DEVICE, "this instance has lost the other ranks, and can only be destroyed");
+}
+
 Status link_require_whole(const Link *link, Diag *diag) {
-    if (link && link->broken)
-        return FAIL(diag, ERR_DEVICE, "this instance has lost the other ranks, and can only be destroyed");
-    return OK;
+    return link && link->broken ? fail_lost_ranks(diag) : OK;
 }

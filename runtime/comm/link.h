@@ -62,6 +62,7 @@ static inline int rank_in_team(const Link *link, Team team) {
 MUST_USE Status link_open(Communicator *communicator, const Plan *plan, Link **link, Diag *diag);
 
 MUST_USE Status link_require_whole(const Link *link, Diag *diag); /* that it is not broken. Accepts NULL */
+MUST_USE Status fail_lost_ranks(Diag *diag);                      /* its error, for when the link is already closed */
 
 double seconds_now(void); /* monotonic */
 

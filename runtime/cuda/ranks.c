@@ -4,7 +4,7 @@
 #include "runtime/cuda/cuda.h"
 
 Status cuda_require_ranks(const Cuda *cuda, Diag *diag) {
-    return link_require_whole(cuda->has_lost_ranks ? &(Link){.broken = true} : cuda->device.link, diag);
+    return cuda->has_lost_ranks ? fail_lost_ranks(diag) : link_require_whole(cuda->device.link, diag);
 }
 
 /* A collective whose peer is gone never ends, so the stream is polled, and never waited for. */
