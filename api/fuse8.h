@@ -353,6 +353,12 @@ typedef enum f8_role {
     F8_HEALTH           /* the counters of a cast, for f8_instance_health */
 } f8_role;
 
+typedef enum f8_last_read {
+    F8_READ_AHEAD, /* only when the weights have changed, if at all */
+    F8_READ_IN_FORWARD,
+    F8_READ_IN_BACKWARD
+} f8_last_read;
+
 typedef struct f8_tensor_info {
     size_t size;
     const char *name;
@@ -366,6 +372,7 @@ typedef struct f8_tensor_info {
     int32_t is_share;           /* if not 0, `shape` is that of one rank's shard of a param or of its gradient */
     int32_t split_axis;         /* of a shard: the whole is tp times as long there */
     int64_t index_limit;        /* if not 0, this input holds ids or labels, which must be below that */
+    int64_t last_read;          /* of an input or a param: an f8_last_read */
 } f8_tensor_info;
 
 #define F8_TENSOR_INFO_INIT F8_SIZED(f8_tensor_info)
@@ -373,6 +380,11 @@ typedef struct f8_tensor_info {
 F8_API f8_status f8_plan_describe(const f8_plan *plan, f8_plan_info *info, f8_error *error);
 F8_API f8_status f8_plan_tensor(const f8_plan *plan, size_t index, f8_tensor_info *info, f8_error *error);
 F8_API f8_status f8_plan_dim(const f8_plan *plan, size_t index, const char **name, int64_t *bound, f8_error *error);
+
+/* A size is a sum of terms. This gives one of them for an axis of a tensor: a coefficient, times each of the plan's
+ * dims to its power. `powers` has room for one each. Past the last term, the coefficient is 0. */
+F8_API f8_status f8_plan_size_term(const f8_plan *plan, size_t tensor, size_t axis, size_t term, int64_t *coefficient,
+                                   int32_t *powers, f8_error *error);
 
 /* The value that a compile option had, as text that lives as long as the plan. A list has one for each index, and a
  * path gives the text of its file. NULL past the last, for an option that was not set, and for a name that is no
@@ -607,6 +619,37 @@ F8_API f8_status f8_wait(f8_instance *instance, uint32_t *events, f8_error *erro
  * `json` gets the timeline of all ranks in the Trace Event Format, and is NULL on ranks that want no copy. */
 F8_API f8_status f8_instance_start_trace(f8_instance *instance, size_t capacity, f8_error *error);
 F8_API f8_status f8_instance_finish_trace(f8_instance *instance, char **json, f8_error *error);
+
+/* ---- Functional calls, for a plan compiled with `functional`. They serve a framework that owns all memory: each call
+ * brings its params, FP8 state, tape and workspace, and the instance remembers none of them. So one instance can serve
+ * many layers, and its weights can be an empty set. */
+
+typedef struct f8_call {
+    size_t size;
+    const int64_t *dims; /* one for each of the plan's, within its bound */
+
+    /* For each of the plan's tensors, in its order: dense memory on the plan's device, with the tensor's type and the
+     * shape that the dims give. None that is written may overlap another. NULL will do for what the call does not
+     * touch, for the gradient of a result that has a default, and for settings and counters. */
+    void *const *tensors;
+    void *tape, *workspace; /* of the plan's saved_bytes and workspace_bytes, aligned to 64 bytes, on a GPU to 256 */
+    int32_t *receipt;       /* two words on the host, which forward writes, and which go with the tape */
+
+    void *cuda_stream;
+    uint64_t seed;            /* of the dropout masks */
+    int32_t dropout;          /* these are true if not 0 */
+    int32_t weights_changed;  /* since the last call. It matters only with zero_redundancy_weights */
+    int32_t histories_filled; /* a GPU takes the steady schedule only on this promise that no history is empty */
+    int32_t reserved;
+} f8_call;
+
+#define F8_CALL_INIT F8_SIZED(f8_call)
+
+/* Forward writes only the results, the tape and the receipt. Backward needs the same dims, and of the inputs and params
+ * those that it reads. It can run any number of times on one tape, and the first records the amaxes in the FP8 state.
+ * On the CPU, `events` gets the call's own, as from f8_wait; on a GPU it gets 0. It may be NULL. */
+F8_API f8_status f8_call_forward(f8_instance *instance, const f8_call *call, uint32_t *events, f8_error *error);
+F8_API f8_status f8_call_backward(f8_instance *instance, const f8_call *call, uint32_t *events, f8_error *error);
 
 /* ---- Optional libraries. A kernel that cuDNN or cuBLASLt's grouped GEMM can run also has generated code. The first
  * step or f8_instance_prepare that meets a new problem tries both on made-up data, and waits for them. */

@@ -198,7 +198,7 @@ f8_status f8_step(f8_instance *instance, uint32_t flags, f8_error *error) {
     RETURN_FROM_INSTANCE(instance, step_with_flags(__func__, (Instance *)instance, flags, NULL, diag));
 }
 
-static Status take_events(Instance *instance, uint32_t *events, Diag *diag) {
+Status take_events(Instance *instance, uint32_t *events, Diag *diag) {
     bool met_nonfinite;
     Status status = instance_wait(instance, &met_nonfinite, diag);
     if (events)

@@ -17,6 +17,8 @@ MUST_USE Status leave_instance(const f8_instance *instance, Status status);
 MUST_USE Status step_with_flags(const char *function, Instance *instance, uint32_t flags, const Settings *settings,
                                 Diag *diag);
 
+MUST_USE Status take_events(Instance *instance, uint32_t *events, Diag *diag); /* as f8_wait */
+
 /* An instance's threads by default. `communicator` may be NULL. */
 int threads_of_rank(const Communicator *communicator);
 

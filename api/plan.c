@@ -68,6 +68,8 @@ f8_status f8_plan_describe(const f8_plan *plan, f8_plan_info *info, f8_error *er
     RETURN_STATUS(plan && info, describe((const Plan *)plan, info, diag));
 }
 
+_Static_assert((int)F8_READ_AHEAD == STAGE_PREPARE && (int)F8_READ_IN_BACKWARD == STAGE_BACKWARD, "they are stages");
+
 static Status describe_tensor(const Plan *plan, size_t index, f8_tensor_info *theirs, Diag *diag) {
     if (index >= (size_t)plan->tensors.count)
         return FAIL(diag, ERR_ARGUMENT, "the plan has %d tensors, so none has the index %zu", plan->tensors.count,
@@ -82,7 +84,8 @@ static Status describe_tensor(const Plan *plan, size_t index, f8_tensor_info *th
         .optional = tensor->role == ROLE_RESULT_GRAD && tensor->fill != FILL_NONE,
         .is_share = tensor->segment_count > 0,
         .split_axis = tensor->segment_count ? tensor->split_axis : 0,
-        .index_limit = tensor->index_use == INDEX_BELOW_LIMIT ? plan_extent_bound(plan, tensor->index_limit) : 0};
+        .index_limit = tensor->index_use == INDEX_BELOW_LIMIT ? plan_extent_bound(plan, tensor->index_limit) : 0,
+        .last_read = min64(tensor->last_stage, STAGE_BACKWARD)};
     for (int axis = 0; axis < tensor->rank; axis++) {
         info.varies[axis] = !poly_is_constant(&plan->extents.items[tensor->shape[axis]]);
         info.shape[axis] = plan_extent_bound(plan, tensor->shape[axis]);
@@ -105,6 +108,24 @@ static Status describe_dim(const Plan *plan, size_t index, const char **name, in
 
 f8_status f8_plan_dim(const f8_plan *plan, size_t index, const char **name, int64_t *bound, f8_error *error) {
     RETURN_STATUS(plan && name && bound, describe_dim((const Plan *)plan, index, name, bound, diag));
+}
+
+static Status describe_term(const Plan *plan, size_t tensor, size_t axis, size_t index, int64_t *coefficient,
+                            int32_t *powers, Diag *diag) {
+    if (tensor >= (size_t)plan->tensors.count || axis >= (size_t)plan->tensors.items[tensor].rank)
+        return FAIL(diag, ERR_ARGUMENT, "the plan has no tensor %zu with an axis %zu", tensor, axis);
+    Term term =
+        index < MAX_TERMS ? plan->extents.items[plan->tensors.items[tensor].shape[axis]].terms[index] : (Term){0};
+    *coefficient = term.coefficient;
+    for (int dim = 0; dim < plan_given_dims(plan); dim++)
+        powers[dim] = term_power(&term, dim);
+    return OK;
+}
+
+f8_status f8_plan_size_term(const f8_plan *plan, size_t tensor, size_t axis, size_t term, int64_t *coefficient,
+                            int32_t *powers, f8_error *error) {
+    RETURN_STATUS(plan && coefficient && powers,
+                  describe_term((const Plan *)plan, tensor, axis, term, coefficient, powers, diag));
 }
 
 const char *f8_plan_option(const f8_plan *plan, const char *name, size_t index) {

@@ -6,7 +6,7 @@
 /* The top bit of each power is kept clear, to catch a carry or a borrow. */
 static const uint64_t power_guards = 0x8888888888888888U;
 
-static int power_of(const Term *term, int dim) {
+int term_power(const Term *term, int dim) {
     return (int)(term->powers >> (4 * dim) & 15);
 }
 
@@ -33,7 +33,7 @@ uint32_t poly_dims(const Polynomial *p) {
     uint32_t dims = 0;
     for (int i = term_count(p) - 1; i >= 0; i--)
         for (int dim = 0; dim < MAX_DIMS; dim++)
-            dims |= (uint32_t)(power_of(&p->terms[i], dim) > 0) << dim;
+            dims |= (uint32_t)(term_power(&p->terms[i], dim) > 0) << dim;
     return dims;
 }
 
@@ -112,7 +112,7 @@ static bool sum_terms(const Polynomial *p, const int64_t *dims, bool skip_fallin
         if (skip_falling && product < 0 && term->powers)
             continue;
         for (int dim = 0; dim < MAX_DIMS && term->powers >> (4 * dim); dim++)
-            for (int n = power_of(term, dim); n > 0; n--)
+            for (int n = term_power(term, dim); n > 0; n--)
                 if (__builtin_mul_overflow(product, dims[dim], &product))
                     return false;
         if (__builtin_add_overflow(*value, product, value))
@@ -135,7 +135,7 @@ int poly_solvable_dim(const Polynomial *p, uint32_t known) {
         return NONE;
     int dim = __builtin_ctz(unknown);
     for (int i = 0; i < MAX_TERMS; i++)
-        if (power_of(&p->terms[i], dim) > 1)
+        if (term_power(&p->terms[i], dim) > 1)
             return NONE;
     return dim;
 }
@@ -154,7 +154,7 @@ Phrase poly_format(const Polynomial *p, const char *const *dim_names) {
             times = " * ";
         }
         for (int dim = 0; dim < MAX_DIMS; dim++)
-            for (int n = power_of(term, dim); n > 0; n--) {
+            for (int n = term_power(term, dim); n > 0; n--) {
                 phrase_append(&out, "%s%s", times, dim_names[dim]);
                 times = " * ";
             }

@@ -20,6 +20,8 @@ typedef struct Polynomial {
 typedef int32_t Extent;
 enum { EXTENT_ZERO, EXTENT_ONE };
 
+int term_power(const Term *term, int dim);
+
 Polynomial poly_constant(int64_t value);
 Polynomial poly_dim(int dim);
 bool poly_is_constant(const Polynomial *p); /* then its value is terms[0].coefficient */

@@ -228,19 +228,24 @@ static void gather_amaxes(Buffers *buffers) {
         const Node *node = node_at(buffers->g, ref);
         if (node->op == OP_AMAX)
             buffers->of_node[ref] = add_lasting(buffers, node, node_bytes(buffers->g, node), CACHE_LINE);
+        if (node->stage <= STAGE_FORWARD)
+            buffers->before_backward = buffers->bytes[SPACE_SAVED] - buffers->first_amax[SPACE_SAVED];
     }
     for (Space space = 0; space < SPACE_COUNT; space++)
         buffers->cleared[space] = buffers->bytes[space] - buffers->first_amax[space];
 }
 
 /* A param is transient unless some variant reads it in a step. */
-static void find_transients(Buffers *buffers, const Usage *usage) {
+static void note_last_reads(Buffers *buffers, const Usage *usage) {
     PlanBuilder *plan = buffers->plan;
-    for (Ref ref = 1; ref < buffers->g->nodes.count && plan->keeps_no_copies; ref++)
-        if (node_at(buffers->g, ref)->op == OP_PARAM) {
-            PlanTensor *tensor = &plan->tensors.items[plan->buffers.items[buffers->of_node[ref]].offset];
-            tensor->transient = (tensor->transient || !plan->variants.count) && usage[ref].last_stage == STAGE_PREPARE;
-        }
+    for (Ref ref = 1; ref < buffers->g->nodes.count; ref++) {
+        Op op = node_at(buffers->g, ref)->op;
+        if (op != OP_PARAM && op != OP_INPUT)
+            continue;
+        PlanTensor *tensor = &plan->tensors.items[plan->buffers.items[buffers->of_node[ref]].offset];
+        tensor->last_stage = (int32_t)max64(tensor->last_stage, usage[ref].last_stage);
+        tensor->transient = op == OP_PARAM && plan->keeps_no_copies && tensor->last_stage == STAGE_PREPARE;
+    }
 }
 
 Status buffers_assign(Buffers *buffers, PlanBuilder *plan, const Graph *g, const Target *target,
@@ -278,7 +283,7 @@ Status buffers_assign(Buffers *buffers, PlanBuilder *plan, const Graph *g, const
             return FAIL(g->diag, ERR_UNSUPPORTED,
                         "the model is too large: it is past the limit of 2^56 bytes for all buffers");
     }
-    find_transients(buffers, usage);
+    note_last_reads(buffers, usage);
     return OK;
 }
 

@@ -22,6 +22,7 @@ typedef struct Buffers {
     Indices temporaries;   /* the buffers in the workspace */
     VEC(LiveRange) ranges; /* and when each is in use */
     int64_t bytes[SPACE_COUNT], first_amax[SPACE_COUNT], cleared[SPACE_COUNT]; /* see PlanVariant */
+    int64_t before_backward;
     bool is_warm_up; /* the variant serves the first step of training, and few others */
 } Buffers;
 

@@ -88,6 +88,7 @@ Status codegen_variant(PlanBuilder *b, const Graph *g, const Target *target, Gua
     memcpy(variant.bytes, buffers.bytes, sizeof variant.bytes);
     memcpy(variant.first_amax, buffers.first_amax, sizeof variant.first_amax);
     memcpy(variant.cleared, buffers.cleared, sizeof variant.cleared);
+    variant.before_backward = buffers.before_backward;
     PUSH(b->arena, b->variants, variant);
     return g->diag->status;
 }

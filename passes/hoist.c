@@ -1,14 +1,15 @@
 /* Moves what depends only on fixed weights to the prepare stage, which runs when they change and not in every step.
  * For inference all weights are fixed, and so is the FP8 state; for training, only frozen weights are, unless
- * the options say that the caller tells of each change. No bit changes.
+ * the options say that the caller tells of each change. In a functional plan none is, unless they say so. No bit
+ * changes.
  */
 #include "passes/passes.h"
 
 static bool is_fixed(const Graph *g, const PassContext *cx, const Node *node) {
     if (node->op == OP_PARAM)
-        return !is_training(cx) || node->attrs.frozen || cx->options.zero_redundancy_weights;
+        return is_told_of_changes(cx, node->attrs.frozen);
     if (node->op == OP_STATE)
-        return !is_training(cx) || node->attrs.frozen;
+        return node->attrs.frozen || (!is_training(cx) && !cx->options.functional);
     bool is_cheaper_to_redo = node->op == OP_BROADCAST && node->columns != EXTENT_ONE;
     if (has_trait(node, NEVER_HOISTED) || is_cheaper_to_redo)
         return false;
@@ -28,8 +29,8 @@ void pass_hoist(Graph *g, PassContext *cx) {
         if (node->stage == STAGE_PREPARE)
             remark_applied(&cx->remarks, node->loc, "the weight is cast once, ahead of the steps");
         else
-            remark_missed(&cx->remarks, node->loc,
-                          "the weight is cast in every step: training changes it or its scale");
+            remark_missed(&cx->remarks, node->loc, "the weight is cast in every step: %s",
+                          cx->options.functional ? "each call brings its own" : "training changes it or its scale");
     }
     graph_reorder(g, NULL);
 }

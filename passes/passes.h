@@ -56,6 +56,12 @@ typedef struct PassContext {
     void *amend_context;
 } PassContext;
 
+/* Whether work on the weights can be done when they change, and not in each step. */
+static inline bool is_told_of_changes(const PassContext *cx, bool is_frozen) {
+    return cx->options.zero_redundancy_weights ||
+           (!cx->options.functional && (cx->options.mode != MODE_TRAIN || is_frozen));
+}
+
 static inline bool is_training(const PassContext *cx) {
     return cx->options.mode == MODE_TRAIN;
 }

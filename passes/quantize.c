@@ -54,7 +54,12 @@ typedef struct Quantized {
 
 /* Whether the cast is made when the weights change, and so serves every variant of the plan. */
 static bool is_made_ahead(const Quantizer *q, const Cast *cast) {
-    return cast->of.part == PART_WEIGHT && (!is_training(q->cx) || q->cx->options.zero_redundancy_weights);
+    return cast->of.part == PART_WEIGHT && is_told_of_changes(q->cx, false);
+}
+
+static void move_after_fprop(const Quantizer *q, const char *linear) {
+    q->g->cursor.stage = STAGE_FORWARD;
+    q->g->cursor.before = map_find_name(&q->fprops, linear) + 1;
 }
 
 static void record_amax(Graph *g, Ref history, Ref amax) {
@@ -99,6 +104,22 @@ static Ref over_ranks(const Quantizer *q, Ref amax, bool is_split) {
     return amax;
 }
 
+/* In a functional plan, forward reads a gradient's history too, so that every backward of one tape scales alike. */
+static Ref past_amax(Quantizer *q, const Cast *cast, Ref recorded) {
+    Graph *g = q->g;
+    Cursor outer = g->cursor;
+    bool reads_ahead = q->cx->options.functional && cast->of.part == PART_GRADIENT;
+    if (reads_ahead)
+        move_after_fprop(q, cast->linear);
+    Ref past = scaling_history(q, cast, recorded);
+    if (q->cx->options.amax_compute_algo != AMAX_MAX)
+        past = build_slice(g, past, EXTENT_ZERO, EXTENT_ONE);
+    if (q->cx->options.amax_compute_algo == AMAX_MAX || reads_ahead) /* a slice of everything would be no copy */
+        past = build_unary(g, OP_ROW_AMAX, DTYPE_F32, past);
+    g->cursor = outer;
+    return past;
+}
+
 /* With groups the history has a row for each, and so has the result. The amaxes that a step records are this
  * rank's own: the pass `synchronize` raises them all at once. */
 static Ref delayed_amax(Quantizer *q, const Cast *cast, Ref current) {
@@ -107,9 +128,7 @@ static Ref delayed_amax(Quantizer *q, const Cast *cast, Ref current) {
         current = build_reshape(g, current, shape_2d(node_at(g, current)->columns, EXTENT_ONE));
     bool is_cold = !q->cx->steady || is_made_ahead(q, cast);
     Ref shared = over_ranks(q, current, is_cold && cast->is_split);
-    Ref history = scaling_history(q, cast, is_made_ahead(q, cast) ? shared : current);
-    Ref past = q->cx->options.amax_compute_algo == AMAX_MAX ? build_unary(g, OP_ROW_AMAX, DTYPE_F32, history)
-                                                            : build_slice(g, history, EXTENT_ZERO, EXTENT_ONE);
+    Ref past = past_amax(q, cast, is_made_ahead(q, cast) ? shared : current);
     return is_cold ? build_binary(g, OP_POSITIVE_OR, DTYPE_F32, past, shared) : past;
 }
 
@@ -247,10 +266,8 @@ static void quantize_operand(Quantizer *q, Ref gemm, int side, Recipe recipe, Fo
         remark_missed(&q->cx->remarks, node.loc, "%s gathers its operand before the cast: FP8 would not be fewer bytes",
                       gemm_role_names[node.attrs.gemm]);
     graph_cursor_at(g, gemm);
-    if (node.attrs.gemm != GEMM_FPROP && cast.of.part != PART_GRADIENT) {
-        g->cursor.stage = STAGE_FORWARD;
-        g->cursor.before = map_find_name(&q->fprops, node.name) + 1;
-    }
+    if (node.attrs.gemm != GEMM_FPROP && cast.of.part != PART_GRADIENT)
+        move_after_fprop(q, node.name);
     Quantized result = cast.block.depth ? cast_by_blocks(q, &cast) : cast_by_scale(q, &cast);
     if (q->cx->options.health)
         watch_cast(q, &cast, result);

@@ -15,6 +15,8 @@ static bool is_fetched(const BoundsCheck *c, int64_t tensor) {
 /* Whether each call that runs the kernel's stage has found the tensor, and checked its size. */
 static bool is_at_hand(const BoundsCheck *c, const PlanTensor *tensor) {
     Stage stage = c->kernel->stage;
+    if (c->plan->options.functional && !plan_tensor_is_needed(tensor, stage))
+        return false;
     switch ((TensorRole)tensor->role) {
     case ROLE_PARAM: return !tensor->transient || is_fetched(c, tensor - c->plan->tensors.items);
     case ROLE_RESULT: return stage == STAGE_FORWARD;

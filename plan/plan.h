@@ -50,10 +50,14 @@ typedef struct PlanTensor {
      * whole sizes. */
     MeshAxes sharded;
     int32_t split_axis, first_segment, segment_count; /* the count is 0 for a tensor that every rank has whole */
-    int32_t unused;
+    int32_t last_stage; /* of an input or a param: no later one reads it, in any variant */
     int32_t rank;
     Extent shape[MAX_RANK];
 } PlanTensor;
+
+static inline bool plan_tensor_is_needed(const PlanTensor *tensor, Stage from) {
+    return (tensor->role != ROLE_INPUT && tensor->role != ROLE_PARAM) || (int32_t)from <= tensor->last_stage;
+}
 
 typedef enum Space {
     SPACE_TENSOR,    /* one of the plan's named tensors */
@@ -319,6 +323,7 @@ typedef struct Guard {
 typedef struct PlanVariant {
     int64_t bytes[SPACE_COUNT];
     int64_t first_amax[SPACE_COUNT], cleared[SPACE_COUNT]; /* those bytes are zeroed before prepare or forward */
+    int64_t before_backward; /* of the cleared ones that are saved: the rest are backward's own */
     Guard guard;
     int32_t stage_start[STAGE_COUNT + 1]; /* kernels */
 } PlanVariant;

@@ -71,6 +71,7 @@ static bool check_variant(Verifier *v, const PlanVariant *variant) {
                 "has a size of memory out of range");
         v->space_bytes[space] = max64(v->space_bytes[space], bytes);
     }
+    REQUIRE(is_below(variant->before_backward, variant->cleared[SPACE_SAVED] + 1), "has a size of memory out of range");
     for (Stage stage = 0; stage < STAGE_COUNT; stage++) {
         int64_t first = variant->stage_start[stage], count = variant->stage_start[stage + 1] - first;
         REQUIRE(HAS_RANGE(kernels, first, count), "names a kernel that the plan lacks");

@@ -27,6 +27,7 @@ HOST, CUDA = range(2)
 ACCUMULATE, SAME_INPUTS, DEFER_REDUCTION = 1, 2, 4
 EXPLAIN_TEXT, EXPLAIN_JSON = range(2)
 FINISH_NONE = 0
+READ_AHEAD, READ_IN_FORWARD, READ_IN_BACKWARD = range(3)
 
 
 class DType(enum.IntEnum):
@@ -199,7 +200,7 @@ class f8_tensor_info(Sized):
         ("varies", c_bool * MAX_RANK),
         ("shape", c_int64 * MAX_RANK),
         *_fields(c_int32, "is_share split_axis"),
-        ("index_limit", c_int64),
+        *_fields(c_int64, "index_limit last_read"),
     )
 
 
@@ -220,6 +221,14 @@ class f8_instance_options(Sized):
         ("communicator", c_void_p),
         ("disable", c_char_p),
         ("context_limit", c_int64),
+    )
+
+
+class f8_call(Sized):
+    _fields_ = (
+        *_fields(c_void_p, "dims tensors tape workspace receipt cuda_stream"),
+        ("seed", c_uint64),
+        *_fields(c_int32, "dropout weights_changed histories_filled reserved"),
     )
 
 
@@ -328,6 +337,7 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
     "f8_plan_load_bytes": (c_void_p, c_size_t, _OUT),
     "f8_plan_describe": (_HANDLE, POINTER(f8_plan_info)),
     "f8_plan_tensor": (_HANDLE, c_size_t, POINTER(f8_tensor_info)),
+    "f8_plan_size_term": (_HANDLE, c_size_t, c_size_t, c_size_t, POINTER(c_int64), POINTER(c_int32)),
     "f8_plan_dim": (_HANDLE, c_size_t, POINTER(c_char_p), POINTER(c_int64)),
     "f8_plan_explain": (_HANDLE, c_int, _OUT),
     "f8_weights_create": (_HANDLE, _OUT),
@@ -347,6 +357,8 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
     "f8_backward": (_HANDLE, _HANDLE, c_uint32),
     "f8_step": (_HANDLE, c_uint32),
     "f8_evaluate": (_HANDLE, _HANDLE),
+    "f8_call_forward": (_HANDLE, POINTER(f8_call), POINTER(c_uint32)),
+    "f8_call_backward": (_HANDLE, POINTER(f8_call), POINTER(c_uint32)),
     "f8_wait": (_HANDLE, POINTER(c_uint32)),
     "f8_optimize": (_HANDLE, c_double, POINTER(f8_optimizer_options)),
     "f8_train_step": (_HANDLE, c_uint32, c_double, POINTER(f8_optimizer_options)),

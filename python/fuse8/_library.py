@@ -36,6 +36,10 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
+def error_of(status: int, error: _abi.f8_error) -> Error:
+    return BY_STATUS.get(status, Error)(error.message.decode(errors="replace"))
+
+
 def call(name: str, *arguments: object) -> None:
     """Calls a function that returns a status, without the GIL."""
     error = _abi.f8_error()
@@ -44,7 +48,7 @@ def call(name: str, *arguments: object) -> None:
     except ctypes.ArgumentError as problem:
         raise TypeError(f"{name}: {problem}") from None
     if status:
-        raise BY_STATUS.get(status, Error)(error.message.decode(errors="replace"))
+        raise error_of(status, error)
 
 
 def call_for_text(name: str, *arguments: object) -> str:

@@ -22,7 +22,17 @@ LayerOptions = dict[str, Any]
 _OTHER_KEYWORDS = ("weights", "dump_after", "dump", "emit")
 
 # A Layer decides for itself how its plans are run.
-_RUN_KEYWORDS = {"mode", "target", "tp", "dp", "sequence_parallel", "overlap_chunks", "optimizer", "freeze"}
+_RUN_KEYWORDS = {
+    "mode",
+    "target",
+    "tp",
+    "dp",
+    "sequence_parallel",
+    "overlap_chunks",
+    "optimizer",
+    "freeze",
+    "functional",
+}
 _INFERENCE_KEYWORDS = {"weights_only"}  # and its plans are for training
 
 

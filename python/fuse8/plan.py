@@ -26,6 +26,7 @@ class TensorInfo:
     optional: bool  # the gradient of a result that has a default
     split_axis: int | None  # if the shape is that of one rank's shard
     index_limit: int | None  # what ids or labels must be below
+    last_read: int  # of an input or a param: 2 if backward reads it, 1 if only forward does, and otherwise 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,6 +126,7 @@ class Plan(Resource):
             optional=info.optional,
             split_axis=info.split_axis if info.is_share else None,
             index_limit=info.index_limit or None,
+            last_read=info.last_read,
         )
 
     def _describe_dim(self, index: int) -> tuple[str, int]:

@@ -1,7 +1,6 @@
 """The PyTorch module, against plain modules that compute the same."""
 
 import copy
-import gc
 import io
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,10 +9,13 @@ from typing import Any
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.utils.checkpoint import checkpoint
 
 import fuse8
 from fuse8.torch import Layer
+
+RELEASED = Path(__file__).parents[2] / "tests" / "fixtures" / "released"
 
 MLP = """
 const dtype = f32
@@ -96,7 +98,7 @@ def test_a_model_with_swapped_mlps_trains(recipe: str) -> None:
     assert (curves[1] - curves[0]).abs().max() < 0.05 * curves[0][0]
 
 
-@pytest.mark.parametrize("shape", [(7, 32), (2, 3, 5, 32), (0, 32), (128, 32)])
+@pytest.mark.parametrize("shape", [(7, 32), (2, 3, 5, 32), (0, 32), (128, 32), (3, 100, 32)])
 def test_results_and_gradients_match_pytorch(shape: tuple[int, ...]) -> None:
     layer, reference = twins()
     x = torch.randn(shape[::-1]).permute(*reversed(range(len(shape)))).requires_grad_()
@@ -117,14 +119,6 @@ def test_several_calls_before_backward_and_several_backwards() -> None:
         loss.backward(retain_graph=True)
         loss.backward()
     assert_same_gradients(layer, reference)
-
-
-def test_dropped_graphs_give_their_tapes_back() -> None:
-    layer, _ = twins()
-    for _ in range(10):
-        layer(layer(torch.randn(3, 32)))
-    gc.collect()
-    assert layer._engine and len(layer._engine.instance._spare_tapes) == 1
 
 
 def test_a_param_written_before_backward_is_refused() -> None:
@@ -287,8 +281,111 @@ def test_several_inputs_and_results() -> None:
         layer(ids + 2**32, scale)
     with pytest.raises(TypeError, match="ids, scale"):
         layer(ids)
-    with pytest.raises(fuse8.TensorError, match="rows <= 8"):
-        layer(torch.zeros(9, dtype=torch.int32), torch.ones(9, 1))
+    with pytest.raises(
+        fuse8.TensorError, match=r"'scale' is \[4, 1\], but the model needs \[rows, 1\], where rows = 9"
+    ):
+        layer(torch.zeros(9, dtype=torch.int32), torch.ones(4, 1))
+
+
+def test_every_backward_of_one_forward_gives_the_same_and_only_the_first_records() -> None:
+    layer = Layer(MLP)
+    layer(torch.randn(8, 32)).sum().backward()
+    loss = layer(4 * torch.randn(8, 32)).square().sum()
+    first, second = (torch.autograd.grad(loss, list(layer.parameters()), retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+    assert all(history.count_nonzero() == 2 for history in layer.fp8_state().values())
+
+
+@pytest.mark.parametrize("recipe", ["none", "delayed", "tensorwise", "rowwise", "blockwise", "mxfp8"])
+def test_a_grad_scaler_skips_an_overflow(recipe: str) -> None:
+    layer = Layer(MLP, recipe=recipe, defines={"dtype": "f16"})
+    before, scaler = copy.deepcopy(layer.state_dict()), torch.amp.GradScaler("cpu")
+    scaler.scale(8 * layer(torch.randn(8, 32)).sum()).backward()
+    scaler.step(torch.optim.SGD(layer.parameters(), lr=1.0))
+    scaler.update()
+    assert scaler.get_scale() == 2**15
+    torch.testing.assert_close(layer.state_dict(), before, atol=0, rtol=0)
+
+
+def test_autograd_holds_all_that_is_saved_and_no_wide_input() -> None:
+    layer, x, saved = Layer(MLP), torch.randn(8, 32, requires_grad=True), []
+    expected = torch.autograd.grad(copy.deepcopy(layer)(x).sum(), x)
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        saved.append(tensor)
+        return tensor.detach().clone()
+
+    with torch.autograd.graph.saved_tensors_hooks(move, lambda tensor: tensor):
+        y = layer(x)
+    assert not any(tensor is x for tensor in saved)
+    assert max(tensor.nbytes for tensor in saved) == layer.plan.info.saved_bytes
+    for tensor in saved:
+        if not tensor.is_floating_point():
+            tensor.fill_(77)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x), expected, atol=0, rtol=0)
+
+
+def test_a_write_to_a_frozen_param_is_seen() -> None:
+    layer, x = Layer(MLP, recipe="tensorwise").requires_grad_(False), torch.randn(8, 32)
+    before = layer(x)
+    layer.get_parameter("down.weight").data.neg_()
+    assert layer(x).equal(-before)
+
+
+def test_weights_that_are_cast_once_follow_what_they_are_told() -> None:
+    layer, x = Layer(MLP, recipe="tensorwise", zero_redundancy_weights=True), torch.randn(8, 32)
+    before = layer(x)
+    layer.get_parameter("down.weight").data.neg_()
+    assert layer(x).equal(before)
+    layer.weights_changed()
+    assert layer(x).equal(-before)
+
+
+def test_equal_layers_share_an_instance_and_keep_their_own_events() -> None:
+    calm, hit = Layer(MLP), Layer(MLP)
+    hit(torch.full((2, 32), torch.inf))
+    calm(torch.ones(2, 32))
+    assert calm._caller.last is hit._caller.last
+    assert (calm.wait(), hit.wait(), hit.wait()) == (0, fuse8.Events.NONFINITE_CAST, 0)
+
+
+def test_a_distributed_checkpoint_takes_the_state() -> None:
+    trained, fresh = (nn.Sequential(Layer(MLP)) for _ in range(2))
+    trained(torch.randn(4, 32)).sum().backward()
+    set_model_state_dict(fresh, get_model_state_dict(trained))
+    torch.testing.assert_close(fresh.state_dict(), trained.state_dict(), atol=0, rtol=0)
+
+
+def test_autocast_chooses_the_type_unless_a_define_does() -> None:
+    layer, x = Layer(MLP, recipe="none"), torch.randn(4, 32)
+    narrow, wide = (Layer(MLP, layer.state_dict(), recipe="none", defines={"dtype": each}) for each in ("bf16", "f32"))
+    with torch.autocast("cpu", torch.bfloat16):
+        found = layer(x), wide(x)
+    torch.testing.assert_close(found, (narrow(x).bfloat16(), layer(x).bfloat16()), atol=0, rtol=0)
+    found[0].sum().backward()
+    assert layer.get_parameter("up.weight").grad.dtype == torch.float32
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_layer_compiles_whole(dynamic: bool) -> None:
+    torch.compiler.reset()
+    layer = Layer(MLP, defines={"drop": 0.5})
+    twin = copy.deepcopy(layer)
+    batches = [torch.randn(2, rows, 32) for rows in (5, 9, 200)]
+    for model in (layer, torch.compile(twin, fullgraph=True, dynamic=dynamic, backend="aot_eager")):
+        torch.manual_seed(1)
+        train(model, torch.optim.SGD(model.parameters(), lr=0.01), batches)
+    assert all(history.count_nonzero() == 3 for history in twin.fp8_state().values())
+    torch.testing.assert_close(twin.state_dict(), layer.state_dict(), atol=0, rtol=0)
+
+
+def test_what_the_first_release_stored_loads() -> None:
+    stored = torch.load(RELEASED / "layer.pt", weights_only=False)
+    layer, fresh = stored["layer"], Layer(MLP, amax_history_len=4)
+    fresh.load_state_dict(stored["state_dict"])
+    for each in (layer, fresh):
+        torch.testing.assert_close(dict(each.state_dict()), dict(stored["state_dict"]), atol=0, rtol=0)
+        torch.testing.assert_close(each(stored["x"]), stored["y"], atol=0.05, rtol=0)
 
 
 def test_a_model_folder_brings_its_weights(folder: Path) -> None:

@@ -16,13 +16,13 @@ typedef enum Fullness { BUCKETS_EMPTY, BUCKETS_PARTLY_FULL, BUCKETS_FULL } Fulln
 /* All that a graph has frozen and a later call can change, but for addresses. Has no padding. */
 typedef struct GraphKey {
     int64_t buckets[MAX_DIMS];
-    int32_t variant, first, last, accumulate, defer_reduction, fullness;
+    int32_t variant, first, last, accumulate, defer_reduction, repeats, fullness, unused;
 } GraphKey;
 
 typedef struct CachedGraph {
     Executable executable; /* NULL in a free entry */
     GraphKey key;
-    char **addresses; /* of the tensors, and then of the tape */
+    char **addresses; /* of the tensors, and then of the spaces */
     uint64_t last_use;
 } CachedGraph;
 

@@ -221,7 +221,7 @@ static void find_nvtx(Cuda *cuda) {
 static Status allocate_tables(Cuda *cuda, Diag *diag) {
     const Plan *plan = cuda->device.plan;
     size_t kernels = (size_t)plan->kernels.count + 1, modules = (size_t)plan->modules.count + 1;
-    cuda->addresses = calloc((CACHED_GRAPHS + 1) * ((size_t)plan->tensors.count + 1), sizeof(char *));
+    cuda->addresses = calloc((CACHED_GRAPHS + 1) * ((size_t)plan->tensors.count + SPACE_COUNT), sizeof(char *));
     cuda->done = calloc(kernels, sizeof(Event));
     cuda->algorithms = calloc(kernels, sizeof *cuda->algorithms);
     cuda->modules = calloc(modules, sizeof(Module));
@@ -232,7 +232,7 @@ static Status allocate_tables(Cuda *cuda, Diag *diag) {
         !cuda->functions || !cuda->arguments)
         return FAIL_MEMORY(diag);
     for (ptrdiff_t i = 0; i < CACHED_GRAPHS; i++)
-        cuda->graphs[i].addresses = cuda->addresses + (i + 1) * (plan->tensors.count + 1);
+        cuda->graphs[i].addresses = cuda->addresses + (i + 1) * (plan->tensors.count + SPACE_COUNT);
     return OK;
 }
 

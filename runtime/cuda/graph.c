@@ -40,7 +40,7 @@ Status cuda_record(Cuda *cuda, const Issue *issue, Recording *recording, Diag *d
 /* The optimizer can take back what the update stage has recorded. */
 static bool may_fill_histories(const Device *device, const Call *call) {
     const Plan *plan = device->plan;
-    if (device->known_filled || !plan_trains(plan) || !plan_find_variant(plan, GUARD_COLD))
+    if (device->known_filled || call->is_functional || !plan_trains(plan) || !plan_find_variant(plan, GUARD_COLD))
         return false;
     return plan_optimizes(plan) ? call->last == STAGE_OPTIMIZE
                                 : call->last == STAGE_UPDATE && plan->variants.items[call->variant].guard.cold;

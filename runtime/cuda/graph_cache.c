@@ -9,7 +9,7 @@
 #include "runtime/cuda/cuda.h"
 
 static size_t address_bytes(const Cuda *cuda) {
-    return ((size_t)cuda->device.plan->tensors.count + 1) * sizeof(char *);
+    return ((size_t)cuda->device.plan->tensors.count + SPACE_COUNT) * sizeof(char *);
 }
 
 /* A forward does not care where the last backward had its gradients, nor a backward where the results went. */
@@ -40,12 +40,13 @@ static CachedGraph describe(Cuda *cuda, const Issue *issue) {
                                   .last = call->last,
                                   .accumulate = call->accumulate,
                                   .defer_reduction = call->defer_reduction,
+                                  .repeats = call->repeats,
                                   .fullness = issue->fullness},
                           .addresses = cuda->addresses};
     memcpy(wanted.key.buckets, issue->buckets, sizeof wanted.key.buckets);
     for (int i = 0; i < plan->tensors.count; i++)
         wanted.addresses[i] = can_touch(call, plan->tensors.items[i].role) ? call->tensors[i] : NULL;
-    wanted.addresses[plan->tensors.count] = call->spaces[SPACE_SAVED];
+    memcpy(wanted.addresses + plan->tensors.count, call->spaces, sizeof call->spaces);
     return wanted;
 }
 

@@ -130,9 +130,10 @@ static Status issue_work(Cuda *cuda, const Issue *issue, int index, Stream strea
 static Status clear_amaxes(Cuda *cuda, const Call *call, Stage stage, Stream stream, Diag *diag) {
     const PlanVariant *variant = &cuda->device.plan->variants.items[call->variant];
     Space space = stage == STAGE_PREPARE ? SPACE_PREPARED : SPACE_SAVED;
-    if (stage <= STAGE_FORWARD && variant->cleared[space])
-        CUDA(cuMemsetD8Async, (Address)(call->spaces[space] + variant->first_amax[space]), 0,
-             (size_t)variant->cleared[space], stream);
+    int64_t kept = call->repeats ? variant->before_backward : 0;
+    if ((stage <= STAGE_FORWARD || call->repeats) && variant->cleared[space] > kept)
+        CUDA(cuMemsetD8Async, (Address)(call->spaces[space] + variant->first_amax[space] + kept), 0,
+             (size_t)(variant->cleared[space] - kept), stream);
     return OK;
 }
 

@@ -38,6 +38,8 @@ typedef struct Call {
     bool accumulate;      /* add to the gradients of params */
     bool defer_reduction; /* more micro-batches are to come, so the replicas keep their gradients apart */
     bool rehearse;        /* only get ready, so that the same call is quick later */
+    bool is_functional;   /* the FP8 state is the caller's */
+    bool repeats;         /* a backward has run on this tape before */
     bool one_kernel;      /* of those stages, only `kernel`, after the ones before it */
     int kernel;
     const int64_t *dims, *extents;

@@ -65,9 +65,7 @@ Status instance_bind(Instance *instance, const char *name, const Tensor *tensor,
 static Status mirror_on_host(Instance *instance, int index, Tensor *tensor, Diag *diag) {
     Binding *binding = &instance->bindings[index];
     Tensor largest = plan_tensor_at(instance->plan, &instance->plan->tensors.items[index], NULL);
-    if (!tensor->data)
-        TRY(instance_allocate(instance, index, &binding->own, diag));
-    const char *on_device = tensor->data ? tensor->data : binding->own;
+    const char *on_device = tensor->data;
     if (!binding->mirror)
         TRY(block_create(tensor_bytes(&largest), "a copy on the host", &binding->mirror, diag));
     tensor->data = binding->mirror;
@@ -94,6 +92,10 @@ Status instance_get(Instance *instance, const char *name, Tensor *tensor, Diag *
             tensor->data = instance->resident->params[index];
         else
             tensor->data = role_is_instances(wanted->role) ? instance->addresses[index] : binding->own;
+        if (!tensor->data) {
+            TRY(instance_allocate(instance, index, &instance->bindings[index].own, diag));
+            tensor->data = binding->own;
+        }
         return instance->device->backend->uses_host_memory ? OK : mirror_on_host(instance, index, tensor, diag);
     }
     if (is_read(wanted) || tensor_count(&binding->tensor) < tensor_count(tensor))

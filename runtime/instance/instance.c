@@ -1,5 +1,6 @@
 /* An instance's memory. In host memory, where untouched pages are free, all of it is allocated at once. On a device, a
- * stand-in for a tensor waits until a call finds no buffer of the caller's there. */
+ * stand-in for a tensor waits until a call finds no buffer of the caller's there. For a functional plan,
+ * whose calls bring their own, all but the FP8 state and the settings waits so. */
 #include "runtime/instance/instance.h"
 
 #include <stdlib.h>
@@ -21,23 +22,36 @@ void tape_destroy(Tape *tape) {
     free(tape);
 }
 
-Status tape_create(Instance *instance, Tape **created, Diag *diag) {
+static Status allocate_space(Instance *instance, Space space, const char *purpose, char **block, Diag *diag) {
+    Device *device = instance->device;
+    return *block ? OK
+                  : device->backend->allocate(device, plan_space_bytes(instance->plan, space), purpose, block, diag);
+}
+
+Status instance_allocate_spaces(Instance *instance, Diag *diag) {
+    TRY(allocate_space(instance, SPACE_WORKSPACE, "the workspace", &instance->workspace, diag));
+    return allocate_space(instance, SPACE_SAVED, "a tape", &instance->tape->saved, diag);
+}
+
+static Status create_tape(Instance *instance, bool has_memory, Tape **created, Diag *diag) {
     Tape *tape = malloc(sizeof *tape);
     if (!tape)
         return FAIL_MEMORY(diag);
-    Device *device = instance->device;
     size_t count = (size_t)instance->plan->tensors.count;
     *tape = (Tape){instance, .inputs = calloc(count, sizeof(char *)), .staged = calloc(count, sizeof(char *)),
                    .variant = NONE};
-    Status status = tape->inputs && tape->staged
-                        ? device->backend->allocate(device, plan_space_bytes(instance->plan, SPACE_SAVED), "a tape",
-                                                    &tape->saved, diag)
-                        : FAIL_MEMORY(diag);
+    Status status = tape->inputs && tape->staged ? OK : FAIL_MEMORY(diag);
+    if (status == OK && has_memory)
+        status = allocate_space(instance, SPACE_SAVED, "a tape", &tape->saved, diag);
     if (status == OK)
         *created = tape;
     else
         tape_destroy(tape);
     return status;
+}
+
+Status tape_create(Instance *instance, Tape **tape, Diag *diag) {
+    return create_tape(instance, true, tape, diag);
 }
 
 void instance_destroy(Instance *instance) {
@@ -104,7 +118,8 @@ static Status allocate_own(Instance *instance, int index, Diag *diag) {
     bool is_optional = tensor->role == ROLE_RESULT_GRAD && tensor->fill != FILL_NONE;
     bool is_written = tensor->role == ROLE_RESULT || tensor->role == ROLE_INPUT_GRAD ||
                       tensor->role == ROLE_PARAM_GRAD || tensor->role == ROLE_LAYER_STATE;
-    if (role_is_instances(tensor->role) || (instance->device->backend->uses_host_memory && (is_optional || is_written)))
+    bool is_free = instance->device->backend->uses_host_memory && !takes_functional_calls(instance->plan);
+    if (role_is_instances(tensor->role) || (is_free && (is_optional || is_written)))
         TRY(instance_allocate(instance, index, &binding->own, diag));
     instance->addresses[index] = plan_is_alarm(instance->plan, tensor) ? instance->device->alarm : binding->own;
     return OK;
@@ -113,12 +128,13 @@ static Status allocate_own(Instance *instance, int index, Diag *diag) {
 static Status allocate_tables(Instance *instance, Diag *diag) {
     const Plan *plan = instance->plan;
     instance->bindings = calloc((size_t)plan->tensors.count, sizeof *instance->bindings);
-    instance->addresses = calloc((size_t)plan->tensors.count, sizeof *instance->addresses);
+    instance->addresses = calloc(2 * (size_t)plan->tensors.count, sizeof *instance->addresses);
     instance->occupied = calloc((size_t)plan->tensors.count, sizeof *instance->occupied);
     instance->uploads = calloc((size_t)plan->tensors.count, sizeof *instance->uploads);
     instance->extents = calloc((size_t)plan->extents.count, sizeof *instance->extents);
     if (!instance->bindings || !instance->addresses || !instance->occupied || !instance->uploads || !instance->extents)
         return FAIL_MEMORY(diag);
+    instance->call_addresses = instance->addresses + plan->tensors.count;
     for (int i = 0; i < plan->extents.count; i++)
         instance->extents[i] = plan_extent_bound(plan, i);
     return OK;
@@ -140,7 +156,7 @@ static bool can_share_resident(const Instance *instance) {
     for (int i = 0; i < plan->tensors.count; i++)
         if (plan->tensors.items[i].role == ROLE_STATE)
             return false;
-    return !plan_optimizes(plan) && !instance->device->link;
+    return !plan_optimizes(plan) && !plan->options.functional && !instance->device->link;
 }
 
 static Status set_up(Instance *instance, const DeviceOptions *options, Diag *diag) {
@@ -148,14 +164,12 @@ static Status set_up(Instance *instance, const DeviceOptions *options, Diag *dia
     TRY(fresh_slots_create(instance, diag));
     TRY(open_device(instance, options, diag));
     Device *device = instance->device;
-    TRY(device->backend->allocate(device, plan_space_bytes(instance->plan, SPACE_WORKSPACE), "the workspace",
-                                  &instance->workspace, diag));
-    TRY(tape_create(instance, &instance->tape, diag));
+    TRY(create_tape(instance, false, &instance->tape, diag));
     for (int i = 0; i < instance->plan->tensors.count; i++)
         TRY(allocate_own(instance, i, diag));
     TRY(resident_acquire(instance->weights, device, can_share_resident(instance) ? options->ordinal : NONE,
                          &instance->resident, diag));
-    return instance_find_params(instance, diag);
+    return takes_functional_calls(instance->plan) ? OK : instance_find_params(instance, diag);
 }
 
 Status instance_create(const Plan *plan, Weights *weights, const DeviceOptions *options, Instance **created,

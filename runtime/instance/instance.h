@@ -56,10 +56,11 @@ struct Instance {
     uint64_t state_version;
     bool met_nonfinite; /* since the last wait, beyond what the device still holds */
 
-    Binding *bindings;  /* by tensor index */
-    char **addresses;   /* the same, for the call under way */
-    Occupied *occupied; /* room to check them all for overlap */
-    Upload *uploads;    /* and to list those that are gathered */
+    Binding *bindings;     /* by tensor index */
+    char **addresses;      /* the same, for the call under way */
+    char **call_addresses; /* and for a functional call, which leaves those alone */
+    Occupied *occupied;    /* room to check them all for overlap */
+    Upload *uploads;       /* and to list those that are gathered */
     int64_t dims[MAX_DIMS];
     int64_t *extents; /* for those dims */
     FreshSlots fresh;
@@ -71,6 +72,7 @@ struct Instance {
     bool has_gradients;   /* and a backward, which has summed them over the replicas */
     bool has_new_amaxes;  /* that the optimizer may yet take back */
     bool skips_dropout;
+    bool is_prepared_for_calls; /* by a functional call, and not from the weights */
 };
 
 typedef struct Settings {
@@ -82,11 +84,22 @@ typedef struct StepFlags {
     bool same_inputs;                 /* staged inputs need no new copy */
 } StepFlags;
 
+/* As f8_call describes it. */
+typedef struct FunctionalCall {
+    const int64_t *dims;
+    char *const *tensors;
+    char *tape, *workspace;
+    int32_t *receipt;
+    uint64_t seed;
+    bool dropout, weights_changed, histories_filled;
+} FunctionalCall;
+
 /* instance.c */
 MUST_USE Status instance_create(const Plan *plan, Weights *weights, const DeviceOptions *options, Instance **instance,
                                 Diag *diag);
 void instance_destroy(Instance *instance);
 MUST_USE Status instance_allocate(Instance *instance, int index, char **block, Diag *diag); /* for a tensor, if NULL */
+MUST_USE Status instance_allocate_spaces(Instance *instance, Diag *diag); /* its workspace and tape, if it has none */
 MUST_USE Status tape_create(Instance *instance, Tape **tape, Diag *diag);
 void tape_destroy(Tape *tape);
 
@@ -107,7 +120,7 @@ typedef enum CopyDirection { TO_DEVICE, TO_HOST } CopyDirection;
 MUST_USE Status instance_copy_staged(Instance *instance, TensorRole role, CopyDirection direction, Diag *diag);
 void instance_list_uploads(Instance *instance, Call *call); /* the gathered inputs, which that leaves out */
 
-/* overlap.c. That no buffer of one role overlaps one of another, which a call writes while it reads the first. */
+/* aliasing.c. That no buffer of one role overlaps one of another, which a call writes while it reads the first. */
 MUST_USE Status instance_check_overlap(const Instance *instance, TensorRole read, TensorRole written, Diag *diag);
 
 /* step.c. A NULL tape is the instance's own. */
@@ -121,6 +134,14 @@ MUST_USE Status instance_optimize(Instance *instance, const Settings *settings, 
 MUST_USE Status instance_find_params(Instance *instance, Diag *diag);     /* again, if the weights have changed */
 MUST_USE Status instance_refresh_weights(Instance *instance, Diag *diag); /* that, and then the prepare stages */
 MUST_USE Status instance_wait(Instance *instance, bool *met_nonfinite, Diag *diag);
+
+Stage instance_last_forward_stage(const Instance *instance);
+int instance_choose_variant(const Instance *instance, bool is_cold); /* at its dims */
+
+/* functional.c */
+bool takes_functional_calls(const Plan *plan);
+MUST_USE Status instance_call_forward(Instance *instance, const FunctionalCall *call, Diag *diag);
+MUST_USE Status instance_call_backward(Instance *instance, const FunctionalCall *call, Diag *diag);
 
 /* training.c */
 typedef enum Masks { MASKS_OFF, MASKS_NEW } Masks; /* of dropout, for the next forward */

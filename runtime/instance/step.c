@@ -16,13 +16,17 @@ static bool needs_cold_schedule(const Instance *instance) {
     return !device->known_filled;
 }
 
-static int choose_variant(const Instance *instance) {
+int instance_choose_variant(const Instance *instance, bool is_cold) {
     const Plan *plan = instance->plan;
-    int conditions = needs_cold_schedule(instance) ? GUARD_COLD : GUARD_NONE;
+    int conditions = is_cold ? GUARD_COLD : GUARD_NONE;
     const PlanVariant *chosen = plan_find_variant(plan, conditions | GUARD_FEW_ROWS);
     if (!chosen || instance->extents[chosen->guard.few_rows] > FEW_ROWS)
         chosen = plan_find_variant(plan, conditions);
     return (int)(chosen - plan->variants.items);
+}
+
+static int choose_variant(const Instance *instance) {
+    return instance_choose_variant(instance, needs_cold_schedule(instance));
 }
 
 static Status run_stages(Instance *instance, const Tape *tape, Call call, Diag *diag) {
@@ -100,6 +104,7 @@ static Status check_param_files(Instance *instance, Diag *diag) {
 }
 
 Status instance_find_params(Instance *instance, Diag *diag) {
+    TRY(instance_allocate_spaces(instance, diag));
     pthread_mutex_lock(&instance->resident->lock);
     Status status = resident_refresh(instance->weights, instance->resident, instance->device, diag);
     if (status == OK)
@@ -113,7 +118,7 @@ static Status refresh_locked(Instance *instance, Diag *diag) {
     TRY(resident_refresh(instance->weights, resident, instance->device, diag));
     address_params(instance);
     if (!resident->is_prepared) {
-        resident->met_nonfinite = false;
+        resident->met_nonfinite = instance->is_prepared_for_calls = false;
         for (int variant = 0; variant < instance->plan->variants.count; variant++)
             TRY(run_prepare_stage(instance, variant, diag));
         resident->is_prepared = true;
@@ -258,9 +263,12 @@ static Status check_forward(Instance *instance, Tape **tape, Diag *diag) {
 }
 
 /* In training, the state is written only after backward. */
+Stage instance_last_forward_stage(const Instance *instance) {
+    return plan_trains(instance->plan) ? STAGE_FORWARD : last_stage(instance);
+}
+
 static Status run_forward(Instance *instance, Tape *tape, Diag *diag) {
-    Stage last = plan_trains(instance->plan) ? STAGE_FORWARD : last_stage(instance);
-    return run(instance, tape, STAGE_FORWARD, last, (StepFlags){0}, diag);
+    return run(instance, tape, STAGE_FORWARD, instance_last_forward_stage(instance), (StepFlags){0}, diag);
 }
 
 Status instance_forward(Instance *instance, Tape *tape, Diag *diag) {

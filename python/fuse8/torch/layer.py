@@ -1,10 +1,9 @@
 """The module: its parameters, its state_dict, and the tensors that it takes."""
 
 import copy
-import functools
-import glob
-import operator
+import math
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,20 +12,23 @@ import torch
 
 from .._abi import Events, Role
 from .._library import PathLike, wrong_type
-from ..devices import describe_gpu
-from ..errors import DeviceError, TensorError, UnsupportedError
+from ..errors import TensorError, UnsupportedError
 from ..instance import Health
 from ..options import check_layer_keywords
 from ..plan import Plan, TensorInfo, compile, compile_text
 from ..tensor import TensorLike, as_tensor, check_overlay, check_sources, load_tensors, named_as, own_weights
-from ._engine import Engine, Saved, Step, torch_dtype, usable
+from ._caller import Caller
+from ._fp8_state import Fp8State
+from ._ops import autocast_type, run
+from ._program import find_program, register, torch_dtype
 
 STATE_PREFIX = "fp8_state."
-
-
-def _draw_seed() -> int:
-    """From PyTorch's generator, so that torch.manual_seed and activation checkpointing govern it."""
-    return int(torch.randint(2**62, (), device="cpu"))
+_AS_COMPILED: dict[str, Any] = {"mode": "train", "target": "cpu", "functional": True}
+_DERIVED = (
+    *("_key", "_caller", "_autocast_keys", "_param_names", "_param_paths", "_input_names", "_folded_ranks"),
+    *("_result_sources", "fp8_state"),
+)
+AUTOCAST_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 
 
 def _is_text(spec: str) -> bool:
@@ -36,25 +38,6 @@ def _is_text(spec: str) -> bool:
 
 def _as_torch(tensor: TensorLike) -> torch.Tensor:
     return tensor if isinstance(tensor, torch.Tensor) else as_tensor(tensor).torch()
-
-
-def _target_of(device: torch.device) -> str:
-    if device.type == "cpu":
-        return "cpu"
-    if device.type != "cuda":
-        raise DeviceError(f"the layer is on the device '{device}', and fuse8 runs on the CPU and on CUDA")
-    gpu = describe_gpu(device.index or 0)
-    if not gpu.target:
-        raise DeviceError(f"fuse8 has no target for the {gpu.name}")
-    return gpu.target
-
-
-def _common_device(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> torch.device:
-    device = tensors[0].device if tensors else torch.get_default_device()
-    for name, tensor in zip(names, tensors, strict=True):
-        if tensor.device != device:
-            raise TensorError(f"'{name}' is on {tensor.device}, and the layer on {device}")
-    return device
 
 
 class Layer(torch.nn.Module):
@@ -79,32 +62,47 @@ class Layer(torch.nn.Module):
         given = params or {}
         self._folder: Path | None = None  # if the params start as a folder's weights
         if isinstance(spec, str) and _is_text(spec):
-            plan = compile_text(spec, mode="train", target="cpu", **options)
+            plan = compile_text(spec, **_AS_COMPILED, **options)
         elif Path(spec).is_dir():
             own = own_weights(spec, required=params is None)
             self._folder = Path(spec).resolve() if own else None
             weights = {**own, **named_as(own, given)}
-            plan = compile(spec, mode="train", target="cpu", weights=weights if params else None, **options)
+            plan = compile(spec, **_AS_COMPILED, weights=weights if params else None, **options)
             check_sources(plan._handle, params)
             check_overlay(plan._handle, own, params)
             if weights:
                 plan.initial_params(given=weights)  # which refuses those that are missing or left over
             params = {info.name: weights[info.name] for info in plan.with_role(Role.PARAM) if info.name in weights}
         else:
-            plan = compile(spec, mode="train", target="cpu", **options)
-        self._cpu_plan, self._options = plan, copy.deepcopy(options)
-        self._param_names = [info.name for info in plan.with_role(Role.PARAM)]
-        self._inputs, self._results = plan.with_role(Role.INPUT), plan.with_role(Role.RESULT)
-        self._engine: Engine | None = None
-        self._frozen: list[str] = []  # in the engine's plan
-        self._fp8_state = self._empty_state()  # while there is an engine, that has the newer one
+            plan = compile(spec, **_AS_COMPILED, **options)
+        self._options = copy.deepcopy(options)
         for info in plan.with_role(Role.PARAM):
             self._add_param(info, device, dtype)
+        self._adopt(plan)
         state = {name for name in given if name.startswith(STATE_PREFIX) and name not in self._param_names}
         self._initialize({name: each for name, each in (params or {}).items() if name not in state})
-        self._load_fp8_state(
-            {name: _as_torch(given[key]) for name in self._fp8_state if (key := STATE_PREFIX + name) in state}
+        histories = self.fp8_state.views()
+        self.fp8_state.load(
+            {name: _as_torch(given[key]) for name in histories if (key := STATE_PREFIX + name) in state}
         )
+
+    def _adopt(self, plan: Plan) -> None:
+        """Sets all that follows from the spec and the options."""
+        spec, defines = plan.info.spec, self._options.get("defines") or {}
+        program = register(spec, self._options, plan)
+        self._key, self._caller = program.key, Caller()
+        follows_autocast = "dtype" not in defines and re.search(r"^\s*const\s+dtype\b", spec, re.MULTILINE)
+        self._autocast_keys = {
+            dtype: register(spec, {**self._options, "defines": {**defines, "dtype": name}}).key
+            for dtype, name in AUTOCAST_TYPES.items()
+            if follows_autocast
+        }
+        self._param_names = [info.name for info in program.params]
+        self._param_paths = [name.split(".") for name in self._param_names]
+        self._input_names = [info.name for info in program.inputs]
+        self._folded_ranks = [len(info.shape) if _rows_vary(info) else 0 for info in program.inputs]
+        self._result_sources = [_sources_of(info, program.inputs) for info in program.results]
+        self.fp8_state = Fp8State(program, self._device())
 
     # ---- Params
 
@@ -124,7 +122,16 @@ class Layer(torch.nn.Module):
 
     def _present_params(self) -> list[torch.Tensor]:
         """By attribute, which also finds what torch.func or a parametrization has put in a parameter's place."""
-        return [operator.attrgetter(name)(self) for name in self._param_names]
+        params = []
+        for path in self._param_paths:
+            found: Any = self
+            for part in path:
+                found = getattr(found, part)
+            params.append(found)
+        return params
+
+    def _device(self) -> torch.device:
+        return next((param.device for param in self.parameters()), torch.device("cpu"))
 
     def _initialize(self, given: Mapping[str, TensorLike]) -> None:
         params = dict(zip(self._param_names, self._present_params(), strict=True))
@@ -138,7 +145,9 @@ class Layer(torch.nn.Module):
                 raise UnsupportedError(f"'{name}' holds FP8 codes, and a layer trains wider weights")
         if any(name not in values and not param.is_meta for name, param in params.items()):
             placeholders = {name: torch.empty(0, device="cpu") for name in values}
-            drawn = self._cpu_plan.initial_params(_draw_seed(), placeholders)
+            drawn = find_program(self._key).plan.initial_params(
+                int(torch.randint(2**62, (), device="cpu")), placeholders
+            )
             values = {name: tensor.torch() for name, tensor in drawn.items()} | values
         with torch.no_grad():
             for name, value in values.items():
@@ -148,45 +157,23 @@ class Layer(torch.nn.Module):
         """Reads a folder's weights again, or draws the spec's first values, and empties the FP8 state."""
         own = load_tensors(self._folder) if self._folder else {}
         self._initialize({name: own[name] for name in self._param_names if name in own})
-        self._load_fp8_state({})
+        self.fp8_state.load({})
 
     def weights_changed(self) -> None:
-        """Needed only after writing to a frozen or zero-redundancy param behind PyTorch's back, as through `.data`."""
-        if self._engine:
-            self._engine.forget_params()
+        """Needed only with `zero_redundancy_weights`, after a write behind PyTorch's back, as through `.data`."""
+        for executable in self._caller.executables.values():
+            executable.forget_weights()
 
     # ---- Running
 
     @property
     def plan(self) -> Plan:
         """The plan of the last call, or before any the one for the CPU."""
-        return self._engine.plan if self._engine else self._cpu_plan
-
-    def _engine_for(self, params: Sequence[torch.Tensor], device: torch.device) -> Engine:
-        frozen = [
-            name
-            for name, param in zip(self._param_names, params, strict=True)
-            if not param.requires_grad and not self._cpu_plan.tensors[name].frozen
-        ]
-        if self._engine and self._engine.device == device and self._frozen == frozen:
-            return self._engine
-        self._retire_engine()
-        plan, target = self._cpu_plan, _target_of(device)
-        if frozen or target != "cpu":
-            globs = [glob.escape(name) for name in frozen]
-            plan = compile_text(plan.info.spec, mode="train", target=target, freeze=globs, **self._options)
-        engine = Engine(plan, self._param_names, params, device, bool(self._options.get("zero_redundancy_weights")))
-        engine.load_fp8_state(self._fp8_state)
-        self._engine, self._frozen = engine, frozen
-        return engine
-
-    def _retire_engine(self) -> None:
-        self._fp8_state = self.fp8_state()
-        self._engine = None
+        return self._caller.last.plan if self._caller.last else find_program(self._key).plan
 
     def _name_inputs(self, inputs: Sequence[torch.Tensor], named: Mapping[str, torch.Tensor]) -> Sequence[torch.Tensor]:
-        names = [info.name for info in self._inputs]
-        if len(inputs) > len(names) or named.keys() != set(names[len(inputs) :]):
+        names = self._input_names
+        if len(inputs) > len(names) or set(named) != set(names[len(inputs) :]):
             raise TypeError(
                 f"the layer takes ({', '.join(names)}), but got {len(inputs)} by position and {list(named)}"
             )
@@ -198,57 +185,44 @@ class Layer(torch.nn.Module):
 
     def forward(self, *inputs: torch.Tensor, **named: torch.Tensor) -> Any:
         """Returns the result, or a tuple of several."""
-        run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
-        return run(self._name_inputs(inputs, named))
+        given = self._name_inputs(inputs, named)
+        operands = [
+            tensor.flatten(0, tensor.dim() - rank) if tensor.dim() > rank > 0 else tensor
+            for tensor, rank in zip(given, self._folded_ranks, strict=True)
+        ] + self._present_params()
+        device = operands[-1].device if operands else torch.device("cpu")
+        if self.fp8_state.values.device != device:  # the params have moved without `to`, as under FSDP
+            self.fp8_state.move(device)
+        autocast = autocast_type(device)
+        key = self._autocast_keys.get(autocast, self._key) if autocast else self._key
+        results = run(key, self._caller, operands, self.fp8_state.values, self.training)
+        adapted = [
+            _retype(self._unfold(result, like_rows, given), None if like_type is None else given[like_type], autocast)
+            for result, (like_rows, like_type) in zip(results, self._result_sources, strict=True)
+        ]
+        return adapted[0] if len(adapted) == 1 else tuple(adapted)
 
-    def _run(self, given: Sequence[torch.Tensor]) -> torch.Tensor | tuple[torch.Tensor, ...]:
-        params = self._present_params()
-        names = [*self._param_names, *(info.name for info in self._inputs)]
-        engine = self._engine_for(params, _common_device(names, [*params, *given]))
-        tensors = [*map(_adapt_input, self._inputs, given), *params]
-        seed = _draw_seed() if self.training and engine.has_dropout else None
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            results = Step.apply(engine, seed, *tensors)
-        else:
-            results = engine.forward(Saved(seed), tensors)
-        adapted = tuple(map(functools.partial(_adapt_result, self._inputs, given), self._results, results))
-        return adapted[0] if len(adapted) == 1 else adapted
+    def _unfold(self, result: torch.Tensor, sources: Sequence[int], given: Sequence[torch.Tensor]) -> torch.Tensor:
+        for source in sources:
+            rows = given[source].shape[: given[source].dim() - self._folded_ranks[source] + 1]
+            if len(rows) > 1 and result.shape[0] == math.prod(rows):
+                return result.unflatten(0, rows)
+        return result
 
     def wait(self) -> Events:
         """Waits for the layer's work, and returns what it met. On a GPU, this is where an id out of range raises."""
-        return self._engine.instance.wait() if self._engine else Events(0)
+        return self._caller.wait()
 
     def health(self) -> list[Health]:
-        """The counters of its casts, for a layer made with `health=True`. Empty before the first call."""
-        return self._engine.instance.health() if self._engine else []
+        """The counters of the last call's plan, for a layer made with `health=True`. Empty before the first call."""
+        return self._caller.last.instance.health() if self._caller.last else []
 
     def extra_repr(self) -> str:
-        inputs = ", ".join(f"{info.name}: {info.dtype}{list(info.shape)}" for info in self._inputs)
-        return f"({inputs}) -> {', '.join(info.name for info in self._results)}, recipe={self.plan.info.recipe}"
+        program = find_program(self._key)
+        inputs = ", ".join(f"{info.name}: {info.dtype}{list(info.shape)}" for info in program.inputs)
+        return f"({inputs}) -> {', '.join(info.name for info in program.results)}, recipe={self.plan.info.recipe}"
 
-    # ---- FP8 state, and copies
-
-    def _empty_state(self) -> dict[str, torch.Tensor]:
-        histories = self._cpu_plan.with_role(Role.STATE)
-        return {info.name: torch.zeros(info.shape, dtype=torch.float32, device="cpu") for info in histories}
-
-    def fp8_state(self) -> dict[str, torch.Tensor]:
-        """A copy of the amax histories, on the CPU. Only the delayed recipe has any."""
-        newer = self._engine.instance.fp8_state() if self._engine else {}
-        return {name: (newer[name].torch() if name in newer else old).clone() for name, old in self._fp8_state.items()}
-
-    def _load_fp8_state(self, given: Mapping[str, torch.Tensor]) -> None:
-        state = self._empty_state()
-        for name, history in given.items():
-            if history.dim() != state[name].dim() or history.shape[:-1] != state[name].shape[:-1]:
-                raise TensorError(f"the history '{name}' is {list(history.shape)}, not {list(state[name].shape)}")
-            if not bool((history.isfinite() & (history >= 0)).all()):
-                raise TensorError(f"the history '{name}' holds an amax that is negative or not finite")
-            length = min(history.shape[-1], state[name].shape[-1])  # the newest come first
-            state[name][..., :length] = history.detach()[..., :length]
-        if self._engine:
-            self._engine.load_fp8_state(state)
-        self._fp8_state = state
+    # ---- State dicts, and copies
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -265,13 +239,13 @@ class Layer(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         """Weights that come without any FP8 state, as a PyTorch module's do, start with empty histories."""
-        keys = {name: prefix + STATE_PREFIX + name for name in self._fp8_state}
+        keys = {name: prefix + STATE_PREFIX + name for name in self.fp8_state.views()}
         given = {name: state_dict.pop(key) for name, key in keys.items() if key in state_dict}
         if given:
             missing_keys.extend(key for name, key in keys.items() if name not in given)
         if given or any(prefix + name in state_dict for name in self._param_names):
             try:
-                self._load_fp8_state(given)
+                self.fp8_state.load(given)
             except TensorError as problem:
                 error_msgs.append(str(problem))
         super()._load_from_state_dict(
@@ -281,46 +255,38 @@ class Layer(torch.nn.Module):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Layer":
         """Behind .to() and its kin. A layer that has left a device keeps no memory there."""
         super()._apply(fn, recurse)
-        if self._engine and any(param.device != self._engine.device for param in self.parameters()):
-            self._retire_engine()
+        self.fp8_state.move(self._device())
+        self._caller.leave(self._device())
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_engine": None, "_fp8_state": self.fp8_state()}
+        """Beside a module's own attributes, a pickle has the plan, the options and the histories."""
+        kept = {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
+        return {**kept, "_cpu_plan": find_program(self._key).plan, "_fp8_state": self.fp8_state()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        kept: dict[str, Any] = {"_folder": None, **state}
+        plan, histories = kept.pop("_cpu_plan"), kept.pop("_fp8_state")
+        super().__setstate__(kept)
+        self._adopt(plan)
+        self.fp8_state.load(histories)
 
 
 def _rows_vary(info: TensorInfo) -> bool:
     return bool(info.varies) and info.varies[0]
 
 
-def _extra_axes(info: TensorInfo, tensor: torch.Tensor) -> int:
-    """How many more axes of rows the tensor has than the spec's one."""
-    return max(tensor.dim() - len(info.shape), 0) if _rows_vary(info) else 0
+def _sources_of(result: TensorInfo, inputs: Sequence[TensorInfo]) -> tuple[list[int], int | None]:
+    """The inputs whose rows a result may have, and the first that has its type: what was done to them is undone."""
+    like_rows = [
+        at
+        for at, each in enumerate(inputs)
+        if _rows_vary(each) and _rows_vary(result) and each.shape[0] == result.shape[0]
+    ]
+    return like_rows, next((at for at, each in enumerate(inputs) if each.dtype == result.dtype), None)
 
 
-def _adapt_input(info: TensorInfo, tensor: torch.Tensor) -> torch.Tensor:
-    dtype = torch_dtype(info.dtype)
-    if tensor.is_floating_point() != dtype.is_floating_point or tensor.is_complex():
-        raise TensorError(f"'{info.name}' is {tensor.dtype}, but the model needs {info.dtype}")
-    if tensor.dtype == torch.int64:
-        tensor = tensor.clamp(-(2**31), 2**31 - 1)  # so that an id out of range stays so
-    if extra := _extra_axes(info, tensor):
-        tensor = tensor.flatten(0, extra)
-    return usable(tensor.to(dtype))
-
-
-def _adapt_result(
-    inputs: Sequence[TensorInfo], given: Sequence[torch.Tensor], info: TensorInfo, result: torch.Tensor
-) -> torch.Tensor:
-    """Undoes what was done to the first input that the result resembles: in its rows, and in its type."""
-    pairs = list(zip(inputs, given, strict=True))
-    for source, tensor in pairs:
-        rows = tensor.shape[: _extra_axes(source, tensor) + 1]
-        was_folded = len(rows) > 1 and _rows_vary(info) and info.shape[0] == source.shape[0]
-        if was_folded and len(result) == rows.numel():
-            result = result.reshape(*rows, *result.shape[1:])
-            break
-    for source, tensor in pairs:
-        if source.dtype == info.dtype and result.is_floating_point() and result.dim():  # a loss stays wide
-            return result.to(tensor.dtype)
-    return result
+def _retype(result: torch.Tensor, source: torch.Tensor | None, autocast: torch.dtype | None) -> torch.Tensor:
+    dtype = autocast or (result if source is None else source).dtype
+    is_kept = dtype == result.dtype or not result.is_floating_point() or not result.dim()  # a loss stays wide
+    return result if is_kept else result.to(dtype)

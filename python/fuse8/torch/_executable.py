@@ -1,0 +1,254 @@
+"""Runs a functional plan on PyTorch's tensors and streams. Equal layers share one instance."""
+
+import ctypes
+import functools
+import math
+import os
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from .. import _abi
+from .._library import error_of, library
+from ..errors import TensorError
+from ..instance import Instance
+from ..plan import Plan
+from . import _sizes
+from ._caller import Caller
+from ._program import Program, torch_dtype
+
+GPU_ALIGNMENT = 16
+INT32 = torch.iinfo(torch.int32)
+
+_shared: "weakref.WeakValueDictionary[Hashable, Executable]" = weakref.WeakValueDictionary()
+_thread = threading.local()
+
+
+def _as_plan_reads(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.dtype is not dtype:
+        if tensor.dtype is torch.int64:
+            tensor = tensor.clamp(INT32.min, INT32.max)  # so that an id out of range stays so
+        tensor = tensor.to(dtype, memory_format=torch.contiguous_format)
+    if tensor.is_contiguous() and not (tensor.is_cuda and tensor.data_ptr() % GPU_ALIGNMENT):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _stream_of(device: torch.device) -> int:
+    return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else 0
+
+
+def _workspace(size: int, device: torch.device) -> Tensor:
+    """A GPU's allocator has a cache. On the CPU each thread keeps one block, since fresh pages are slow."""
+    if device.type == "cuda":
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    if getattr(_thread, "size", -1) < size:
+        _thread.workspace, _thread.size = torch.empty(size, dtype=torch.uint8, device=device), size
+    workspace: Tensor = _thread.workspace
+    return workspace
+
+
+class _OptimizerSteps:
+    """Counts the steps of all optimizers, since the fused ones do not raise the versions of their params."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        register_optimizer_step_post_hook(self._add)
+
+    def _add(self, *_arguments: object) -> None:
+        self.count += 1
+
+
+_optimizer_steps = functools.cache(_OptimizerSteps)
+
+
+def _version(tensor: Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+
+
+class HistoryProbe:
+    """Learns whether every history of an FP8 state on a GPU has an entry, without waiting for the GPU."""
+
+    def __init__(self, subject: Hashable) -> None:
+        self.subject = subject
+        self._is_filled = False
+        self._answer: tuple[Tensor, torch.cuda.Event] | None = None
+
+    def is_filled(self, state: Tensor, newest: Callable[[], Tensor]) -> bool:
+        if self._is_filled or torch.cuda.is_current_stream_capturing():
+            return self._is_filled
+        if self._answer and self._answer[1].query():
+            self._is_filled, self._answer = bool(self._answer[0]), None
+        if not self._is_filled and not self._answer:
+            answer = state[newest()].all().to("cpu", non_blocking=True)
+            self._answer = answer, torch.cuda.current_stream(state.device).record_event()
+        return self._is_filled
+
+
+class Executable:
+    def __init__(self, program: Program, plan: Plan, device: torch.device, threads: int, deterministic: bool) -> None:
+        self.program, self.plan, self.device = program, plan, device
+        # cuDNN's backward adds up the gradient of the queries in any order.
+        disable = f"cudnn,{os.environ.get('FUSE8_DISABLE', '')}" if deterministic else None
+        self.instance = Instance(
+            plan, {}, threads=threads, cuda_device=device.index or 0, cuda_stream=_stream_of(device), disable=disable
+        )
+        slots = {name: index for index, name in enumerate(plan.tensors)}
+
+        def place(name: str) -> tuple[int, torch.dtype]:
+            return slots[name], torch_dtype(plan.tensors[name].dtype)
+
+        self._operands = [(*place(each.name), plan.tensors[each.name].last_read) for each in program.operands]
+        self._results = [place(each.name) for each in program.results]
+        self._result_grads = [place(name) for each in program.results if (name := f"{each.name}.grad") in slots]
+        self._grad_slots = [slots[name] for each in program.operands if (name := f"{each.name}.grad") in slots]
+        self._histories = [(slots[name], 4 * at) for name, (at, _) in program.histories.items() if name in slots]
+        self._result_shapes = functools.lru_cache(256)(functools.partial(result_shapes, program))
+        self._casts_once = bool(program.options.get("zero_redundancy_weights"))
+        self._cast_from: Hashable = None
+        self._unwaited: weakref.WeakSet[Caller] = weakref.WeakSet()
+
+        self._addresses, self._dims = (ctypes.c_void_p * len(slots))(), (ctypes.c_int64 * len(plan.dims))()
+        self._call = _abi.f8_call(dims=ctypes.addressof(self._dims), tensors=ctypes.addressof(self._addresses))
+        self._events, self._error = ctypes.c_uint32(), _abi.f8_error()
+        self._arguments = (
+            self.instance._handle._as_parameter_,
+            *map(ctypes.byref, (self._call, self._events, self._error)),
+        )
+
+    def forget_weights(self) -> None:
+        self._cast_from = None
+
+    def wait(self) -> None:
+        """A GPU does not say whose call an event came from, so all that have run since the last wait hear of it."""
+        with self.instance._lock:
+            callers, self._unwaited = self._unwaited, weakref.WeakSet()
+            events = self.instance.wait()
+        for caller in callers:
+            caller.events |= events
+
+    @functools.cached_property
+    def _newest_entries(self) -> Tensor:
+        places = (place for name, place in self.program.histories.items() if name in self.plan.tensors)
+        return torch.tensor([at + row for at, shape in places for row in range(0, math.prod(shape), shape[-1])]).to(
+            self.device, non_blocking=True
+        )
+
+    def _histories_filled(self, caller: Caller, state: Tensor) -> bool:
+        subject = (*_version(state), *self._histories)
+        if not caller.probe or caller.probe.subject != subject:
+            caller.probe = HistoryProbe(subject)
+        return caller.probe.is_filled(state, lambda: self._newest_entries)
+
+    def _run(
+        self,
+        function: Any,
+        stage: int,
+        caller: Caller,
+        dims: Sequence[int],
+        operands: Sequence[Tensor | None],
+        state: Tensor | None,
+        tape: Tensor,
+        receipt: Tensor,
+    ) -> None:
+        """Under the lock, and with the addresses of what is written in place."""
+        call, addresses, alive = self._call, self._addresses, []
+        weights = None
+        if self._casts_once:
+            read_ahead = (
+                each for each, info in zip(operands, self._operands, strict=True) if info[2] == _abi.READ_AHEAD
+            )
+            weights = (_optimizer_steps().count, *map(_version, filter(torch.is_tensor, (*read_ahead, state))))
+        call.weights_changed = changed = weights != self._cast_from
+        for (slot, dtype, last_read), given in zip(self._operands, operands, strict=True):
+            if given is not None and (changed or last_read >= stage):
+                alive.append(tensor := _as_plan_reads(given, dtype))
+                addresses[slot] = tensor.data_ptr()
+            else:
+                addresses[slot] = None
+        if self._histories:
+            start = _check_state(self.program, state, self.device)
+            for slot, offset in self._histories:
+                addresses[slot] = start + offset
+        workspace = _workspace(self.plan.info.workspace_bytes, self.device)
+        self._dims[:] = [*dims]
+        call.tape, call.workspace, call.receipt = tape.data_ptr(), workspace.data_ptr(), receipt.data_ptr()
+        if self.plan.info.target != "cpu":
+            call.cuda_stream = _stream_of(self.device)
+            call.histories_filled = state is not None and state.is_cuda and self._histories_filled(caller, state)
+            self._unwaited.add(caller)
+        self._cast_from = None
+        if status := function(*self._arguments):
+            raise error_of(status, self._error)
+        self._cast_from = weights
+        caller.events |= self._events.value
+
+    def forward(
+        self, caller: Caller, dims: tuple[int, ...], operands: Sequence[Tensor], state: Tensor | None, seed: int | None
+    ) -> list[Tensor]:
+        """The results, and then the tape and the receipt."""
+        made = allocate_outputs(self.plan, self._result_shapes(dims), self.device)
+        with self.instance._lock:
+            for (slot, _), result in zip(self._results, made, strict=False):
+                self._addresses[slot] = result.data_ptr()
+            self._call.dropout, self._call.seed = seed is not None, seed or 0
+            self._run(library().f8_call_forward, _abi.READ_IN_FORWARD, caller, dims, operands, state, *made[-2:])
+        return made
+
+    def backward(
+        self,
+        caller: Caller,
+        dims: tuple[int, ...],
+        operands: Sequence[Tensor | None],
+        state: Tensor | None,
+        tape: Tensor,
+        receipt: Tensor,
+        result_grads: Sequence[Tensor],
+        grads: Sequence[Tensor],
+    ) -> None:
+        read = [_as_plan_reads(grad, dtype) for grad, (_, dtype) in zip(result_grads, self._result_grads, strict=True)]
+        with self.instance._lock:
+            for (slot, _), grad in zip(self._result_grads, read, strict=True):
+                self._addresses[slot] = grad.data_ptr()
+            for slot, grad in zip(self._grad_slots, grads, strict=True):
+                self._addresses[slot] = grad.data_ptr()
+            self._run(library().f8_call_backward, _abi.READ_IN_BACKWARD, caller, dims, operands, state, tape, receipt)
+
+
+def _check_state(program: Program, state: Tensor | None, device: torch.device) -> int:
+    """Gives its address."""
+    is_flat = state is not None and state.dtype is torch.float32 and state.is_contiguous()
+    if state is None or not is_flat or state.numel() < program.state_size or state.device != device:
+        raise TensorError(f"the FP8 state must be {program.state_size} elements of float32 on {device}")
+    return int(state.data_ptr())
+
+
+def result_shapes(program: Program, dims: Sequence[int]) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    return [(_sizes.evaluate(program.shapes[each.name], dims), torch_dtype(each.dtype)) for each in program.results]
+
+
+def allocate_outputs(
+    plan: Plan, results: Sequence[tuple[tuple[int, ...], torch.dtype]], device: torch.device
+) -> list[Tensor]:
+    return [
+        *[torch.empty(shape, dtype=dtype, device=device) for shape, dtype in results],
+        torch.empty(plan.info.saved_bytes, dtype=torch.uint8, device=device),
+        torch.empty(2, dtype=torch.int32, device="cpu"),
+    ]
+
+
+def executable_for(caller: Caller, program: Program, plan: Plan, device: torch.device) -> Executable:
+    key = (plan, device, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled())
+    if not (found := caller.executables.get(key)):
+        is_private = program.options.get("health") or program.options.get("zero_redundancy_weights")
+        found = None if is_private else _shared.get(key)
+        found = caller.executables[key] = found or Executable(program, *key)
+        if not is_private:
+            _shared[key] = found
+    caller.last = found
+    return found

@@ -1,0 +1,141 @@
+"""Programs: a spec with its options, from which a plan is compiled for each device, size and choice of gradients.
+
+The ops name a program by a key that is made from its text, so a compiled graph means the same in another process.
+"""
+
+import copy
+import functools
+import glob
+import hashlib
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._abi import Role
+from .._library import decode, library
+from ..devices import describe_gpu
+from ..errors import DeviceError
+from ..plan import Plan, TensorInfo, compile_text
+from ..tensor import LONG_NAMES
+from . import _sizes
+from ._caller import Caller
+
+__all__ = ["Caller", "Program", "find_program", "program", "register", "torch_dtype"]
+
+KEPT_PLANS = 64  # beyond those that a caller is using
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, LONG_NAMES[name])
+    return dtype
+
+
+@functools.cache
+def _target_of(device: torch.device) -> str:
+    if device.type == "cpu":
+        return "cpu"
+    if device.type != "cuda":
+        raise DeviceError(f"the layer is on the device '{device}', and fuse8 runs on the CPU and on CUDA")
+    gpu = describe_gpu(device.index or 0)
+    if not gpu.target:
+        raise DeviceError(f"fuse8 has no target for the {gpu.name}")
+    return gpu.target
+
+
+class Program:
+    """Its *operands* are the inputs and then the params. Nothing is compiled until it is asked for."""
+
+    def __init__(self, key: str, spec: str, options: dict[str, Any]) -> None:
+        self.key, self.spec, self.options = key, spec, options
+        self.solve_known = functools.lru_cache(1024)(self.solve)  # for sizes that are plain integers
+
+    def _compile(self, **changes: Any) -> Plan:
+        return compile_text(self.spec, **{"mode": "train", "functional": True, **self.options, **changes})
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        """For the CPU, at the spec's own bounds, with every gradient."""
+        return self._compile(target="cpu")
+
+    @functools.cached_property
+    def inputs(self) -> list[TensorInfo]:
+        return self.plan.with_role(Role.INPUT)
+
+    @functools.cached_property
+    def params(self) -> list[TensorInfo]:
+        return self.plan.with_role(Role.PARAM)
+
+    @functools.cached_property
+    def results(self) -> list[TensorInfo]:
+        return self.plan.with_role(Role.RESULT)
+
+    @functools.cached_property
+    def operands(self) -> list[TensorInfo]:
+        return [*self.inputs, *self.params]
+
+    @functools.cached_property
+    def shapes(self) -> dict[str, _sizes.Shape]:
+        return _sizes.read_shapes(self.plan)
+
+    @functools.cached_property
+    def has_dropout(self) -> bool:
+        return any(each.name.startswith("dropout.") for each in self.plan.with_role(Role.SETTING))
+
+    @functools.cached_property
+    def histories(self) -> dict[str, tuple[int, tuple[int, ...]]]:
+        """Where each amax history starts within the FP8 state, and its shape. A GPU needs each aligned."""
+        places, offset = {}, 0
+        for info in self.plan.with_role(Role.STATE):
+            places[info.name] = offset, info.shape
+            offset += -(-math.prod(info.shape) // 4) * 4
+        return places
+
+    @functools.cached_property
+    def state_size(self) -> int:
+        return max((offset + math.prod(shape) for offset, shape in self.histories.values()), default=0)
+
+    def solve(self, shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
+        """The dims, from the shapes of the operands."""
+        return _sizes.solve({each.name: self.shapes[each.name] for each in self.operands}, shapes, list(self.plan.dims))
+
+    def plan_for(self, device: torch.device, dims: Sequence[int], frozen: Sequence[int]) -> Plan:
+        """`frozen` has the indices of the params that need no gradient."""
+        bounds = tuple(map(_sizes.grow, self.plan.dims.values(), dims))
+        return _plan_for(self, _target_of(device), bounds, tuple(frozen))
+
+
+@functools.lru_cache(KEPT_PLANS)
+def _plan_for(source: Program, target: str, bounds: tuple[int, ...], frozen: tuple[int, ...]) -> Plan:
+    plan = source.plan
+    globs = [glob.escape(source.params[at].name) for at in frozen if not source.params[at].frozen]
+    globs = globs if plan.info.mode == "train" else []
+    if target == "cpu" and not globs and bounds == tuple(plan.dims.values()):
+        return plan
+    defines = {**(source.options.get("defines") or {}), **dict(zip(plan.dims, bounds, strict=True))}
+    return source._compile(target=target, freeze=globs, defines=defines)
+
+
+_programs: dict[str, Program] = {}
+find_program = _programs.__getitem__
+
+
+def register(spec: str, options: dict[str, Any], plan: Plan | None = None) -> Program:
+    """`plan` spares a compilation, if it is the one that the program would start from."""
+    precision = Path(options["precision"]).read_bytes() if options.get("precision") else None
+    identity = repr((decode(library().f8_version()), spec, sorted(options.items()), precision))
+    key = hashlib.sha256(identity.encode(errors="surrogateescape")).hexdigest()[:32]
+    if key not in _programs:
+        _programs.setdefault(key, Program(key, spec, copy.deepcopy(options)))
+    if plan and library().f8_plan_option(plan._handle, b"functional", 0) == b"1":
+        vars(_programs[key]).setdefault("plan", plan)
+    return _programs[key]
+
+
+def program(spec: str, **options: Any) -> str:
+    """The key of a program, which has been compiled once to find any mistake."""
+    found = register(spec, options)
+    _ = found.plan
+    return found.key
