@@ -91,4 +91,8 @@ extern const char *const fill_names[];
 extern const char *const gemm_role_names[];
 extern const char *const layout_names[];
 
+/* The axes of attention's scores. */
+typedef enum ScoreAxis { SCORE_BATCH, SCORE_HEADS, SCORE_QUERIES, SCORE_KEYS, SCORE_RANK } ScoreAxis;
+enum { ALL_SCORE_AXES = (1 << SCORE_RANK) - 1 };
+
 #endif

@@ -25,6 +25,13 @@ static const char packed[] =
     "  y = attention(rope(q, heads = 4), k, v, heads = 4, offsets = offsets)\n"
     "}\n";
 
+static const char masked[] = "dim queries <= 96\n"
+                             "dim keys <= 160\n"
+                             "layer f(q: bf16[2, queries, 256], k: bf16[2, keys, 128], v: bf16[2, keys, 128],\n"
+                             "        mask: i32[2, 1, 1, keys], bias: f32[4, queries, keys]) -> y {\n"
+                             "  y = attention(q, k, v, heads = 4, causal = false, mask = mask, bias = bias)\n"
+                             "}\n";
+
 static const char experts[] = "dim tokens <= 160\n"
                               "layer moe(x: bf16[tokens, 256]) -> y {\n"
                               "  param router: bf16[8, 256]\n"
@@ -81,6 +88,7 @@ static const Case cases[] = {
     {"attention/dense", OVER_BATCHES("bf16", "heads = 2"), MODE_TRAIN, RECIPE_NONE, {{2, 128}, {2, 150}}},
     {"attention/window", OVER_BATCHES("bf16", "heads = 4, window = 40"), MODE_TRAIN, RECIPE_NONE, {{2, 150}}},
     {"attention/packed", packed, MODE_TRAIN, RECIPE_NONE, {{250, 3}}},
+    {"attention/masked", masked, MODE_TRAIN, RECIPE_NONE, {{70, 137}}},
     {"attention/softcap",
      OVER_BATCHES("f16", "heads = 4, causal = false, softcap = 4"),
      MODE_TRAIN,

@@ -204,16 +204,29 @@ static double longest_head(const Reference *reference, const Node *node, int ope
     return sqrt(longest);
 }
 
+/* Of those that hide no key. */
+static double largest_bias(const Reference *reference, const Node *node) {
+    Ref ref = node->operands[ATTEND_BIAS];
+    const Node *bias = node_at(reference->graph, ref);
+    double largest = 0;
+    for (int64_t i = 0, count = ref ? reference_count(reference, bias) : 0; i < count; i++)
+        if (reference->values[ref][i] > -dtype_largest(bias->dtype))
+            largest = fmax(largest, fabs(reference->values[ref][i]));
+    return largest;
+}
+
 /* A weight errs in proportion to its score. Tensor cores also round weights and slopes to the operands' 16 bits. */
 static double attention_slack(const Eval *e, const Node *node, bool on_gpu) {
     double q = longest_head(e->reference, node, ATTEND_Q), k = longest_head(e->reference, node, ATTEND_K);
     bool is_paged = node->op == OP_PAGED_ATTENTION; /* and then its second operand holds both keys and values */
     double size = is_paged ? k : longest_head(e->reference, node, ATTEND_V);
-    double scores = 1 + node->attrs.scale * q * k / 8;
+    double scores = 1 + (node->attrs.scale * q * k + largest_bias(e->reference, node)) / 8;
     if (node->op == OP_ATTENTION && e->node != node)
         return several_roundings * 8 * scores;
+    bool is_of_bias = e->node != node && e->attrs->index == ATTENDED_BIAS_TERMS;
     if (node->op == OP_ATTENTION_GRAD)
-        size = longest_head(e->reference, node, ATTEND_DY) * (1 + size * node->attrs.scale * fmax(q, k));
+        size = longest_head(e->reference, node, ATTEND_DY) *
+               (1 + size * (is_of_bias ? 1 : node->attrs.scale * fmax(q, k)));
     DType narrow = on_gpu ? node_at(e->reference->graph, node->operands[ATTEND_Q])->dtype : DTYPE_F32;
     double rounding = narrow == DTYPE_F32 ? 0 : dtype_spacing(narrow, 1) / 2;
     return (several_roundings * size * scores) + 2 * rounding * largest_of(e->out);

@@ -59,4 +59,7 @@ void note_index_uses(PlanBuilder *plan, const Graph *g, const Node *node) {
     for (int i = 0; i < COUNT_OF(checks); i++)
         if (checks[i].op == node->op)
             note_use(plan, g, node->operands[checks[i].operand], checks[i].use, limits[checks[i].limit]);
+    /* Any integers make a valid mask, but only zeros and ones make a telling one. */
+    if (node->op == OP_ATTENTION && operand_storage(g, node, ATTEND_MASK)->op == OP_INPUT)
+        note_use(plan, g, node->operands[ATTEND_MASK], INDEX_BELOW_LIMIT, extent_of(g->sizes, 2));
 }

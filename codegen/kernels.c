@@ -82,10 +82,20 @@ static PlanAttention attention_of(const Buffers *buffers, const Node *node, int6
     attention.kv_heads = (int32_t)(kv_width / attention.head_size);
     attention.rows = builder_extent(buffers->plan, node->rows);
     attention.length = builder_extent(buffers->plan, node->shape.axes[node->shape.rank - 2]);
+    attention.key_rows = attention.rows;
+    attention.key_length = attention.length;
     attention.offset_count = builder_extent(buffers->plan, node_at(g, node->operands[offsets_operand])->columns);
     for (int slot = 0; slot < SLOT_COUNT; slot++)
         attention.buffers[slot] = NONE;
     return attention;
+}
+
+static int32_t full_axes(const Node *mask_or_bias) {
+    Shape shape = shape_with_rank(&mask_or_bias->shape, SCORE_RANK);
+    int32_t axes = 0;
+    for (int axis = 0; axis < SCORE_RANK; axis++)
+        axes |= (shape.axes[axis] != EXTENT_ONE) << axis;
+    return axes;
 }
 
 static PlanAttention emit_attention(Buffers *buffers, const Launch *launch, Ref core) {
@@ -97,11 +107,18 @@ static PlanAttention emit_attention(Buffers *buffers, const Launch *launch, Ref 
     for (int slot = 0; slot <= SLOT_DY; slot++)
         attention.buffers[slot] = buffer_of(buffers, node->operands[slot]);
     attention.buffers[SLOT_SEEDS] = buffer_of(buffers, node->operands[ATTEND_SEEDS]);
-    int first_result = node->op == OP_ATTENTION ? SLOT_Y : SLOT_DQ;
+    attention.buffers[SLOT_MASK] = buffer_of(buffers, node->operands[ATTEND_MASK]);
+    attention.buffers[SLOT_BIAS] = buffer_of(buffers, node->operands[ATTEND_BIAS]);
+    attention.mask_axes = full_axes(node_operand(g, node, ATTEND_MASK));
+    attention.bias_axes = full_axes(node_operand(g, node, ATTEND_BIAS));
+    attention.key_rows = builder_extent(buffers->plan, node_operand(g, node, ATTEND_K)->rows);
+    attention.key_length = builder_extent(buffers->plan, score_shape(g, node).axes[SCORE_KEYS]);
+    static const int forward[] = {SLOT_Y, SLOT_LSE}, backward[] = {SLOT_DQ, SLOT_DK, SLOT_DV, SLOT_DBIAS};
+    const int *results = node->op == OP_ATTENTION ? forward : backward;
     for (int n = 0; n < launch->nodes.count; n++) {
         Ref ref = launch->nodes.items[n];
         if (node_at(g, ref)->phase == PHASE_CORE)
-            attention.buffers[first_result + node_at(g, ref)->attrs.index] = buffer_of(buffers, ref);
+            attention.buffers[results[node_at(g, ref)->attrs.index]] = buffer_of(buffers, ref);
     }
     if (node->op == OP_ATTENTION_GRAD)
         attention.buffers[SLOT_DELTA] =

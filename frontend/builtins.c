@@ -54,7 +54,7 @@ static const Builtin builtins[] = {
      OP_ATTENTION,
      4,
      4,
-     {"q", "k", "v", "heads", "causal", "scale", "window", "softcap", "offsets", "dropout"}},
+     {"q", "k", "v", "heads", "causal", "scale", "window", "softcap", "offsets", "dropout", "mask", "bias"}},
     {"paged_attention",
      call_paged_attention,
      OP_PAGED_ATTENTION,

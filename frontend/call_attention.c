@@ -59,12 +59,21 @@ static Attrs attention_options(Call *c, Ref q) {
     return attrs;
 }
 
+/* Only whether an element is zero counts, so a mask of floats has no gradient either. */
+static Ref attention_mask(Call *c) {
+    Ref mask = tensor(c, "mask");
+    DType dtype = node_of(c, mask).dtype;
+    return mask && dtype_is_wide(dtype) ? build_unary(c->g, OP_STOP_GRADIENT, dtype, mask) : mask;
+}
+
 Value call_attention(Call *c) {
     Node node = {OP_ATTENTION};
     node.operands[ATTEND_Q] = tensor(c, "q");
     node.operands[ATTEND_K] = tensor(c, "k");
     node.operands[ATTEND_V] = tensor(c, "v");
     node.operands[ATTEND_OFFSETS] = tensor(c, "offsets");
+    node.operands[ATTEND_MASK] = attention_mask(c);
+    node.operands[ATTEND_BIAS] = tensor(c, "bias");
     node.attrs = attention_options(c, node.operands[ATTEND_Q]);
     node.attrs.causal = flag(c, "causal", true);
     node.attrs.dropout = noise_level(c, "dropout");

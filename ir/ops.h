@@ -91,6 +91,8 @@ enum { PAGED_Q, PAGED_CACHE, PAGED_SLOTS, PAGED_POSITIONS, PAGED_PAGES, PAGED_OF
 enum { DROPPED_X, DROPPED_KEYS, DROPPED_COLUMNS, DROPPED_RATE };
 enum { JUDGED_PROGRESS, JUDGED_SETTINGS, JUDGED_TOTALS, JUDGED_SQUARES, JUDGED_ALARM }; /* progress */
 enum { ATTEND_Q, ATTEND_K, ATTEND_V, ATTEND_OFFSETS, ATTEND_Y, ATTEND_LSE, ATTEND_DY, ATTEND_SEEDS };
+enum { ATTEND_MASK = ATTEND_SEEDS + 1, ATTEND_BIAS };
+enum { ATTENDED_BIAS_TERMS = 3, MOST_FURTHER_RESULTS = 3 }; /* the first is a result of attention_grad */
 
 /* Where a matmul has the weight of each of its linears, and the scales of that weight's blocks. */
 static inline int weight_operand(int linear) {

@@ -32,4 +32,7 @@ static inline int scaled_side(GemmRole role, int turn) {
     return turn == 0 ? first : last;
 }
 
+/* Of attention or its gradient: [batch, heads, queries, keys]. The batch is all axes of q but the last two. */
+Shape score_shape(const Graph *g, const Node *attention);
+
 #endif

@@ -108,12 +108,56 @@ bool need_heads(const Check *c, const Node *q, const Node *k) {
     return true;
 }
 
+Shape score_shape(const Graph *g, const Node *attention) {
+    const Shape *q = &node_operand(g, attention, ATTEND_Q)->shape, *k = &node_operand(g, attention, ATTEND_K)->shape;
+    return (Shape){SCORE_RANK,
+                   {shape_product(g->sizes, q, 0, q->rank - 2), extent_of(g->sizes, attention->attrs.heads),
+                    q->axes[q->rank - 2], k->axes[k->rank - 2]}};
+}
+
+static bool need_keys(const Check *c, const Node *q, const Node *k) {
+    const Attrs *attrs = &c->node->attrs;
+    bool has_same_batch = k->shape.rank == q->shape.rank;
+    for (int axis = 0; has_same_batch && axis < q->shape.rank - 2; axis++)
+        has_same_batch = k->shape.axes[axis] == q->shape.axes[axis];
+    REQUIRE(has_same_batch, "q is %s and k is %s, but they must agree on every axis but the last two", TYPE(q),
+            TYPE(k));
+    const char *conflict = c->in[ATTEND_OFFSETS] ? "no offsets"
+                           : attrs->window       ? "no window"
+                           : attrs->causal       ? "causal = false"
+                                                 : NULL;
+    REQUIRE(!conflict || same_leading_axes(q, k), "q is %s and k is %s, but keys of another length need %s", TYPE(q),
+            TYPE(k), conflict);
+    return true;
+}
+
+/* For a mask or a bias, which may be left out. */
+static bool need_broadcast_to_scores(const Check *c, const Node *x, const char *name) {
+    if (!x)
+        return true;
+    REQUIRE(!c->in[ATTEND_OFFSETS], "a %s does not go with offsets; give padded sequences instead", name);
+    Shape scores = score_shape(c->g, c->node), both;
+    REQUIRE(x->columns == scores.axes[SCORE_KEYS] && shape_broadcast(&x->shape, &scores, &both) &&
+                shape_equal(&both, &scores),
+            "the %s must have the shape [batch, heads, queries, keys] = %s, in which all but the last may be 1, but it "
+            "is %s",
+            name, shape_format(c->sizes, &scores).text, TYPE(x));
+    return true;
+}
+
+static bool need_mask_and_bias(const Check *c) {
+    const Node *mask = c->in[ATTEND_MASK], *bias = c->in[ATTEND_BIAS];
+    REQUIRE(!mask || mask->dtype == DTYPE_I32 || dtype_is_wide(mask->dtype),
+            "the mask must hold integers or floats, but it is %s", TYPE(mask));
+    REQUIRE(!bias || dtype_is_wide(bias->dtype), "the bias must hold floats, but it is %s; is it meant as the mask?",
+            TYPE(bias));
+    return need_broadcast_to_scores(c, mask, "mask") && need_broadcast_to_scores(c, bias, "bias");
+}
+
 bool shape_attention(const Check *c) {
     const Node *q = c->in[ATTEND_Q], *k = c->in[ATTEND_K], *v = c->in[ATTEND_V], *offsets = c->in[ATTEND_OFFSETS];
     REQUIRE(q->shape.rank >= 2, "q must be [batch, seq, heads * size] or [tokens, heads * size], but it is %s",
             TYPE(q));
-    REQUIRE(same_leading_axes(q, k), "q is %s and k is %s, but they must agree on every axis but the last", TYPE(q),
-            TYPE(k));
     REQUIRE(!offsets || (offsets->dtype == DTYPE_I32 && offsets->shape.rank == 1),
             "offsets must be i32[sequences + 1], but it is %s", TYPE(offsets));
     REQUIRE(!offsets || q->shape.rank == 2, "offsets go with packed [tokens, heads * size], but q is %s", TYPE(q));
@@ -121,8 +165,8 @@ bool shape_attention(const Check *c) {
     REQUIRE(!seeds || (seeds->dtype == DTYPE_F32 && seeds->rows == q->rows &&
                        seeds->columns == extent_of(c->sizes, c->node->attrs.heads)),
             "needs an f32 seed for each row and head, but got %s", TYPE(seeds));
-    return need_float(c, q) && need_float(c, k) && need_float(c, v) && need_same_shape(c, k, v) &&
-           need_heads(c, q, k) && take_shape(c, q->shape);
+    return need_keys(c, q, k) && need_float(c, q) && need_float(c, k) && need_float(c, v) && need_same_shape(c, k, v) &&
+           need_heads(c, q, k) && need_mask_and_bias(c) && take_shape(c, q->shape);
 }
 
 bool shape_attention_grad(const Check *c) {

@@ -1,5 +1,6 @@
 /* The shape rules of the ops that work within a row, reduce, or move values. */
 #include "ir/shape_rules.h"
+#include "ir/shapes.h"
 
 bool shape_given(const Check *c) {
     REQUIRE(c->node->name, "needs a name");
@@ -39,6 +40,9 @@ bool shape_result(const Check *c) {
         return keep_dtype(c) && take_shape(c, shape_2d(extent_mul(c->sizes, from->rows, from->columns), EXTENT_ONE));
     if (from->op == OP_SORT && index == SORT_COUNTS)
         return keep_dtype(c) && take_shape(c, (Shape){1, {from->attrs.size}});
+    if (from->op == OP_ATTENTION_GRAD && index == ATTENDED_BIAS_TERMS && from->operands[ATTEND_BIAS] &&
+        c->node->dtype == DTYPE_F32)
+        return take_shape(c, score_shape(c->g, from));
     REQUIRE(from->op == OP_ATTENTION_GRAD && (index == 1 || index == 2), "%s has no such result", op_names[from->op]);
     return take_shape(c, node_at(c->g, from->operands[index])->shape);
 }

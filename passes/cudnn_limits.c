@@ -39,6 +39,10 @@ const char *why_not_cudnn(const Graph *g, const PassContext *cx, const Node *nod
         return "it has a softcap";
     if (node->attrs.dropout)
         return "it has dropout";
+    if (node->operands[ATTEND_MASK] || node->operands[ATTEND_BIAS])
+        return node->operands[ATTEND_MASK] ? "it has a mask" : "it has a bias";
+    if (node_operand(g, node, ATTEND_K)->rows != node->rows)
+        return "its keys have another length than its queries";
     if (node->attrs.scale <= 0) /* an engine may find the top score before it scales */
         return "its scale is not positive";
     if (extent_bound(g->sizes, node->shape.axes[node->shape.rank - 2]) < SHORTEST_FOR_CUDNN)

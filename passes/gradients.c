@@ -210,6 +210,10 @@ static void gradient_attention(Pullback *p) {
     for (int i = ATTEND_K; i <= ATTEND_V; i++)
         if (p->wanted[i])
             give_node(p, i, (Node){OP_RESULT, .operands = {p->gradient[ATTEND_Q]}, .attrs.index = i});
+    if (p->wanted[ATTEND_BIAS])
+        give(
+            p, ATTEND_BIAS,
+            graph_add(p->g, (Node){OP_RESULT, DTYPE_F32, {p->gradient[ATTEND_Q]}, .attrs.index = ATTENDED_BIAS_TERMS}));
 }
 
 static DType gradient_dtype(const Pullback *p) {

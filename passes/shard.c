@@ -155,6 +155,22 @@ static Ref shard_row_linear(Sharder *s, Node node, bool scatters) {
     return bias ? build_binary(s->g, OP_ADD, node.dtype, y, scatters ? as_fanned_out(s, bias) : as_whole(s, bias)) : y;
 }
 
+/* A mask or a bias of attention: the rank's own heads, or all of it where the heads share it. */
+static Ref as_own_heads(Sharder *s, Ref ref) {
+    Graph *g = s->g;
+    Node node = old(s, ref);
+    Shape shape = shape_with_rank(&node.shape, SCORE_RANK);
+    Extent *heads = &shape.axes[SCORE_HEADS], pairs = shape_product(g->sizes, &shape, SCORE_QUERIES, SCORE_RANK);
+    if (*heads == EXTENT_ONE)
+        return node.dtype == DTYPE_I32 ? as_whole(s, ref) : as_fanned_out(s, ref);
+    Ref x = add_transpose(s, build_reshape(g, as_whole(s, ref), (Shape){3, {shape.axes[SCORE_BATCH], *heads, pairs}}));
+    if (!x)
+        return 0;
+    x = add_move(s, OP_TAKE_COLUMNS, x, (Attrs){.segments = place_one_segment(g, node_at(g, x), g->cursor.loc)});
+    *heads = extent_div(g->sizes, *heads, extent_of(g->sizes, tp_of(g)));
+    return build_reshape(g, add_transpose(s, x), shape);
+}
+
 static Ref shard_by_columns(Sharder *s, Node node, int32_t segments) {
     Sizes *sizes = s->g->sizes;
     Extent ranks = extent_of(sizes, tp_of(s->g));
@@ -162,7 +178,9 @@ static Ref shard_by_columns(Sharder *s, Node node, int32_t segments) {
         Ref from = node.operands[i];
         bool has_indices = node_class(&node) == CLASS_ATTENTION || node.op == OP_STORE_ROWS;
         bool is_table = (node.op == OP_ROPE && i == 1) || (has_indices && old(s, from).dtype == DTYPE_I32);
-        if (!from || is_table)
+        if (from && node.op == OP_ATTENTION && (i == ATTEND_MASK || i == ATTEND_BIAS))
+            node.operands[i] = as_own_heads(s, from);
+        else if (!from || is_table)
             node.operands[i] = as_whole(s, from);
         else if (has_trait(&node, IS_NORM) && i > 0) /* a gain or bias that all heads share */
             node.operands[i] = as_fanned_out(s, from);

@@ -171,19 +171,43 @@ static void bounds_pages(BoundsCheck *c, int32_t positions, int32_t pages, Exten
     bounds_buffer(c, pages, times(max64(bounds_size(c, offset_count) - 1, 0), width), AS_INDICES | AS_I32);
 }
 
+/* Every mask and bias has the keys in full. */
+static int64_t count_scores(ScoreSizes sizes, int axes) {
+    int64_t count = sizes.of[SCORE_KEYS];
+    for (int axis = 0; axis < SCORE_KEYS; axis++)
+        count = axes >> axis & 1 ? times(count, sizes.of[axis]) : count;
+    return count;
+}
+
+static void bounds_scores(BoundsCheck *c, const PlanAttention *a) {
+    const int32_t *slots = a->buffers;
+    bounds_size(c, a->length);
+    bounds_size(c, a->key_length);
+    if (c->problem)
+        return;
+    ScoreSizes sizes = attention_score_sizes(a, c->extents);
+    bounds_require(c, times(sizes.of[SCORE_BATCH], sizes.of[SCORE_KEYS]) <= bounds_size(c, a->key_rows),
+                   "has more sequences of queries than of keys");
+    if (slots[SLOT_MASK] != NONE)
+        bounds_factor(c, slots[SLOT_MASK], count_scores(sizes, a->mask_axes));
+    if (slots[SLOT_BIAS] != NONE)
+        bounds_factor(c, slots[SLOT_BIAS], count_scores(sizes, a->bias_axes));
+    bounds_optional(c, slots[SLOT_DBIAS], count_scores(sizes, ALL_SCORE_AXES), AS_F32 | WRITES);
+}
+
 static void bounds_attention(BoundsCheck *c, const PlanAttention *a) {
     const int32_t *slots = a->buffers;
     bool is_grad = c->kernel->kind == KERNEL_ATTENTION_GRAD;
     int64_t rows = bounds_size(c, a->rows), statistics = times(rows, a->heads),
             queries = times(statistics, a->head_size);
-    int64_t keys = a->page_size ? 0 : queries / (a->heads / a->kv_heads); /* indices_fit knows what a cache must hold */
-    bounds_size(c, a->length);
+    int64_t key_rows = bounds_size(c, a->key_rows); /* indices_fit knows what a cache must hold */
+    int64_t keys = a->page_size ? 0 : times(times(key_rows, a->kv_heads), a->head_size);
     bounds_require(c, !a->page_size || slots[SLOT_OFFSETS] != NONE, "lacks a buffer");
     bounds_optional(c, slots[SLOT_OFFSETS], bounds_size(c, a->offset_count), AS_INDICES | AS_I32);
     if (a->page_size)
         bounds_pages(c, slots[SLOT_POSITIONS], slots[SLOT_PAGES], a->rows, a->offset_count, a->table_width);
     bounds_require(c,
-                   (is_grad || (slots[SLOT_DK] == NONE && slots[SLOT_DV] == NONE)) &&
+                   (is_grad || (slots[SLOT_DK] == NONE && slots[SLOT_DV] == NONE && slots[SLOT_DBIAS] == NONE)) &&
                        (!a->page_size || (!is_grad && slots[SLOT_LSE] == NONE)),
                    "has a result that its kind cannot give");
     bounds_factor(c, slots[SLOT_Q], queries);
@@ -201,6 +225,7 @@ static void bounds_attention(BoundsCheck *c, const PlanAttention *a) {
     bounds_optional(c, slots[SLOT_DQ], queries, WRITES);
     bounds_optional(c, slots[SLOT_DK], keys, WRITES);
     bounds_optional(c, slots[SLOT_DV], keys, WRITES);
+    bounds_scores(c, a);
 }
 
 static void bounds_slots(BoundsCheck *c, const PlanSlots *slots) {

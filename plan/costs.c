@@ -36,7 +36,7 @@ static const struct {
     [ATTEND_FOR_MERGED_Y] = {0, 0, SLOT(Q) | SLOT(K) | SLOT(V) | SLOT(PAGES)},
     [ATTEND_FOR_GRADIENTS] = {3 + 4, 4},
     [ATTEND_FOR_DQ] = {3, 4, SLOT(DK) | SLOT(DV)},
-    [ATTEND_FOR_DK_DV] = {4, 0, SLOT(Y) | SLOT(DQ)},
+    [ATTEND_FOR_DK_DV] = {4, 0, SLOT(Y) | SLOT(DQ) | SLOT(DBIAS)},
 };
 enum { PRODUCTS_IN_ONE_PASS = 5 }; /* cuDNN's backward, which sums dq by atomics */
 
@@ -71,9 +71,12 @@ static double causal_pairs(const PlanAttention *a, double length) {
     return length * reach - reach * (reach - 1) / 2;
 }
 
+/* What a mask or a bias hides is known only in a step, so those pairs count. */
 static double product_flops(const Plan *plan, const PlanKernel *kernel) {
     const PlanAttention *a = &kernel->attention;
     Sequences s = attention_sequences(plan, kernel);
+    if (a->key_length != a->length)
+        return 2 * s.count * s.tokens * bound(plan, a->key_length) * a->heads * a->head_size;
     double earlier = causal_pairs(a, s.context) - causal_pairs(a, s.context - s.tokens);
     return 2 * s.count * (a->causal || a->page_size ? earlier : 2 * earlier - s.tokens) * a->heads * a->head_size;
 }

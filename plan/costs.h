@@ -4,8 +4,8 @@
 
 #include "plan/plan.h"
 
-/* Of the GEMMs and attention of one step at the dims' bounds, counting only the pairs that attention's mask leaves, and
- * nothing that backward recomputes. */
+/* Of the GEMMs and attention of one step at the dims' bounds, counting only the pairs that `causal` and `window`
+ * leave, and nothing that backward recomputes. */
 double plan_step_flops(const Plan *plan);
 
 /* What one of the plan's kernels does, with all that it recomputes. */

@@ -151,6 +151,9 @@ typedef enum AttentionSlot {
     SLOT_DV,
     SLOT_DELTA, /* backward's own: the sum of dy * y for each row and head */
     SLOT_SEEDS, /* of dropout */
+    SLOT_MASK,
+    SLOT_BIAS,
+    SLOT_DBIAS, /* for each score, so not yet summed to the shape of the bias */
 
     /* Only with a paged cache, which is then both K and V. */
     SLOT_CACHE_SLOTS,
@@ -176,7 +179,9 @@ typedef struct PlanAttention {
     int32_t buffers[SLOT_COUNT]; /* NONE where unused */
     int32_t heads, kv_heads, head_size;
     int32_t goal, causal, window;
-    Extent rows, length; /* all tokens, and those of one sequence where there are no offsets */
+    Extent rows, length;          /* all tokens, and those of one sequence where there are no offsets */
+    Extent key_rows, key_length;  /* the same of the keys. They differ only without offsets, `causal` and `window` */
+    int32_t mask_axes, bias_axes; /* a bit for each ScoreAxis that it has in full, and is not broadcast along */
     Extent offset_count;
     Extent sequences;   /* only for cuDNN */
     int32_t page_size;  /* 0 without a cache */
@@ -185,6 +190,17 @@ typedef struct PlanAttention {
 
 static inline bool attention_has_key_gradients(const PlanAttention *attention) {
     return attention->buffers[SLOT_DK] != NONE || attention->buffers[SLOT_DV] != NONE;
+}
+
+/* The sizes of a step's scores, by ScoreAxis, where there are no offsets. */
+typedef struct ScoreSizes {
+    int64_t of[SCORE_RANK];
+} ScoreSizes;
+
+static inline ScoreSizes attention_score_sizes(const PlanAttention *a, const int64_t *extents) {
+    int64_t queries = extents[a->length], keys = extents[a->key_length];
+    int64_t batch = queries ? extents[a->rows] / queries : extents[a->key_rows] / max64(keys, 1);
+    return (ScoreSizes){{batch, a->heads, queries, keys}};
 }
 
 typedef struct PlanSlots {

@@ -84,8 +84,16 @@ static bool check_attention(const Verifier *v, const PlanAttention *a) {
     REQUIRE(a->dropout >= 0 && a->dropout < 1 && (a->dropout == 0 || a->buffers[SLOT_SEEDS] != NONE) &&
                 (!a->page_size || a->buffers[SLOT_SEEDS] == NONE),
             "has no valid dropout");
+    bool is_packed = a->buffers[SLOT_OFFSETS] != NONE || a->page_size;
+    REQUIRE((a->key_rows == a->rows && a->key_length == a->length) || (!is_packed && !a->causal && !a->window),
+            "cannot have keys of another length");
+    REQUIRE(!((a->mask_axes | a->bias_axes) & ~ALL_SCORE_AXES) &&
+                (!is_packed || (a->buffers[SLOT_MASK] == NONE && a->buffers[SLOT_BIAS] == NONE)) &&
+                (a->buffers[SLOT_DBIAS] == NONE || a->buffers[SLOT_BIAS] != NONE),
+            "has no valid mask or bias");
     return has_buffers(v, a->buffers, SLOT_V + 1) && may_have_buffers(v, a->buffers, SLOT_COUNT) &&
-           has_extents(v, LIST(a->rows, a->length, a->offset_count, a->sequences, a->table_width));
+           has_extents(
+               v, LIST(a->rows, a->length, a->key_rows, a->key_length, a->offset_count, a->sequences, a->table_width));
 }
 
 static bool check_cudnn(const Verifier *v, const PlanKernel *k) {

@@ -11,8 +11,10 @@ enum { MOST_SPLITS = 32, SHORTEST_SPLIT = 256 };
 static Extent sequence_count(PlanBuilder *plan, const PlanAttention *attention) {
     if (attention->buffers[SLOT_OFFSETS] != NONE)
         return attention->offset_count;
-    Extent count = extent_div(plan->sizes, builder_graph_extent(plan, attention->rows),
-                              builder_graph_extent(plan, attention->length));
+    bool has_queries = builder_bound(plan, attention->length) > 0;
+    Extent rows = has_queries ? attention->rows : attention->key_rows;
+    Extent length = has_queries ? attention->length : attention->key_length;
+    Extent count = extent_div(plan->sizes, builder_graph_extent(plan, rows), builder_graph_extent(plan, length));
     return builder_extent(plan, count == NONE ? EXTENT_ZERO : count);
 }
 
@@ -24,15 +26,22 @@ static int block_of(const PlanKernel *kernel) {
 static KernelDraft draft_attention(PlanBuilder *plan, const PlanKernel *kernel, const char *function, int line) {
     const PlanAttention *attention = &kernel->attention;
     static const char *const type_names[SLOT_COUNT] = {
-        [SLOT_Q] = "Q",   [SLOT_K] = "K",   [SLOT_V] = "V",   [SLOT_Y] = "Y",
-        [SLOT_DY] = "DY", [SLOT_DQ] = "DQ", [SLOT_DK] = "DK", [SLOT_DV] = "DV"};
+        [SLOT_Q] = "Q",   [SLOT_K] = "K",   [SLOT_V] = "V",   [SLOT_Y] = "Y",       [SLOT_DY] = "DY",
+        [SLOT_DQ] = "DQ", [SLOT_DK] = "DK", [SLOT_DV] = "DV", [SLOT_MASK] = "MASK", [SLOT_BIAS] = "BIAS"};
     bool packed = attention->buffers[SLOT_OFFSETS] != NONE, uses_mma = kernel->fallback == BY_ATTENTION_MMA;
     KernelDraft draft = {arena_format(plan->scratch, "%s_%s", function, uses_mma ? "mma" : "plain"), ATTENTION_THREADS};
     Source source = {plan->scratch};
     source_line(&source, "constexpr int HEADS = %d, KV_HEADS = %d, HEAD_SIZE = %d, WINDOW = %d, BLOCK = %d, LINE = %d;",
                 attention->heads, attention->kv_heads, attention->head_size, attention->window, block_of(kernel),
                 packed ? line : 0);
-    source_line(&source, "constexpr bool CAUSAL = %d, PACKED = %d;", attention->causal, packed);
+    source_line(&source, "constexpr bool CAUSAL = %d, PACKED = %d, CROSS = %d;", attention->causal, packed,
+                attention->key_length != attention->length);
+    source_line(&source, "constexpr bool HAS_MASK = %d, HAS_BIAS = %d, HAS_DBIAS = %d;",
+                attention->buffers[SLOT_MASK] != NONE, attention->buffers[SLOT_BIAS] != NONE,
+                attention->buffers[SLOT_DBIAS] != NONE);
+    source_line(&source, "constexpr int MASK_AXES = %d, BIAS_AXES = %d;", attention->mask_axes, attention->bias_axes);
+    source_line(&source, "constexpr float LOWEST_BIAS = %.8ef;",
+                -dtype_largest(cuda_buffer_dtype(plan, attention->buffers[SLOT_BIAS])));
     source_line(&source, "constexpr float SCALE = %.8ef, SOFTCAP = %.8ef, DROPOUT = %.8ef;", attention->scale,
                 attention->softcap, attention->dropout);
     for (int slot = 0; slot < SLOT_COUNT; slot++) {
@@ -43,6 +52,8 @@ static KernelDraft draft_attention(PlanBuilder *plan, const PlanKernel *kernel, 
     }
     source_define_size(&source, plan, "ROWS", attention->rows);
     source_define_size(&source, plan, "LENGTH", attention->length);
+    source_define_size(&source, plan, "KEY_ROWS", attention->key_rows);
+    source_define_size(&source, plan, "KEY_LENGTH", attention->key_length);
     source_define_size(&source, plan, "OFFSET_COUNT", attention->offset_count);
     draft.declarations = arena_format(plan->scratch, "%s\n%s\n%s", source.text.items, SKELETON("attention"),
                                       uses_mma ? SKELETON("attention_mma") : SKELETON("attention_plain"));
@@ -61,8 +72,8 @@ PlanLaunch cuda_emit_attention(const Buffers *buffers, const PlanKernel *kernel,
         arena_format(plan->scratch,
                      "    Tokens tokens;\n    if (locate<%s>(Frame{args}, tokens))\n        %s(Frame{args}, tokens);\n",
                      keys_resident ? "true" : "false", function);
-    PlanGrid grid = {attention->rows, sequence_count(plan, attention), block_of(kernel),
-                     keys_resident ? attention->kv_heads : attention->heads};
+    PlanGrid grid = {keys_resident ? attention->key_rows : attention->rows, sequence_count(plan, attention),
+                     block_of(kernel), keys_resident ? attention->kv_heads : attention->heads};
     PUSH(plan->scratch, draft.grids, grid);
     return cuda_finish_kernel(buffers, &draft);
 }

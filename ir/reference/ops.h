@@ -16,7 +16,7 @@ typedef struct Eval {
     const Node *node;
     const Attrs *attrs;
     Matrix out, in[MAX_OPERANDS]; /* `out` starts as zeros */
-    double **further;             /* results 1 and 2: set by the op that has them, and read by `result` */
+    double **further;             /* results from 1 on: set by the op that has them, and read by `result` */
     const char *fault;            /* set when the data are out of range */
     int rank;                     /* the place of `reference` among those of the run */
 } Eval;

@@ -107,12 +107,14 @@ void ref_matmul(Eval *e) {
     reference_products(e, dot_and_bias);
 }
 
-/* One head of one query, and the keys that it sees. */
+/* One head of one query, and the keys that it sees unless the mask or the bias hides them. */
 typedef struct Query {
     int64_t row, head, size;
     int64_t column, kv_column; /* where its head starts in q, and in k and v */
     int64_t first_key, end_key;
-    int64_t start; /* of its sequence */
+    int64_t start;             /* of its sequence's keys */
+    const double *mask, *bias; /* an element for each of those, or NULL */
+    int64_t score_row;
 } Query;
 
 const char *reference_check_offsets(Matrix offsets, int64_t rows) {
@@ -122,12 +124,32 @@ const char *reference_check_offsets(Matrix offsets, int64_t rows) {
     return fit ? NULL : "offsets must rise from 0 to the number of tokens";
 }
 
+static const double *broadcast_row(const Eval *e, int operand, const int64_t place[SCORE_KEYS]) {
+    if (!e->in[operand].data)
+        return NULL;
+    Shape shape = shape_with_rank(&node_operand(e->reference->graph, e->node, operand)->shape, SCORE_RANK);
+    int64_t row = 0;
+    for (int axis = 0; axis < SCORE_KEYS; axis++) {
+        int64_t size = reference_size(e->reference, shape.axes[axis]);
+        row = row * size + place[axis] % size;
+    }
+    return at(e->in[operand], row, 0);
+}
+
+static int64_t length_of(const Eval *e, int operand) {
+    const Shape *shape = &node_operand(e->reference->graph, e->node, operand)->shape;
+    return reference_size(e->reference, shape->axes[shape->rank - 2]);
+}
+
 static Query query_at(const Eval *e, int64_t row, int64_t head) {
     Matrix q = e->in[ATTEND_Q], offsets = e->in[ATTEND_OFFSETS];
-    int64_t length = reference_size(e->reference, e->node->shape.axes[e->node->shape.rank - 2]);
+    int64_t length = length_of(e, ATTEND_Q), keys = length_of(e, ATTEND_K), sequence = row / length;
     int64_t size = q.columns / e->attrs->heads, sharing = q.columns / e->in[ATTEND_K].columns;
-    Query query = {
-        row, head, size, head * size, head / sharing * size, row - row % length, row - row % length + length};
+    Query query = {row, head, size, head * size, head / sharing * size, sequence * keys, (sequence + 1) * keys};
+    const int64_t place[] = {sequence, head, row % length};
+    query.mask = broadcast_row(e, ATTEND_MASK, place);
+    query.bias = broadcast_row(e, ATTEND_BIAS, place);
+    query.score_row = (sequence * e->attrs->heads + head) * length + row % length;
     for (int64_t i = 0; offsets.data && offsets.data[i] <= (double)row; i++) {
         query.first_key = (int64_t)offsets.data[i];
         query.end_key = (int64_t)offsets.data[i + 1];
@@ -147,11 +169,25 @@ static void add_scaled(double *sum, const double *x, double factor, int64_t coun
         sum[i] += factor * x[i];
 }
 
-static double score(const Eval *e, const Query *query, int64_t key) {
+static bool is_hidden(const Eval *e, const Query *query, int64_t key) {
+    DType bias_type = node_operand(e->reference->graph, e->node, ATTEND_BIAS)->dtype;
+    return (query->mask && query->mask[key - query->start] == 0) ||
+           (query->bias && query->bias[key - query->start] <= -dtype_largest(bias_type));
+}
+
+#define FOR_SEEN_KEYS(e, query, key)                                        \
+    for (int64_t key = (query).first_key; (key) < (query).end_key; (key)++) \
+        if (!is_hidden(e, &(query), key))
+
+static double capped_score(const Eval *e, const Query *query, int64_t key) {
     double cap = e->attrs->softcap;
     double raw = e->attrs->scale * dot(at(e->in[ATTEND_Q], query->row, query->column),
                                        at(e->in[ATTEND_K], key, query->kv_column), query->size);
     return cap ? cap * tanh(raw / cap) : raw;
+}
+
+static double score(const Eval *e, const Query *query, int64_t key) {
+    return capped_score(e, query, key) + (query->bias ? query->bias[key - query->start] : 0);
 }
 
 static double dropout_of(const Eval *e, const Query *query, int64_t key) {
@@ -169,12 +205,12 @@ void ref_attention(Eval *e) {
     FOR_ELEMENTS(lse, row, head) {
         Query query = query_at(e, row, head);
         double top = -INFINITY, sum = 0;
-        for (int64_t key = query.first_key; key < query.end_key; key++)
+        FOR_SEEN_KEYS(e, query, key)
             top = fmax(top, score(e, &query, key));
-        for (int64_t key = query.first_key; key < query.end_key; key++)
+        FOR_SEEN_KEYS(e, query, key)
             sum += exp(score(e, &query, key) - top);
-        *at(lse, row, head) = top + log(sum);
-        for (int64_t key = query.first_key; key < query.end_key; key++)
+        *at(lse, row, head) = sum == 0 ? 0 : top + log(sum);
+        FOR_SEEN_KEYS(e, query, key)
             add_scaled(at(e->out, row, query.column), at(e->in[ATTEND_V], key, query.kv_column),
                        exp(score(e, &query, key) - top) / sum * dropout_of(e, &query, key), query.size);
     }
@@ -185,15 +221,20 @@ void ref_attention_grad(Eval *e) {
     Matrix dk = reference_matrix(e, k.rows, k.columns), dv = reference_matrix(e, k.rows, k.columns);
     e->further[0] = dk.data;
     e->further[1] = dv.data;
+    Matrix bias_terms =
+        reference_matrix(e, e->in[ATTEND_BIAS].data ? lse.rows * lse.columns : 0, length_of(e, ATTEND_K));
+    e->further[ATTENDED_BIAS_TERMS - 1] = bias_terms.data;
     FOR_ELEMENTS(lse, row, head) {
         Query query = query_at(e, row, head);
         const double *dy = at(e->in[ATTEND_DY], row, query.column);
         double along = dot(dy, at(e->in[ATTEND_Y], row, query.column), query.size);
-        for (int64_t key = query.first_key; key < query.end_key; key++) {
-            double s = score(e, &query, key), p = exp(s - *at(lse, row, head));
+        FOR_SEEN_KEYS(e, query, key) {
+            double s = capped_score(e, &query, key), p = exp(score(e, &query, key) - *at(lse, row, head));
             double slope = e->attrs->scale * (e->attrs->softcap ? 1 - pow(s / e->attrs->softcap, 2) : 1);
             double factor = dropout_of(e, &query, key);
-            double ds = p * (factor * dot(dy, at(v, key, query.kv_column), query.size) - along) * slope;
+            double dbias = p * (factor * dot(dy, at(v, key, query.kv_column), query.size) - along), ds = dbias * slope;
+            if (query.bias)
+                *at(bias_terms, query.score_row, key - query.start) = dbias;
             add_scaled(at(dv, key, query.kv_column), dy, p * factor, query.size);
             add_scaled(at(dk, key, query.kv_column), at(e->in[ATTEND_Q], row, query.column), ds, query.size);
             add_scaled(at(e->out, row, query.column), at(k, key, query.kv_column), ds, query.size);

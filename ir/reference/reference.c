@@ -25,13 +25,13 @@ static void derive_dims(Reference *reference, int rank) {
     }
 }
 
-/* `further` has two places for each node. */
+/* `further` has MOST_FURTHER_RESULTS places for each node. */
 static Status evaluate(Reference *reference, int rank, Ref ref, double **further) {
     const Graph *g = reference->graph;
     const Node *node = node_at(g, ref);
     reference->values[ref] = NEW(g->arena, double, reference_count(reference, node));
     Eval e = {reference, node, &node->attrs, reference_value(reference, ref), .rank = rank};
-    e.further = further + 2 * (ptrdiff_t)(node->op == OP_RESULT ? node->operands[0] : ref);
+    e.further = further + MOST_FURTHER_RESULTS * (ptrdiff_t)(node->op == OP_RESULT ? node->operands[0] : ref);
     for (int i = 0; i < MAX_OPERANDS; i++)
         e.in[i] = reference_value(reference, node->operands[i]);
 
@@ -53,7 +53,7 @@ Status reference_run(Reference *ranks) {
     for (int rank = 0; rank < count; rank++) {
         derive_dims(&ranks[rank], rank);
         ranks[rank].values = NEW(g->arena, double *, g->nodes.count);
-        further[rank] = NEW(g->arena, double *, 2 * g->nodes.count);
+        further[rank] = NEW(g->arena, double *, MOST_FURTHER_RESULTS * g->nodes.count);
     }
     for (Ref ref = 1; ref < g->nodes.count; ref++)
         for (int rank = 0; rank < count; rank++)

@@ -4,6 +4,7 @@
 
 typedef struct AttentionTasks {
     Batch batch;
+    Batch resident; /* the queries or the keys, whichever the pass divides into blocks */
     int64_t places; /* for blocks: enough for every sequence, and a few that stay empty */
     int64_t heads;
     bool last_block_first; /* under a causal mask the longest tasks then start first */
@@ -11,7 +12,7 @@ typedef struct AttentionTasks {
 } AttentionTasks;
 
 static int64_t first_place(const AttentionTasks *tasks, int64_t sequence) {
-    return sequence_start(&tasks->batch, sequence) * tasks->batch.fold / ATTENTION_BLOCK + sequence;
+    return sequence_start(&tasks->resident, sequence) * tasks->batch.fold / ATTENTION_BLOCK + sequence;
 }
 
 static int64_t sequence_at(const AttentionTasks *tasks, int64_t place) {
@@ -32,6 +33,21 @@ static HeadRows rows_from(const Job *job, AttentionSlot slot, int64_t token, int
         return (HeadRows){0};
     DType dtype = frame_dtype(job->frame, buffer);
     return (HeadRows){frame_address(job->frame, buffer) + token * pitch * dtype_size(dtype), dtype, pitch};
+}
+
+static ScoreRows scores_from(const Batch *batch, AttentionSlot slot, int axes, int64_t sequence) {
+    const PlanAttention *plan = &batch->job->kernel->attention;
+    const int64_t sizes[] = {batch->sequences, plan->heads, batch->length};
+    if (plan->buffers[slot] == NONE || !batch->key_length || !batch->length)
+        return (ScoreRows){0};
+    int64_t pitches[SCORE_KEYS] = {0}, pitch = batch->key_length;
+    for (int axis = SCORE_QUERIES; axis >= 0; axis--)
+        if (axes >> axis & 1) {
+            pitches[axis] = pitch;
+            pitch *= sizes[axis];
+        }
+    HeadRows rows = rows_from(batch->job, slot, sequence, pitches[SCORE_BATCH]);
+    return (ScoreRows){rows.data, rows.dtype, pitches[SCORE_HEADS], pitches[SCORE_QUERIES]};
 }
 
 static void read_from_cache(AttentionBlock *block, const Job *job, int64_t sequence, int64_t start) {
@@ -55,27 +71,33 @@ AttentionBlock attention_block(const Batch *batch, int64_t sequence, int64_t fir
     const Job *job = batch->job;
     const PlanAttention *plan = &job->kernel->attention;
     int64_t start = sequence_start(batch, sequence), length = sequence_start(batch, sequence + 1) - start;
+    const Batch keys = batch_of_keys(*batch);
+    int64_t key_start = sequence_start(&keys, sequence), key_length = sequence_start(&keys, sequence + 1) - key_start;
     int64_t width = (int64_t)plan->heads * plan->head_size, kv_width = (int64_t)plan->kv_heads * plan->head_size;
     AttentionBlock block = {
         .q = rows_from(job, SLOT_Q, start, width),
-        .k = rows_from(job, SLOT_K, start, kv_width),
-        .v = rows_from(job, SLOT_V, start, kv_width),
+        .k = rows_from(job, SLOT_K, key_start, kv_width),
+        .v = rows_from(job, SLOT_V, key_start, kv_width),
         .y = rows_from(job, SLOT_Y, start, width),
         .dy = rows_from(job, SLOT_DY, start, width),
         .dq = rows_from(job, SLOT_DQ, start, width),
-        .dk = rows_from(job, SLOT_DK, start, kv_width),
-        .dv = rows_from(job, SLOT_DV, start, kv_width),
+        .dk = rows_from(job, SLOT_DK, key_start, kv_width),
+        .dv = rows_from(job, SLOT_DV, key_start, kv_width),
         .lse = (float *)rows_from(job, SLOT_LSE, start, plan->heads).data,
         .delta = (float *)rows_from(job, SLOT_DELTA, start, plan->heads).data,
         .seeds = (const float *)rows_from(job, SLOT_SEEDS, start, plan->heads).data,
-        .length = length,
+        .mask = scores_from(batch, SLOT_MASK, plan->mask_axes, sequence),
+        .bias = scores_from(batch, SLOT_BIAS, plan->bias_axes, sequence),
+        .dbias = scores_from(batch, SLOT_DBIAS, ALL_SCORE_AXES, sequence),
+        .length = key_length,
+        .query_length = length,
         .first = first,
         .count = min64(ATTENTION_BLOCK, length * batch->fold - first),
         .fold = batch->fold,
         .heads = plan->heads,
         .heads_per_key = plan->heads / plan->kv_heads,
         .head_size = plan->head_size,
-        .window = plan->window ? plan->window : length,
+        .window = plan->window ? plan->window : max64(length, key_length),
         .causal = plan->causal,
         .scale = plan->scale,
         .softcap = plan->softcap,
@@ -91,9 +113,11 @@ static void attention_task(const void *context, int64_t index, float *scratch) {
     const AttentionTasks *tasks = context;
     int64_t place = tasks->last_block_first ? tasks->places - 1 - index / tasks->heads : index / tasks->heads;
     int64_t sequence = sequence_at(tasks, place), first = (place - first_place(tasks, sequence)) * ATTENTION_BLOCK;
-    if (first >= count_queries(&tasks->batch, sequence) || is_decoding(&tasks->batch, sequence))
+    int64_t left = count_queries(&tasks->resident, sequence) - first;
+    if (left <= 0 || is_decoding(&tasks->batch, sequence))
         return;
     AttentionBlock block = attention_block(&tasks->batch, sequence, first, scratch);
+    block.count = min64(ATTENTION_BLOCK, left);
     block.head = index % tasks->heads;
     tasks->run(&block);
 }
@@ -110,17 +134,19 @@ bool offsets_fit(const Job *job, const int32_t *offsets, int64_t count, int64_t 
     return !frame_has_fault(job->frame);
 }
 
-static void run_pass(AttentionTasks *tasks, void (*run)(const AttentionBlock *), int64_t heads) {
-    tasks->run = run;
-    tasks->heads = heads;
-    run_tasks(tasks->batch.job->cores, tasks->places * heads, attention_task, tasks);
+static void run_pass(AttentionTasks tasks) {
+    for (int64_t sequence = 0; sequence < tasks.batch.sequences && !tasks.places; sequence++)
+        if (count_queries(&tasks.resident, sequence) && !is_decoding(&tasks.batch, sequence))
+            tasks.places = first_place(&tasks, tasks.batch.sequences);
+    run_tasks(tasks.batch.job->cores, tasks.places * tasks.heads, attention_task, &tasks);
 }
 
 void launch_attention(const Job *job) {
     const PlanAttention *plan = &job->kernel->attention;
     const int64_t *extents = job->frame->extents, rows = extents[plan->rows];
-    Batch batch = {job, .length = extents[plan->length], .fold = plan->page_size ? plan->heads / plan->kv_heads : 1};
-    batch.sequences = rows / max64(batch.length, 1);
+    const ScoreSizes sizes = attention_score_sizes(plan, extents);
+    Batch batch = {job, .sequences = sizes.of[SCORE_BATCH], .length = sizes.of[SCORE_QUERIES],
+                   .key_length = sizes.of[SCORE_KEYS], .fold = plan->page_size ? plan->heads / plan->kv_heads : 1};
     if (plan->buffers[SLOT_OFFSETS] != NONE) {
         batch.offsets = frame_integers(job->frame, plan->buffers[SLOT_OFFSETS]);
         batch.sequences = extents[plan->offset_count] - 1;
@@ -128,16 +154,10 @@ void launch_attention(const Job *job) {
             return;
     }
     attend_for_decoding(&batch);
-    AttentionTasks tasks = {batch, .last_block_first = true};
-    for (int64_t sequence = 0; sequence < batch.sequences && !tasks.places; sequence++)
-        if (count_queries(&batch, sequence) && !is_decoding(&batch, sequence))
-            tasks.places = first_place(&tasks, batch.sequences);
 
     const SimdKernels *simd = job->cores->simd;
-    run_pass(&tasks, job->kernel->kind == KERNEL_ATTENTION ? simd->attend : simd->attend_grad_queries,
-             plan->heads / batch.fold);
-    if (attention_has_key_gradients(plan)) {
-        tasks.last_block_first = false; /* the first keys meet the most queries */
-        run_pass(&tasks, simd->attend_grad_keys, plan->kv_heads);
-    }
+    run_pass((AttentionTasks){batch, batch, .heads = plan->heads / batch.fold, .last_block_first = true,
+                              .run = job->kernel->kind == KERNEL_ATTENTION ? simd->attend : simd->attend_grad_queries});
+    if (attention_has_key_gradients(plan)) /* the first keys meet the most queries */
+        run_pass((AttentionTasks){batch, batch_of_keys(batch), .heads = plan->kv_heads, .run = simd->attend_grad_keys});
 }

@@ -7,12 +7,18 @@
 typedef struct Batch {
     const Job *job;
     const int32_t *offsets; /* NULL if all sequences are `length` long */
-    int64_t sequences, length;
+    int64_t sequences, length, key_length;
     int64_t fold; /* see AttentionBlock */
 } Batch;
 
 static inline int64_t sequence_start(const Batch *batch, int64_t sequence) {
     return batch->offsets ? batch->offsets[sequence] : sequence * batch->length;
+}
+
+/* The same sequences, with their keys in place of their queries. */
+static inline Batch batch_of_keys(Batch batch) {
+    batch.length = batch.key_length;
+    return batch;
 }
 
 /* Pairs of a token and one of the heads that are folded together. */

@@ -6,11 +6,15 @@
  * summed by one thread in a fixed order.
  *
  * Blocks of streamed tokens count from the start of the sequence. Forward takes the softmax of each block by itself,
- * and merges the results in order, so that few_queries.h can give its blocks to several threads. */
+ * and merges the results in order, so that few_queries.h can give its blocks to several threads.
+ *
+ * A mask or a bias adds a term to each score: see attention_masks.h. What they hide is skipped as what `causal` hides
+ * is, and a block whose terms are all zero runs as if there were none. */
 #ifndef FUSE8_RUNTIME_SIMD_ATTENTION_H
 #define FUSE8_RUNTIME_SIMD_ATTENTION_H
 
 #include "base/training.h"
+#include "runtime/simd/attention_masks.h"
 #include "runtime/simd/convert.h"
 #include "runtime/simd/functions.h"
 #include "runtime/simd/multiply.h"
@@ -19,6 +23,12 @@
 enum { QUERIES_RESIDENT = false, KEYS_RESIDENT = true };
 enum { REPLACES = false, ADDS = true };
 enum { GROUP_LANES = MICRO_PAIRS * PAIR };
+
+/* Of a block's tokens, those that some lane meets, among the GROUP_LANES around a lane. Under a causal mask that spares
+ * much of the block on the diagonal. */
+typedef struct Met {
+    int64_t first, count;
+} Met;
 
 /* Matrices whose rows are lanes have ATTENTION_BLOCK columns; those whose rows are tokens have `pitch`. */
 typedef struct AttentionScratch {
@@ -33,6 +43,11 @@ typedef struct AttentionScratch {
     float *scores, *slopes; /* [ATTENTION_STREAM][lanes] */
     float *statistics[2];   /* [lanes] */
     float seeds[ATTENTION_BLOCK]; /* of dropout, by query */
+
+    bool has_terms;                  /* for the present block of streamed tokens, which alone has what follows */
+    float *terms;                    /* [ATTENTION_STREAM][lanes] */
+    float *bias_slopes;              /* the same. Before those are computed, room for the terms by query */
+    Met met[ATTENTION_BLOCK / PAIR]; /* by group of lanes */
 } AttentionScratch;
 
 INLINE int64_t position_of(const AttentionBlock *b, int64_t lane) {
@@ -49,7 +64,7 @@ static AttentionScratch set_up(const AttentionBlock *b, bool keys_resident) {
     w.behind = keys_resident ? future : past;
     w.ahead = keys_resident ? past : future;
     w.begin = max64(position_of(b, 0) - w.behind, 0);
-    w.end = min64(position_of(b, b->count - 1) + 1 + w.ahead, b->length);
+    w.end = min64(position_of(b, b->count - 1) + 1 + w.ahead, keys_resident ? b->query_length : b->length);
 
     int64_t square = w.pitch * ATTENTION_BLOCK, strip = w.pitch * ATTENTION_STREAM;
     w.staging = b->scratch;
@@ -61,6 +76,8 @@ static AttentionScratch set_up(const AttentionBlock *b, bool keys_resident) {
     }
     w.scores = w.statistics[1] + ATTENTION_BLOCK;
     w.slopes = w.scores + (int64_t)ATTENTION_STREAM * ATTENTION_BLOCK;
+    w.terms = w.slopes + (int64_t)ATTENTION_STREAM * ATTENTION_BLOCK;
+    w.bias_slopes = w.terms + (int64_t)ATTENTION_STREAM * ATTENTION_BLOCK;
     return w;
 }
 
@@ -142,17 +159,64 @@ static void store_resident(const AttentionScratch *w, HeadRows tensor, int64_t h
         encode(resident_at(b, tensor, i, head), w->staging + i * w->pitch, tensor.dtype, b->head_size);
 }
 
-/* Of a block's tokens, those that some lane meets, among the GROUP_LANES around `lane`. Under a causal mask that spares
- * much of the block on the diagonal. */
-typedef struct Met {
-    int64_t first, count;
-} Met;
-
 INLINE Met met_by(const AttentionScratch *w, int64_t first, int64_t count, int64_t lane) {
+    if (w->has_terms)
+        return w->met[lane / GROUP_LANES];
     lane -= lane % GROUP_LANES;
     int64_t begin = min64(max64(position_of(w->block, lane) - w->behind - first, 0), count);
     int64_t end = min64(position_of(w->block, lane + GROUP_LANES - 1) + w->ahead + 1 - first, count);
     return (Met){begin, max64(end - begin, 0)};
+}
+
+INLINE F32 terms_at(const AttentionScratch *w, int64_t token, int64_t lane) {
+    return load(w->terms + token * ATTENTION_BLOCK + lane);
+}
+
+/* For the group of lanes from `lane` on. */
+static bool is_hidden(const AttentionScratch *w, int64_t token, int64_t lane) {
+    I32 seen = {0};
+    for (int64_t end = min64(lane + GROUP_LANES, w->lanes); lane < end; lane += LANES)
+        seen |= terms_at(w, token, lane) != -INFINITY;
+    return !any_lane(seen);
+}
+
+INLINE ScoreTile tile_of(const AttentionBlock *b, int64_t head, int64_t first, int64_t count, bool keys_resident) {
+    return keys_resident ? (ScoreTile){head, first, count, b->first, b->count}
+                         : (ScoreTile){head, b->first, b->count, first, count};
+}
+
+/* Finds the terms of a block of streamed tokens, for that head of q. False if they hide it all. */
+static bool prepare_terms(AttentionScratch *w, int64_t head, int64_t first, int64_t count, bool keys_resident) {
+    const AttentionBlock *b = w->block;
+    const ScoreTile tile = tile_of(b, head, first, count, keys_resident);
+    const TileTerms kind = classify_tile(b, &tile);
+    w->has_terms = false;
+    if (kind == TERMS_HIDE_ALL || (kind == TERMS_ARE_ZERO && (keys_resident || !b->dbias.data)))
+        return kind != TERMS_HIDE_ALL;
+    load_tile_terms(keys_resident ? w->terms : w->bias_slopes, b, &tile);
+    if (!keys_resident)
+        transpose(w->terms, ATTENTION_BLOCK, w->bias_slopes, ATTENTION_BLOCK, w->lanes, round_up(count, LANES),
+                  sizeof(float));
+    bool meets_any = false;
+    for (int64_t lane = 0; lane < w->lanes; lane += GROUP_LANES) {
+        Met met = met_by(w, first, count, lane);
+        while (met.count && is_hidden(w, met.first + met.count - 1, lane))
+            met.count--;
+        while (met.count && is_hidden(w, met.first, lane))
+            met = (Met){met.first + 1, met.count - 1};
+        w->met[lane / GROUP_LANES] = met;
+        meets_any |= met.count > 0;
+    }
+    w->has_terms = true;
+    return meets_any;
+}
+
+INLINE bool is_masked(const AttentionBlock *b) {
+    return b->mask.data || b->bias.data;
+}
+
+INLINE bool meets_block(AttentionScratch *w, int64_t head, int64_t first, int64_t count, bool keys_resident) {
+    return !is_masked(w->block) || prepare_terms(w, head, first, count, keys_resident);
 }
 
 /* out[token][lane] = streamed[token] . resident[lane] */
@@ -233,12 +297,21 @@ INLINE F32 merged(Merge merge, F32 earlier, F32 later) {
 INLINE Merge softmax_block(const AttentionScratch *w, int64_t first, int64_t count, int64_t lane) {
     const float scale = w->block->scale, softcap = w->block->softcap;
     const Met met = met_by(w, first, count, lane);
-    const bool is_plain = softcap == 0 && all_meet(w, first, count, lane);
+    const bool has_terms = w->has_terms, meet = all_meet(w, first, count, lane);
+    const bool is_plain = softcap == 0 && meet && !has_terms;
     float *scores = w->scores + met.first * ATTENTION_BLOCK + lane;
     F32 top = splat(-FLT_MAX), totals[4] = {{0}};
     for (float *at = scores; is_plain && at < scores + met.count * ATTENTION_BLOCK; at += ATTENTION_BLOCK)
         top = larger(load(at) * scale, top);
-    for (int64_t i = 0; !is_plain && i < met.count; i++) {
+    for (int64_t i = 0; has_terms && i < met.count; i++) {
+        F32 term = terms_at(w, met.first + i, lane);
+        F32 score = capped_score(load(scores + i * ATTENTION_BLOCK), scale, softcap) + term;
+        I32 seen = (term != -INFINITY) & (meet ? splat_int(-1) : meets(w, first + met.first + i, lane));
+        score = pick(seen, score, splat(-INFINITY));
+        store(scores + i * ATTENTION_BLOCK, score);
+        top = larger(score, top);
+    }
+    for (int64_t i = 0; !is_plain && !has_terms && i < met.count; i++) {
         F32 score = capped_score(load(scores + i * ATTENTION_BLOCK), scale, softcap);
         score = pick(meets(w, first + met.first + i, lane), score, splat(-INFINITY));
         store(scores + i * ATTENTION_BLOCK, score);
@@ -296,12 +369,16 @@ static void attend(const AttentionBlock *b) {
     load_resident(&w, w.resident[0], b->q, b->head);
     load_seeds(&w, b->head, b->first, b->count);
     for (int64_t first = w.begin; first < w.end; first = block_end(first, w.end))
-        attend_to_tokens(&w, first, block_end(first, w.end) - first);
+        if (meets_block(&w, b->head, first, block_end(first, w.end) - first, QUERIES_RESIDENT))
+            attend_to_tokens(&w, first, block_end(first, w.end) - first);
+    const I32 may_see_none =
+        splat_int(is_masked(b) || !b->length ? -1 : 0); /* otherwise, a total of 0 is an overflow */
     for (int64_t lane = 0; lane < w.lanes; lane += LANES) {
-        F32 total = load(totals + lane), inverse = 1 / total;
+        I32 sees_none = may_see_none & (load(totals + lane) == 0);
+        F32 total = load(totals + lane), inverse = pick(sees_none, splat(0), 1 / total);
         for (int64_t i = 0; i < b->head_size; i++)
             store(w.sums[0] + i * ATTENTION_BLOCK + lane, load(w.sums[0] + i * ATTENTION_BLOCK + lane) * inverse);
-        store(tops + lane, load(tops + lane) + vector_log(total));
+        store(tops + lane, pick(sees_none, splat(0), load(tops + lane) + vector_log(total)));
     }
     store_resident(&w, b->y, b->head, w.sums[0]);
     for (int64_t i = 0; i < b->count && b->lse; i++)
@@ -318,10 +395,8 @@ static void load_statistics(const AttentionScratch *w, int64_t head, int64_t fir
 }
 
 /* From q.k in `scores` and dy.v in `slopes`, to the weights and the gradients of q.k. */
-INLINE void softmax_backward(const AttentionScratch *w, int64_t first, int64_t count, bool keys_resident) {
+INLINE void weigh_slopes(const AttentionScratch *w, int64_t first, int64_t count, bool keys_resident, bool has_terms) {
     const float scale = w->block->scale, softcap = w->block->softcap;
-    pair_up(w, w->scores, w->streamed[0], w->resident[0], first, count);
-    pair_up(w, w->slopes, w->streamed[1], w->resident[1], first, count);
     for (int64_t lane = 0; lane < w->lanes; lane += LANES) {
         const bool unmasked = all_meet(w, first, count, lane);
         const Met met = met_by(w, first, count, lane);
@@ -330,15 +405,46 @@ INLINE void softmax_backward(const AttentionScratch *w, int64_t first, int64_t c
             F32 delta = keys_resident ? splat(w->statistics[1][i]) : load(w->statistics[1] + lane);
             float *at_score = w->scores + i * ATTENTION_BLOCK + lane,
                   *at_slope = w->slopes + i * ATTENTION_BLOCK + lane;
-            F32 score = capped_score(load(at_score), scale, softcap), weight = exp_of_score(score - lse);
+            F32 score = capped_score(load(at_score), scale, softcap);
+            F32 weight = exp_of_score((has_terms ? score + terms_at(w, i, lane) : score) - lse);
             F32 factors = w->block->seeds ? dropout_factors(w, first, i, lane, keys_resident) : splat(1);
-            F32 slope = weight * (load(at_slope) * factors - delta) * scale;
+            F32 bias_slope = weight * (load(at_slope) * factors - delta), slope = bias_slope * scale;
             if (softcap != 0)
                 slope *= 1 - (score * score) * (1 / (softcap * softcap));
             I32 mask = unmasked ? splat_int(-1) : meets(w, first + i, lane);
+            if (has_terms)
+                mask &= terms_at(w, i, lane) != -INFINITY;
+            if (has_terms && !keys_resident)
+                store(w->bias_slopes + i * ATTENTION_BLOCK + lane, (F32)((I32)bias_slope & mask));
             store(at_score, (F32)((I32)(weight * factors) & mask));
             store(at_slope, (F32)((I32)slope & mask));
         }
+    }
+}
+
+INLINE void softmax_backward(const AttentionScratch *w, int64_t first, int64_t count, bool keys_resident) {
+    pair_up(w, w->scores, w->streamed[0], w->resident[0], first, count);
+    pair_up(w, w->slopes, w->streamed[1], w->resident[1], first, count);
+    if (w->has_terms) /* as a constant, so that the loop without terms pays nothing for them */
+        weigh_slopes(w, first, count, keys_resident, true);
+    else
+        weigh_slopes(w, first, count, keys_resident, false);
+}
+
+/* For the keys that the resident queries do not meet. */
+static void clear_bias_slopes(const AttentionBlock *b) {
+    const ScoreTile rows = tile_of(b, b->head, 0, b->length, QUERIES_RESIDENT);
+    memset(tile_row(b->dbias, &rows, 0), 0, (size_t)(b->count * b->length) * sizeof(float));
+}
+
+static void store_bias_slopes(const AttentionScratch *w, int64_t first) {
+    const AttentionBlock *b = w->block;
+    for (int64_t lane = 0; lane < b->count; lane += GROUP_LANES) {
+        const Met met = w->met[lane / GROUP_LANES];
+        const ScoreTile tile = tile_of(b, b->head, first + met.first, met.count, QUERIES_RESIDENT);
+        transpose(tile_row(b->dbias, &tile, lane), b->dbias.query_pitch,
+                  w->bias_slopes + met.first * ATTENTION_BLOCK + lane, ATTENTION_BLOCK, met.count,
+                  min64(b->count - lane, GROUP_LANES), sizeof(float));
     }
 }
 
@@ -362,12 +468,18 @@ static void attend_grad_queries(const AttentionBlock *b) {
     load_statistics(&w, b->head, b->first, b->count);
     load_resident(&w, w.resident[0], b->q, b->head);
     load_seeds(&w, b->head, b->first, b->count);
+    if (b->dbias.data)
+        clear_bias_slopes(b);
     for (int64_t first = w.begin; first < w.end; first = block_end(first, w.end)) {
         int64_t count = block_end(first, w.end) - first;
+        if (!meets_block(&w, b->head, first, count, QUERIES_RESIDENT))
+            continue;
         load_tokens(&w, w.streamed[0], b->k, b->head / b->heads_per_key, first, count);
         load_tokens(&w, w.streamed[1], b->v, b->head / b->heads_per_key, first, count);
         softmax_backward(&w, first, count, QUERIES_RESIDENT);
         add_weighted(&w, w.sums[0], w.streamed[0], w.slopes, first, count, ADDS);
+        if (b->dbias.data)
+            store_bias_slopes(&w, first);
     }
     store_resident(&w, b->dq, b->head, w.sums[0]);
 }
@@ -380,6 +492,8 @@ static void attend_grad_keys(const AttentionBlock *b) {
     for (int64_t head = b->head * b->heads_per_key; head < (b->head + 1) * b->heads_per_key; head++)
         for (int64_t first = w.begin; first < w.end; first = block_end(first, w.end)) {
             int64_t count = block_end(first, w.end) - first;
+            if (!meets_block(&w, head, first, count, KEYS_RESIDENT))
+                continue;
             load_tokens(&w, w.streamed[0], b->q, head, first, count);
             load_tokens(&w, w.streamed[1], b->dy, head, first, count);
             load_statistics(&w, head, first, count);

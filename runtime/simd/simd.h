@@ -27,6 +27,13 @@ typedef struct HeadRows {
     const float *scales; /* of an FP8 cache: one for each head, in their order; otherwise NULL */
 } HeadRows;
 
+/* A mask or a bias, from the first score of a sequence on. A pitch is in elements, and 0 where it is broadcast. */
+typedef struct ScoreRows {
+    char *data; /* NULL if absent */
+    DType dtype;
+    int64_t head_pitch, query_pitch;
+} ScoreRows;
+
 enum { ATTENTION_BLOCK = 64, ATTENTION_STREAM = 64 };
 
 /* Up to ATTENTION_BLOCK tokens of one head of one sequence. */
@@ -34,7 +41,9 @@ typedef struct AttentionBlock {
     HeadRows q, k, v, y, dy, dq, dk, dv;
     float *lse, *delta; /* a row of `heads` for each token */
     const float *seeds; /* likewise; NULL without dropout */
-    int64_t length, first, count;
+    ScoreRows mask, bias, dbias;
+    int64_t length, query_length; /* of the sequence; the first is that of its keys */
+    int64_t first, count;
     int64_t head; /* of q; for attend_grad_keys, of k */
     int64_t heads, heads_per_key, head_size;
     int64_t window; /* at least 1 */
@@ -58,7 +67,7 @@ static inline int64_t attention_pitch(int64_t head_size) {
 static inline int64_t attention_scratch_floats(int64_t head_size) {
     int64_t padded = attention_pitch(head_size);
     return padded * (5 * ATTENTION_BLOCK + 2 * ATTENTION_STREAM) +
-           (int64_t)(2 * ATTENTION_STREAM + 4) * ATTENTION_BLOCK;
+           (int64_t)(4 * ATTENTION_STREAM + 4) * ATTENTION_BLOCK;
 }
 
 /* What a query has from some keys: the weighted sums, and after attention_pitch floats these two. */
@@ -106,7 +115,7 @@ typedef struct SimdKernels {
     void (*rotate)(float *out, const float *x, const float *table, int64_t head_size, int64_t count, float direction);
 
     void (*attend)(const AttentionBlock *block);
-    void (*attend_grad_queries)(const AttentionBlock *block); /* writes dq and delta */
+    void (*attend_grad_queries)(const AttentionBlock *block); /* writes dq, delta and any dbias */
     void (*attend_grad_keys)(const AttentionBlock *block);    /* reads delta; writes dk and dv */
 
     /* For up to FEW_QUERIES over a paged cache, and all heads of keys; `scratch` must have further room for the

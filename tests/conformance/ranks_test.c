@@ -49,6 +49,20 @@ Test(conformance, tensor_parallel_ranks_agree_with_one, .fini = remove_scratch) 
     expect_as_on_one_rank(3, "--tp 3 --sequence-parallel --overlap-chunks 3");
 }
 
+Test(conformance, masks_and_biases_of_attention_follow_its_heads, .fini = remove_scratch) {
+    write_model("dim seq <= 9\n"
+                "layer m(x: f32[2, seq, 16], mask: i32[2, 4, 1, seq], shared: f32[2, 1, seq, seq],\n"
+                "        own: f32[4, seq, seq], padding: i32[seq]) -> y {\n"
+                "  param w: f32[32, 16] = normal(0.3)\n"
+                "  q = linear(x, w, parallel = column)\n"
+                "  h = attention(q, q, q, heads = 4, mask = mask, bias = shared)\n"
+                "  y = attention(h, q, q, heads = 4, mask = padding, bias = own, causal = false)\n"
+                "}\n",
+                "seq=7");
+    succeed(EXACT "--input in0 -o want");
+    expect_as_on_one_rank(2, "--tp 2");
+}
+
 Test(conformance, attention_drops_the_same_weights_at_any_tp, .fini = remove_scratch) {
     write_model("layer m(x: f32[2, 9, 16]) -> y {\n"
                 "  param w: f32[32, 16] = normal(0.3)\n"

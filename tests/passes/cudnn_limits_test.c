@@ -38,6 +38,11 @@ Test(cudnn_limits, each_refusal_has_its_reason) {
         {"sm_90 seq=63", plain, "fewer than 64", "fewer than 64"},
         {"sm_90", "y = attention(x, x, x, heads = 2, dropout = 0.1)", "dropout", "dropout"},
         {"sm_90", "y = attention(x, x, x, heads = 2, softcap = 30)", "softcap", "softcap"},
+        {"sm_90", "y = attention(x, x, x, heads = 2, mask = iota([seq]))", "a mask", "a mask"},
+        {"sm_90", "param b: f32[seq]\n  y = attention(x, x, x, heads = 2, bias = b)", "a bias", "a bias"},
+        {"sm_90",
+         "k = transpose(concat(transpose(x), transpose(x)))\n  y = attention(x, k, k, heads = 2, causal = false)",
+         "another length", "another length"},
         {"sm_90", "y = attention(x, x, x, heads = 2, scale = -0.5)", "not positive", "not positive"},
         {"sm_90", "param v: dtype[64, 2 * size]\n  y = attention(x, x, v, heads = 2)", NULL, "differ in type"},
     };

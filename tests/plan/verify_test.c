@@ -62,6 +62,9 @@ Test(plan_verify, refuses_each_kind_of_index_and_range_by_name) {
     EXPECT_REFUSED(gemm->gemm.b_type, DTYPE_F32, "has a buffer of the wrong type");
     EXPECT_REFUSED(gemm->waits[1], (int32_t)(gemm - inner->kernels.items), "waits for a kernel that never comes");
     EXPECT_REFUSED(attention->attention.goal, ATTENTION_GOAL_COUNT, "is no known part of attention");
+    EXPECT_REFUSED(attention->attention.key_length, attention->attention.offset_count, "keys of another length");
+    EXPECT_REFUSED(attention->attention.mask_axes, -1, "has no valid mask or bias");
+    EXPECT_REFUSED(attention->attention.buffers[SLOT_DBIAS], 0, "has no valid mask or bias");
     EXPECT_REFUSED(attention->attention.head_size, 11, "reaches past the end of a buffer");
     EXPECT_REFUSED(attention->attention.buffers[SLOT_Q], buffer_named(plan, "y.grad"),
                    "outside the stages that have it");

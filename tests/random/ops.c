@@ -341,6 +341,26 @@ static bool write_rope(Writer *w, Variable *x) {
                   positions, perhaps(w, 4, slower));
 }
 
+/* Of a mask or a bias: [batch, heads, queries, keys], with some of the first three 1 or left out. */
+static Axes draw_score_axes(Writer *w, Axes queries, int heads, Axis keys) {
+    Axis batch = queries.rank > 2 ? queries.items[0] : fixed_axis(1);
+    for (int i = 1; i < queries.rank - 2; i++)
+        batch = join_axes(batch, '*', queries.items[i]);
+    Axes axes =
+        with_last_axis(draw_narrower(w, (Axes){3, {batch, fixed_axis(heads), queries.items[queries.rank - 2]}}), keys);
+    return fits(w, axes, 1) ? axes : vector_of(keys);
+}
+
+static const char *draw_mask_and_bias(Writer *w, Axes queries, int heads, Axis keys) {
+    const char *options = "";
+    if (one_in(w, 3))
+        options =
+            text_of(", mask = %s", use(w, add_input(w, "mask", DTYPE_I32, draw_score_axes(w, queries, heads, keys))));
+    if (one_in(w, 3))
+        options = text_of("%s, bias = %s", options, draw_partner(w, draw_score_axes(w, queries, heads, keys)));
+    return options;
+}
+
 static bool write_attention(Writer *w, Variable *x) {
     if (x->axes.rank < 2 || !has_fixed_row(x) || !columns_of(x) || x->axes.items[x->axes.rank - 2].bound > 150)
         return false;
@@ -348,13 +368,19 @@ static bool write_attention(Writer *w, Variable *x) {
         x = project(w, x, fixed_axis(64)); /* heads that tensor cores take */
     int heads = draw_heads(w, columns_of(x));
     Axes shared = with_columns(x->axes, fixed_axis(columns_of(x) / draw_queries_per_key(w, heads)));
-    const char *k = one_in(w, 3) ? use(w, project(w, x, last_axis(shared))) : draw_partner(w, shared);
-    const char *v = draw_partner(w, shared), *options = perhaps(w, 2, ", causal = false");
-    if (one_in(w, 3))
+    Axis *keys = &shared.items[shared.rank - 2];
+    bool crosses = one_in(w, 5);
+    if (crosses)
+        *keys = fixed_axis(draw_size(w, keys->bound + 3));
+    const char *k = !crosses && one_in(w, 3) ? use(w, project(w, x, last_axis(shared))) : draw_partner(w, shared);
+    const char *v = draw_partner(w, shared), *options = perhaps(w, crosses ? 1 : 2, ", causal = false");
+    if (!crosses && one_in(w, 3))
         options = text_of("%s, window = %d", options, draw_size(w, 40));
-    if (x->axes.rank == 2 && one_in(w, 2))
+    if (!crosses && x->axes.rank == 2 && one_in(w, 2))
         options = text_of("%s, offsets = %s", options,
                           use(w, add_input(w, "offsets", DTYPE_I32, vector_of(fixed_axis(2 + draw(w, 4))))));
+    else
+        options = text_of("%s%s", options, draw_mask_and_bias(w, x->axes, heads, *keys));
     return assign(w, x->dtype, x->axes, "attention(%s, %s, %s, heads = %d%s%s)", use(w, x), k, v, heads, options,
                   ONE_OF(w, "", "", ", softcap = 1.5", ", scale = 0.3"));
 }

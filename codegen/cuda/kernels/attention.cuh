@@ -3,10 +3,40 @@
 // A block keeps BLOCK tokens of one head *resident*, and the tokens that they meet are *streamed* past. Forward and the
 // gradient of q keep queries resident; the gradients of k and v keep keys resident. So each result has one writer.
 
-enum Slot { Q, K, V, OFFSETS, Y, LSE, DY, DQ, DK, DV, DELTA, SEEDS, CACHE_SLOTS, POSITIONS, PAGES, SCALES, PARTIALS };
+enum Slot {
+    Q,
+    K,
+    V,
+    OFFSETS,
+    Y,
+    LSE,
+    DY,
+    DQ,
+    DK,
+    DV,
+    DELTA,
+    SEEDS,
+    MASK,
+    BIAS,
+    DBIAS,
+    CACHE_SLOTS,
+    POSITIONS,
+    PAGES,
+    SCALES,
+    PARTIALS
+};
 
 constexpr int THREADS = 128, WARPS = THREADS / WARP;
 constexpr int WIDTH = HEADS * HEAD_SIZE, KV_WIDTH = KV_HEADS * HEAD_SIZE, SHARING = HEADS / KV_HEADS;
+constexpr bool MASKED = HAS_MASK || HAS_BIAS;
+constexpr bool MAY_SEE_NONE = MASKED || CROSS; // otherwise every token meets itself
+
+// A bit for each axis that a mask or a bias has in full, by ScoreAxis of base/terms.h. All have the keys.
+enum { BY_BATCH = 1, BY_HEAD = 2, BY_QUERY = 4, BY_ALL = 7 };
+
+DEVICE float hidden_term() {
+    return Max::start();
+}
 
 // Mirrors attention_dropout of base/training.h. `key` counts from the start of its sequence.
 DEVICE float dropout_of(Frame f, Index row, int head, Index key) {
@@ -23,6 +53,49 @@ struct Tokens {
     int begin, end;   // the streamed tokens that any of them meets
     int ahead, behind;
     int head;
+    Index streamed_start; // differs from `start` only if the keys have another length than the queries
+    Index sequence;
+
+    // Of a head of q. `query` and `key` count from the start of the sequence.
+    template <int AXES> DEVICE Index score_at(Frame f, int q_head, int query, int key) const {
+        Index row = AXES & BY_BATCH ? sequence : 0;
+        row = AXES & BY_HEAD ? row * HEADS + q_head : row;
+        row = AXES & BY_QUERY ? row * (LENGTH) + query : row;
+        return row * (KEY_LENGTH) + key;
+    }
+    // What is added to a score: the bias, or -inf where that or the mask hides the key.
+    DEVICE float term(Frame f, int q_head, int query, int key) const {
+        float bias = 0;
+        bool is_hidden = false;
+        if constexpr (HAS_BIAS) {
+            bias = load<BIAS_TYPE, 1>(f[BIAS], score_at<BIAS_AXES>(f, q_head, query, key)).at[0];
+            is_hidden = bias <= LOWEST_BIAS;
+        }
+        if constexpr (HAS_MASK) {
+            const Index index = score_at<MASK_AXES>(f, q_head, query, key);
+            if constexpr (MASK_TYPE == I32)
+                is_hidden |= ((const int *)f[MASK])[index] == 0;
+            else
+                is_hidden |= load<MASK_TYPE, 1>(f[MASK], index).at[0] == 0;
+        }
+        return is_hidden ? hidden_term() : bias;
+    }
+    // The same, and -inf also for a pair that does not meet or exist. `resident` counts from the block's first row.
+    template <bool KEYS_RESIDENT> DEVICE float term_of_pair(Frame f, int q_head, int resident, int streamed) const {
+        if (resident >= count || !sees(resident, streamed))
+            return hidden_term();
+        return KEYS_RESIDENT ? term(f, q_head, streamed, first + resident)
+                             : term(f, q_head, first + resident, streamed);
+    }
+    DEVICE void put_bias_slope(Frame f, int resident, int key, float slope) const {
+        store<F32>(f[DBIAS], score_at<BY_ALL>(f, head, first + resident, key), number(slope));
+    }
+    // By a warp, for one query: the keys outside those that it visits.
+    DEVICE void clear_bias_slopes(Frame f, int resident, int visited_begin, int visited_end) const {
+        for (int key = lane_index(); key < (KEY_LENGTH); key += WARP)
+            if (key < visited_begin || key >= visited_end)
+                put_bias_slope(f, resident, key, 0);
+    }
 
     DEVICE bool meet(int resident, int streamed) const {
         return streamed < end && streamed - resident <= ahead && resident - streamed <= behind;
@@ -42,7 +115,7 @@ struct Tokens {
         return (start + first + resident) * WIDTH + head * HEAD_SIZE;
     }
     DEVICE Index key_at(int key) const {
-        return (start + key) * KV_WIDTH + head / SHARING * HEAD_SIZE;
+        return (streamed_start + key) * KV_WIDTH + head / SHARING * HEAD_SIZE;
     }
     DEVICE Index value_at(int key) const {
         return key_at(key);
@@ -75,7 +148,8 @@ template <class Start> DEVICE Index sequence_at(Index place, Index sequences, St
 // Finds this block's tokens; false if it has none.
 template <bool KEYS_RESIDENT> DEVICE bool locate(Frame f, Tokens &t) {
     const int *offsets = (const int *)f[OFFSETS];
-    const Index rows = ROWS, length = LENGTH, sequences = PACKED ? OFFSET_COUNT - 1 : rows / max(length, 1LL);
+    const Index rows = KEYS_RESIDENT ? KEY_ROWS : ROWS, length = KEYS_RESIDENT ? KEY_LENGTH : LENGTH;
+    const Index sequences = PACKED ? OFFSET_COUNT - 1 : rows / max(length, 1LL);
     if ((PACKED && !offsets_fit(f.args.control, LINE, offsets, sequences + 1, rows)) || rows == 0)
         return false;
     auto start = [&](Index sequence) { return PACKED ? (Index)offsets[sequence] : sequence * length; };
@@ -86,13 +160,19 @@ template <bool KEYS_RESIDENT> DEVICE bool locate(Frame f, Tokens &t) {
     Index own = start(low + 1) - start(low), first = (place - start(low) / BLOCK - low) * BLOCK;
     if (first >= own)
         return false;
-    int past = (int)(WINDOW ? min(own, (Index)WINDOW) : own) - 1, future = CAUSAL ? 0 : past;
+    const Index streamed = !CROSS          ? own
+                           : KEYS_RESIDENT ? LENGTH
+                                           : KEY_LENGTH,
+                longer = CROSS ? max(own, streamed) : own;
+    int past = (int)(WINDOW ? min(longer, (Index)WINDOW) : longer) - 1, future = CAUSAL ? 0 : past;
     t = {start(low), (int)first, (int)min(own - first, (Index)BLOCK)};
     t.ahead = KEYS_RESIDENT ? past : future;
     t.behind = KEYS_RESIDENT ? future : past;
     t.begin = max(t.first - t.behind, 0);
-    t.end = (int)min(first + t.count + t.ahead, own);
+    t.end = (int)min(first + t.count + t.ahead, streamed);
     t.head = blockIdx.x % heads;
+    t.streamed_start = CROSS ? low * streamed : t.start;
+    t.sequence = low;
     return true;
 }
 
@@ -103,7 +183,11 @@ DEVICE float score_of(float product) {
         return product * SCALE;
 }
 
-// The gradient of q.k, from the score, its weight and dy.v.
+DEVICE float biased(float score, float term) {
+    return HAS_BIAS ? score + term : score;
+}
+
+// The gradient of q.k, from the score before its bias, its weight and dy.v.
 DEVICE float slope_of(float score, float weight, float along, float delta) {
     float slope = weight * (along - delta) * SCALE;
     if constexpr (SOFTCAP != 0)
@@ -112,4 +196,9 @@ DEVICE float slope_of(float score, float weight, float along, float delta) {
 }
 
 // Finite, so that a query which has met no key yet subtracts no infinities.
-constexpr float LOWEST_SCORE = -3.4e38f;
+constexpr float LOWEST_SCORE = -3.40282347e38f;
+
+// From the total of a query's weights. Its result and its log-sum-exp are then zeros.
+DEVICE bool sees_none(float total) {
+    return MAY_SEE_NONE && total == 0;
+}

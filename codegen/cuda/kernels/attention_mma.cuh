@@ -80,6 +80,37 @@ template <class Located> DEVICE bool needs_no_mask(const Located &t, int first, 
     return first >= t.begin_of(warp_index() * 16 + 15) && first + count <= t.end_of(warp_index() * 16);
 }
 
+// Leaves out the streamed tokens at both ends that the mask or the bias hides from all resident ones, such as those
+// past a causal triangle or in padding. All threads get the same answer, which may be that none is left.
+template <bool KEYS_RESIDENT, class Located> DEVICE Located without_hidden_ends(Frame f, Located t) {
+    if constexpr (MASKED) {
+        constexpr int STEP = WARP; // a warp reads neighbouring keys
+        constexpr int heads = KEYS_RESIDENT && ((MASK_AXES | BIAS_AXES) & BY_HEAD) ? SHARING : 1;
+        auto is_hidden = [&](int first) {
+            bool is_seen = false;
+            for (int head = 0; head < heads; head++)
+#pragma unroll 4
+                for (int i = threadIdx.x; i < BLOCK * STEP; i += THREADS) {
+                    const int resident = KEYS_RESIDENT ? i % BLOCK : i / STEP,
+                              own = KEYS_RESIDENT ? i / BLOCK : i % STEP;
+                    is_seen |=
+                        t.template term_of_pair<KEYS_RESIDENT>(f, KEYS_RESIDENT ? t.head * SHARING + head : t.head,
+                                                               resident, first + own) != hidden_term();
+                }
+            return !__syncthreads_or(is_seen);
+        };
+        while (t.begin < t.end && is_hidden(t.begin))
+            t.begin += STEP;
+        for (int last = (t.end - t.begin - 1) / STEP * STEP + t.begin; last > t.begin && is_hidden(last); last -= STEP)
+            t.end = last;
+    }
+    return t;
+}
+
+template <class Located> DEVICE bool meets_any(const Located &t) {
+    return !MAY_SEE_NONE || t.begin < t.end;
+}
+
 // 16 rows by COLUMNS, across the warp.
 template <int COLUMNS> struct Sums {
     float tiles[COLUMNS / 8][4];
@@ -161,10 +192,15 @@ DEVICE float exponential_of(float x) {
 
 // Turns the products of q and k into weights. What was summed so far shrinks as the top score grows.
 template <class Located>
-DEVICE void softmax_step(const Located &t, int first, Sums<BLOCK> &scores, Sums<HEAD_SIZE> &sums, float (&top)[2],
-                         float (&total)[2]) {
+DEVICE void softmax_step(Frame f, const Located &t, int first, Sums<BLOCK> &scores, Sums<HEAD_SIZE> &sums,
+                         float (&top)[2], float (&total)[2]) {
     scores.for_each([&](float &score, int, int, int, int) { score = score_of(score); });
-    if (!needs_no_mask(t, first, BLOCK))
+    if constexpr (MASKED)
+        scores.for_each([&](float &score, int half, int column, int, int) {
+            const float term = t.template term_of_pair<false>(f, t.head, resident_row(half), first + column);
+            score = term == hidden_term() ? term : biased(score, term);
+        });
+    else if (!needs_no_mask(t, first, BLOCK))
         scores.for_each([&](float &score, int half, int column, int, int) {
             score = t.sees(resident_row(half), first + column) ? score : Max::start();
         });
@@ -183,7 +219,8 @@ DEVICE void softmax_step(const Located &t, int first, Sums<BLOCK> &scores, Sums<
 }
 
 // The values arrive while the keys are multiplied, and the next keys while the values are.
-template <class Located> DEVICE void attend(Frame f, const Located &t) {
+template <class Located> DEVICE void attend(Frame f, const Located &tokens) {
+    const Located t = without_hidden_ends<false>(f, tokens);
     __shared__ uint4 room[2][BLOCK * PITCH / 16];
     const Tile<BLOCK> k = {(char *)room[0]}, v = {(char *)room[1]};
     auto scale_at = [&](Index start) { return t.scale_at(f, start); };
@@ -192,7 +229,8 @@ template <class Located> DEVICE void attend(Frame f, const Located &t) {
             f[K], t.end - first, [&](int row) { return t.key_at(first + row); }, scale_at);
     };
     v.gather<Q_TYPE>(f[Q], t.count, [&](int row) { return t.query_at(row); });
-    fetch_keys(t.begin);
+    if (meets_any(t))
+        fetch_keys(t.begin);
     await_tiles();
     const Held q(v);
     const bool has_rows = warp_index() * 16 < t.count; // in decoding, most warps only fetch
@@ -206,7 +244,7 @@ template <class Located> DEVICE void attend(Frame f, const Located &t) {
         Sums<BLOCK> scores = {};
         if (has_rows) {
             scores = pair_up(q, k);
-            softmax_step(t, first, scores, sums, top, total);
+            softmax_step(f, t, first, scores, sums, top, total);
         }
         await_tiles();
         if (first + BLOCK < t.end)
@@ -221,8 +259,8 @@ template <class Located> DEVICE void attend(Frame f, const Located &t) {
         if (resident_row(half) >= t.count)
             continue;
         if (lane_index() % 4 == 0)
-            t.put_lse(f, resident_row(half), top[half] + logf(total[half]));
-        const float share = 1 / total[half];
+            t.put_lse(f, resident_row(half), sees_none(total[half]) ? 0 : top[half] + logf(total[half]));
+        const float share = sees_none(total[half]) ? 0 : 1 / total[half];
 #pragma unroll
         for (int tile = 0; tile < HEAD_SIZE / 8; tile++)
             t.put(f, resident_row(half), tile * 8 + lane_index() % 4 * 2,
@@ -232,16 +270,21 @@ template <class Located> DEVICE void attend(Frame f, const Located &t) {
 
 // From q.k in `weights` and dy.v in `slopes`, to the weights and the gradients of q.k. statistics(half, column) gives
 // the query's log-sum-exp and delta.
-template <int STREAM, class Statistics>
-DEVICE void softmax_backward(const Tokens &t, int first, Sums<STREAM> &weights, Sums<STREAM> &slopes,
-                             Statistics statistics) {
+template <bool KEYS_RESIDENT, int STREAM, class Statistics>
+DEVICE void softmax_backward(Frame f, const Tokens &t, int q_head, int first, Sums<STREAM> &weights,
+                             Sums<STREAM> &slopes, Statistics statistics) {
     weights.for_each([&](float &weight, int half, int column, int tile, int i) {
-        Values<2> query = statistics(half, column);
-        float score = score_of(weight);
-        weight = exponential_of(score - query.at[0]);
-        slopes.tiles[tile][i] = slope_of(score, weight, slopes.tiles[tile][i], query.at[1]);
+        const int resident = resident_row(half), streamed = first + column;
+        const float term = MASKED ? t.term_of_pair<KEYS_RESIDENT>(f, q_head, resident, streamed) : 0;
+        const bool is_hidden = term == hidden_term();
+        const Values<2> query = statistics(half, column);
+        const float score = score_of(weight), along = slopes.tiles[tile][i];
+        weight = is_hidden ? 0 : exponential_of(biased(score, term) - query.at[0]);
+        slopes.tiles[tile][i] = is_hidden ? 0 : slope_of(score, weight, along, query.at[1]);
+        if (HAS_DBIAS && !KEYS_RESIDENT && resident < t.count && streamed < t.end)
+            t.put_bias_slope(f, resident, streamed, is_hidden ? 0 : weight * (along - query.at[1]));
     });
-    if (!needs_no_mask(t, first, STREAM))
+    if (!MASKED && !needs_no_mask(t, first, STREAM))
         weights.for_each([&](float &weight, int half, int column, int tile, int i) {
             const bool meet = t.sees(resident_row(half), first + column);
             weight = meet ? weight : 0;
@@ -259,7 +302,10 @@ template <int STREAM> struct Stages {
     }
 };
 
-DEVICE void attend_grad_queries(Frame f, const Tokens &t) {
+DEVICE void attend_grad_queries(Frame f, const Tokens &tokens) {
+    const Tokens t = without_hidden_ends<false>(f, tokens);
+    for (int resident = warp_index(); HAS_DBIAS && resident < t.count; resident += WARPS)
+        t.clear_bias_slopes(f, resident, t.begin, t.end);
     constexpr int STREAM = BLOCK / 2;
     __shared__ uint4 room[2 * BLOCK * PITCH / 16];
     const Tile<BLOCK> q_tile = {(char *)room}, dy_tile = {q_tile.at(BLOCK, 0)};
@@ -285,10 +331,11 @@ DEVICE void attend_grad_queries(Frame f, const Tokens &t) {
 
     const Stages<STREAM> stages = {(char *)room};
     auto fetch = [&](int stage, int first) {
-        stages.tile(stage, 0).fill(f[K], t.start + first, t.end - first, KV_WIDTH, t.head / SHARING);
-        stages.tile(stage, 1).fill(f[V], t.start + first, t.end - first, KV_WIDTH, t.head / SHARING);
+        stages.tile(stage, 0).fill(f[K], t.streamed_start + first, t.end - first, KV_WIDTH, t.head / SHARING);
+        stages.tile(stage, 1).fill(f[V], t.streamed_start + first, t.end - first, KV_WIDTH, t.head / SHARING);
     };
-    fetch(0, t.begin);
+    if (meets_any(t))
+        fetch(0, t.begin);
     Sums<HEAD_SIZE> dq = {};
 #pragma unroll 1
     for (int first = t.begin, stage = 0; first < t.end; first += STREAM, stage ^= 1) {
@@ -297,14 +344,15 @@ DEVICE void attend_grad_queries(Frame f, const Tokens &t) {
             fetch(stage ^ 1, first + STREAM);
         const Tile<STREAM> k = stages.tile(stage, 0), v = stages.tile(stage, 1);
         Sums<STREAM> weights = pair_up(q, k), slopes = pair_up(dy, v);
-        softmax_backward(t, first, weights, slopes, [&](int half, int) { return statistics[half]; });
+        softmax_backward<false>(f, t, t.head, first, weights, slopes, [&](int half, int) { return statistics[half]; });
         add_weighted(dq, slopes, k);
     }
     store_sums<DQ_TYPE>(f[DQ], t, WIDTH, dq);
 }
 
 // Beside two sets of sums, the registers hold only the keys.
-DEVICE void attend_grad_keys(Frame f, const Tokens &t) {
+DEVICE void attend_grad_keys(Frame f, const Tokens &tokens) {
+    const Tokens t = without_hidden_ends<true>(f, tokens);
     constexpr int STREAM = HEAD_SIZE <= 96 ? 32 : 16; // all fits 48 KiB
     __shared__ uint4 values[BLOCK * PITCH / 16], room[4 * STREAM * PITCH / 16];
     __shared__ uint2 statistics[2][STREAM];
@@ -317,28 +365,30 @@ DEVICE void attend_grad_keys(Frame f, const Tokens &t) {
 
     const Stages<STREAM> stages = {(char *)room};
     auto fetch = [&](int stage, int head, int first) {
-        stages.tile(stage, 0).fill(f[Q], t.start + first, t.end - first, WIDTH, head);
-        stages.tile(stage, 1).fill(f[DY], t.start + first, t.end - first, WIDTH, head);
-        const Index index = (t.start + min(first + (int)threadIdx.x / 2, t.end - 1)) * HEADS + head;
+        stages.tile(stage, 0).fill(f[Q], t.streamed_start + first, t.end - first, WIDTH, head);
+        stages.tile(stage, 1).fill(f[DY], t.streamed_start + first, t.end - first, WIDTH, head);
+        const Index index = (t.streamed_start + min(first + (int)threadIdx.x / 2, t.end - 1)) * HEADS + head;
         if (threadIdx.x < 2 * STREAM)
             ptx_copy_async<4>((float *)statistics[stage] + threadIdx.x,
                               (const float *)(threadIdx.x % 2 ? f[DELTA] : f[LSE]) + index, true);
     };
-    const int end_head = (t.head + 1) * SHARING;
-    fetch(0, t.head * SHARING, t.begin);
+    const int end_head = (t.head + meets_any(t)) * SHARING;
+    if (meets_any(t))
+        fetch(0, t.head * SHARING, t.begin);
     Sums<HEAD_SIZE> dk = {}, dv = {};
 #pragma unroll 1
     for (int head = t.head * SHARING, first = t.begin, stage = 0; head < end_head; stage ^= 1) {
         const bool ends_head = first + STREAM >= t.end;
-        const int next = ends_head ? t.begin : first + STREAM;
+        const int next = ends_head ? t.begin : first + STREAM, own_head = head;
         head += ends_head;
         await_tiles();
         if (head < end_head)
             fetch(stage ^ 1, head, next);
         const Tile<STREAM> q = stages.tile(stage, 0), dy = stages.tile(stage, 1);
         Sums<STREAM> weights = pair_up(k, q), slopes = pair_up(v, dy);
-        softmax_backward(t, first, weights, slopes,
-                         [&](int, int column) { return load<F32, 2>((const char *)statistics[stage], 2 * column); });
+        softmax_backward<true>(f, t, own_head, first, weights, slopes, [&](int, int column) {
+            return load<F32, 2>((const char *)statistics[stage], 2 * column);
+        });
         add_weighted(dk, slopes, q);
         add_weighted(dv, weights, dy);
         first = next;

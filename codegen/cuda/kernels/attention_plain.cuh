@@ -41,7 +41,12 @@ template <class Located> DEVICE void attend(Frame f, const Located &t) {
         Head q = load_head<Q_TYPE>(f[Q], t.query_at(resident)), sum = {};
         float top = LOWEST_SCORE, total = 0;
         for (int key = t.begin_of(resident); key < t.end_of(resident); key++) {
-            float score = score_of(dot(q, load_decoded<K_TYPE>(f, t, K, t.key_at(key))));
+            float term = 0;
+            if constexpr (MASKED)
+                term = t.term(f, t.head, t.first + resident, key);
+            if (term == hidden_term())
+                continue;
+            float score = biased(score_of(dot(q, load_decoded<K_TYPE>(f, t, K, t.key_at(key)))), term);
             float new_top = fmaxf(top, score), correction = expf(top - new_top), weight = expf(score - new_top);
             float kept = weight;
             if constexpr (DROPOUT != 0)
@@ -54,29 +59,40 @@ template <class Located> DEVICE void attend(Frame f, const Located &t) {
 #pragma unroll
         for (int i = 0; i < SHARE; i++)
             if (i * WARP + lane_index() < HEAD_SIZE)
-                t.put(f, resident, i * WARP + lane_index(), number(sum.at[i] / total));
+                t.put(f, resident, i * WARP + lane_index(), number(sees_none(total) ? 0 : sum.at[i] / total));
         if (lane_index() == 0)
-            t.put_lse(f, resident, top + logf(total));
+            t.put_lse(f, resident, sees_none(total) ? 0 : top + logf(total));
     }
 }
 
 template <class Visit> DEVICE void for_resident(const Tokens &t, Visit visit) {
     for (int resident = warp_index(); resident < t.count; resident += WARPS)
-        visit(t.start + t.first + resident, t.start + t.begin_of(resident), t.start + t.end_of(resident));
+        visit(resident, t.start + t.first + resident, t.streamed_start + t.begin_of(resident),
+              t.streamed_start + t.end_of(resident));
 }
 
 DEVICE void attend_grad_queries(Frame f, const Tokens &t) {
-    for_resident(t, [&](Index row, Index begin, Index end) {
+    for_resident(t, [&](int resident, Index row, Index begin, Index end) {
+        if constexpr (HAS_DBIAS)
+            t.clear_bias_slopes(f, resident, t.begin_of(resident), t.end_of(resident));
         Head q = load_head<Q_TYPE>(f[Q], row, WIDTH, t.head), dy = load_head<DY_TYPE>(f[DY], row, WIDTH, t.head),
              dq = {};
         float delta = dot(dy, load_head<Y_TYPE>(f[Y], row, WIDTH, t.head));
         float lse = load<F32, 1>(f[LSE], row * HEADS + t.head).at[0];
         for (Index key = begin; key < end; key++) {
-            Head k = load_head<K_TYPE>(f[K], key, KV_WIDTH, t.head / SHARING);
-            float score = score_of(dot(q, k)),
-                  along = dot(dy, load_head<V_TYPE>(f[V], key, KV_WIDTH, t.head / SHARING));
-            along *= dropout_of(f, row, t.head, key - t.start);
-            dq = add_scaled(dq, slope_of(score, expf(score - lse), along, delta), k);
+            const int position = (int)(key - t.streamed_start);
+            const float term = t.term(f, t.head, t.first + resident, position);
+            float bias_slope = 0;
+            if (term != hidden_term()) {
+                Head k = load_head<K_TYPE>(f[K], key, KV_WIDTH, t.head / SHARING);
+                float score = score_of(dot(q, k)), weight = expf(biased(score, term) - lse),
+                      along = dot(dy, load_head<V_TYPE>(f[V], key, KV_WIDTH, t.head / SHARING));
+                along *= dropout_of(f, row, t.head, position);
+                dq = add_scaled(dq, slope_of(score, weight, along, delta), k);
+                bias_slope = weight * (along - delta);
+            }
+            if (HAS_DBIAS && lane_index() == 0)
+                t.put_bias_slope(f, resident, position, bias_slope);
         }
         store_head<DQ_TYPE>(f[DQ], row, WIDTH, t.head, dq);
         if (lane_index() == 0)
@@ -85,15 +101,18 @@ DEVICE void attend_grad_queries(Frame f, const Tokens &t) {
 }
 
 DEVICE void attend_grad_keys(Frame f, const Tokens &t) {
-    for_resident(t, [&](Index row, Index begin, Index end) {
+    for_resident(t, [&](int resident, Index row, Index begin, Index end) {
         Head k = load_head<K_TYPE>(f[K], row, KV_WIDTH, t.head), v = load_head<V_TYPE>(f[V], row, KV_WIDTH, t.head);
         Head dk = {}, dv = {};
         for (int head = t.head * SHARING; head < (t.head + 1) * SHARING; head++)
             for (Index query = begin; query < end; query++) {
+                const float term = t.term(f, head, (int)(query - t.streamed_start), t.first + resident);
+                if (term == hidden_term())
+                    continue;
                 Head q = load_head<Q_TYPE>(f[Q], query, WIDTH, head),
                      dy = load_head<DY_TYPE>(f[DY], query, WIDTH, head);
                 float score = score_of(dot(q, k)),
-                      weight = expf(score - load<F32, 1>(f[LSE], query * HEADS + head).at[0]);
+                      weight = expf(biased(score, term) - load<F32, 1>(f[LSE], query * HEADS + head).at[0]);
                 float delta = load<F32, 1>(f[DELTA], query * HEADS + head).at[0];
                 float factor = dropout_of(f, query, head, row - t.start);
                 dk = add_scaled(dk, slope_of(score, weight, dot(dy, v) * factor, delta), q);
