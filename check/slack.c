@@ -138,6 +138,15 @@ WITHIN_ROW(rope_table, 1 + IN(0) / 8)
 WITHIN_ROW(moment, IN(0))
 WITHIN_ROW(adamw, IN(0) + e->in[4].data[SETTING_RATE])
 
+/* The exponent multiplies the error of a product, or of a logarithm. */
+SLACK(power) {
+    Matrix slack = slack_of_elements(e, several_roundings * (1 + fabs(e->attrs->value) / 8), NULL, 0);
+    FOR_ELEMENTS(slack, r, c)
+        if (*at(e->out, r, c) != 0)
+            *at(slack, r, c) *= 1 + fabs(log(fabs(*at(e->out, r, c)))) / 8;
+    return slack;
+}
+
 #define SUM(name, terms)                                       \
     SLACK(name) {                                              \
         return slack_of_sum(e, ref_##name, terms, arithmetic); \

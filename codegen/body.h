@@ -19,7 +19,8 @@ typedef struct Primitive {
     Extent pitch, start, count, inner;
     int32_t line;
     int32_t padded; /* the buffer is, to this multiple, so `pitch` or `count` gives its rows' true length */
-    int32_t by_group, unused;
+    int32_t by_group;
+    int32_t sizes; /* a list, as sizes_intern_segments numbers it */
     BlockCast cast;
 } Primitive;
 

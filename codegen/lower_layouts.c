@@ -107,12 +107,8 @@ LOWERING(quantize_blocks) {
 
 static Val load_gathered_scales(Body *b, Ref gathered) {
     Payload payload = payload_of(b->g, node_at(b->g, gathered));
-    return body_emit(b, (Primitive){.op = TILE_LOAD_REPEATED,
-                                    .width = payload.width,
-                                    .buffer = buffer_of(b->buffers, gathered),
-                                    .pitch = payload.width,
-                                    .count = extent_of(b->g->sizes, payload.step),
-                                    .inner = EXTENT_ONE});
+    StridedAxis axes[] = {{.stride = EXTENT_ONE}, {extent_of(b->g->sizes, payload.step), EXTENT_ZERO}};
+    return load_strided(b, buffer_of(b->buffers, gathered), payload.width, EXTENT_ZERO, axes, COUNT_OF(axes));
 }
 
 LOWERING(lay_scales) {

@@ -5,12 +5,20 @@
 #include "base/health.h"
 #include "codegen/lowering.h"
 
+static Val integer_literal(Body *b, const Node *node) {
+    return body_emit(b, (Primitive){.op = TILE_INTEGER,
+                                    .value = node->attrs.value,
+                                    .width = EXTENT_ONE,
+                                    .shared = true,
+                                    .count = node->attrs.size});
+}
+
 LOWERING(constant) {
-    return (Unrounded){body_constant(b, node->attrs.value)};
+    return (Unrounded){node->dtype == DTYPE_I32 ? integer_literal(b, node) : body_constant(b, node->attrs.value)};
 }
 
 LOWERING(size) {
-    return (Unrounded){size_of(b, node->attrs.size)};
+    return (Unrounded){node->dtype == DTYPE_I32 ? integer_literal(b, node) : size_of(b, node->attrs.size)};
 }
 
 LOWERING(copy) {
@@ -151,6 +159,15 @@ LOWERING(softmax) {
     return (Unrounded){softmax(b, OPERAND(0))};
 }
 
+static Val log_of_total(Body *b, Val logits) {
+    return apply(b, TILE_LOG, reduce(b, TILE_ROW_SUM, apply(b, TILE_EXP, logits), 0));
+}
+
+LOWERING(log_softmax) {
+    Val logits = shifted(b, OPERAND(0));
+    return (Unrounded){sub(b, logits, log_of_total(b, logits))};
+}
+
 LOWERING(softmax_grad) {
     Val y = softmax(b, OPERAND(1)), dy = OPERAND(0);
     return (Unrounded){mul(b, y, sub(b, dy, reduce(b, TILE_ROW_SUM, dy, y)))};
@@ -172,7 +189,7 @@ LOWERING(cross_entropy) {
     Val picked = body_emit(
         b,
         (Primitive){.op = TILE_PICK, .operands = {logits, labels}, .width = EXTENT_ONE, .line = node->loc.linked_line});
-    Val total = apply(b, TILE_LOG, reduce(b, TILE_ROW_SUM, apply(b, TILE_EXP, logits), 0));
+    Val total = log_of_total(b, logits);
     return (Unrounded){if_counted(b, labels, sub(b, total, picked))};
 }
 
@@ -190,15 +207,6 @@ LOWERING(slice) {
 LOWERING(concat) {
     Val left = OPERAND(0);
     return (Unrounded){concat(b, left, OPERAND(1))};
-}
-
-LOWERING(repeat_rows) {
-    return (Unrounded){body_emit(b, (Primitive){.op = TILE_LOAD_REPEATED,
-                                                .width = node->columns,
-                                                .buffer = buffer_of(b->buffers, node->operands[0]),
-                                                .pitch = node->columns,
-                                                .count = node->attrs.size,
-                                                .inner = node->attrs.inner})};
 }
 
 LOWERING(embedding) {
@@ -225,6 +233,12 @@ LOWERING(rope) {
 
 LOWERING(row_sum) {
     return (Unrounded){reduce(b, TILE_ROW_SUM, OPERAND(0), 0)};
+}
+
+/* The primitive passes over a NaN, which the amax does not. */
+LOWERING(row_max) {
+    Val x = OPERAND(0), top = reduce(b, TILE_ROW_MAX, x, 0), amax = reduce(b, TILE_ROW_AMAX, x, 0);
+    return (Unrounded){choose(b, amax, TILE_EQUAL, amax, top, amax)};
 }
 
 LOWERING(row_amax) {

@@ -104,6 +104,66 @@ static Val sqrt_dx(Body *b, Val g, Val x) {
     return divide(b, g, times(b, sqrt_value(b, x), 2));
 }
 
+static Val reciprocal(Body *b, Val x) {
+    return divide(b, body_constant(b, 1), x);
+}
+
+static Val rsqrt_value(Body *b, Val x) {
+    return reciprocal(b, sqrt_value(b, x));
+}
+
+static Val rsqrt_dx(Body *b, Val g, Val x) {
+    return mul(b, times(b, g, -0.5), divide(b, rsqrt_value(b, x), x));
+}
+
+static Val abs_value(Body *b, Val x) {
+    return apply(b, TILE_ABS, x);
+}
+
+static Val abs_dx(Body *b, Val g, Val x) {
+    Val unless_positive = choose(b, x, TILE_LESS, zero(b), apply(b, TILE_NEG, g), zero(b));
+    return choose(b, zero(b), TILE_LESS, x, g, unless_positive);
+}
+
+static Val erf_value(Body *b, Val x) {
+    return apply(b, TILE_ERF, x);
+}
+
+static Val erf_dx(Body *b, Val g, Val x) {
+    return mul(b, g, times(b, apply(b, TILE_EXP, apply(b, TILE_NEG, mul(b, x, x))), M_2_SQRTPI));
+}
+
+static Val sin_value(Body *b, Val x) {
+    return apply(b, TILE_SIN, x);
+}
+
+static Val cos_value(Body *b, Val x) {
+    return apply(b, TILE_COS, x);
+}
+
+static Val sin_dx(Body *b, Val g, Val x) {
+    return mul(b, g, cos_value(b, x));
+}
+
+static Val cos_dx(Body *b, Val g, Val x) {
+    return apply(b, TILE_NEG, mul(b, g, sin_value(b, x)));
+}
+
+/* log(1 + x), where the quotient makes up for the rounding of that sum. */
+static Val log1p_value(Body *b, Val x) {
+    Val sum = plus(b, x, 1), kept = plus(b, sum, -1);
+    return select_if(b, kept, mul(b, log_value(b, sum), divide(b, x, kept)), x);
+}
+
+static Val softplus_value(Body *b, Val x) {
+    Val rest = log1p_value(b, exp_value(b, apply(b, TILE_NEG, abs_value(b, x))));
+    return add(b, relu_value(b, x), rest);
+}
+
+static Val softplus_dx(Body *b, Val g, Val x) {
+    return mul(b, g, sigmoid(b, x));
+}
+
 /* The sum is NaN if the two have no order. */
 static Val by_order(Body *b, Val x, Val y, Val if_less, Val if_greater) {
     Val tie = choose(b, x, TILE_LESS_EQUAL, y, x, add(b, x, y));
@@ -133,6 +193,30 @@ static Val minimum_dx(Body *b, Val g, Val x, Val y) {
 
 static Val minimum_dy(Body *b, Val g, Val x, Val y) {
     return maximum_dx(b, g, x, y);
+}
+
+static Val clamp_min_value(Body *b, Val x, Val y) {
+    return maximum_value(b, x, y);
+}
+
+static Val clamp_min_dx(Body *b, Val g, Val x, Val y) {
+    return choose(b, y, TILE_LESS_EQUAL, x, g, zero(b));
+}
+
+static Val clamp_min_dy(Body *b, Val g, Val x, Val y) {
+    return choose(b, x, TILE_LESS, y, g, zero(b));
+}
+
+static Val clamp_max_value(Body *b, Val x, Val y) {
+    return minimum_value(b, x, y);
+}
+
+static Val clamp_max_dx(Body *b, Val g, Val x, Val y) {
+    return clamp_min_dx(b, g, y, x);
+}
+
+static Val clamp_max_dy(Body *b, Val g, Val x, Val y) {
+    return clamp_min_dy(b, g, y, x);
 }
 
 /* ---- The ops */
@@ -215,4 +299,80 @@ LOWERING(neg) {
 LOWERING(positive_or) {
     Val x = OPERAND(0), otherwise = OPERAND(1);
     return (Unrounded){choose(b, x, TILE_LESS_EQUAL, zero(b), otherwise, x)};
+}
+
+/* By repeated squaring, for a positive count. */
+static Val multiplied(Body *b, Val x, int64_t count) {
+    if (count == 1)
+        return x;
+    Val half = multiplied(b, x, count / 2), square = mul(b, half, half);
+    return count % 2 ? mul(b, square, x) : square;
+}
+
+/* Products and a root serve a negative x too. The reciprocal comes first, so that nothing overflows before the result.
+ */
+LOWERING(power) {
+    double exponent = node->attrs.value;
+    Val x = OPERAND(0);
+    if (exponent == 0)
+        return at_full_width(b, node, body_constant(b, 1));
+    if (2 * exponent != floor(2 * exponent) || fabs(exponent) > INT32_MAX)
+        return (Unrounded){exp_value(b, times(b, log_value(b, x), exponent))};
+    bool is_whole = exponent == floor(exponent);
+    Val base = is_whole ? x : sqrt_value(b, x);
+    return (Unrounded){
+        multiplied(b, exponent < 0 ? reciprocal(b, base) : base, (int64_t)fabs(exponent * (2 - is_whole)))};
+}
+
+/* ---- Conditions. In a body they are floats, and in the graph i32. */
+
+typedef struct Compared {
+    Val x, y;
+    bool are_integers;
+} Compared;
+
+static Compared compared(Body *b, const Node *node) {
+    Val x = OPERAND(0);
+    return (Compared){x, OPERAND(1), node_operand(b->g, node, 0)->dtype == DTYPE_I32};
+}
+
+static Unrounded as_integer(Body *b, Val truth) {
+    return (Unrounded){apply(b, TILE_TO_INT, truth)};
+}
+
+static Val are_equal(Body *b, Compared c) {
+    if (!c.are_integers)
+        return compare(b, c.x, TILE_EQUAL, c.y);
+    Val is_below = compare(b, c.x, TILE_LESS_INT, c.y);
+    return compare(b, is_below, TILE_EQUAL, compare(b, c.y, TILE_LESS_INT, c.x));
+}
+
+LOWERING(less) {
+    Compared c = compared(b, node);
+    return as_integer(b, compare(b, c.x, c.are_integers ? TILE_LESS_INT : TILE_LESS, c.y));
+}
+
+LOWERING(less_equal) {
+    Compared c = compared(b, node);
+    return as_integer(b, c.are_integers ? one_minus(b, compare(b, c.y, TILE_LESS_INT, c.x))
+                                        : compare(b, c.x, TILE_LESS_EQUAL, c.y));
+}
+
+LOWERING(equal) {
+    return as_integer(b, are_equal(b, compared(b, node)));
+}
+
+LOWERING(not_equal) {
+    return as_integer(b, one_minus(b, are_equal(b, compared(b, node))));
+}
+
+LOWERING(where) {
+    const Node *from = operand_storage(b->g, node, 0);
+    Val condition = OPERAND(0), then = OPERAND(1), otherwise = OPERAND(2);
+    const Primitive *given = &b->primitives.items[condition];
+    if (has_trait(from, IS_COMPARISON) && given->op == TILE_TO_INT)
+        condition = given->operands[0];
+    else if (from->dtype == DTYPE_I32)
+        condition = apply(b, TILE_TO_FLOAT, condition);
+    return (Unrounded){select_if(b, condition, then, otherwise)};
 }

@@ -4,15 +4,11 @@
 LOWERING(take_rows) {
     Sizes *sizes = b->g->sizes;
     const TokenSharding *sharding = sizes_find_sharding(sizes, node->rows);
+    Extent start =
+        extent_mul(sizes, sizes->ranks[node->attrs.over], extent_mul(sizes, sharding->chunk_shard, node->columns));
+    StridedAxis axes[] = {{.stride = sharding->chunk}, {sharding->chunk_shard, EXTENT_ONE}};
     return (Unrounded){
-        body_emit(b, (Primitive){.op = TILE_LOAD_SPACED,
-                                 .width = node->columns,
-                                 .buffer = buffer_of(b->buffers, node->operands[0]),
-                                 .pitch = node->columns,
-                                 .start = extent_mul(sizes, sizes->ranks[node->attrs.over],
-                                                     extent_mul(sizes, sharding->chunk_shard, node->columns)),
-                                 .count = sharding->chunk,
-                                 .inner = sharding->chunk_shard})};
+        load_strided(b, buffer_of(b->buffers, node->operands[0]), node->columns, start, axes, COUNT_OF(axes))};
 }
 
 LOWERING(take_columns) {

@@ -72,6 +72,7 @@ static inline Val slice(Body *b, Val x, Extent start, Extent width) {
     Primitive from = b->primitives.items[x];
     /* Listing what lies to the right makes a run refuse dims for which the slice would pass the end. */
     builder_extent(b->buffers->plan, extent_sub(sizes, from.width, extent_add(sizes, start, width)));
+    builder_extent(b->buffers->plan, start);
     if (width == from.width)
         return x;
     if (from.op == TILE_CONCAT && start == EXTENT_ZERO && width == width_of(b, from.operands[0]))
@@ -119,6 +120,15 @@ static inline Val gather(Body *b, const Node *node, int index, Extent width, Val
                                     .inner = divisor,
                                     .line = node->loc.linked_line});
 }
+
+/* An axis of a body's rows, and how many rows of a buffer lie between its neighbours. */
+typedef struct StridedAxis {
+    Extent length, stride;
+} StridedAxis;
+
+/* lower_moves.c. Rows of `width` from element `start` of the buffer on. The axes start with the outermost, whose length
+ * does not matter. */
+Val load_strided(Body *b, int32_t buffer, Extent width, Extent start, const StridedAxis *axes, int count);
 
 #define OP(id, spelling, class, required, most, whole, shape, reference, gradient, lowering, ...) \
     Lowering lower_##lowering;

@@ -9,8 +9,10 @@ typedef struct Builtin {
     Value (*build)(Call *);
     Op op;
     int required, positional;
-    const char *parameters[MAX_PARAMETERS + 1]; /* none: any number of arguments, passed on as one list */
+    const char *parameters[MAX_PARAMETERS + 1];
 } Builtin;
+
+enum { ANY_NUMBER = -1 }; /* of arguments without a name, which the first parameter gets as a list */
 
 static Value call_error(Call *c) {
     Value message = argument(c, "message");
@@ -35,16 +37,24 @@ static const Builtin builtins[] = {
 #define BINARY(id, name, ...) {#name, call_function, OP_##id, 2, 2, {"x", "y"}},
 #include "ir/pointwise.def"
     {"softmax", call_unary, OP_SOFTMAX, 1, 1, {"x"}},
+    {"log_softmax", call_unary, OP_LOG_SOFTMAX, 1, 1, {"x"}},
+    {"pow", call_pow, OP_POWER, 2, 2, {"x", "n"}},
+    {"where", call_where, OP_WHERE, 3, 3, {"condition", "a", "b"}},
+    {"clamp", call_clamp, OP_CLAMP_MIN, 1, 3, {"x", "min", "max"}},
     {"stop_gradient", call_unary, OP_STOP_GRADIENT, 1, 1, {"x"}},
     {"transpose", call_unary, OP_TRANSPOSE, 1, 1, {"x"}},
     {"swiglu", call_gated, OP_SILU, 1, 1, {"x"}},
     {"geglu", call_gated, OP_GELU, 1, 1, {"x"}},
     {"sum", call_reduce, OP_ADD, 1, 2, {"x", "axis"}},
     {"mean", call_reduce, OP_DIV, 1, 2, {"x", "axis"}},
+    {"max", call_max, OP_ROW_MAX, 1, 2, {"x", "axis"}},
     {"cast", call_cast, OP_CAST, 2, 2, {"x", "type"}},
     {"reshape", call_reshape, OP_RESHAPE, 2, 2, {"x", "shape"}},
-    {"split", call_split, OP_SLICE, 2, 2, {"x", "sizes"}},
-    {"concat", call_concat, OP_CONCAT},
+    {"split", call_split, OP_SLICE, 2, 3, {"x", "sizes", "axis"}},
+    {"slice", call_slice, OP_SLICE, 3, 4, {"x", "start", "end", "axis"}},
+    {"concat", call_concat, OP_CONCAT, .positional = ANY_NUMBER, .parameters = {"tensors", "axis"}},
+    {"permute", call_permute, OP_PERMUTE_ROWS, 2, 2, {"x", "axes"}},
+    {"broadcast", call_broadcast, OP_BROADCAST, 2, 2, {"x", "shape"}},
     {"stack", call_stack, OP_CONCAT, 1, 1, {"tensors"}},
     {"shape", call_shape, OP_SIZE, 1, 1, {"x"}},
     {"iota", call_iota, OP_POSITIONS, 1, 1, {"shape"}},
@@ -84,14 +94,15 @@ void guess_builtins(Guess *guess) {
         guess_consider(guess, builtins[i].name);
 }
 
-static bool bind_as_list(Elaborator *e, const Expr *call, Value *list) {
-    for (int i = 0; i < call->items.count; i++)
-        if (call->items.items[i]->keyword) {
-            fail_at(e, call->items.items[i]->keyword->loc, "%s takes no named arguments", call->text);
-            return false;
-        }
-    *list = evaluate(e, &(Expr){EXPR_LIST, call->loc, .items = call->items});
-    return list->kind == VALUE_LIST;
+static bool bind_as_list(Elaborator *e, const Expr *call, const char *const *names, Value *values) {
+    Expr list = {EXPR_LIST, call->loc, .items = call->items}, named = *call;
+    list.items.count = 0;
+    while (list.items.count < call->items.count && !call->items.items[list.items.count]->keyword)
+        list.items.count++;
+    named.items.items = list.items.count < call->items.count ? call->items.items + list.items.count : NULL;
+    named.items.count -= list.items.count;
+    values[0] = evaluate(e, &list);
+    return bind_arguments(e, &named, names + 1, 0, 0, values + 1) && values[0].kind == VALUE_LIST;
 }
 
 /* `none` leaves an optional argument out, so that a layer can hand on what it was given without an `if`. */
@@ -114,8 +125,9 @@ static bool has_room_for_lists(const Call *c) {
 Value call_builtin(Elaborator *e, const Expr *call) {
     const Builtin *builtin = find_builtin(call->text);
     Call c = {e, e->g, call->loc, builtin->op, builtin->parameters};
-    bool bound = *c.names ? bind_arguments(e, call, c.names, builtin->required, builtin->positional, c.args)
-                          : bind_as_list(e, call, c.args);
+    bool bound = builtin->positional == ANY_NUMBER
+                     ? bind_as_list(e, call, c.names, c.args)
+                     : bind_arguments(e, call, c.names, builtin->required, builtin->positional, c.args);
     if (!bound || !has_room_for_lists(&c))
         return (Value){VALUE_ERROR};
     drop_nones(&c, builtin->required);

@@ -8,6 +8,16 @@ bool require_float(Call *c, Ref x) {
     return !c->failed;
 }
 
+int axis_of(Call *c, Ref x) {
+    int64_t axis = given_as(c, "axis", VALUE_INTEGER) ? argument(c, "axis").integer : -1;
+    int rank = node_of(c, x).shape.rank;
+    if (!c->failed && (axis < -rank || axis >= rank)) {
+        REFUSE("%s has no axis %lld", TYPE(x), (long long)axis);
+        c->failed = true;
+    }
+    return c->failed ? 0 : (int)(axis < 0 ? axis + rank : axis);
+}
+
 Ref index_column(Call *c, const char *name, Ref x) {
     Ref indices = tensor(c, name);
     if (c->failed)

@@ -73,6 +73,9 @@ static inline Value add(const Call *c, Node node) {
 
 bool require_float(Call *c, Ref x); /* false after any failure */
 
+/* The argument `axis` of x, by default its last, counted from the first. Like the getters, it sets `failed`. */
+int axis_of(Call *c, Ref x);
+
 /* Views the argument, an i32 for each row of x, as a column beside x. */
 Ref index_column(Call *c, const char *name, Ref x);
 
@@ -83,6 +86,10 @@ Value call_unary(Call *c);
 Value call_function(Call *c);
 Value call_gated(Call *c);
 Value call_reduce(Call *c);
+Value call_max(Call *c);
+Value call_pow(Call *c);
+Value call_where(Call *c);
+Value call_clamp(Call *c);
 Value call_cast(Call *c);
 Value call_embedding(Call *c);
 Value call_cross_entropy(Call *c);
@@ -93,7 +100,10 @@ Value call_iota(Call *c);
 Value call_stack(Call *c);
 Value call_reshape(Call *c);
 Value call_split(Call *c);
+Value call_slice(Call *c);
 Value call_concat(Call *c);
+Value call_permute(Call *c);
+Value call_broadcast(Call *c);
 
 /* call_linears.c */
 Value call_linear(Call *c);

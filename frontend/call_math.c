@@ -48,16 +48,12 @@ Ref divide_by_count(Graph *g, Ref total, Ref count, DType dtype) {
 
 Value call_reduce(Call *c) {
     Ref x = tensor(c, "x");
-    int64_t axis = given_as(c, "axis", VALUE_INTEGER) ? argument(c, "axis").integer : -1;
-    if (c->failed)
-        return tensor_value(0);
-    Node input = node_of(c, x);
-    if (axis < -input.shape.rank || axis >= input.shape.rank)
-        return REFUSE("%s has no axis %lld", TYPE(x), (long long)axis);
+    int axis = axis_of(c, x);
     if (!require_float(c, x))
         return tensor_value(0);
+    Node input = node_of(c, x);
     Shape shape = input.shape;
-    Extent *reduced = &shape.axes[axis < 0 ? axis + shape.rank : axis], size = *reduced;
+    Extent *reduced = &shape.axes[axis], size = *reduced;
     *reduced = EXTENT_ONE;
     if (c->op == OP_ADD)
         return tensor_value(build_sum_to(c->g, x, shape, input.dtype));
@@ -65,6 +61,82 @@ Value call_reduce(Call *c) {
     if (size != EXTENT_ZERO && extent_is_constant(c->g->sizes, size))
         return tensor_value(build_binary(c->g, OP_DIV, input.dtype, total, build_size(c->g, size)));
     return tensor_value(divide_by_count(c->g, total, build_size(c->g, size), input.dtype));
+}
+
+Value call_max(Call *c) {
+    Ref x = tensor(c, "x");
+    int axis = axis_of(c, x);
+    if (!require_float(c, x))
+        return tensor_value(0);
+    Node input = node_of(c, x);
+    Permutation to_last = {input.shape.rank};
+    for (int i = 0; i < to_last.rank; i++)
+        to_last.from[i] = i == to_last.rank - 1 ? axis : i + (i >= axis);
+    Ref top = build_unary(c->g, OP_ROW_MAX, input.dtype, build_permute(c->g, x, to_last));
+    return tensor_value(top ? build_reshape(c->g, top, shape_with_axis(input.shape, axis, EXTENT_ONE)) : 0);
+}
+
+Value call_pow(Call *c) {
+    Value x = argument(c, "x"), n = argument(c, "n");
+    if (is_number(x) && n.kind == VALUE_TENSOR) {
+        require(c, number_of(x) > 0 && isfinite(number_of(x)), "x", "positive and finite, since n is a tensor");
+        if (!require_float(c, n.tensor))
+            return tensor_value(0);
+        Ref scaled = build_binary(c->g, OP_MUL, DTYPE_F32, n.tensor, build_constant(c->g, log(number_of(x))));
+        return add(c, (Node){OP_EXP, node_of(c, n.tensor).dtype, {scaled}});
+    }
+    double exponent = number(c, "n", 1);
+    if (is_number(x) && !c->failed) {
+        double result = pow(number_of(x), exponent);
+        return isfinite(result) ? (Value){VALUE_FLOAT, .number = result}
+                                : REFUSE("the result for %g and %g is not a finite number", number_of(x), exponent);
+    }
+    require(c, fabs(exponent) < INT32_MAX, "n", "below 2^31 in size");
+    Ref base = c->failed ? 0 : tensor(c, "x");
+    return add(c, (Node){OP_POWER, node_of(c, base).dtype, {base}, .attrs.value = exponent});
+}
+
+static Value operand(Call *c, const char *name) {
+    require(c, is_operand(argument(c, name)), name, "a tensor or a number");
+    return argument(c, name);
+}
+
+static Value select_between(Call *c, Ref condition, Value a, Value b) {
+    DType dtype = common_type(c->e, a, b);
+    Ref then = as_operand(c->e, a, dtype), otherwise = as_operand(c->e, b, dtype);
+    return tensor_value(build_pointwise(c->g, (Node){OP_WHERE, dtype, {condition, then, otherwise}}));
+}
+
+Value call_where(Call *c) {
+    Ref condition = tensor(c, "condition");
+    Value a = operand(c, "a"), b = operand(c, "b");
+    if (c->failed)
+        return tensor_value(0);
+    DType dtype = node_of(c, condition).dtype;
+    return select_between(c, dtype == DTYPE_I32 ? condition : build_unary(c->g, OP_STOP_GRADIENT, dtype, condition), a,
+                          b);
+}
+
+static Value clamp_to(Call *c, Op op, Value x, Value bound) {
+    if (bound.kind == VALUE_ABSENT || x.kind == VALUE_ERROR)
+        return x;
+    DType dtype = common_type(c->e, x, bound);
+    if (dtype != DTYPE_I32) {
+        Ref value = as_operand(c->e, x, dtype);
+        return tensor_value(build_binary(c->g, op, dtype, value, as_operand(c->e, bound, dtype)));
+    }
+    Value is_beyond =
+        op == OP_CLAMP_MIN ? compare_tensors(c->e, OP_LESS, x, bound) : compare_tensors(c->e, OP_LESS, bound, x);
+    return is_beyond.kind == VALUE_ERROR ? is_beyond : select_between(c, is_beyond.tensor, bound, x);
+}
+
+Value call_clamp(Call *c) {
+    Value x = tensor_value(tensor(c, "x")), low = operand(c, "min"), high = operand(c, "max");
+    if (c->failed)
+        return tensor_value(0);
+    if (!given(c, "min") && !given(c, "max"))
+        return REFUSE("needs %s", "a min, a max or both");
+    return clamp_to(c, OP_CLAMP_MAX, clamp_to(c, OP_CLAMP_MIN, x, low), high);
 }
 
 Value call_cast(Call *c) {

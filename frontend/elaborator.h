@@ -138,8 +138,15 @@ void scope_bind(Elaborator *e, Scope *scope, const char *name, Value value);
 /* operators.c */
 Value apply_unary(Elaborator *e, const Expr *expr, Value x);
 Value apply_binary(Elaborator *e, const Expr *expr, Value a, Value b);
-bool is_tensor_arithmetic(Value a, Value b);                   /* a tensor with another, a number or a size */
-Value combine_tensors(Elaborator *e, Op op, Value a, Value b); /* two such, with broadcasting */
+bool is_operand(Value value);                                  /* a tensor, a number or a size */
+bool is_tensor_arithmetic(Value a, Value b);                   /* two such, of which one is a tensor */
+Value combine_tensors(Elaborator *e, Op op, Value a, Value b); /* both of these broadcast */
+Value compare_tensors(Elaborator *e, Op op, Value a, Value b);
+
+/* As PyTorch promotes two operands: to the type of the float tensors, or else i32 if both fit that. The second makes a
+ * number or an i32 a value of that type. */
+DType common_type(const Elaborator *e, Value a, Value b);
+Ref as_operand(Elaborator *e, Value value, DType dtype);
 
 /* limits.c. The first counts a step. Past a limit, both report it once and set `stopped`. */
 bool within_limits(Elaborator *e, Loc loc);

@@ -1,5 +1,6 @@
 /* Evaluates expressions. */
 #include <inttypes.h>
+#include <math.h>
 #include <string.h>
 
 #include "frontend/elaborator.h"
@@ -20,6 +21,8 @@ static Value evaluate_name(Elaborator *e, const Expr *expr) {
     const Value *value = find_variable(e, expr->text);
     if (value)
         return *value;
+    if (!strcmp(expr->text, "inf"))
+        return (Value){VALUE_FLOAT, .number = INFINITY};
     for (int i = 0; i < COUNT_OF(word_lists); i++)
         if (names_find(word_lists[i], expr->text) != NONE)
             return (Value){VALUE_STRING, .string = expr->text};

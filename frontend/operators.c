@@ -17,35 +17,73 @@ static Value refuse(Elaborator *e, const Expr *expr, Value a, Value b) {
                    describe(e, b).text);
 }
 
-static Ref as_operand(Elaborator *e, Value value) {
-    Extent size;
-    if (value.kind == VALUE_SIZE)
-        return as_extent(e, value, "a size", &size) ? build_size(e->g, size) : 0;
-    return value.kind == VALUE_TENSOR ? value.tensor : build_constant(e->g, number_of(value));
+bool is_operand(Value value) {
+    return value.kind == VALUE_TENSOR || is_number(value) || is_size(value);
 }
 
 bool is_tensor_arithmetic(Value a, Value b) {
-    Value other = a.kind == VALUE_TENSOR ? b : a;
-    return (a.kind == VALUE_TENSOR || b.kind == VALUE_TENSOR) &&
-           (other.kind == VALUE_TENSOR || is_number(other) || is_size(other));
+    return (a.kind == VALUE_TENSOR || b.kind == VALUE_TENSOR) && is_operand(a) && is_operand(b);
+}
+
+static bool is_i32(const Elaborator *e, Value value) {
+    if (value.kind == VALUE_TENSOR)
+        return node_at(e->g, value.tensor)->dtype == DTYPE_I32;
+    if (value.kind == VALUE_SIZE)
+        return extent_bound(e->g->sizes, value.size) <= INT32_MAX;
+    return value.kind == VALUE_INTEGER && value.integer >= INT32_MIN && value.integer <= INT32_MAX;
+}
+
+static bool is_float_tensor(const Elaborator *e, Value value) {
+    return value.kind == VALUE_TENSOR && !is_i32(e, value);
+}
+
+DType common_type(const Elaborator *e, Value a, Value b) {
+    if (!is_float_tensor(e, a) && !is_float_tensor(e, b))
+        return is_i32(e, a) && is_i32(e, b) ? DTYPE_I32 : DTYPE_F32;
+    DType left = node_at(e->g, (is_float_tensor(e, a) ? a : b).tensor)->dtype;
+    return is_float_tensor(e, b) && node_at(e->g, b.tensor)->dtype != left ? DTYPE_F32 : left;
+}
+
+Ref as_operand(Elaborator *e, Value value, DType dtype) {
+    if (value.kind == VALUE_TENSOR)
+        return is_i32(e, value) ? build_cast(e->g, value.tensor, dtype) : value.tensor;
+    Node literal = {value.kind == VALUE_SIZE ? OP_SIZE : OP_CONSTANT, dtype == DTYPE_I32 ? dtype : DTYPE_F32};
+    if (value.kind != VALUE_SIZE)
+        literal.attrs.value = dtype == DTYPE_F32 ? number_of(value) : dtype_round(dtype, number_of(value));
+    else if (!as_extent(e, value, "a size", &literal.attrs.size))
+        return 0;
+    return graph_add(e->g, literal);
+}
+
+/* A tensor stays as it is, so that the op refuses an i32. */
+static Ref as_term(Elaborator *e, Value value) {
+    return value.kind == VALUE_TENSOR ? value.tensor : as_operand(e, value, DTYPE_F32);
 }
 
 Value combine_tensors(Elaborator *e, Op op, Value a, Value b) {
-    Value tensor = a.kind == VALUE_TENSOR ? a : b, other = a.kind == VALUE_TENSOR ? b : a;
-    DType dtype = node_at(e->g, tensor.tensor)->dtype;
-    if (other.kind == VALUE_TENSOR && node_at(e->g, other.tensor)->dtype != dtype)
-        dtype = DTYPE_F32;
-    Ref left = as_operand(e, a), right = as_operand(e, b);
-    return tensor_value(build_binary(e->g, op, dtype, left, right));
+    Ref left = as_term(e, a), right = as_term(e, b);
+    return tensor_value(build_binary(e->g, op, common_type(e, a, b), left, right));
+}
+
+Value compare_tensors(Elaborator *e, Op op, Value a, Value b) {
+    DType dtype = common_type(e, a, b);
+    Ref left = as_operand(e, a, dtype), right = as_operand(e, b, dtype);
+    return tensor_value(build_binary(e->g, op, DTYPE_I32, left, right));
 }
 
 static Value tensor_arithmetic(Elaborator *e, const Expr *expr, Value a, Value b) {
-    static const Op ops[] = {OP_ADD, OP_SUB, OP_MUL, OP_DIV};
-    if (expr->op > OPERATOR_DIV || !is_tensor_arithmetic(a, b))
+    static const Op ops[OPERATOR_AND] = {
+        [OPERATOR_ADD] = OP_ADD,       [OPERATOR_SUB] = OP_SUB,      [OPERATOR_MUL] = OP_MUL, [OPERATOR_DIV] = OP_DIV,
+        [OPERATOR_EQ] = OP_EQUAL,      [OPERATOR_NE] = OP_NOT_EQUAL, [OPERATOR_LT] = OP_LESS, [OPERATOR_GT] = OP_LESS,
+        [OPERATOR_LE] = OP_LESS_EQUAL, [OPERATOR_GE] = OP_LESS_EQUAL};
+    Op op = ops[expr->op];
+    if (!op || !is_tensor_arithmetic(a, b))
         return refuse(e, expr, a, b);
     e->g->cursor.loc = expr->loc;
-    e->g->cursor.label = op_names[ops[expr->op]];
-    return combine_tensors(e, ops[expr->op], a, b);
+    e->g->cursor.label = op_has(op, IS_COMPARISON) ? "compare" : op_names[op];
+    if (!op_has(op, IS_COMPARISON))
+        return combine_tensors(e, op, a, b);
+    return expr->op >= OPERATOR_GT ? compare_tensors(e, op, b, a) : compare_tensors(e, op, a, b);
 }
 
 static Value size_arithmetic(Elaborator *e, const Expr *expr, Value a, Value b) {
@@ -91,7 +129,10 @@ static Value integer_arithmetic(Elaborator *e, const Expr *expr, int64_t a, int6
 
 static Value float_arithmetic(Elaborator *e, const Expr *expr, double a, double b) {
     double results[] = {a + b, a - b, a * b, b ? a / b : NAN, b ? a - b * floor(a / b) : NAN};
-    if (!isfinite(results[expr->op]))
+    bool has_infinity = isinf(a) || isinf(b);
+    if (isnan(results[expr->op]) && has_infinity && (b || expr->op < OPERATOR_DIV))
+        return fail_at(e, expr->loc, "%g %s %g is not a number", a, spellings[expr->op], b);
+    if (isnan(results[expr->op]) || (isinf(results[expr->op]) && !has_infinity))
         return fail_at(e, expr->loc, b ? "this number is too large" : "division by zero");
     return (Value){VALUE_FLOAT, .number = results[expr->op]};
 }

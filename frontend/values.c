@@ -1,5 +1,6 @@
 /* Compile-time values: their kinds, their conversions, and the scopes that name them. */
 #include <inttypes.h>
+#include <math.h>
 
 #include "frontend/elaborator.h"
 
@@ -65,6 +66,10 @@ bool as_number(Elaborator *e, Value value, const char *what, double *number) {
         value = (Value){VALUE_FLOAT, .number = (double)value.integer};
     if (!as_kind(e, value, VALUE_FLOAT, what))
         return false;
+    if (isinf(value.number)) {
+        fail_at(e, value.loc, "%s must be finite, but it is %g", what, value.number);
+        return false;
+    }
     *number = value.number;
     return true;
 }

@@ -56,7 +56,8 @@ const AttrField attr_fields[] = {
     {FIELD(chunk), ATTR_EXTENT},
     {FIELD(recomputed), ATTR_INTEGER},
     {FIELD(power), ATTR_INTEGER},
-
+    {FIELD(axis), ATTR_INTEGER},
+    {FIELD(order), ATTR_INTEGER},
     {FIELD(start), ATTR_EXTENT},
     {FIELD(size), ATTR_EXTENT},
     {FIELD(inner), ATTR_EXTENT},

@@ -54,7 +54,8 @@ typedef struct Attrs {
     Extent start, size, inner;
     int32_t recomputed; /* a second copy of a node, which fusion leaves for its reader to take */
     int32_t power;      /* moment */
-
+    int32_t axis;       /* slice_rows, place_rows */
+    int32_t order;      /* permute_rows */
 } Attrs;
 
 typedef enum AttrKind { ATTR_NUMBER, ATTR_INTEGER, ATTR_WORD, ATTR_EXTENT, ATTR_AXES } AttrKind;

@@ -42,38 +42,28 @@ Ref build_reshape(Graph *g, Ref x, Shape shape) {
     return graph_add(g, (Node){OP_RESHAPE, node->dtype, {x}, shape});
 }
 
-/* The run of axes that ends just before `end`, over which `narrow` has size 1. */
-static int run_start(const Shape *narrow, int end) {
-    while (end > 0 && narrow->axes[end - 1] == EXTENT_ONE)
-        end--;
-    return end;
-}
-
 /* Gives x all the rows of `to`, unless it has a single row, which pointwise ops broadcast themselves. */
 static Ref repeat_rows(Graph *g, Ref x, const Shape *to) {
-    if (node_at(g, x)->rows == EXTENT_ONE)
+    const Node *node = node_at(g, x);
+    Shape shape = shape_with_columns(*to, node->columns), own = shape_with_rank(&node->shape, shape.rank);
+    if (node->rows == EXTENT_ONE || shape_equal(&own, &shape))
         return x;
-    Shape shape = shape_with_rank(&node_at(g, x)->shape, to->rank);
-    for (int end = to->rank - 1; end > 0 && x; end--) {
-        if (shape.axes[end - 1] == to->axes[end - 1])
-            continue;
-        int start = run_start(&shape, end);
-        Attrs attrs = {.size = shape_product(g->sizes, to, start, end),
-                       .inner = shape_product(g->sizes, &shape, end, to->rank - 1)};
-        for (int axis = start; axis < end; axis++)
-            shape.axes[axis] = to->axes[axis];
-        x = graph_add(g, (Node){OP_REPEAT_ROWS, node_at(g, x)->dtype, {x}, shape, attrs});
-    }
-    return x;
+    return graph_add(g, (Node){OP_REPEAT_ROWS, node->dtype, {x}, shape});
+}
+
+Ref build_pointwise(Graph *g, Node node) {
+    int count = op_info[node.op].required_operands;
+    Shape shape = {0};
+    bool fit = true;
+    for (int i = 0; i < count; i++)
+        fit = fit && node.operands[i] && shape_broadcast(&shape, &node_at(g, node.operands[i])->shape, &shape);
+    for (int i = 0; i < count && fit; i++)
+        node.operands[i] = repeat_rows(g, node.operands[i], &shape);
+    return graph_add(g, node);
 }
 
 Ref build_binary(Graph *g, Op op, DType dtype, Ref a, Ref b) {
-    Shape shape;
-    if (a && b && shape_broadcast(&node_at(g, a)->shape, &node_at(g, b)->shape, &shape)) {
-        a = repeat_rows(g, a, &shape);
-        b = repeat_rows(g, b, &shape);
-    }
-    return graph_add(g, (Node){op, dtype, {a, b}});
+    return build_pointwise(g, (Node){op, dtype, {a, b}});
 }
 
 Ref build_broadcast(Graph *g, Ref x, Shape shape, DType dtype) {
@@ -95,6 +85,13 @@ Ref build_concat(Graph *g, const Ref *parts, int count, DType dtype) {
     Ref left = build_concat(g, parts, count / 2, dtype);
     Ref right = build_concat(g, parts + count / 2, count - count / 2, dtype);
     return graph_add(g, (Node){OP_CONCAT, dtype, {left, right}});
+}
+
+/* The run of axes that ends just before `end`, over which `narrow` has size 1. */
+static int run_start(const Shape *narrow, int end) {
+    while (end > 0 && narrow->axes[end - 1] == EXTENT_ONE)
+        end--;
+    return end;
 }
 
 /* Sums x, seen as `shape`, over the axes from `start` up to `end`, none of which is the last. */

@@ -16,13 +16,19 @@ Ref build_unary(Graph *g, Op op, DType dtype, Ref x);
 Ref build_cast(Graph *g, Ref x, DType dtype);
 Ref build_reshape(Graph *g, Ref x, Shape shape);
 
-/* Both broadcast as NumPy does. */
+/* These broadcast as NumPy does. */
+Ref build_pointwise(Graph *g, Node node);
 Ref build_binary(Graph *g, Op op, DType dtype, Ref a, Ref b);
 Ref build_broadcast(Graph *g, Ref x, Shape shape, DType dtype);
 
 Ref build_zeros(Graph *g, Shape shape, DType dtype);
 Ref build_slice(Graph *g, Ref x, Extent start, Extent size);
 Ref build_concat(Graph *g, const Ref *parts, int count, DType dtype);
+
+/* build_axes.c: the same two along any axis, and any order of the axes. These too add nothing that changes nothing. */
+Ref build_slice_along(Graph *g, Ref x, int axis, Extent start, Extent size);
+Ref build_concat_along(Graph *g, const Ref *parts, int count, int axis, DType dtype);
+Ref build_permute(Graph *g, Ref x, Permutation order);
 
 /* Undoes a broadcast: sums over the axes where `shape` is 1 or absent. Rounds to `dtype` once, at the end. */
 Ref build_sum_to(Graph *g, Ref x, Shape shape, DType dtype);

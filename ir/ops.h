@@ -63,6 +63,11 @@ typedef enum OpTrait {
     TAKES_SHARD = 1 << 23,    /* each rank gets another part of the result */
     IN_SHARDS = 1 << 24,      /* a collective between the ranks' shards of the tokens and all of them */
     CAN_OVERLAP = 1 << 25,    /* a collective that can go in chunks, beside a GEMM */
+
+    /* Moves and masks */
+    COPIES_ROWS = 1 << 26,   /* its rows are rows of its first operand, unchanged, from other places */
+    IS_INLINED = 1 << 27,    /* it is only a way to load its operand, so each reader that can gets a copy */
+    IS_COMPARISON = 1 << 28, /* it gives 1 or 0 */
 } OpTrait;
 
 typedef struct OpInfo {

@@ -68,13 +68,40 @@ bool need_simple_broadcast(const Check *c, const Node *x) {
 }
 
 bool shape_broadcast_to(const Check *c) {
-    return need_floats(c) && need_simple_broadcast(c, c->in[0]);
+    return (c->in[0]->dtype == DTYPE_I32 ? keep_dtype(c) : need_floats(c)) && need_simple_broadcast(c, c->in[0]);
+}
+
+static bool broadcast_operands(const Check *c) {
+    Shape *shape = &c->node->shape;
+    *shape = c->in[0]->shape;
+    for (int i = 1; c->in[i]; i++) {
+        for (int earlier = 0; earlier < i; earlier++)
+            REQUIRE(shape_broadcast(&c->in[earlier]->shape, &c->in[i]->shape, &(Shape){0}),
+                    "cannot broadcast %s with %s", TYPE(c->in[earlier]), TYPE(c->in[i]));
+        shape_broadcast(shape, &c->in[i]->shape, shape);
+    }
+    for (int i = 0; c->in[i]; i++)
+        if (!need_simple_broadcast(c, c->in[i]))
+            return false;
+    return true;
 }
 
 bool shape_pointwise(const Check *c) {
-    const Node *a = c->in[0], *b = c->in[1] ? c->in[1] : a;
-    REQUIRE(shape_broadcast(&a->shape, &b->shape, &c->node->shape), "cannot broadcast %s with %s", TYPE(a), TYPE(b));
-    return need_floats(c) && need_simple_broadcast(c, a) && need_simple_broadcast(c, b);
+    return broadcast_operands(c) && need_floats(c);
+}
+
+static bool need_one_kind(const Check *c, const Node *a, const Node *b) {
+    return (a->dtype == DTYPE_I32 && b->dtype == DTYPE_I32) || (need_float(c, a) && need_float(c, b));
+}
+
+bool shape_compare(const Check *c) {
+    REQUIRE(c->node->dtype == DTYPE_I32, "gives an i32");
+    return broadcast_operands(c) && need_one_kind(c, c->in[0], c->in[1]);
+}
+
+bool shape_where(const Check *c) {
+    REQUIRE(dtype_is_arithmetic(c->in[0]->dtype), "cannot take %s as a condition", TYPE(c->in[0]));
+    return broadcast_operands(c) && need_one_kind(c, c->in[1], c->in[2]) && need_one_kind(c, c->in[1], c->node);
 }
 
 bool shape_twins(const Check *c) {
@@ -155,10 +182,44 @@ bool shape_concat(const Check *c) {
 bool shape_repeat_rows(const Check *c) {
     const Shape *to = &c->node->shape;
     const Node *x = c->in[0];
-    REQUIRE(shape_columns(to) == x->columns &&
-                shape_product(c->sizes, to, 0, to->rank - 1) == extent_mul(c->sizes, x->rows, c->node->attrs.size),
+    Shape joined;
+    REQUIRE(shape_columns(to) == x->columns && shape_broadcast(&x->shape, to, &joined) && shape_equal(&joined, to),
             "cannot repeat %s to %s", TYPE(x), shape_format(c->sizes, to).text);
     return keep_dtype(c);
+}
+
+bool shape_permute_rows(const Check *c) {
+    Permutation order = permutation_of_digits(c->node->attrs.order);
+    REQUIRE(order.rank && order.rank == c->in[0]->shape.rank && order.from[order.rank - 1] == order.rank - 1,
+            "`order` must name each axis of %s, and leave the last where it is", TYPE(c->in[0]));
+    return keep_dtype(c) && take_shape(c, shape_permuted(&c->in[0]->shape, &order));
+}
+
+/* Gives the `axis` its `size`. */
+static bool resize_leading_axis(const Check *c) {
+    const Attrs *attrs = &c->node->attrs;
+    REQUIRE(attrs->axis >= 0 && attrs->axis < c->in[0]->shape.rank - 1, "`axis` must be a leading one of %s",
+            TYPE(c->in[0]));
+    return keep_dtype(c) && take_shape(c, shape_with_axis(c->in[0]->shape, attrs->axis, attrs->size));
+}
+
+static bool need_part_of(const Check *c, const Node *part, const Node *whole) {
+    int axis = c->node->attrs.axis;
+    Extent end = extent_add(c->sizes, c->node->attrs.start, part->shape.axes[axis]);
+    REQUIRE(extent_bound(c->sizes, extent_sub(c->sizes, whole->shape.axes[axis], end)) >= 0,
+            "reaches past the end of axis %d of %s", axis, TYPE(whole));
+    return true;
+}
+
+bool shape_slice_rows(const Check *c) {
+    return resize_leading_axis(c) && need_part_of(c, c->node, c->in[0]);
+}
+
+bool shape_place_rows(const Check *c) {
+    const Node *others = c->in[1];
+    REQUIRE(!others || others->dtype == c->node->dtype, "cannot change the element type of %s", TYPE(others));
+    return resize_leading_axis(c) && need_part_of(c, c->in[0], c->node) &&
+           (!others || need_same_shape(c, others, c->node));
 }
 
 bool shape_row_reduce(const Check *c) {

@@ -169,6 +169,18 @@ Shape shape_with_columns(Shape shape, Extent columns) {
     return shape;
 }
 
+Shape shape_with_axis(Shape shape, int axis, Extent size) {
+    shape.axes[axis] = size;
+    return shape;
+}
+
+Shape shape_permuted(const Shape *shape, const Permutation *order) {
+    Shape result = {order->rank};
+    for (int axis = 0; axis < order->rank; axis++)
+        result.axes[axis] = shape->axes[order->from[axis]];
+    return result;
+}
+
 Shape shape_transposed(Shape shape) {
     Extent columns = shape.axes[shape.rank - 1];
     shape.axes[shape.rank - 1] = shape.axes[shape.rank - 2];
@@ -213,4 +225,30 @@ Phrase shape_format(const Sizes *sizes, const Shape *shape) {
         phrase_append(&out, "%s%s", axis ? ", " : "", extent_format(sizes, shape->axes[axis]).text);
     phrase_append(&out, "]");
     return out;
+}
+
+int32_t permutation_digits(const Permutation *order) {
+    int32_t digits = 0;
+    for (int axis = 0; axis < order->rank; axis++)
+        digits = 10 * digits + order->from[axis] + 1;
+    return digits;
+}
+
+Permutation permutation_of_digits(int32_t digits) {
+    Permutation order = {0};
+    for (int32_t rest = digits; rest > 0 && order.rank < MAX_RANK; rest /= 10)
+        order.rank++;
+    unsigned seen = 0;
+    for (int axis = order.rank - 1; axis >= 0; axis--, digits /= 10) {
+        order.from[axis] = digits % 10 - 1;
+        seen |= 1U << digits % 10;
+    }
+    return !digits && seen == (2U << order.rank) - 2 ? order : (Permutation){0};
+}
+
+Permutation permutation_inverse(const Permutation *order) {
+    Permutation inverse = {order->rank};
+    for (int axis = 0; axis < order->rank; axis++)
+        inverse.from[order->from[axis]] = axis;
+    return inverse;
 }

@@ -44,6 +44,12 @@ typedef struct Shape {
     Extent axes[MAX_RANK]; /* zero past the rank */
 } Shape;
 
+/* Of the axes of a shape: axis i of the result is `from[i]`. */
+typedef struct Permutation {
+    int rank;
+    int from[MAX_RANK];
+} Permutation;
+
 Sizes *sizes_create(Arena *arena);
 
 Extent extent_intern(Sizes *sizes, const Polynomial *p);
@@ -72,12 +78,19 @@ Indices sizes_segments(const Sizes *sizes, int32_t number);
 Shape shape_2d(Extent rows, Extent columns);
 bool shape_equal(const Shape *a, const Shape *b);
 Extent shape_product(Sizes *sizes, const Shape *shape, int from, int to);
-Extent shape_columns(const Shape *shape);                            /* the last axis; 1 for a scalar */
-Shape shape_with_columns(Shape shape, Extent columns);               /* a scalar becomes a vector */
+Extent shape_columns(const Shape *shape);              /* the last axis; 1 for a scalar */
+Shape shape_with_columns(Shape shape, Extent columns); /* a scalar becomes a vector */
+Shape shape_with_axis(Shape shape, int axis, Extent size);
+Shape shape_permuted(const Shape *shape, const Permutation *order);
 Shape shape_transposed(Shape shape);                                 /* swaps the last two axes */
 Shape shape_with_rank(const Shape *shape, int rank);                 /* adds leading axes of size 1 */
 bool shape_broadcast(const Shape *a, const Shape *b, Shape *result); /* as in NumPy; false if they do not fit */
 bool shape_is_constant(const Sizes *sizes, const Shape *shape);
 Phrase shape_format(const Sizes *sizes, const Shape *shape);
+
+/* As one number, with a decimal digit for each axis, counted from 1. The second has rank 0 for any other number. */
+int32_t permutation_digits(const Permutation *order);
+Permutation permutation_of_digits(int32_t digits);
+Permutation permutation_inverse(const Permutation *order);
 
 #endif

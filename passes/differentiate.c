@@ -26,7 +26,8 @@ typedef struct Adjoint {
 /* A param's gradient is FP32, also on its way through a reshape or a transpose. */
 static DType gradient_type(const Graph *g, const Node *node) {
     const Node *source = node;
-    while (node_class(source) == CLASS_VIEW || node_class(source) == CLASS_LAYOUT || has_trait(source, SELECTS_COLUMNS))
+    while (node_class(source) == CLASS_VIEW || node_class(source) == CLASS_LAYOUT ||
+           has_trait(source, SELECTS_COLUMNS) || source->op == OP_SLICE_ROWS || source->op == OP_PERMUTE_ROWS)
         source = node_at(g, source->operands[0]);
     return source->op == OP_PARAM ? DTYPE_F32 : node->dtype;
 }

@@ -78,7 +78,12 @@ static void fuse_rows_and_epilogues(Partition *p) {
     for (Ref ref = 1; ref < p->g->nodes.count; ref++) {
         const Node *node = node_at(p->g, ref);
         bool is_copy = node->attrs.recomputed; /* which must stay out of the kernel of the original */
-        if (!works_by_rows(p->group_of[ref]) || is_head(p->group_of[ref]) || (!is_copy && try_epilogue(p, ref)))
+        if (!works_by_rows(p->group_of[ref]) || is_head(p->group_of[ref]))
+            continue;
+        for (int i = 0; i < MAX_OPERANDS; i++) /* first, so that these go wherever the node does */
+            if (has_trait(operand_storage(p->g, node, i), IS_INLINED))
+                try_rows(p, streaming_producer(p, node, i), p->group_of[ref]);
+        if (!is_copy && try_epilogue(p, ref))
             continue;
         for (int i = 0; i < MAX_OPERANDS; i++)
             if (!is_copy || operand_storage(p->g, node, i)->attrs.recomputed)
@@ -144,7 +149,7 @@ static bool can_finish(const Partition *p, const Group *group) {
             return false;
         for (int i = 0; i < MAX_OPERANDS; i++) {
             const Node *from = operand_storage(p->g, node, i);
-            if (node_class(from) == CLASS_COLUMN && from->rows != EXTENT_ONE)
+            if (node_class(from) == CLASS_COLUMN && (from->rows != EXTENT_ONE || has_trait(node, COPIES_ROWS)))
                 return false;
         }
     }

@@ -89,6 +89,38 @@ static void gradient_function(Pullback *p) {
         }
 }
 
+static void gradient_power(Pullback *p) {
+    Graph *g = p->g;
+    double exponent = p->node.attrs.value;
+    if (exponent == 0) {
+        p->gradient[0] = build_zeros(g, p->node.shape, p->dtype[0]);
+        return;
+    }
+    Ref lower = graph_add(g, (Node){OP_POWER, DTYPE_F32, {operand(p, 0)}, .attrs.value = exponent - 1});
+    Ref slope = build_binary(g, OP_MUL, DTYPE_F32, lower, build_constant(g, exponent));
+    give_node(p, 0, (Node){OP_MUL, .operands = {p->dy, slope}});
+}
+
+static void gradient_where(Pullback *p) {
+    for (int i = 1; i <= 2; i++) {
+        if (p->wanted[i]) {
+            Node terms = {OP_WHERE, term_type(p, i), {operand(p, 0)}};
+            terms.operands[i] = p->dy;
+            terms.operands[3 - i] = build_constant(p->g, 0);
+            give(p, i, graph_add(p->g, terms));
+        }
+    }
+}
+
+/* Ties share it. */
+static void gradient_row_max(Pullback *p) {
+    Graph *g = p->g;
+    Ref x = operand(p, 0), top = build_unary(g, OP_ROW_MAX, DTYPE_F32, x);
+    Ref ties = build_cast(g, build_binary(g, OP_EQUAL, DTYPE_I32, x, top), DTYPE_F32);
+    Ref share = build_binary(g, OP_DIV, DTYPE_F32, p->dy, build_unary(g, OP_ROW_SUM, DTYPE_F32, ties));
+    give(p, 0, build_binary(g, OP_MUL, p->dtype[0], ties, share));
+}
+
 static void gradient_dropout(Pullback *p) {
     Node again = p->node;
     again.operands[DROPPED_X] = p->dy;
@@ -101,6 +133,13 @@ static void gradient_gated(Pullback *p) {
 
 static void gradient_softmax(Pullback *p) {
     give_node(p, 0, (Node){OP_SOFTMAX_GRAD, .operands = {p->dy, operand(p, 0)}});
+}
+
+static void gradient_log_softmax(Pullback *p) {
+    Graph *g = p->g;
+    Ref weights = build_unary(g, OP_SOFTMAX, DTYPE_F32, operand(p, 0));
+    Ref shares = build_binary(g, OP_MUL, DTYPE_F32, weights, build_unary(g, OP_ROW_SUM, DTYPE_F32, p->dy));
+    give_node(p, 0, (Node){OP_SUB, .operands = {p->dy, shares}});
 }
 
 /* For a norm's gain or bias, which all heads share. */
@@ -133,6 +172,33 @@ static void gradient_concat(Pullback *p) {
             give(p, i, build_slice(p->g, p->dy, start, size));
         start = size;
     }
+}
+
+static void give_copied_rows(Pullback *p, Op op, Attrs attrs) {
+    give(p, 0, graph_add(p->g, (Node){op, node_at(p->g, p->dy)->dtype, {p->dy}, .attrs = attrs}));
+}
+
+static void gradient_permute_rows(Pullback *p) {
+    Permutation order = permutation_of_digits(p->node.attrs.order), inverse = permutation_inverse(&order);
+    give_copied_rows(p, OP_PERMUTE_ROWS, (Attrs){.order = permutation_digits(&inverse)});
+}
+
+/* The same part of the axis, with the size that the operand has there. */
+static Attrs back_along_axis(const Pullback *p) {
+    Attrs attrs = p->node.attrs;
+    attrs.size = operand_shape(p, 0).axes[attrs.axis];
+    return attrs;
+}
+
+static void gradient_slice_rows(Pullback *p) {
+    give_copied_rows(p, OP_PLACE_ROWS, back_along_axis(p));
+}
+
+static void gradient_place_rows(Pullback *p) {
+    if (p->wanted[0])
+        give_copied_rows(p, OP_SLICE_ROWS, back_along_axis(p));
+    if (p->wanted[1])
+        give(p, 1, p->dy);
 }
 
 static void gradient_rope(Pullback *p) {

@@ -16,7 +16,8 @@ static bool is_fixed(const Graph *g, const PassContext *cx, const Node *node) {
     for (int i = 0; i < MAX_OPERANDS; i++)
         if (node->operands[i] && node_at(g, node->operands[i])->stage != STAGE_PREPARE)
             return false;
-    return shape_is_constant(g->sizes, &node->shape) && extent_is_constant(g->sizes, node->attrs.size);
+    return shape_is_constant(g->sizes, &node->shape) && extent_is_constant(g->sizes, node->attrs.size) &&
+           extent_is_constant(g->sizes, node->attrs.start);
 }
 
 void pass_hoist(Graph *g, PassContext *cx) {

@@ -85,6 +85,7 @@ void pass_replay_forward(Graph *g, PassContext *cx);
 void pass_merge(Graph *g, PassContext *cx);
 void pass_share(Graph *g, PassContext *cx);
 void pass_recompute_cast_inputs(Graph *g, PassContext *cx);
+void pass_inline_loads(Graph *g, PassContext *cx);
 void pass_fuse(Graph *g, PassContext *cx);
 void pass_chunk(Graph *g, PassContext *cx);
 void pass_synchronize(Graph *g, PassContext *cx);

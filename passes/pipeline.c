@@ -58,6 +58,7 @@ static const Pass pipeline[] = {
     {"share", pass_share},
     {"dce", pass_dce},
     {"recompute_cast_inputs", pass_recompute_cast_inputs},
+    {"inline_loads", pass_inline_loads, fuses},
     {"fuse", pass_fuse},
     {"chunk", pass_chunk, is_tensor_parallel},
     {"synchronize", pass_synchronize, has_several_ranks},

@@ -34,6 +34,8 @@ static bool keeps_columns(const Placer *p, const Node *node) {
         return p->of[node->operands[0]] == PLACED_COLUMNS && !p->cuts_heads[node - p->g->nodes.items];
     if (node->op == OP_CONCAT)
         return p->of[node->operands[0]] == p->of[node->operands[1]];
+    if (node->op == OP_SLICE)
+        return extent_is_constant(p->g->sizes, node->attrs.start) && extent_is_constant(p->g->sizes, node->columns);
     return is_elementwise(p->g, node) || node_class(node) == CLASS_ATTENTION ||
            has_trait(node, KEEPS_COLUMNS | REGROUPS_HEADS);
 }
@@ -127,7 +129,8 @@ static void align_operands(Placer *p, Ref ref) {
     } else if (node->op != OP_MATMUL && !has_trait(node, REGROUPS_HEADS)) {
         align(p, first, 0, ref);
         if (node_class(node) != CLASS_ATTENTION && !norms_heads(node))
-            align(p, node->operands[1], 0, ref);
+            for (int i = 1; node->operands[i]; i++)
+                align(p, node->operands[i], 0, ref);
     }
 }
 

@@ -68,18 +68,37 @@ static void bounds_load(const Walk *w) {
     require_loads_up_to(w, last_row(w));
 }
 
-static void bounds_load_repeated(const Walk *w) {
-    int64_t last = last_row(w), inner = bounds_size(w->c, w->instr->inner), run = times(inner, w->count);
-    require_fit(w, run > 0 && run < MAX_PLAN_BYTES);
-    if (!w->c->problem)
-        require_loads_up_to(w, last / run * inner + min64(last % run, inner - 1));
+static int64_t listed_size(const Walk *w, int index) {
+    return bounds_size(w->c, w->c->plan->arguments.items[w->instr->first_size + index]);
 }
 
-static void bounds_load_spaced(const Walk *w) {
-    int64_t last = last_row(w), inner = bounds_size(w->c, w->instr->inner), run = times(inner, w->count);
-    require_fit(w, run > 0 && run < MAX_PLAN_BYTES && w->count >= inner);
-    if (!w->c->problem)
-        require_loads_up_to(w, times(last / inner, w->count) + last % inner);
+/* The farthest row is the last one's, or that of one which is a step behind it on some axis, and at the end of all the
+ * axes within that. */
+static void bounds_load_strided(const Walk *w) {
+    int count = w->instr->size_count;
+    require_fit(w, count && count % SIZES_OF_AXIS == 0 && !w->instr->by_group);
+    int64_t rest = last_row(w), farthest = 0, whole = 0;
+    for (int axis = 0; axis < count && !w->c->problem; axis += SIZES_OF_AXIS) {
+        int64_t length = axis + SIZES_OF_AXIS < count ? listed_size(w, axis + AXIS_LENGTH) : rest + 1;
+        int64_t stride = listed_size(w, axis + AXIS_STRIDE), index = length ? rest % length : 0;
+        require_fit(w, length > 0);
+        farthest = max64(farthest + times(index, stride), index ? whole + times(index - 1, stride) : 0);
+        whole += times(max64(length - 1, 0), stride);
+        rest /= max64(length, 1);
+    }
+    require_loads_up_to(w, farthest);
+}
+
+static void bounds_load_placed(const Walk *w) {
+    require_fit(w, w->instr->size_count == PLACED_SIZES && !w->instr->by_group);
+    if (w->c->problem)
+        return;
+    int64_t period = listed_size(w, PLACED_PERIOD), rows = listed_size(w, PLACED_ROWS);
+    const Register *others = &w->in[0];
+    require_fit(w,
+                period > 0 && (!others->is_given || (others->columns >= w->out.columns && lie_apart(others, &w->out))));
+    if (rows && !w->c->problem)
+        require_loads_up_to(w, times(last_row(w) / period + 1, rows) - 1);
 }
 
 static void require_registers(const Walk *w, bool are_given) {

@@ -99,12 +99,17 @@ typedef struct TileInstr {
     int32_t result, operands[TILE_OPERANDS]; /* registers, or NONE */
     int32_t buffer, helper;                  /* buffers, or NONE */
     Extent pitch, start, count, inner;
-    int32_t line;     /* of the spec, for an instruction that can meet bad data */
+    int32_t first_size, size_count; /* a further list of sizes, among the plan's arguments */
+    int32_t line;                   /* of the spec, for an instruction that can meet bad data */
     int32_t by_group; /* a load takes the row with the number of the group; a transposed copy has each group padded */
     int16_t loop_length; /* of the fused loop that it starts; otherwise 0 */
     int16_t is_kept;     /* in a loop: something outside it reads the result */
     BlockCast cast;
 } TileInstr;
+
+/* What the sizes of the two loads are. */
+enum { AXIS_LENGTH, AXIS_STRIDE, SIZES_OF_AXIS, MOST_STRIDED_AXES = 8 };
+enum { PLACED_PERIOD, PLACED_FIRST, PLACED_ROWS, PLACED_SIZES };
 
 /* The register whose rows an instruction of a loop passes over. */
 static inline int32_t loop_register(const TileInstr *instr) {

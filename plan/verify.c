@@ -186,7 +186,11 @@ static bool check_instr(Verifier *v, const TileInstr *instr) {
         REQUIRE(MAY_HAVE(registers, instr->operands[i]), "names a register that the plan lacks");
     REQUIRE(MAY_HAVE(registers, instr->result), "names a register that the plan lacks");
     REQUIRE(is_below(instr->staging, MAX_INDEX), "lies outside the scratch");
+    REQUIRE(HAS_RANGE(arguments, instr->first_size, instr->size_count) &&
+                instr->size_count <= MOST_STRIDED_AXES * SIZES_OF_AXIS,
+            "names a size that the plan lacks");
     return may_have_buffers(v, LIST(instr->buffer, instr->helper, instr->cast.scales)) &&
+           has_extents(v, v->plan->arguments.items + instr->first_size, instr->size_count) &&
            has_extents(v, LIST(instr->pitch, instr->start, instr->count, instr->inner));
 }
 

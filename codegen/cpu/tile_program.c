@@ -123,6 +123,11 @@ static void emit_instr(Allocator *a, TileProgram *program, Val val, int32_t firs
     instr.start = builder_extent(plan, primitive->start);
     instr.count = builder_extent(plan, primitive->count);
     instr.inner = builder_extent(plan, primitive->inner);
+    Indices sizes = sizes_segments(plan->sizes, primitive->sizes);
+    instr.first_size = sizes.count ? plan->arguments.count : 0;
+    instr.size_count = sizes.count;
+    for (int i = 0; i < sizes.count; i++)
+        PUSH(plan->arena, plan->arguments, builder_extent(plan, sizes.items[i]));
     if (primitive->op == TILE_TRANSPOSE && primitive->helper == NONE) {
         instr.staging =
             take_scratch(program, staged_floats(a, program, primitive, plan->buffers.items[instr.buffer].dtype));

@@ -182,14 +182,21 @@ EXPRESSION(load) {
                    : load_text(w, p, p->by_group ? "group" : "row", column, count);
 }
 
-EXPRESSION(load_repeated) {
-    const char *row = TEXT("repeated_row(row, %s, %s)", divisor_text(w, p->inner), divisor_text(w, p->count));
-    return load_text(w, p, row, column, count);
+static Indices listed_sizes(const Writer *w, const Primitive *p) {
+    return sizes_segments(w->body->g->sizes, p->sizes);
 }
 
-EXPRESSION(load_spaced) {
-    const char *row = TEXT("spaced_row(row, %s, %s)", divisor_text(w, p->inner), divisor_text(w, p->count));
-    return load_text(w, p, row, column, count);
+EXPRESSION(load_strided) {
+    Indices sizes = listed_sizes(w, p);
+    const char *rest = "row", *row = "0";
+    for (int axis = 0; axis < sizes.count; axis += SIZES_OF_AXIS) {
+        const char *length = divisor_text(w, sizes.items[axis + AXIS_LENGTH]);
+        const char *index = axis + SIZES_OF_AXIS < sizes.count ? TEXT("along(%s, %s)", rest, length) : rest;
+        if (sizes.items[axis + AXIS_STRIDE] != EXTENT_ZERO)
+            row = TEXT("%s + %s * %s", row, index, size_text(w, sizes.items[axis + AXIS_STRIDE]));
+        rest = TEXT("outside(%s, %s)", rest, length);
+    }
+    return load_text(w, p, TEXT("(%s)", row), column, count);
 }
 
 EXPRESSION(map) {
@@ -242,6 +249,10 @@ EXPRESSION(constant) {
 
 EXPRESSION(size) {
     return TEXT("number((float)%s)", size_text(w, p->count));
+}
+
+EXPRESSION(integer) {
+    return TEXT("number_from_bits((int)(%lldLL + %s))", (long long)p->value, size_text(w, p->count));
 }
 
 EXPRESSION(positions) {
@@ -321,6 +332,17 @@ STATEMENTS(concat) {
     w->lanes = (Lanes){run_within(w, w->lanes.run, primitive_at(w, p->operands[0])->width)};
     write_branch(w, name, p->operands[1], TEXT("%s - %s", column, split), count);
     source_line(w->source, "}");
+}
+
+STATEMENTS(load_placed) {
+    const Extent *sizes = listed_sizes(w, p).items;
+    const char *period = divisor_text(w, sizes[PLACED_PERIOD]), *rows = size_text(w, sizes[PLACED_ROWS]);
+    const char *place = new_column(w, TEXT("along(row, %s) - %s", period, size_text(w, sizes[PLACED_FIRST])));
+    const char *row = TEXT("(outside(row, %s) * %s + %s)", period, rows, place);
+    const char *others = p->operands[0] ? write_value(w, p->operands[0], column, count) : "{}";
+    source_line(w->source, "Values<%d> %s = %s;", count, name, others);
+    source_line(w->source, "if (%s >= 0 && %s < %s)", place, place, rows);
+    source_line(w->source, "%s = %s;", name, load_text(w, p, row, column, count));
 }
 
 STATEMENTS(pick) {

@@ -7,6 +7,10 @@ static double sum(double total, double x) {
     return total + x;
 }
 
+static double larger(double top, double x) {
+    return isnan(x) || x > top ? x : top;
+}
+
 static void reduce_rows(Eval *e, double (*fold)(double, double)) {
     FOR_ELEMENTS(e->in[0], r, c)
         e->out.data[r] = fold(e->out.data[r], *at(e->in[0], r, c));
@@ -30,6 +34,12 @@ void ref_row_sum(Eval *e) {
 
 void ref_row_amax(Eval *e) {
     reduce_rows(e, raised_amax);
+}
+
+void ref_row_max(Eval *e) {
+    FOR_ROWS(e->out, r)
+        e->out.data[r] = -INFINITY;
+    reduce_rows(e, larger);
 }
 
 void ref_column_sum(Eval *e) {
@@ -118,6 +128,14 @@ void ref_softmax(Eval *e) {
         double total = log_sum_exp(e->in[0], r);
         FOR_COLUMNS(e->out, c)
             *at(e->out, r, c) = exp(*at(e->in[0], r, c) - total);
+    }
+}
+
+void ref_log_softmax(Eval *e) {
+    FOR_ROWS(e->out, r) {
+        double total = log_sum_exp(e->in[0], r);
+        FOR_COLUMNS(e->out, c)
+            *at(e->out, r, c) = *at(e->in[0], r, c) - total;
     }
 }
 

@@ -52,10 +52,74 @@ void ref_concat(Eval *e) {
         *at(e->out, r, c) = c < split ? *at(e->in[0], r, c) : *at(e->in[1], r, c - split);
 }
 
+/* A row's index along each leading axis. */
+typedef struct Place {
+    int64_t along[MAX_RANK];
+} Place;
+
+static Place place_of(const Eval *e, int64_t row) {
+    Place place = {0};
+    for (int axis = e->node->shape.rank - 2; axis >= 0; axis--) {
+        int64_t size = size_of(e, e->node->shape.axes[axis]);
+        place.along[axis] = row % size;
+        row /= size;
+    }
+    return place;
+}
+
+static Shape operand_shape(const Eval *e) {
+    return shape_with_rank(&node_operand(e->reference->graph, e->node, 0)->shape, e->node->shape.rank);
+}
+
+/* Leaves the row as it is if the operand has no such place. */
+static void copy_row(Eval *e, int64_t to, Place from) {
+    Shape shape = operand_shape(e);
+    int64_t row = 0;
+    for (int axis = 0; axis < shape.rank - 1; axis++) {
+        if (from.along[axis] < 0 || from.along[axis] >= size_of(e, shape.axes[axis]))
+            return;
+        row = row * size_of(e, shape.axes[axis]) + from.along[axis];
+    }
+    FOR_COLUMNS(e->out, c)
+        *at(e->out, to, c) = *at(e->in[0], row, c);
+}
+
 void ref_repeat_rows(Eval *e) {
-    int64_t inner = size_of(e, e->attrs->inner), times = size_of(e, e->attrs->size);
-    FOR_ELEMENTS(e->out, r, c)
-        *at(e->out, r, c) = *at(e->in[0], r / (inner * times) * inner + r % inner, c);
+    Shape shape = operand_shape(e);
+    FOR_ROWS(e->out, r) {
+        Place place = place_of(e, r);
+        for (int axis = 0; axis < shape.rank; axis++)
+            place.along[axis] *= shape.axes[axis] != EXTENT_ONE;
+        copy_row(e, r, place);
+    }
+}
+
+void ref_permute_rows(Eval *e) {
+    Permutation order = permutation_of_digits(e->attrs->order);
+    FOR_ROWS(e->out, r) {
+        Place own = place_of(e, r), from = {0};
+        for (int axis = 0; axis < order.rank; axis++)
+            from.along[order.from[axis]] = own.along[axis];
+        copy_row(e, r, from);
+    }
+}
+
+static void shift_rows(Eval *e, int64_t distance) {
+    FOR_ROWS(e->out, r) {
+        Place place = place_of(e, r);
+        place.along[e->attrs->axis] += distance;
+        copy_row(e, r, place);
+    }
+}
+
+void ref_slice_rows(Eval *e) {
+    shift_rows(e, size_of(e, e->attrs->start));
+}
+
+void ref_place_rows(Eval *e) {
+    if (e->node->operands[1])
+        copy_all(e, e->in[1].data);
+    shift_rows(e, -size_of(e, e->attrs->start));
 }
 
 void ref_positions(Eval *e) {

@@ -16,6 +16,23 @@ ARITHMETIC(sub, x - y)
 ARITHMETIC(mul, (x * y))
 ARITHMETIC(div, x / y)
 ARITHMETIC(positive_or, x <= 0 ? y : x)
+ARITHMETIC(less, x < y)
+ARITHMETIC(less_equal, x <= y)
+ARITHMETIC(equal, x == y)
+ARITHMETIC(not_equal, x != y)
+
+void ref_where(Eval *e) {
+    FOR_ELEMENTS(e->out, r, c)
+        *at(e->out, r, c) = *at(e->in[*at(e->in[0], r, c) != 0 ? 1 : 2], r, c);
+}
+
+void ref_power(Eval *e) {
+    double exponent = e->attrs->value;
+    FOR_ELEMENTS(e->out, r, c) {
+        double x = *at(e->in[0], r, c);
+        *at(e->out, r, c) = x < 0 && exponent != floor(exponent) ? NAN : pow(x, exponent);
+    }
+}
 
 void ref_neg(Eval *e) {
     FOR_ELEMENTS(e->out, r, c)

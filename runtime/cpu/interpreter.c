@@ -62,14 +62,43 @@ RUN(load) {
         load_elements(t, instr, out, row_of(out, r), own_row(t, instr, out, r), together * out->columns);
 }
 
-RUN_ROW(load_repeated) {
-    int64_t row = own_row(t, instr, out, r), inner = extent(t, instr->inner);
-    load_elements(t, instr, out, y, row / (inner * extent(t, instr->count)) * inner + row % inner, out->columns);
+static int64_t listed_size(const Tile *t, const TileInstr *instr, int index) {
+    return extent(t, t->frame->plan->arguments.items[instr->first_size + index]);
 }
 
-RUN_ROW(load_spaced) {
-    int64_t row = own_row(t, instr, out, r), inner = extent(t, instr->inner);
-    load_elements(t, instr, out, y, row / inner * extent(t, instr->count) + row % inner, out->columns);
+/* Divides only to find the first row, and counts on from there. */
+RUN(load_strided) {
+    int64_t lengths[MOST_STRIDED_AXES], strides[MOST_STRIDED_AXES], indices[MOST_STRIDED_AXES];
+    int64_t row = 0, rest = out->first_row;
+    int last = instr->size_count / SIZES_OF_AXIS - 1;
+    for (int axis = 0; axis <= last; axis++) {
+        lengths[axis] = axis < last ? listed_size(t, instr, axis * SIZES_OF_AXIS + AXIS_LENGTH) : INT64_MAX;
+        strides[axis] = listed_size(t, instr, axis * SIZES_OF_AXIS + AXIS_STRIDE);
+        indices[axis] = rest % lengths[axis];
+        row += indices[axis] * strides[axis];
+        rest /= lengths[axis];
+    }
+    for (int64_t r = 0; r < out->rows; r++) {
+        load_elements(t, instr, out, row_of(out, r), row, out->columns);
+        for (int axis = 0; axis <= last; axis++) {
+            row += strides[axis];
+            if (++indices[axis] < lengths[axis])
+                break;
+            row -= lengths[axis] * strides[axis];
+            indices[axis] = 0;
+        }
+    }
+}
+
+RUN_ROW(load_placed) {
+    int64_t row = out->first_row + r, period = listed_size(t, instr, PLACED_PERIOD);
+    int64_t rows = listed_size(t, instr, PLACED_ROWS), place = row % period - listed_size(t, instr, PLACED_FIRST);
+    if (place >= 0 && place < rows)
+        load_elements(t, instr, out, y, row / period * rows + place, out->columns);
+    else if (in[0].data)
+        copy_floats(y, row_of(&in[0], r), out->columns);
+    else
+        memset(y, 0, (size_t)out->columns * sizeof *y);
 }
 
 RUN(product) {
@@ -134,6 +163,10 @@ RUN_ROW(constant) {
 
 RUN_ROW(size) {
     *y = (float)extent(t, instr->count);
+}
+
+RUN_ROW(integer) {
+    dtype_store(DTYPE_I32, y, 0, instr->value + (double)extent(t, instr->count));
 }
 
 RUN_ROW(positions) {

@@ -84,6 +84,44 @@ INLINE F32 vector_normal_cdf(F32 x) {
     return pick(x < 0, tail, 1 - tail);
 }
 
+/* Near zero, the difference from a half would lose the low bits. */
+INLINE F32 vector_erf(F32 x) {
+    static const float taylor[] = {1.F / 685440, -1.F / 75600, 1.F / 9360, -1.F / 1320, 1.F / 216, -1.F / 42,
+                                   1.F / 10,     -1.F / 3,     1};
+    F32 size = (F32)magnitude_bits(x);
+    F32 near_zero = size * (float)M_2_SQRTPI * horner(x * x, taylor, COUNT_OF(taylor));
+    F32 y = pick(size < 0.8F, near_zero, 1 - 2 * vector_normal_cdf(size * (float)-M_SQRT2));
+    return (F32)((I32)y | ((I32)x & INT32_MIN));
+}
+
+/* Those lanes of `y` that `is_far` marks, by the C library. */
+OUTLINE F32 with_far_sines(F32 y, I32 is_far, F32 x, int quarters) {
+    for (int i = 0; i < LANES; i++)
+        if (is_far[i])
+            y[i] = (float)(quarters ? cos(x[i]) : sin(x[i]));
+    return y;
+}
+
+/* sin(x + quarters * pi / 2), for 0 or 1. The multiple of pi / 2 comes off in double precision and in two parts, of
+ * which the first is so short that its product is exact. */
+INLINE F32 vector_sine(F32 x, int quarters) {
+    typedef double F64 __attribute__((vector_size(8 * LANES)));
+    static const float sine[] = {1.F / 362880, -1.F / 5040, 1.F / 120, -1.F / 6};
+    static const float cosine[] = {-1.F / 3628800, 1.F / 40320, -1.F / 720, 1.F / 24, -1.F / 2, 1};
+    const F32 rounder = splat(0x1.8p23F); /* adding it leaves a whole number in the low bits */
+    F32 size = (F32)magnitude_bits(x), shifted = mul_add(size, splat((float)M_2_PI), rounder);
+    F64 turns = __builtin_convertvector(shifted - rounder, F64);
+    F32 rest = __builtin_convertvector(
+        __builtin_convertvector(size, F64) - turns * 0x1.921fb544p0 - turns * 0x1.0b4611a626331p-34, F32);
+    F32 square = rest * rest;
+    U32 quadrant = (U32)shifted + (uint32_t)quarters;
+    F32 y = pick((quadrant & 1) != 0, horner(square, cosine, COUNT_OF(cosine)),
+                 mul_add(rest * square, horner(square, sine, COUNT_OF(sine)), rest));
+    y = (F32)((U32)y ^ (((quadrant << 30) ^ (quarters ? (U32){0} : (U32)x)) & 0x80000000U));
+    I32 is_far = size > 0x1p20F;
+    return any_lane(is_far) ? with_far_sines(y, is_far, x, quarters) : y;
+}
+
 /* As hash_pair of base/training.h. */
 INLINE F32 hash_pairs(U32 keys, U32 indices) {
     U32 x = keys + indices * 0x9E3779B9U;

@@ -23,7 +23,7 @@ INLINE void map_as(F32 (*formula)(F32, F32, F32), int arity, Lanes out, const La
             from[i] = in[i].data + r * in[i].stride;
             step[i] = in[i].splat ? 0 : LANES;
             if (in[i].splat) {
-                repeated[i] = splat(*from[i]);
+                repeated[i] = splat_lane(from[i]);
                 from[i] = (const float *)&repeated[i];
             }
         }
@@ -49,8 +49,11 @@ FORMULA(sub, a - b)
 FORMULA(mul, (a * b))
 FORMULA(divide, a / b)
 FORMULA(negate, -a)
+FORMULA(absolute, (F32)magnitude_bits(a))
 FORMULA(less, (F32)((a < b) & (I32)splat(1)))
 FORMULA(less_equal, (F32)((a <= b) & (I32)splat(1)))
+FORMULA(equal, (F32)((a == b) & (I32)splat(1)))
+FORMULA(less_int, (F32)(((I32)a < (I32)b) & (I32)splat(1)))
 FORMULA(choose, pick(a != 0, b, c))
 FORMULA(exponential, vector_exp(a))
 FORMULA(logarithm, vector_log(a))
@@ -58,6 +61,9 @@ FORMULA(square_root, square_root(a))
 FORMULA(hyperbolic_tangent, vector_tanh(a))
 FORMULA(sigmoid, vector_sigmoid(a))
 FORMULA(normal_cdf, vector_normal_cdf(a))
+FORMULA(error_function, vector_erf(a))
+FORMULA(sine, vector_sine(a, 0))
+FORMULA(cosine, vector_sine(a, 1))
 FORMULA(round_bf16, round_to_bf16(a))
 FORMULA(round_f16, round_to_f16(a))
 FORMULA(to_float, to_float((I32)a))

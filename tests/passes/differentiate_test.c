@@ -24,6 +24,8 @@ Test(differentiate, gradients_match_finite_differences) {
         {language_model_spec, "batch=2 seq=5"},
         {small_ops_spec, "tokens=6"},
         {broadcast_spec, "seq=4"},
+        {axes_spec, "seq=4"},
+        {conditions_spec, "seq=4"},
         {packed_spec, "tokens=60 seqs=2"},
         {grouped_spec, "tokens=6"},
         {experts_spec, "seq=4"},

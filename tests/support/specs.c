@@ -125,6 +125,33 @@ const char broadcast_spec[] =
     "  y = transpose(h * sum(sum(one, axis = 0), axis = 2))\n"
     "}\n";
 
+const char axes_spec[] =
+    "const dtype = f32\n"
+    "dim batch <= 3\n"
+    "dim seq <= 19\n"
+    "layer axes(q: dtype[batch, seq, 3, 16], cos: dtype[1, seq, 1, 16], sin: dtype[batch, seq, 1, 16]) -> (y, z) {\n"
+    "  param first: dtype[1, 1, 48]\n"
+    "  param table: dtype[24, 48]\n"
+    "  h = q * cos + concat(-slice(q, 8, 16), slice(q, 0, 8)) * sin\n"
+    "  h = concat(broadcast(first, [batch, 1, 48]), reshape(h, [batch, seq, 48]), axis = 1)\n"
+    "  h = reshape(h + slice(table, 0, seq + 1, axis = 0), [batch, seq + 1, 3, 16])\n"
+    "  early, late = split(permute(h, [0, 2, 1, 3]), [seq, 1], axis = 2)\n"
+    "  y = early * late + slice(permute(h, [0, 2, 1, 3]), 1, seq + 1, axis = 2)\n"
+    "  z = tanh(permute(slice(h, 1, 3, axis = 2), [3, 0, 2, 1]))\n"
+    "}\n";
+
+const char conditions_spec[] =
+    "const dtype = f32\n"
+    "dim batch <= 3\n"
+    "dim seq <= 19\n"
+    "layer masked(x: dtype[batch, 2, seq, seq], keep: dtype[batch, 1, 1, seq]) -> (y, z) {\n"
+    "  param low: dtype[2, 1, 1]\n"
+    "  causal = iota([seq]) <= transpose(iota([1, seq]))\n"
+    "  y = softmax(where(causal, x, -inf)) + log_softmax(where(keep > 0, x, keep)) * clamp(x, min = low, max = 0.7)\n"
+    "  h = pow(abs(x) + 1, -1.5) + pow(x, 3) * pow(2 + sin(x), 0.37) + pow(1.5, x)\n"
+    "  z = max(h) + max(h, axis = 1) - max(erf(x), axis = 2)\n"
+    "}\n";
+
 const char packed_spec[] = "const dtype = f32\n"
                            "dim tokens <= 200\n"
                            "dim seqs <= 5\n"

@@ -85,14 +85,13 @@ struct Groups {
     }
 };
 
-// Where each run of `inner` rows comes `times` times over.
-DEVICE Index repeated_row(Index row, Index inner, Index times) {
-    return row / max(inner * times, 1LL) * inner + row % max(inner, 1LL);
+// A row's index along an axis, and along the axes outside that one. An empty axis has no rows to ask for.
+DEVICE Index along(Index row, Index length) {
+    return row % max(length, 1LL);
 }
 
-// Where `inner` rows are taken out of every `period`.
-DEVICE Index spaced_row(Index row, Index inner, Index period) {
-    return row / inner * period + row % inner;
+DEVICE Index outside(Index row, Index length) {
+    return row / max(length, 1LL);
 }
 
 template <int... I> DEVICE Values<sizeof...(I)> spread(float x, Indices<I...>) {
@@ -152,14 +151,20 @@ BINARY(sub, a - b)
 BINARY(mul, (a * b))
 BINARY(divide, a / b)
 UNARY(negate, -a)
+UNARY(absolute, fabsf(a))
 BINARY(less, a < b ? 1.f : 0.f)
 BINARY(less_equal, a <= b ? 1.f : 0.f)
+BINARY(equal, a == b ? 1.f : 0.f)
+BINARY(less_int, __float_as_int(a) < __float_as_int(b) ? 1.f : 0.f)
 UNARY(exponential, expf(a))
 UNARY(logarithm, logf(a))
 UNARY(square_root, sqrtf(a))
 UNARY(hyperbolic_tangent, tanhf(a))
 UNARY(sigmoid, reciprocal_of_large(1 + expf(-a)))
 UNARY(normal_cdf, 0.5f * erfcf(a * -0.707106781f))
+UNARY(error_function, erff(a))
+UNARY(sine, sinf(a))
+UNARY(cosine, cosf(a))
 UNARY(to_float, (float)__float_as_int(a))
 BINARY(hash_pair, hash_bits(__float_as_uint(a), __float_as_uint(b)))
 UNARY(to_int, __int_as_float(a != a ? 0 : __float2int_rz(a)))

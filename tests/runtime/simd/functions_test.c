@@ -26,6 +26,9 @@ static const Function functions[] = {
     {TILE_TANH, tanh, 6},
     {TILE_SIGMOID, sigmoid, 4, FLT_MIN},
     {TILE_NORMAL_CDF, normal_cdf, 8, 1e-9},
+    {TILE_ERF, erf, 6, FLT_TRUE_MIN},
+    {TILE_SIN, sin, 3},
+    {TILE_COS, cos, 3},
 };
 
 Test(functions, are_accurate_over_all_of_fp32) {
