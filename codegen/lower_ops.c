@@ -118,7 +118,9 @@ typedef struct Normalized {
 static Normalized normalize(Body *b, const Node *node, Op norm, Val x) {
     Val centred = norm == OP_LAYERNORM ? sub(b, x, spread_mean(b, node, x, 0)) : x;
     Val deviation = apply(b, TILE_SQRT, plus(b, mean_of_heads(b, node, centred, centred), node->attrs.eps));
-    Val inverse = over_heads(b, node, TILE_REPEAT_COLUMNS, divide(b, body_constant(b, 1), deviation));
+    Val one_if_finite =
+        plus(b, sub(b, deviation, deviation), 1); /* else NaN: 1 / inf would hide it in a row of zeros */
+    Val inverse = over_heads(b, node, TILE_REPEAT_COLUMNS, divide(b, one_if_finite, deviation));
     return (Normalized){mul(b, centred, inverse), inverse};
 }
 

@@ -51,6 +51,24 @@ Test(conformance, an_infinity_in_any_operand_reaches_the_results) {
     expect_infinities_show("weights_only dtype=bf16", NULL);
 }
 
+Test(conformance, squares_that_overflow_in_a_norm_reach_their_own_row) {
+    static const char *const norms[] = {"rmsnorm(x, gain)", "layernorm(x, gain, gain)",
+                                        "reshape(rmsnorm(reshape(x, [4, 16]), head), [2, 32])"};
+    for (int i = 0; i < COUNT_OF(norms); i++) {
+        Run *run = open_on_back_end(text_of("layer f(x: f32[2, 32]) -> y {\n  param %s\n  y = %s\n}\n",
+                                            i < 2 ? "gain: f32[32]" : "head: f32[16]", norms[i]),
+                                    "train none", NULL);
+        set_element(run, "x", 0, 1e19);
+        set_element(run, "x", 32, 1e20);
+        run_step(run);
+        for (const char *const *name = (const char *const[]){"y", "x.grad", NULL}; *name; name++) {
+            const double *values = values_named(run, *name);
+            cr_expect(isfinite(values[1]) && isnan(values[33]), "%s of %s", *name, norms[i]);
+        }
+        run_close(run);
+    }
+}
+
 static const char regression_spec[] =
     "layer fit(x: f32[4, 16], target: f32[4, 16], offset: f32[1], ids: i32[4]) -> loss {\n"
     "  param a: f32[16, 16]\n"
