@@ -165,10 +165,15 @@ static f8_status log_and_agree(const Trainer *t, LogEntry entry, int32_t *stops)
     return status == F8_OK ? F8_OK : model_fail(model, status, "%s", error.message);
 }
 
+/* A batch without labels says nothing against the params. */
+static bool has_overflowed(const Trainer *t) {
+    return t->progress.verdict == F8_SKIPPED_OVERFLOW || t->progress.verdict == F8_SKIPPED_NONFINITE;
+}
+
 static f8_status stop_early(Trainer *t, int32_t reason) {
     Model *model = t->model;
     f8_error cause = model->error;
-    TRY(run_folder_save(model, &t->folder, &t->run, SAVE_ONLY));
+    TRY(run_folder_save(model, &t->folder, &t->run, has_overflowed(t) ? SAVE_IN_DOUBT : SAVE_ONLY));
     announce(t, "Stopped. --resume goes on from", t->folder.checkpoint);
     if (reason != STOP_FOR_FAILURE) {
         stopped_by = reason;
@@ -187,11 +192,6 @@ static f8_status fail_without_update(const Trainer *t) {
     bool is_known = verdict && verdict < sizeof skip_reasons / sizeof *skip_reasons;
     return model_fail(t->model, F8_ERROR_DATA, "every step was skipped, so nothing was trained%s%s",
                       is_known ? "; in the last, " : "", is_known ? skip_reasons[verdict] : "");
-}
-
-/* A batch without labels says nothing against the params. */
-static bool has_overflowed(const Trainer *t) {
-    return t->progress.verdict == F8_SKIPPED_OVERFLOW || t->progress.verdict == F8_SKIPPED_NONFINITE;
 }
 
 /* For params that may be of less use than those of an earlier checkpoint. */

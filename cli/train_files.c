@@ -46,6 +46,36 @@ static f8_status remove_link(Model *model, const char *path) {
     return !lstat(path, &info) && S_ISLNK(info.st_mode) && unlink(path) ? fail_to_write(model, path) : F8_OK;
 }
 
+/* Linked where the file system can, so that there is always one to resume from. */
+static void keep_checkpoint(const RunFolder *folder) {
+    char name[PATH_MAX];
+    run_folder_new_name(folder, "checkpoint", ".safetensors", name);
+    if (!link(folder->checkpoint, name) || !rename(folder->checkpoint, name))
+        fprintf(stderr, "The last step overflowed, so the earlier checkpoint is kept as %s\n", name);
+}
+
+static f8_status save_params(const Model *model, const f8_tensors *checkpoint, f8_tensors *params, const char *path) {
+    f8_tensor_info info = F8_TENSOR_INFO_INIT;
+    f8_tensor master;
+    for (size_t i = 0; f8_plan_tensor(model->plan, i, &info, NULL) == F8_OK; i++)
+        if (info.role == F8_PARAM && f8_tensors_get(checkpoint, info.name, &master, NULL) == F8_OK)
+            TRY(f8_tensors_put(params, info.name, &master, NULL));
+    return f8_tensors_save(params, path, NULL);
+}
+
+/* They are a third of a checkpoint, so a disk that is nearly full may still take them. */
+static f8_status fail_but_save_params(Model *model, const RunFolder *folder, const f8_tensors *checkpoint) {
+    char name[PATH_MAX];
+    run_folder_new_name(folder, "params", ".safetensors", name);
+    f8_tensors *params = NULL;
+    bool is_saved = f8_tensors_create(&params, NULL) == F8_OK && save_params(model, checkpoint, params, name) == F8_OK;
+    f8_tensors_destroy(params);
+    f8_error cause = model->error;
+    return is_saved ? model_fail(model, cause.status, "%s; the trained params alone are saved as %s, for --weights",
+                                 cause.message, name)
+                    : cause.status;
+}
+
 static f8_status save_checkpoint(Model *model, RunFolder *folder, const RunRecord *record, SaveKind kind,
                                  f8_tensors *checkpoint) {
     if (f8_instance_read_checkpoint(model->instance, model->place.rank ? NULL : checkpoint, &model->error) != F8_OK) {
@@ -60,7 +90,10 @@ static f8_status save_checkpoint(Model *model, RunFolder *folder, const RunRecor
     if (kind == SAVE_BEFORE_EXPORT)
         TRY(run_folder_keep_model(model, folder));
     TRY(remove_link(model, folder->checkpoint));
-    return f8_tensors_save(checkpoint, folder->checkpoint, &model->error);
+    if (kind == SAVE_IN_DOUBT)
+        keep_checkpoint(folder);
+    f8_status status = f8_tensors_save(checkpoint, folder->checkpoint, &model->error);
+    return status == F8_OK ? F8_OK : fail_but_save_params(model, folder, checkpoint);
 }
 
 f8_status run_folder_save(Model *model, RunFolder *folder, const RunRecord *record, SaveKind kind) {

@@ -6,8 +6,8 @@
 #include "cli/train_record.h"
 
 /* Before an export, an earlier model gets another name, so that a model beside a checkpoint of the last step is always
- * that checkpoint's. */
-typedef enum SaveKind { SAVE_ONLY, SAVE_BEFORE_EXPORT } SaveKind;
+ * that checkpoint's. Params that may have diverged leave the earlier checkpoint under another name. */
+typedef enum SaveKind { SAVE_ONLY, SAVE_IN_DOUBT, SAVE_BEFORE_EXPORT } SaveKind;
 
 /* All are collective. The first puts the checkpoint into the instance; if there is none, `saved` stays. */
 f8_status run_folder_resume(Model *model, const RunFolder *folder, RunRecord *saved);

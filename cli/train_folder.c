@@ -211,6 +211,13 @@ static off_t end_of_step(FILE *log, int64_t step) {
     return end;
 }
 
+void run_folder_new_name(const RunFolder *folder, const char *stem, const char *ending, char name[PATH_MAX]) {
+    int number = 0;
+    do
+        snprintf(name, PATH_MAX, "%.*s/%s-%d%s", PATH_MAX - ROOM_FOR_NAMES, folder->path, stem, ++number, ending);
+    while (is_present(name));
+}
+
 /* Copied, not renamed: the log holds the lock, and marks the folder as a run's. */
 static f8_status keep_log(Model *model, const RunFolder *folder) {
     struct stat info;
@@ -218,11 +225,8 @@ static f8_status keep_log(Model *model, const RunFolder *folder) {
         return fail_to_write(model, folder->log_path);
     if (info.st_size <= (off_t)strlen(LOG_HEADER))
         return F8_OK;
-    char name[PATH_MAX + ROOM_FOR_NAMES], block[BUFSIZ];
-    int number = 0;
-    do
-        snprintf(name, sizeof name, "%s/log-%d.csv", folder->path, ++number);
-    while (is_present(name));
+    char name[PATH_MAX], block[BUFSIZ];
+    run_folder_new_name(folder, "log", ".csv", name);
     FILE *copy = fopen(name, "wxe");
     if (!copy)
         return fail_to_write(model, name);
@@ -270,12 +274,9 @@ f8_status run_folder_log(Model *model, const RunFolder *folder, LogEntry entry) 
 f8_status run_folder_keep_model(Model *model, const RunFolder *folder) {
     if (model->place.rank || !is_present(folder->model))
         return F8_OK;
-    char name[PATH_MAX + ROOM_FOR_NAMES];
-    int number = 0;
-    do
-        snprintf(name, sizeof name, folder->model_is_folder ? "%s/model-%d" : "%s/weights-%d.safetensors", folder->path,
-                 ++number);
-    while (is_present(name));
+    char name[PATH_MAX];
+    run_folder_new_name(folder, folder->model_is_folder ? "model" : "weights",
+                        folder->model_is_folder ? "" : ".safetensors", name);
     if (rename(folder->model, name))
         return fail_to_write(model, name);
     fprintf(stderr, "The earlier model is kept as %s\n", name);

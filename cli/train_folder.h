@@ -42,4 +42,7 @@ bool holds_run(const char *folder);
 bool is_present(const char *path);                       /* as a link is, whatever it leads to */
 f8_status fail_to_write(Model *model, const char *path); /* with the reason in errno */
 
+/* The first path of the form STEM-1ENDING, STEM-2ENDING and so on that the folder lacks. */
+void run_folder_new_name(const RunFolder *folder, const char *stem, const char *ending, char name[PATH_MAX]);
+
 #endif

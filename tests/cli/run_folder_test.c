@@ -184,6 +184,23 @@ Test(run_folder, a_log_that_cannot_grow_saves) {
     cr_expect_gt(position_of("run")[0], 100);
 }
 
+Test(run_folder, a_checkpoint_that_does_not_fit_leaves_the_params) {
+    succeed(TRAIN "--steps 2 -o whole");
+    expect_failure("ulimit -f $(($(wc -c < whole/checkpoint.safetensors) / 1024)); " TRAIN "--steps 2 -o run", 1,
+                   "the trained params alone are saved as run/params-1.safetensors");
+    succeed("cmp run/params-1.safetensors whole/weights.safetensors");
+}
+
+/* Its log is full at once, which stops a run as a signal does. */
+Test(run_folder, a_stop_after_an_overflow_keeps_the_earlier_checkpoint) {
+    succeed("sed -i s/f32/f16/ lm.f8");
+    expect_failure(DIVERGING "--steps 1 -o run", 1, "the run has diverged");
+    succeed("cp run/checkpoint.safetensors earlier && yes 1 | head -c 300000 >> run/log.csv");
+    expect_failure("ulimit -f 200; " DIVERGING "--steps 9 -o run", 1, "cannot write run/log.csv");
+    succeed("cmp earlier run/checkpoint-1.safetensors");
+    cr_expect_eq(position_of("run")[0], 2);
+}
+
 Test(run_folder, resuming_names_what_differs) {
     succeed(TRAIN "--steps 2 -o base && cp text moved && tr a b < text > edited");
 #define FROZEN "-o run --freeze table --seed 7 "
@@ -213,7 +230,7 @@ Test(run_folder, resuming_names_each_compile_option_that_differs) {
     EXPECT_HAS(said, "--fp8-margin was 4, and is now 0");
     EXPECT_HAS(said, "--precision was one with the hash");
     EXPECT_HAS(said, "--no-fuse was given, and is now not given");
-    cr_expect_eq(count_words(said, "warning"), 5, "%s", said); /* and the steps */
+    cr_expect_eq(count_words(said, "warning"), 6, "%s", said); /* and the steps, and that --strict does nothing here */
 }
 
 Test(run_folder, each_ignored_token_counts_in_any_order) {
