@@ -134,7 +134,7 @@ F8_API f8_status f8_tensors_load(f8_tensors *tensors, const char *path, f8_error
 F8_API f8_status f8_tensors_copy_quantization(f8_tensors *tensors, const f8_tensors *from, f8_error *error);
 
 /* Writes a safetensors file, atomically. The second form writes several, and replaces none until all are on disk.
- * Of the files and folders that a set was loaded from, it replaces only safetensors, never a config or an index. */
+ * Of any model's files, and of those that the set was loaded from, it replaces only safetensors. */
 F8_API f8_status f8_tensors_save(const f8_tensors *tensors, const char *path, f8_error *error);
 F8_API f8_status f8_tensors_save_all(const f8_tensors *const *sets, const char *const *paths, size_t count,
                                      f8_error *error);
@@ -331,6 +331,7 @@ typedef struct f8_plan_info {
     /* Whether a linear's input can be scaled by the amax of several tokens. A token's results then depend on the others
      * of its step, so sequences should share neither a step nor a cached prefix. */
     bool scales_span_tokens;
+    const char *unused_options; /* a line that names the options and defines that had no effect; it is not saved */
 } f8_plan_info;
 
 #define F8_PLAN_INFO_INIT F8_SIZED(f8_plan_info)

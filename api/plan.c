@@ -3,10 +3,12 @@
 #include <string.h>
 
 #include "api/boundary.h"
+#include "hf/load/folder_guard.h"
 #include "report/explain.h"
 
 static Status save(const Plan *plan, const char *path, Diag *diag) {
     TRY(file_guard_check_kept(&plan->inputs, path, diag));
+    TRY(check_derived_output(path, diag));
     return file_replace(path, &(Span){plan->image, plan->image_size}, 1, diag);
 }
 
@@ -60,6 +62,7 @@ static Status describe(const Plan *plan, f8_plan_info *theirs, Diag *diag) {
         .precision = plan_option(plan, "summary"),
         .context_limit = plan_context_limit(plan),
         .scales_span_tokens = strcmp(plan_option(plan, "scales_span_tokens"), "0") != 0,
+        .unused_options = plan->unused_options.text,
     };
     return write_sized(theirs, &info, sizeof info, diag);
 }

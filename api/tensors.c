@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "api/boundary.h"
+#include "hf/load/folder_guard.h"
 #include "hf/load/load.h"
 #include "runtime/tensors/fill.h"
 #include "runtime/tensors/frozen.h"
@@ -56,6 +57,7 @@ static Status stage_and_commit(const f8_tensors *const *sets, const char *const 
     for (size_t i = 0; i < count; i++) {
         if (!sets[i] || !paths[i])
             return FAIL(diag, ERR_ARGUMENT, "a tensor set or a path to save it to is NULL");
+        TRY(check_output_of_tensors(paths[i], diag));
         TRY(safetensors_stage((const Tensors *)sets[i], paths[i], &staged[i], diag));
         for (size_t j = 0; j < i; j++)
             if (staged[i].path && staged[j].path && !strcmp(staged[i].path, staged[j].path))

@@ -85,5 +85,6 @@ int command_audit(const Arguments *arguments) {
     Arguments own = *arguments;
     if (is_folder(own.model) && !strcmp(arguments_setting(arguments, "mode", ""), "train"))
         own.compile.optimizer = "adamw";
+    own.is_audit = true;
     return with_model(&own, WEIGHTS_REQUIRED, audit_model);
 }

@@ -68,6 +68,7 @@ typedef struct Arguments {
     const char *measure;
     double budget;
     int32_t static_scales, no_comparison;
+    bool is_audit;
 } Arguments;
 
 typedef struct Command {

@@ -90,6 +90,12 @@ static f8_status load_tensors(Model *model, const Arguments *arguments, WeightsN
     return arguments->training.validation ? f8_file_guard_add(arguments->training.validation, error) : F8_OK;
 }
 
+/* An audit also applies the options to the other recipes that it tries. */
+static void warn_of_unused_options(const Model *model, const Arguments *arguments) {
+    if (*model->info.unused_options && launched_rank() <= 0 && !arguments->is_audit)
+        fprintf(stderr, "fuse8: warning: the plan is the same without %s\n", model->info.unused_options);
+}
+
 /* The compiler looks at the weights and may write sources, so tensors load first; but a mistake in the model is the
  * first to be reported. */
 static f8_status open_model(Model *model, const Arguments *arguments, WeightsNeed need) {
@@ -109,7 +115,9 @@ static f8_status open_model(Model *model, const Arguments *arguments, WeightsNee
     TRY(f8_tensors_create(&model->outputs, &model->error));
     TRY(model_check_outputs(model, arguments));
     TRY(model_check_inputs(model));
-    return f8_plan_describe(model->plan, &model->info, &model->error);
+    TRY(f8_plan_describe(model->plan, &model->info, &model->error));
+    warn_of_unused_options(model, arguments);
+    return F8_OK;
 }
 
 int with_model(const Arguments *arguments, WeightsNeed need, f8_status (*work)(Model *, const Arguments *)) {

@@ -21,6 +21,36 @@ static f8_status collect_outputs(Model *model) {
     return F8_OK;
 }
 
+/* By a mask of the exponent's bits. */
+static bool is_finite(const f8_tensor *tensor) {
+    uint32_t mask = tensor->dtype == F8_F32    ? 0x7f800000
+                    : tensor->dtype == F8_BF16 ? 0x7f80
+                    : tensor->dtype == F8_F16  ? 0x7c00
+                                               : 0;
+    for (int64_t i = 0, count = mask ? f8_tensor_count(tensor) : 0; i < count; i++) {
+        uint32_t bits =
+            tensor->dtype == F8_F32 ? ((const uint32_t *)tensor->data)[i] : ((const uint16_t *)tensor->data)[i];
+        if ((bits & mask) == mask)
+            return false;
+    }
+    return true;
+}
+
+static void warn_of_nonfinite_outputs(const f8_tensors *outputs) {
+    const char *first = NULL;
+    size_t count = 0;
+    for (size_t i = 0; i < f8_tensors_count(outputs); i++) {
+        f8_tensor tensor;
+        const char *name = f8_tensors_name(outputs, i);
+        if (f8_tensors_get(outputs, name, &tensor, NULL) == F8_OK && !is_finite(&tensor) && !count++)
+            first = name;
+    }
+    if (count == 1)
+        fprintf(stderr, "fuse8: warning: the output '%s' holds an infinity or a NaN\n", first);
+    else if (count)
+        fprintf(stderr, "fuse8: warning: the output '%s' and %zu more hold an infinity or a NaN\n", first, count - 1);
+}
+
 static f8_status run(Model *model, const Arguments *arguments) {
     f8_error *error = &model->error;
     TRY(model_join_ranks(model, arguments));
@@ -58,6 +88,7 @@ static f8_status run(Model *model, const Arguments *arguments) {
                 model->info.recipe);
     if (met_nonfinite)
         fprintf(stderr, "fuse8: warning: an infinity or a NaN met a cast to FP8\n");
+    warn_of_nonfinite_outputs(model->outputs);
     return F8_OK;
 }
 

@@ -8,6 +8,7 @@
 
 static Status start(Compilation *c, Arena *arena, const CompileRequest *request, bool is_from_plan, Diag *diag) {
     *c = (Compilation){.cx = {target_at(request->options.target), request->options, .observers = request->observers}};
+    c->given = request->options;
     if (request->observers.dump_after)
         TRY(check_dump_point(request->observers.dump_after, diag));
     TRY(settle_options(&c->cx.options, diag));
@@ -40,7 +41,9 @@ Status compilation_finish(const Compilation *c, Plan **plan) {
         observers->emit(observers->emit_context, builder->strings.items + builder->modules.items[i].name,
                         builder->sources.items[i]);
     TRY(codegen_compile_modules(builder, c->cx.target, diag));
-    return seal_with_source(builder, &c->spec, &c->cx, plan, diag);
+    TRY(seal_with_source(builder, &c->spec, &c->cx, plan, diag));
+    (*plan)->unused_options = list_unused_options(&c->given, c->spec.unread_defines, &builder->precision);
+    return OK;
 }
 
 typedef struct Job {

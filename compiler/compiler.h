@@ -23,6 +23,7 @@ typedef struct Compilation {
     Spec spec;
     Graph *forward;
     PassContext cx;
+    Options given; /* before they were settled */
 } Compilation;
 
 MUST_USE Status compilation_start(Compilation *c, Arena *arena, const CompileRequest *request, Diag *diag);

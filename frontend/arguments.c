@@ -12,7 +12,7 @@ bool is_word_option(const char *name) {
 /* In `parallel = row`, `row` is a word even if a tensor has that name. Only a string variable takes its place. */
 static Value evaluate_argument(Elaborator *e, const Expr *argument, bool is_option) {
     if (is_option && argument->kind == EXPR_NAME && is_word_option(argument->keyword->text)) {
-        const Value *variable = find_variable(e, argument->text);
+        const Value *variable = read_variable(e, argument->text);
         if (!variable || (variable->kind != VALUE_STRING && variable->kind != VALUE_ERROR))
             return (Value){VALUE_STRING, argument->loc, .string = argument->text};
     }

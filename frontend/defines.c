@@ -44,7 +44,7 @@ static Value read_literal(Elaborator *e, const char *text) {
     double number = strtod(text, &end);
     if (*text && !*end && isfinite(number))
         return (Value){VALUE_FLOAT, .number = number};
-    const Value *named = scope_find(&e->globals, text);
+    const Value *named = read_variable(e, text);
     if (named)
         return *named;
     size_t length = strlen(text), quoted = length >= 2 && text[0] == '"' && text[length - 1] == '"';
@@ -57,7 +57,9 @@ static ValueKind kind_of_default(Elaborator *e, const Expr *value) {
     Diag *real = e->diag, muted;
     diag_init(&muted);
     e->diag = &muted;
+    int32_t reads = e->global_reads.count;
     Value usual = evaluate(e, value);
+    e->global_reads.count = reads;
     e->diag = real;
     e->stopped = false;
     return is_none(usual) ? VALUE_ERROR : usual.kind;
@@ -77,4 +79,17 @@ Value evaluate_declared(Elaborator *e, const Spec *spec, const Stmt *stmt) {
     bool fits = wanted == VALUE_ERROR || (wanted == VALUE_INTEGER && value.kind == VALUE_FLOAT) ||
                 as_kind(e, value, wanted, phrase("-D %s", stmt->name->text).text);
     return fits ? value : (Value){VALUE_ERROR};
+}
+
+const char *const *find_unread_defines(Elaborator *e, const Spec *spec) {
+    Binding *globals = e->globals.bindings.items;
+    for (int i = e->global_reads.count - 1; i >= 0; i--) {
+        GlobalRead read = e->global_reads.items[i];
+        globals[read.global].is_read |= read.reader == e->globals.bindings.count || globals[read.reader].is_read;
+    }
+    const char **unread = NEW(e->arena, const char *, e->globals.bindings.count + 1), **next = unread;
+    for (int i = 0; i < e->globals.bindings.count; i++)
+        if (!globals[i].is_read && find_override(spec, globals[i].name))
+            *next++ = globals[i].name;
+    return unread;
 }

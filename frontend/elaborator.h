@@ -58,6 +58,7 @@ static inline double number_of(Value value) {
 typedef struct Binding {
     const char *name;
     Value value;
+    bool is_read; /* of a global: by a layer, or by a global that is itself read */
 } Binding;
 
 typedef struct Scope {
@@ -93,11 +94,17 @@ typedef struct Host {
     void *context;
 } Host;
 
+/* The declaration of one global has read an earlier one. Both are indices of bindings. */
+typedef struct GlobalRead {
+    int32_t reader, global;
+} GlobalRead;
+
 typedef struct Elaborator {
     Arena *arena;
     Graph *g;
     Diag *diag;
     Scope globals;
+    VEC(GlobalRead) global_reads;
     Stmts layers;
     Map layer_index;
     Map wrappers;    /* by a layer's name: what layer_wraps_op has found */
@@ -154,11 +161,12 @@ bool has_room_for_nodes(Elaborator *e, Loc loc, int64_t count);
 
 /* expressions.c */
 Value evaluate(Elaborator *e, const Expr *expr);
-const Value *find_variable(const Elaborator *e, const char *name); /* local or global; NULL if there is none */
+const Value *read_variable(Elaborator *e, const char *name); /* local or global; NULL if there is none */
 
 /* defines.c. The second gives a const's value or a dim's bound. */
 MUST_USE Status check_defines(Elaborator *e, const Spec *spec, const Stmts *declarations);
 Value evaluate_declared(Elaborator *e, const Spec *spec, const Stmt *stmt);
+const char *const *find_unread_defines(Elaborator *e, const Spec *spec);
 
 /* arguments.c */
 bool is_word_option(const char *name); /* such as `recipe`, whose values are bare words */

@@ -7,9 +7,16 @@
 
 static const char *const *const word_lists[] = {recipe_names, format_names, accumulate_names, parallel_names};
 
-const Value *find_variable(const Elaborator *e, const char *name) {
-    const Value *value = e->frame ? scope_find(&e->frame->locals, name) : NULL;
-    return value ? value : scope_find(&e->globals, name);
+const Value *read_variable(Elaborator *e, const char *name) {
+    const Value *local = e->frame ? scope_find(&e->frame->locals, name) : NULL;
+    int32_t global = local ? NONE : map_find_name(&e->globals.index, name);
+    if (global == NONE)
+        return local;
+    if (e->frame)
+        e->globals.bindings.items[global].is_read = true;
+    else
+        PUSH(e->arena, e->global_reads, (GlobalRead){e->globals.bindings.count, global});
+    return &e->globals.bindings.items[global].value;
 }
 
 static void guess_variables(Guess *guess, const Scope *scope) {
@@ -18,7 +25,7 @@ static void guess_variables(Guess *guess, const Scope *scope) {
 }
 
 static Value evaluate_name(Elaborator *e, const Expr *expr) {
-    const Value *value = find_variable(e, expr->text);
+    const Value *value = read_variable(e, expr->text);
     if (value)
         return *value;
     if (!strcmp(expr->text, "inf"))

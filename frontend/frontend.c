@@ -147,5 +147,6 @@ Status frontend_build(Graph *g, Spec *spec) {
     else if (!e.stopped)
         fail_at(&e, (Loc){1, 1, 1}, "the spec has no layer");
     adopt_linked_text(g, spec, &linked);
+    spec->unread_defines = find_unread_defines(&e, spec);
     return g->diag->status;
 }

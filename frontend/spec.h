@@ -12,7 +12,8 @@ typedef struct Spec {
     bool train; /* otherwise dropout does nothing */
     /* Set with the new text: where its lines were written, as plan_place reads them. Ends with NULL. */
     const char *const *origins;
-    bool reads_no_files; /* it is from a plan, so only bundled specs can be imported */
+    const char *const *unread_defines; /* set too: the names of those that no layer depends on. Ends with NULL */
+    bool reads_no_files;               /* it is from a plan, so only bundled specs can be imported */
 } Spec;
 
 /* docs/limits.md lists these. */

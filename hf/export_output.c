@@ -132,6 +132,10 @@ static Status check_companion(const char *from, const char *to, const char *name
     return status;
 }
 
+static Status check_found_companion(const char *to, const char *from, const char *name, Diag *diag) {
+    return check_companion(from, to, name, diag);
+}
+
 Status export_check_output(const char *folder, const Tensors *own, const Json *config, const char *output, Phrase *mark,
                            Diag *diag) {
     TRY(model_folder_check_apart(folder, output, diag));
@@ -148,5 +152,7 @@ Status export_check_output(const char *folder, const Tensors *own, const Json *c
     TRY(check_config(o, config));
     for (int i = 0; !is_earlier_export && needed_companions[i]; i++)
         TRY(check_companion(folder, output, needed_companions[i], diag));
+    if (!is_earlier_export)
+        TRY(model_folder_visit_templates(output, folder, check_found_companion, diag));
     return model_folder_visit_companions(folder, output, check_companion, diag);
 }

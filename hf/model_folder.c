@@ -80,15 +80,20 @@ static Status check_needed_companions(const char *folder, Diag *diag) {
     return status;
 }
 
-/* Of subfolders, the one that transformers reads. Others hold the weights in other forms, or earlier checkpoints. */
-Status model_folder_visit_companions(const char *folder, const char *output, FileVisitor *visit, Diag *diag) {
+Status model_folder_visit_templates(const char *folder, const char *output, FileVisitor *visit, Diag *diag) {
     char *from = path_join(folder, CHAT_TEMPLATES), *to = path_join(output, CHAT_TEMPLATES);
     Status status = !from || !to           ? FAIL_MEMORY(diag)
                     : path_is_folder(from) ? folder_visit_files(from, to, is_companion, visit, diag)
                                            : OK;
     free(from);
     free(to);
-    return status == OK ? folder_visit_files(folder, output, is_companion, visit, diag) : status;
+    return status;
+}
+
+/* Of subfolders, the one that transformers reads. Others hold the weights in other forms, or earlier checkpoints. */
+Status model_folder_visit_companions(const char *folder, const char *output, FileVisitor *visit, Diag *diag) {
+    TRY(model_folder_visit_templates(folder, output, visit, diag));
+    return folder_visit_files(folder, output, is_companion, visit, diag);
 }
 
 static Status copy_companion(const char *from, const char *to, const char *name, Diag *diag) {

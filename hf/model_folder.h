@@ -21,4 +21,7 @@ MUST_USE Status model_folder_visit_companions(const char *folder, const char *ou
 
 bool name_ends_with(const char *name, const char *ending);
 
+/* Only the companions that are named chat templates. */
+MUST_USE Status model_folder_visit_templates(const char *folder, const char *output, FileVisitor *visit, Diag *diag);
+
 #endif

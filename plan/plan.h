@@ -386,7 +386,8 @@ typedef struct Plan {
 #undef DECLARE_TABLE
     char *image; /* the bytes of the file, into which everything above points */
     size_t image_size;
-    FileGuard inputs; /* the files that this process compiled it from */
+    FileGuard inputs;      /* the files that this process compiled it from */
+    Phrase unused_options; /* of that compilation; the file does not hold them */
     atomic_int further_owners;
 } Plan;
 

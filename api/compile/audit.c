@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "api/boundary.h"
+#include "hf/load/folder_guard.h"
 #include "runtime/simd/kernel_sets.h"
 #include "runtime/tensors/pretrained.h"
 
@@ -104,6 +105,7 @@ static Status save_precision(const f8_audit *audit, const char *path, Diag *diag
     if (!audit->precision)
         return FAIL(diag, ERR_ORDER,
                     "the audit chose no precision: it had no budget, and was asked for no static scales");
+    TRY(check_derived_output(path, diag));
     return file_replace(path, &(Span){audit->precision, strlen(audit->precision)}, 1, diag);
 }
 

@@ -1,6 +1,8 @@
 #include "hf/load/folder_guard.h"
 
 #include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -8,7 +10,9 @@
 #include "base/file.h"
 #include "base/file_guard.h"
 #include "base/folder.h"
+#include "base/json.h"
 #include "plan/file.h"
+#include "runtime/tensors/safetensors.h"
 
 /* How fuse8's pages, traces, precision files and CUDA sources start. */
 static const char *const signatures[] = {"<!DOCTYPE html>\n<html lang=\"en\"><head><meta charset=",
@@ -53,4 +57,57 @@ Status guard_model_folder(const char *folder, Diag *diag) {
     Status status = templates ? guard_files(templates, diag) : FAIL_MEMORY(diag);
     free(templates);
     return status;
+}
+
+static const char *beside(const char *path, const char *name, char sibling[PATH_MAX]) {
+    const char *slash = strrchr(path, '/');
+    snprintf(sibling, PATH_MAX, "%.*s%s", slash ? (int)(slash + 1 - path) : 0, path, name);
+    return sibling;
+}
+
+/* Many programs have a config.json. */
+static Status read_is_model_config(const char *path, bool *is_model, Diag *diag) {
+    Diag ignored;
+    diag_init(&ignored);
+    MappedFile file;
+    Json *config;
+    Status status = file_map_output(path, &file, &ignored);
+    if (status == OK && file.size &&
+        (status = json_parse(path, (Span){file.bytes, file.size}, &config, &ignored)) == OK) {
+        *is_model = json_get(config, "model_type");
+        json_free(config);
+    }
+    file_unmap(&file);
+    return status == ERR_MEMORY ? FAIL_MEMORY(diag) : OK;
+}
+
+static Status refuse_in_model_folder(const char *path, Diag *diag) {
+    char other[PATH_MAX], folder[PATH_MAX];
+    bool is_model = path_exists(beside(path, "tokenizer.json", other)) ||
+                    paths_are_same(beside(path, ".", folder), beside(path, "../" CHAT_TEMPLATES, other));
+    if (!is_model)
+        TRY(read_is_model_config(beside(path, "config.json", other), &is_model, diag));
+    return is_model
+               ? FAIL(diag, ERR_IO, "writing %s would destroy a file of a model; move it, or choose another name", path)
+               : OK;
+}
+
+/* A link may lead into a model's folder, or out of it. */
+static Status spare_models(const char *output, Diag *diag) {
+    struct stat info;
+    char real[PATH_MAX];
+    if (stat(output, &info) || !S_ISREG(info.st_mode) || is_empty_or_derived(output))
+        return OK;
+    TRY(refuse_in_model_folder(output, diag));
+    return realpath(output, real) ? refuse_in_model_folder(real, diag) : OK;
+}
+
+Status check_output_of_tensors(const char *output, Diag *diag) {
+    return is_safetensors(output) ? OK : spare_models(output, diag);
+}
+
+Status check_derived_output(const char *output, Diag *diag) {
+    if (is_safetensors(output))
+        return FAIL(diag, ERR_IO, "writing %s would destroy its tensors; move it, or choose another name", output);
+    return spare_models(output, diag);
 }

@@ -10,4 +10,9 @@
  */
 MUST_USE Status guard_model_folder(const char *folder, Diag *diag);
 
+/* Both fail if the output would replace a file of a model, whether or not that was loaded. Tensors may replace any
+ * tensors, as in a loop of checkpoints, while what is derived from a model, such as a plan, replaces none anywhere. */
+MUST_USE Status check_output_of_tensors(const char *output, Diag *diag);
+MUST_USE Status check_derived_output(const char *output, Diag *diag);
+
 #endif

@@ -188,6 +188,7 @@ class f8_plan_info(Sized):
         *_fields(c_char_p, "optimizer precision"),
         ("context_limit", c_int64),
         ("scales_span_tokens", c_bool),
+        ("unused_options", c_char_p),
     )
 
 
@@ -378,9 +379,6 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
     "f8_audit_create": (_HANDLE, _HANDLE, _HANDLE, POINTER(f8_audit_options), _OUT),
     "f8_audit_report": (_HANDLE, c_int, _OUT),
     "f8_audit_save_precision": (_HANDLE, _TEXT),
-    "f8_file_guard_create": (_OUT,),
-    "f8_file_guard_add": (_TEXT,),
-    "f8_file_guard_check": (_TEXT,),
     "f8_instance_agree": (_HANDLE, POINTER(c_int32)),
 }
 
@@ -391,7 +389,6 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
         f"f8_{kind}_destroy": (None, _HANDLE)
         for kind in ("text", "tensors", "plan", "weights", "communicator", "instance", "tape", "audit")
     },
-    "f8_file_guard_destroy": (None, _HANDLE),
     "f8_sampler_destroy": (None, _HANDLE),
     "f8_generation_config_destroy": (None, _HANDLE),
     "f8_version": (_TEXT,),

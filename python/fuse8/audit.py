@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from . import _abi, _inputs
+from . import _abi
 from ._library import Handle, PathLike, Resource, call, call_for_text, decode, encode, flag, handle_of, integer
 from .plan import Plan
 from .tensor import TensorLike, TensorSet, check_sources
@@ -71,5 +71,4 @@ class Audit(Resource):
 
     def save_precision(self, path: PathLike) -> None:
         """Writes what `budget` or `static_scales` chose, for the compile option `precision`."""
-        _inputs.check_output(path)
         call("f8_audit_save_precision", self._handle, encode(path))

@@ -1,12 +1,13 @@
 """Hugging Face model folders, and the specs that come with the package."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
 from . import _abi
 from ._library import PathLike, call, call_for_text, encode, flag, integer
 from .errors import FileError
-from .tensor import TensorLike, as_tensors, named_as, own_weights, set_to_compile_for, training_plans
+from .tensor import TensorLike, as_tensors, named_as, own_weights, set_to_compile_for, training_plans, whole_sources
 
 
 def bundled_spec(name: str) -> Path:
@@ -43,15 +44,27 @@ def quantize(
     call("f8_quantize", encode(folder), encode(output), options)
 
 
+def _warn_of_other_settings(folder: Path, source: Path) -> None:
+    """A LanguageModel follows those of its weights' folder, so the export would answer differently."""
+    for name in ("generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        own, theirs = (b"".join(f.read_bytes().split()) if f.is_file() else b"" for f in (folder / name, source / name))
+        if theirs and theirs != own:
+            message = f"the export has the settings of {folder}, not the {name} of {source}"
+            warnings.warn(f"{message}; to keep that, export from its folder", stacklevel=3)
+
+
 def export(folder: PathLike, weights: Mapping[str, TensorLike], output: PathLike) -> None:
     """Writes a model folder that is `folder`, with those of its weights replaced that `weights` has.
 
     `output` may hold an earlier export from this folder, and no other model. Only the weights of that export are ever
     changed: any other file that differs from the one to be written is an error.
     """
-    given = named_as(own_weights(folder, required=False) if Path(folder).is_dir() else {}, as_tensors(weights))
+    viewed = as_tensors(weights)
+    given = named_as(own_weights(folder, required=False) if Path(folder).is_dir() else {}, viewed)
     scales = {name + ending: scale for name, each in given.items() for ending, scale in each._scales}
     replacements = set_to_compile_for(scales | given)
     for plan in training_plans(replacements.borrowed):
         call("f8_plan_check_export", plan, encode(folder))
     call("f8_export", encode(folder), replacements.handle, encode(output))
+    for source in whole_sources(viewed):
+        _warn_of_other_settings(Path(folder), source)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-from . import _abi, _inputs
+from . import _abi
 from ._abi import Role
 from ._library import Handle, PathLike, Resource, call, call_for_text, decode, encode, library
 from .errors import OptionError
@@ -48,6 +48,7 @@ class PlanInfo:
     precision: str  # one line that says what is quantized, and how
     context_limit: int  # the most tokens that the folder's model was made to see; 0 if that is not known
     scales_span_tokens: bool  # whether a token's results can depend on the others of its step, through a scale
+    unused_options: str = dataclasses.field(compare=False)  # those that had no effect; it is not saved
 
 
 class Plan(Resource):
@@ -77,7 +78,6 @@ class Plan(Resource):
 
     def save(self, path: PathLike) -> None:
         """Writes a plan file, atomically."""
-        _inputs.check_output(path)
         call("f8_plan_save", self._handle, encode(path))
 
     def __bytes__(self) -> bytes:
@@ -163,9 +163,7 @@ def compile(path: PathLike, **options: Any) -> Plan:
     Besides those, `weights` is the checkpoint to compile for, `dump(pass, ir)` gets the IR after the passes that
     `dump_after` names, and `emit(kernel, source)` gets each CUDA kernel.
     """
-    plan = _compile("f8_compile", [path], options)
-    _inputs.record(path)
-    return plan
+    return _compile("f8_compile", [path], options)
 
 
 def compile_text(spec: str, name: PathLike = "<spec>", **options: Any) -> Plan:

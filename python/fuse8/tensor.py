@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from . import _abi, _dlpack, _inputs
+from . import _abi, _dlpack
 from ._abi import DType
 from ._library import Handle, PathLike, call, decode, encode, items, library, wrong_type
 from .errors import TensorError, UnsupportedError
@@ -356,7 +356,6 @@ def load_tensors(path: PathLike) -> dict[str, Tensor]:
     """Maps a safetensors file, a .json index or a model folder. Writing to a tensor never changes the files."""
     loaded = TensorSet()
     call("f8_tensors_load", loaded.handle, encode(path))
-    _inputs.record(path)
     views = loaded.views()
     return with_origin(views, _Loaded(Path(os.fsdecode(path)).absolute(), frozenset(views), loaded.handle))
 
@@ -374,5 +373,4 @@ def own_weights(folder: PathLike, required: bool) -> dict[str, Tensor]:
 def save_tensors(tensors: Mapping[str, TensorLike], path: PathLike) -> None:
     """Writes or replaces a whole safetensors file, atomically. Tensors that were loaded from it keep their values."""
     saved = TensorSet(tensors)
-    _inputs.check_output(path, holds_tensors=True)
     call("f8_tensors_save", saved.handle, encode(path))

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from . import _inputs
 from ._chat_template import render
 from ._library import PathLike, wrong_type
 from ._sampler import GenerationConfig, token_ids
@@ -21,7 +20,6 @@ class Tokenizer:
 
     def __init__(self, folder: PathLike) -> None:
         self.folder = Path(folder)
-        _inputs.record(folder)
         path = self.folder / "tokenizer.json"
         if not path.is_file():
             raise FileError(f"{folder} has no tokenizer.json" if self.folder.is_dir() else f"{folder} is not a folder")

@@ -177,10 +177,9 @@ def test_a_write_to_loaded_tensors_counts_wholly_or_not_at_all(folder: Path, vie
     assert np.array_equal(model.logits(IDS), new) and not np.array_equal(old, new)
 
 
-def test_no_save_destroys_a_loaded_model(folder: Path, tmp_path: Path) -> None:
+def test_no_save_destroys_a_model(folder: Path, tmp_path: Path) -> None:
     loaded, plan = fuse8.load_tensors(folder), fuse8.compile(fuse8.bundled_spec("mlp.f8"), target="cpu")
     fuse8.save_tensors(loaded, tmp_path / "bare")
-    fuse8.load_tensors(tmp_path / "bare")
     (tmp_path / "link").symlink_to(folder / "tokenizer.json")
     for path in (folder / "config.json", tmp_path / "link", folder / "model.safetensors", tmp_path / "bare"):
         before = path.read_bytes()
@@ -193,6 +192,15 @@ def test_no_save_destroys_a_loaded_model(folder: Path, tmp_path: Path) -> None:
     for _ in range(2):
         plan.save(folder / "plan")
         fuse8.save_tensors(loaded, folder / "model.safetensors")
+
+
+def test_an_export_names_the_chat_template_that_it_leaves_behind(folder: Path, tmp_path: Path) -> None:
+    tuned = tmp_path / "tuned"
+    fuse8.export(folder, fuse8.load_tensors(folder), tuned)
+    (tuned / "chat_template.jinja").write_text("{{ messages }}")
+    with pytest.warns(UserWarning, match="not the chat_template.jinja of .*tuned") as caught:
+        fuse8.export(folder, fuse8.load_tensors(tuned), tmp_path / "out")
+    assert len(caught) == 1
 
 
 def misaligned(tensor: torch.Tensor) -> torch.Tensor:

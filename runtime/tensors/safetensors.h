@@ -8,6 +8,9 @@
  * aligned there. After a failure the set may have some of the tensors. */
 MUST_USE Status safetensors_load(Tensors *tensors, const char *path, Diag *diag);
 
+/* By the file's start: the size of the header, which is small, and then the header. */
+bool is_safetensors(const char *path);
+
 /* Writes the file beside `path`, for file_commit to put in place. */
 MUST_USE Status safetensors_stage(const Tensors *tensors, const char *path, StagedFile *staged, Diag *diag);
 

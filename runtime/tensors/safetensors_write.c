@@ -67,8 +67,7 @@ static Status stage_parts(const Tensors *tensors, const char *path, Json **heade
     return status;
 }
 
-/* By its start: the size of the header, which is small, and then the header. */
-static bool is_safetensors(const char *path) {
+bool is_safetensors(const char *path) {
     struct stat info;
     int descriptor = !stat(path, &info) && S_ISREG(info.st_mode) ? open(path, O_RDONLY | O_CLOEXEC) : -1;
     if (descriptor < 0)

@@ -196,7 +196,10 @@ Test(files, an_export_keeps_a_trained_model_and_what_was_edited) {
     succeed("mkdir out m/additional_chat_templates && echo mine > out/README.md && cd m && "
             "echo {} | tee README.md generation_config.json additional_chat_templates/tools.jinja");
     CHECK_FAILS(f8_export(folder, weights, out, error), F8_ERROR_IO, "README.md");
-    succeed("grep mine out/README.md && rm out/README.md");
+    succeed("grep mine out/README.md && cd out && mkdir additional_chat_templates && "
+            "mv README.md additional_chat_templates/default.jinja");
+    CHECK_FAILS(f8_export(folder, weights, out, error), F8_ERROR_IO, "default.jinja");
+    succeed("rm -r out/*");
     static const char *const edited[] = {"README.md", "config.json", "generation_config.json",
                                          "additional_chat_templates/tools.jinja"};
     for (int i = 0; i < COUNT_OF(edited); i++) {
@@ -272,6 +275,27 @@ Test(files, an_option_that_would_do_nothing_says_so) {
     cr_expect_eq(outcome.status, 2);
     EXPECT_HAS(outcome.err, "--validation-batches needs a token file");
     EXPECT_HAS(succeed("fuse8 explain m --target cpu --emit-cuda sources").err, "nothing to write");
+    write_text("c.f8", "const a = 1\nconst b = a\nconst c = 2\nconst d = c\nconst e = 3\nconst f = e\n"
+                       "layer g(x: f32[2]) -> y { y = x * b * d }\n");
+    EXPECT_HAS(succeed("fuse8 compile c.f8 --target cpu -o p -D a=2 -D c=3 -D d=4 -D e=5 --sequence-parallel").err,
+               "the plan is the same without -D c, -D e, --sequence-parallel\n");
+    const char *compile = "fuse8 compile m --target cpu -o p --fp8-margin 1 --no-fast-accum --fp8-recipe";
+    EXPECT_HAS(succeed(text_of("%s rowwise", compile)).err, "without --fp8-margin\n");
+    cr_expect_null(strstr(succeed(text_of("%s delayed", compile)).err, "warning"));
+}
+
+Test(files, an_output_that_is_not_finite_is_named) {
+    write_text("ids.f8", "const dtype = f32\nconst by = 1\nlayer f(x: dtype[2, 3]) -> y { y = x / by }\n");
+    f8_tensors *inputs;
+    CHECK(f8_tensors_create(&inputs, error));
+    CHECK(f8_tensors_put(inputs, "x", &(f8_tensor){(float[]){1, 2, 3, 4, 5, 6e4F}, F8_F32, 2, {2, 3}}, error));
+    CHECK(f8_tensors_save(inputs, scratch_path("x"), error));
+    f8_tensors_destroy(inputs);
+    for (const char *const *type = (const char *const[]){"f32", "bf16", "f16", NULL}; *type; type++) {
+        const char *run = text_of("fuse8 run ids.f8 --target cpu --input x -o y -D dtype=%s", *type);
+        cr_expect_null(strstr(succeed(run).err, "warning"));
+        EXPECT_HAS(succeed(text_of("%s -D by=1e-34", run)).err, "the output 'y' holds an infinity or a NaN");
+    }
 }
 
 Test(files, a_copy_has_the_named_chat_templates_and_no_other_subfolder) {
@@ -357,12 +381,24 @@ Test(files, tensors_are_saved_to_the_file_that_they_came_from) {
     expect_weight_near("m", "first/model");
 }
 
-Test(files, tensors_never_replace_the_config_or_the_index_that_they_came_with) {
-    write_text("m/index.json", "{\"weight_map\": {\"model.norm.weight\": \"model.safetensors\"}}");
-    succeed("ln -s m/config.json alias && cp -r m before");
-    f8_tensors *of_folder = load_scratch("m"), *of_index = load_scratch("m/index.json");
-    CHECK_FAILS(f8_tensors_save(of_folder, scratch_path("m/config.json"), error), F8_ERROR_IO, "would destroy");
-    CHECK_FAILS(f8_tensors_save(of_folder, scratch_path("alias"), error), F8_ERROR_IO, "would destroy");
-    CHECK_FAILS(f8_tensors_save(of_index, scratch_path("m/index.json"), error), F8_ERROR_IO, "would destroy");
+Test(files, no_save_replaces_a_file_of_a_model_even_if_it_was_not_loaded) {
+    write_text("index.json", "{\"weight_map\": {\"model.norm.weight\": \"loose\"}}");
+    succeed(
+        "ln -s m/config.json alias && cp m/model.safetensors loose && echo {} > blob && ln -s ../blob m/vocab.json && "
+        "mkdir m/additional_chat_templates other && echo x | tee m/additional_chat_templates/a other/old && "
+        "cp blob other/config.json && cp -r m before");
+    f8_tensors *tensors = load_scratch("index.json");
+    f8_plan *plan;
+    CHECK(f8_compile(scratch_path("bare"), &(f8_compile_options){sizeof(f8_compile_options), .target = "cpu"}, &plan,
+                     error));
+    static const char *const kept_files[] = {"m/config.json", "alias", "m/vocab.json", "m/additional_chat_templates/a"};
+    for (int i = 0; i < COUNT_OF(kept_files); i++) {
+        CHECK_FAILS(f8_tensors_save(tensors, scratch_path(kept_files[i]), error), F8_ERROR_IO, "would destroy");
+        CHECK_FAILS(f8_plan_save(plan, scratch_path(kept_files[i]), error), F8_ERROR_IO, "would destroy");
+    }
+    CHECK_FAILS(f8_tensors_save(tensors, scratch_path("index.json"), error), F8_ERROR_IO, "would destroy");
+    CHECK_FAILS(f8_plan_save(plan, scratch_path("loose"), error), F8_ERROR_IO, "would destroy its tensors");
+    CHECK(f8_plan_save(plan, scratch_path("other/old"), error));
+    f8_plan_destroy(plan);
     succeed("diff -r m before");
 }
