@@ -4,6 +4,7 @@
 
 #include "plan/chunks.h"
 #include "plan/gemm_side.h"
+#include "plan/scores.h"
 
 static bool is_fetched(const BoundsCheck *c, int64_t tensor) {
     for (int i = 0; i < c->kernel->transient_count; i++)
@@ -171,14 +172,6 @@ static void bounds_pages(BoundsCheck *c, int32_t positions, int32_t pages, Exten
     bounds_buffer(c, pages, times(max64(bounds_size(c, offset_count) - 1, 0), width), AS_INDICES | AS_I32);
 }
 
-/* Every mask and bias has the keys in full. */
-static int64_t count_scores(ScoreSizes sizes, int axes) {
-    int64_t count = sizes.of[SCORE_KEYS];
-    for (int axis = 0; axis < SCORE_KEYS; axis++)
-        count = axes >> axis & 1 ? times(count, sizes.of[axis]) : count;
-    return count;
-}
-
 static void bounds_scores(BoundsCheck *c, const PlanAttention *a) {
     const int32_t *slots = a->buffers;
     bounds_size(c, a->length);
@@ -189,10 +182,12 @@ static void bounds_scores(BoundsCheck *c, const PlanAttention *a) {
     bounds_require(c, times(sizes.of[SCORE_BATCH], sizes.of[SCORE_KEYS]) <= bounds_size(c, a->key_rows),
                    "has more sequences of queries than of keys");
     if (slots[SLOT_MASK] != NONE)
-        bounds_factor(c, slots[SLOT_MASK], count_scores(sizes, a->mask_axes));
+        bounds_factor(c, slots[SLOT_MASK], count_scores(score_sizes_along(sizes, a->mask_axes)));
     if (slots[SLOT_BIAS] != NONE)
-        bounds_factor(c, slots[SLOT_BIAS], count_scores(sizes, a->bias_axes));
-    bounds_optional(c, slots[SLOT_DBIAS], count_scores(sizes, ALL_SCORE_AXES), AS_F32 | WRITES);
+        bounds_factor(c, slots[SLOT_BIAS], count_scores(score_sizes_along(sizes, a->bias_axes)));
+    bounds_optional(c, slots[SLOT_DBIAS], count_scores(sizes), AS_F32 | WRITES);
+    if (attention_is_masked(a))
+        bounds_buffer(c, slots[SLOT_TILE_KINDS], count_scores(score_tiles(a, sizes)), AS_I32 | WRITES);
 }
 
 static void bounds_attention(BoundsCheck *c, const PlanAttention *a) {

@@ -161,6 +161,8 @@ typedef enum AttentionSlot {
     SLOT_PAGES,
     SLOT_SCALES,   /* of an FP8 cache: for each token, those of its keys' heads and then of its values' */
     SLOT_PARTIALS, /* a GPU's own: the results of the splits of a long cache */
+
+    SLOT_TILE_KINDS, /* the CPU's own: what the mask and the bias do to each of score_tiles */
     SLOT_COUNT
 } AttentionSlot;
 
@@ -192,15 +194,8 @@ static inline bool attention_has_key_gradients(const PlanAttention *attention) {
     return attention->buffers[SLOT_DK] != NONE || attention->buffers[SLOT_DV] != NONE;
 }
 
-/* The sizes of a step's scores, by ScoreAxis, where there are no offsets. */
-typedef struct ScoreSizes {
-    int64_t of[SCORE_RANK];
-} ScoreSizes;
-
-static inline ScoreSizes attention_score_sizes(const PlanAttention *a, const int64_t *extents) {
-    int64_t queries = extents[a->length], keys = extents[a->key_length];
-    int64_t batch = queries ? extents[a->rows] / queries : extents[a->key_rows] / max64(keys, 1);
-    return (ScoreSizes){{batch, a->heads, queries, keys}};
+static inline bool attention_is_masked(const PlanAttention *a) {
+    return a->buffers[SLOT_MASK] != NONE || a->buffers[SLOT_BIAS] != NONE;
 }
 
 typedef struct PlanSlots {

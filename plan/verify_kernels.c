@@ -87,8 +87,7 @@ static bool check_attention(const Verifier *v, const PlanAttention *a) {
     bool is_packed = a->buffers[SLOT_OFFSETS] != NONE || a->page_size;
     REQUIRE((a->key_rows == a->rows && a->key_length == a->length) || (!is_packed && !a->causal && !a->window),
             "cannot have keys of another length");
-    REQUIRE(!((a->mask_axes | a->bias_axes) & ~ALL_SCORE_AXES) &&
-                (!is_packed || (a->buffers[SLOT_MASK] == NONE && a->buffers[SLOT_BIAS] == NONE)) &&
+    REQUIRE(!((a->mask_axes | a->bias_axes) & ~ALL_SCORE_AXES) && (!is_packed || !attention_is_masked(a)) &&
                 (a->buffers[SLOT_DBIAS] == NONE || a->buffers[SLOT_BIAS] != NONE),
             "has no valid mask or bias");
     return has_buffers(v, a->buffers, SLOT_V + 1) && may_have_buffers(v, a->buffers, SLOT_COUNT) &&

@@ -2,6 +2,8 @@
  * own sequence, so a sequence gives the same bits wherever it lies in a batch. */
 #include "runtime/cpu/attention.h"
 
+static_assert((int)SCORE_TILE == (int)ATTENTION_BLOCK, "a tile of scores is a block of queries by one of keys");
+
 typedef struct AttentionTasks {
     Batch batch;
     Batch resident; /* the queries or the keys, whichever the pass divides into blocks */
@@ -35,19 +37,23 @@ static HeadRows rows_from(const Job *job, AttentionSlot slot, int64_t token, int
     return (HeadRows){frame_address(job->frame, buffer) + token * pitch * dtype_size(dtype), dtype, pitch};
 }
 
-static ScoreRows scores_from(const Batch *batch, AttentionSlot slot, int axes, int64_t sequence) {
-    const PlanAttention *plan = &batch->job->kernel->attention;
-    const int64_t sizes[] = {batch->sequences, plan->heads, batch->length};
-    if (plan->buffers[slot] == NONE || !batch->key_length || !batch->length)
+static ScoreRows scores_from(const Job *job, AttentionSlot slot, ScoreSizes sizes, int64_t sequence) {
+    int64_t pitches[SCORE_KEYS], pitch = sizes.of[SCORE_KEYS];
+    if (job->kernel->attention.buffers[slot] == NONE || !count_scores(sizes))
         return (ScoreRows){0};
-    int64_t pitches[SCORE_KEYS] = {0}, pitch = batch->key_length;
-    for (int axis = SCORE_QUERIES; axis >= 0; axis--)
-        if (axes >> axis & 1) {
-            pitches[axis] = pitch;
-            pitch *= sizes[axis];
-        }
-    HeadRows rows = rows_from(batch->job, slot, sequence, pitches[SCORE_BATCH]);
+    for (int axis = SCORE_QUERIES; axis >= 0; pitch *= sizes.of[axis--])
+        pitches[axis] = sizes.of[axis] > 1 ? pitch : 0;
+    HeadRows rows = rows_from(job, slot, sequence, pitches[SCORE_BATCH]);
     return (ScoreRows){rows.data, rows.dtype, pitches[SCORE_HEADS], pitches[SCORE_QUERIES]};
+}
+
+static void find_scores(AttentionBlock *block, const Job *job, int64_t sequence) {
+    const PlanAttention *plan = &job->kernel->attention;
+    const ScoreSizes sizes = attention_score_sizes(plan, job->frame->extents);
+    block->mask = scores_from(job, SLOT_MASK, score_sizes_along(sizes, plan->mask_axes), sequence);
+    block->bias = scores_from(job, SLOT_BIAS, score_sizes_along(sizes, plan->bias_axes), sequence);
+    block->dbias = scores_from(job, SLOT_DBIAS, sizes, sequence);
+    block->tile_kinds = scores_from(job, SLOT_TILE_KINDS, score_tiles(plan, sizes), sequence);
 }
 
 static void read_from_cache(AttentionBlock *block, const Job *job, int64_t sequence, int64_t start) {
@@ -86,9 +92,6 @@ AttentionBlock attention_block(const Batch *batch, int64_t sequence, int64_t fir
         .lse = (float *)rows_from(job, SLOT_LSE, start, plan->heads).data,
         .delta = (float *)rows_from(job, SLOT_DELTA, start, plan->heads).data,
         .seeds = (const float *)rows_from(job, SLOT_SEEDS, start, plan->heads).data,
-        .mask = scores_from(batch, SLOT_MASK, plan->mask_axes, sequence),
-        .bias = scores_from(batch, SLOT_BIAS, plan->bias_axes, sequence),
-        .dbias = scores_from(batch, SLOT_DBIAS, ALL_SCORE_AXES, sequence),
         .length = key_length,
         .query_length = length,
         .first = first,
@@ -104,6 +107,8 @@ AttentionBlock attention_block(const Batch *batch, int64_t sequence, int64_t fir
         .dropout = plan->dropout,
         .scratch = scratch,
     };
+    if (attention_is_masked(plan))
+        find_scores(&block, job, sequence);
     if (plan->page_size)
         read_from_cache(&block, job, sequence, start);
     return block;
@@ -120,6 +125,27 @@ static void attention_task(const void *context, int64_t index, float *scratch) {
     block.count = min64(ATTENTION_BLOCK, left);
     block.head = index % tasks->heads;
     tasks->run(&block);
+}
+
+static ScoreSizes tiles_of(const Job *job) {
+    const PlanAttention *plan = &job->kernel->attention;
+    return score_tiles(plan, attention_score_sizes(plan, job->frame->extents));
+}
+
+static void classify_task(const void *context, int64_t index, float *scratch) {
+    const Batch *batch = context;
+    const ScoreSizes tiles = tiles_of(batch->job);
+    int64_t plane = index / tiles.of[SCORE_QUERIES], first = index % tiles.of[SCORE_QUERIES] * SCORE_TILE;
+    AttentionBlock block = attention_block(batch, plane / tiles.of[SCORE_HEADS], first, scratch);
+    block.head = plane % tiles.of[SCORE_HEADS];
+    batch->job->cores->simd->classify_tiles(&block);
+}
+
+/* Once for all the heads and sequences that share a mask, and for both passes of backward. */
+static void classify_tiles(const Batch *batch) {
+    const ScoreSizes tiles = tiles_of(batch->job);
+    if (batch->sequences && batch->length && batch->key_length)
+        run_tasks(batch->job->cores, count_scores(tiles) / tiles.of[SCORE_KEYS], classify_task, batch);
 }
 
 bool offsets_fit(const Job *job, const int32_t *offsets, int64_t count, int64_t rows) {
@@ -153,6 +179,8 @@ void launch_attention(const Job *job) {
         if (!offsets_fit(job, batch.offsets, extents[plan->offset_count], rows))
             return;
     }
+    if (attention_is_masked(plan))
+        classify_tiles(&batch);
     attend_for_decoding(&batch);
 
     const SimdKernels *simd = job->cores->simd;

@@ -2,6 +2,7 @@
 #ifndef FUSE8_RUNTIME_CPU_ATTENTION_H
 #define FUSE8_RUNTIME_CPU_ATTENTION_H
 
+#include "plan/scores.h"
 #include "runtime/cpu/launch.h"
 
 typedef struct Batch {

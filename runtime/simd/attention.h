@@ -185,18 +185,28 @@ INLINE ScoreTile tile_of(const AttentionBlock *b, int64_t head, int64_t first, i
                          : (ScoreTile){head, b->first, b->count, first, count};
 }
 
+/* Lanes that have no query see nothing. */
+static void load_terms_by_key(const AttentionScratch *w, const ScoreTile *tile) {
+    float *by_query = w->bias_slopes;
+    load_tile_terms(by_query, w->block->mask, w->block->bias, tile);
+    for (int64_t at = tile->queries * ATTENTION_BLOCK; at < w->lanes * ATTENTION_BLOCK; at += LANES)
+        store(by_query + at, splat(-INFINITY));
+    transpose(w->terms, ATTENTION_BLOCK, by_query, ATTENTION_BLOCK, w->lanes, round_up(tile->keys, LANES),
+              sizeof(float));
+}
+
 /* Finds the terms of a block of streamed tokens, for that head of q. False if they hide it all. */
 static bool prepare_terms(AttentionScratch *w, int64_t head, int64_t first, int64_t count, bool keys_resident) {
     const AttentionBlock *b = w->block;
     const ScoreTile tile = tile_of(b, head, first, count, keys_resident);
-    const TileTerms kind = classify_tile(b, &tile);
+    const int32_t kind = *tile_kind(b, &tile);
     w->has_terms = false;
     if (kind == TERMS_HIDE_ALL || (kind == TERMS_ARE_ZERO && (keys_resident || !b->dbias.data)))
         return kind != TERMS_HIDE_ALL;
-    load_tile_terms(keys_resident ? w->terms : w->bias_slopes, b, &tile);
-    if (!keys_resident)
-        transpose(w->terms, ATTENTION_BLOCK, w->bias_slopes, ATTENTION_BLOCK, w->lanes, round_up(count, LANES),
-                  sizeof(float));
+    if (keys_resident)
+        load_tile_terms(w->terms, b->mask, b->bias, &tile);
+    else
+        load_terms_by_key(w, &tile);
     bool meets_any = false;
     for (int64_t lane = 0; lane < w->lanes; lane += GROUP_LANES) {
         Met met = met_by(w, first, count, lane);

@@ -40,22 +40,47 @@ static bool is_uniform(ScoreRows rows, const ScoreTile *tile) {
     return true;
 }
 
-/* The terms of one query, as a row of ATTENTION_BLOCK in which those past the tile's keys are -inf. */
-static void load_terms(float *terms, ScoreRows mask, ScoreRows bias, const ScoreTile *tile, int64_t query) {
-    const int32_t significant = mask.dtype == DTYPE_I32 ? -1 : INT32_MAX; /* a float's -0 is a zero */
+/* ATTENTION_BLOCK elements of four bytes, of which those past the tile's keys mean nothing. */
+INLINE const char *widened_row(ScoreRows rows, const ScoreTile *tile, int64_t query, float *room) {
+    const char *row = tile_row(rows, tile, query);
+    if (element_size(rows.dtype) == sizeof(float) && tile->keys == ATTENTION_BLOCK)
+        return row;
+    decode(room, row, rows.dtype, tile->keys);
+    return (const char *)room;
+}
+
+/* A row of ATTENTION_BLOCK for each query, in which the terms past the tile's keys are -inf. */
+INLINE void load_terms(float *terms, ScoreRows mask, ScoreRows bias, const ScoreTile *tile, bool has_mask,
+                       bool has_bias) {
+    const int32_t keys = (int32_t)tile->keys, significant = mask.dtype == DTYPE_I32 ? -1 : INT32_MAX; /* -0 is 0 */
     const float lowest = -(float)number_format(bias.dtype)->largest;
-    float flags[ATTENTION_BLOCK] = {0};
-    if (mask.data)
-        decode(flags, tile_row(mask, tile, query), mask.dtype, tile->keys);
-    if (bias.data)
-        decode(terms, tile_row(bias, tile, query), bias.dtype, tile->keys);
-    for (int32_t key = 0; key < ATTENTION_BLOCK; key += LANES) {
-        F32 term = bias.data ? load(terms + key) : splat(0);
-        I32 hidden = (lane_indices() + key >= (int32_t)tile->keys) | (term <= lowest);
-        if (mask.data)
-            hidden |= ((I32)load(flags + key) & significant) == 0;
-        store(terms + key, pick(hidden, splat(-INFINITY), term));
+    float room[2][ATTENTION_BLOCK] = {{0}};
+    const char *flags = NULL, *biases = NULL;
+    for (int64_t query = 0; query < tile->queries; query++, terms += ATTENTION_BLOCK) {
+        if (has_mask && (!query || mask.query_pitch))
+            flags = widened_row(mask, tile, query, room[0]);
+        if (has_bias && (!query || bias.query_pitch))
+            biases = widened_row(bias, tile, query, room[1]);
+        UNROLL
+        for (int32_t key = 0; key < ATTENTION_BLOCK; key += LANES) {
+            F32 term = has_bias ? load(biases + key * sizeof(float)) : splat(0);
+            I32 hidden = lane_indices() + key >= keys;
+            if (has_bias)
+                hidden |= term <= lowest;
+            if (has_mask)
+                hidden |= ((I32)load(flags + key * sizeof(float)) & significant) == 0;
+            store(terms + key, pick(hidden, splat(-INFINITY), term));
+        }
     }
+}
+
+OUTLINE void load_tile_terms(float *terms, ScoreRows mask, ScoreRows bias, const ScoreTile *tile) {
+    if (mask.data && bias.data)
+        load_terms(terms, mask, bias, tile, true, true);
+    else if (mask.data)
+        load_terms(terms, mask, bias, tile, true, false);
+    else
+        load_terms(terms, mask, bias, tile, false, true);
 }
 
 /* The term that a mask alone, or a bias alone, gives to all the tile's scores. NaN if they differ. */
@@ -64,26 +89,32 @@ static float common_term(ScoreRows mask, ScoreRows bias, const ScoreTile *tile) 
         return 0;
     if (!is_uniform(mask.data ? mask : bias, tile))
         return NAN;
-    float terms[ATTENTION_BLOCK] = {0};
-    load_terms(terms, mask, bias, tile, 0);
+    float terms[ATTENTION_BLOCK];
+    load_tile_terms(terms, mask, bias, &(ScoreTile){tile->head, tile->first_query, 1, tile->first_key, tile->keys});
     return terms[0];
 }
 
-typedef enum TileTerms { TERMS_HIDE_ALL, TERMS_ARE_ZERO, TERMS_VARY } TileTerms;
+typedef enum TileKind { TERMS_HIDE_ALL, TERMS_ARE_ZERO, TERMS_VARY } TileKind;
 
 /* The last may be the answer for any tile. */
-static TileTerms classify_tile(const AttentionBlock *b, const ScoreTile *tile) {
+static TileKind classify_tile(const AttentionBlock *b, const ScoreTile *tile) {
     float of_mask = common_term(b->mask, (ScoreRows){0}, tile);
     float of_bias = of_mask == -INFINITY ? of_mask : common_term((ScoreRows){0}, b->bias, tile);
     return of_bias == -INFINITY ? TERMS_HIDE_ALL : of_mask == 0 && of_bias == 0 ? TERMS_ARE_ZERO : TERMS_VARY;
 }
 
-/* [ATTENTION_BLOCK queries][ATTENTION_BLOCK keys], with -inf outside the tile. */
-static void load_tile_terms(float *terms, const AttentionBlock *b, const ScoreTile *tile) {
-    for (int64_t query = 0; query < tile->queries; query++)
-        load_terms(terms + query * ATTENTION_BLOCK, b->mask, b->bias, tile, query);
-    for (int64_t at = tile->queries * ATTENTION_BLOCK; at < (int64_t)ATTENTION_BLOCK * ATTENTION_BLOCK; at += LANES)
-        store(terms + at, splat(-INFINITY));
+/* Of the whole tile that this one lies in. */
+INLINE int32_t *tile_kind(const AttentionBlock *b, const ScoreTile *tile) {
+    const ScoreTile whole = {tile->head, tile->first_query / ATTENTION_BLOCK,
+                             .first_key = tile->first_key / ATTENTION_BLOCK};
+    return (int32_t *)tile_row(b->tile_kinds, &whole, 0);
+}
+
+static void classify_tiles(const AttentionBlock *b) {
+    for (int64_t key = 0; key < b->length; key += ATTENTION_BLOCK) {
+        const ScoreTile tile = {b->head, b->first, b->count, key, min64(b->length - key, ATTENTION_BLOCK)};
+        *tile_kind(b, &tile) = classify_tile(b, &tile);
+    }
 }
 
 #endif

@@ -25,6 +25,7 @@ const SimdKernels OF_THIS_SET(simd) = {
     .amax_into = amax_into,
     .fold_into = {[FOLD_SUM] = add_into, [FOLD_AMAX] = amax_into},
     .rotate = rotate,
+    .classify_tiles = classify_tiles,
     .attend = attend,
     .attend_grad_queries = attend_grad_queries,
     .attend_grad_keys = attend_grad_keys,

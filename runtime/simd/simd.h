@@ -42,6 +42,7 @@ typedef struct AttentionBlock {
     float *lse, *delta; /* a row of `heads` for each token */
     const float *seeds; /* likewise; NULL without dropout */
     ScoreRows mask, bias, dbias;
+    ScoreRows tile_kinds;         /* an i32 for each block of queries and of keys */
     int64_t length, query_length; /* of the sequence; the first is that of its keys */
     int64_t first, count;
     int64_t head; /* of q; for attend_grad_keys, of k */
@@ -114,6 +115,7 @@ typedef struct SimdKernels {
     /* Each head of x by table = [cosines, sines]. `out` is not x. */
     void (*rotate)(float *out, const float *x, const float *table, int64_t head_size, int64_t count, float direction);
 
+    void (*classify_tiles)(const AttentionBlock *block); /* writes the tile_kinds that the next three read */
     void (*attend)(const AttentionBlock *block);
     void (*attend_grad_queries)(const AttentionBlock *block); /* writes dq, delta and any dbias */
     void (*attend_grad_keys)(const AttentionBlock *block);    /* reads delta; writes dk and dv */

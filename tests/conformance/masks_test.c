@@ -1,4 +1,5 @@
 /* Attention with a mask, a bias, or keys of another length than its queries. */
+#include "runtime/simd/simd.h"
 #include "tests/conformance/conformance.h"
 
 #define F32 2e-5
@@ -84,10 +85,13 @@ static const Masking maskings[] = {
     {"f16", "keys", "f32[4, 1, keys]", "f16[keys]", PADDING, NOTHING, ALL, "batch=2 seq=1 keys=170", F16},
 };
 
+/* On a CPU, at each width of vectors. */
 static void expect_agreement(const Masking *m, const char *dims) {
-    Run *run = open_masked(m, (Run){.dims = dims});
-    expect_step_agrees(run, m->tolerance);
-    run_close(run);
+    for (int set = 0; vector_kernels(set) && (!set || !strcmp(BACK_END, "cpu")); set++) {
+        Run *run = open_masked(m, (Run){.dims = dims, .cpu_kernels = vector_kernels(set)->name});
+        expect_step_agrees(run, m->tolerance);
+        run_close(run);
+    }
 }
 
 Test(masks, agree_with_the_reference) {
@@ -178,6 +182,34 @@ Test(masks, a_triangle_gives_the_bits_of_causal) {
     expect_same_bits(outputs_of(runs[0]), outputs_of(runs[1]), "a mask in place of causal");
     run_close(runs[0]);
     run_close(runs[1]);
+}
+
+Test(masks, threads_fusion_and_the_batch_change_no_bit) {
+    const Masking *m = &maskings[0];
+    Run *run = open_masked(m, (Run){0});
+    run_step(run);
+    const Run others[] = {{.threads = 3}, {.options = "no_fuse"}};
+    for (int i = 0; i < COUNT_OF(others); i++) {
+        Run *other = open_masked(m, others[i]);
+        run_step(other);
+        expect_same_bits(outputs_of(run), outputs_of(other), i ? "fusion" : "a third thread");
+        run_close(other);
+    }
+    Run *alone = open_masked(m, (Run){.dims = "batch=1 seq=135"});
+    const char *name;
+    for (size_t i = 0; (name = f8_tensors_name(alone->inputs, i)); i++) {
+        f8_tensor input = tensor_of(alone, name);
+        set_values(alone, name, values_named(run, name) + f8_tensor_count(&input));
+    }
+    run_step(alone);
+    const f8_tensors *outputs = outputs_of(alone);
+    for (size_t i = 0; (name = f8_tensors_name(outputs, i)); i++) {
+        f8_tensor output = tensor_in(outputs, name);
+        int64_t count = f8_tensor_count(&output);
+        cr_expect_eq(relative_distance(values_of(&output), values_named(run, name) + count, count), 0, "%s", name);
+    }
+    run_close(alone);
+    run_close(run);
 }
 
 Test(masks, a_constant_bias_costs_no_gradient_and_nothing_is_expanded) {
