@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import fuse8
+from fuse8 import te
 from fuse8.torch import Layer
 
 LINEAR = """
@@ -172,3 +173,23 @@ def test_a_bad_id_is_raised_by_the_wait_and_the_layer_goes_on(device: torch.devi
         layer.wait()
     assert layer(ids, ids).isfinite()
     layer.wait()
+
+
+@pytest.mark.parametrize("recipe", [None, te.recipe.DelayedScaling(), te.recipe.MXFP8BlockScaling()])
+def test_transformer_engines_modules(device: torch.device, recipe: te.recipe.Recipe | None) -> None:
+    """Against themselves in FP32 on the CPU, which the tests of fuse8.te hold against PyTorch."""
+    layer = te.TransformerLayer(128, 256, 2, None, 1e-5, 0, 0, self_attn_mask_type="padding_causal", device="cpu")
+    wide = torch.nn.ModuleList([layer, te.GroupedLinear(2, 128, 64, device="cpu")]).bfloat16().float()
+    narrow = copy.deepcopy(wide).to(device, torch.bfloat16)
+    x, hidden = torch.randn(48, 2, 128).bfloat16(), torch.arange(48) >= torch.tensor([48, 21]).view(2, 1, 1, 1)
+
+    def results(modules: torch.nn.ModuleList, x: Tensor, enabled: bool) -> list[Tensor]:
+        angles = te.RotaryPositionEmbedding(64)(48).to(x.device)
+        with te.autocast(enabled, recipe=recipe):
+            y = modules[1](modules[0](x, hidden.to(x.device), rotary_pos_emb=angles), [30, 66])
+        weights = [param for param in modules.parameters() if param.dim() == 2]
+        return [y, *torch.autograd.grad(y.float().square().sum(), weights)]
+
+    expected = [exact(each) for each in results(wide, x.float(), False)]
+    for _ in range(2):  # the second has histories
+        assert_near(results(narrow, x.to(device), bool(recipe)), expected, 0.15 if recipe else 4 * BF16_ROUNDING)
