@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -74,8 +74,10 @@ def check_compile_keywords(options: CompileOptions) -> None:
         raise TypeError(f"'{unknown[0]}' is not a compile option; they are {', '.join(known)}")
 
 
-def check_layer_keywords(options: LayerOptions) -> None:
-    known = [keyword for keyword in compile_options() if keyword not in _RUN_KEYWORDS | _INFERENCE_KEYWORDS]
+def check_layer_keywords(options: LayerOptions, without: Collection[str] = ()) -> None:
+    known = [
+        keyword for keyword in compile_options() if keyword not in _RUN_KEYWORDS | _INFERENCE_KEYWORDS | {*without}
+    ]
     if unknown := [keyword for keyword in options if keyword not in known]:
         raise TypeError(f"'{unknown[0]}' is not an option of a layer: {', '.join(known)}")
 

@@ -1,0 +1,10 @@
+"""Accelerate takes the name of a backend only from a fixed list, and the Hugging Face Trainer goes through that."""
+
+
+def install() -> None:
+    """Lets `torch_compile_backend="fuse8"` of the Trainer, and `dynamo_backend="fuse8"` of Accelerate, reach PyTorch."""
+    from accelerate.utils import DynamoBackend
+
+    member = str.__new__(DynamoBackend, "FUSE8")
+    member._name_ = member._value_ = "FUSE8"
+    DynamoBackend._value2member_map_.setdefault("FUSE8", member)
