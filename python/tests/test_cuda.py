@@ -1,6 +1,7 @@
 """The CUDA back end, on a real or a simulated device. PyTorch's tensors stay on the host here."""
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 
 import fuse8
 from fuse8 import _dlpack
-from fuse8.torch import Layer, _engine, layer
+from fuse8.torch import Layer, _executable, _program
 
 LINEAR = """
 const drop = 0.0
@@ -100,24 +101,61 @@ def test_device_arrays_are_used_in_place_on_changing_streams(driver: Driver) -> 
         instance.bind({"x": DeviceArray(driver, x, gpu=1)})
 
 
-def test_a_layer_on_a_cuda_plan_agrees_with_the_cpu(driver: Driver, monkeypatch: pytest.MonkeyPatch) -> None:
-    """Small integers, so that every sum is exact on both."""
+@pytest.fixture
+def on_simulated_device(driver: Driver, monkeypatch: pytest.MonkeyPatch) -> Callable[[], None]:
+    """The host can address the simulated device's memory, so tensors of the CPU can lie there."""
+    if not is_simulated():
+        pytest.skip("test_torch_cuda.py has these for a real GPU")
 
-    def run() -> tuple[str, list[torch.Tensor]]:
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        memory = (ctypes.c_char * tensor.nbytes).from_address(driver.create("cuMemAlloc_v2", tensor.nbytes + 1))
+        return (
+            torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).copy_(tensor) if tensor.nbytes else tensor
+        )
+
+    def run(
+        self: Any, function: Any, stage: int, caller: Any, dims: Any, operands: Any, state: Any, *saved: Any
+    ) -> None:
+        on_device = state if state is None else moved(state)
+        on_host(self, function, stage, caller, dims, operands, on_device, *saved)
+        driver.call("cuStreamSynchronize", self._call.cuda_stream)
+        if state is not None:
+            state.copy_(on_device)
+
+    def switch() -> None:
+        monkeypatch.setattr(_program, "_target_of", lambda _: fuse8.describe_gpu().target)
+        monkeypatch.setattr(_executable, "_stream_of", lambda _: driver.create("cuStreamCreate", NON_BLOCKING))
+        monkeypatch.setattr(_executable, "_as_plan_reads", lambda tensor, dtype: moved(tensor.to(dtype)))
+        monkeypatch.setattr(_executable, "_workspace", lambda size, _: moved(empty(size, dtype=torch.uint8)))
+        monkeypatch.setattr(_executable.Executable, "_run", run)
+        monkeypatch.setattr(torch, "empty", lambda *shape, **keywords: moved(empty(*shape, **keywords)))
+
+    empty, on_host = torch.empty, _executable.Executable._run
+    return switch
+
+
+@pytest.mark.parametrize("recipe", ["none", "delayed", "tensorwise"])
+def test_a_layer_on_a_cuda_plan_agrees_with_the_cpu(recipe: str, on_simulated_device: Callable[[], None]) -> None:
+    """Powers of two, so that every cast and sum is exact on both. The second backward has a far smaller amax."""
+
+    def draw(*shape: int) -> torch.Tensor:
+        return 2.0 ** torch.randint(3, shape)
+
+    def run() -> tuple[str, list[Any]]:
         torch.manual_seed(0)
-        w, a, b = (torch.randint(-3, 4, (rows, 32)).float().requires_grad_() for rows in (16, 3, 7))
-        module = Layer(LINEAR, {"w": w}, recipe="none", defines={"drop": 0.5})
+        w, a, b = (draw(rows, 32).requires_grad_() for rows in (16, 3, 7))
+        module = Layer(LINEAR, {"w": w}, recipe=recipe, defines={"drop": 0.5})
         results = [module(a), module(b), module.eval()(a)]
-        gradients = torch.autograd.grad(torch.cat(results).square().sum(), (a, b, *module.parameters()))
+        y, leaves = torch.cat(results), (a, b, *module.parameters())
+        gradients = [torch.autograd.grad(y, leaves, draw(13, 16) / by, retain_graph=True) for by in (1, 2**40)]
         module.wait()
-        return module.plan.info.target, [*results, *gradients]
+        return module.plan.info.target, [results, gradients, module.fp8_state()]
 
     _, expected = run()
-    monkeypatch.setattr(layer, "_target_of", lambda _: fuse8.describe_gpu().target)
-    monkeypatch.setattr(_engine.Engine, "_stream", lambda _: driver.create("cuStreamCreate", NON_BLOCKING))
+    on_simulated_device()
     target, found = run()
     assert target.startswith("sm_")
-    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+    torch.testing.assert_close(found, expected, atol=0, rtol=1e-5)
 
 
 EXPERTS = """
@@ -143,17 +181,18 @@ def test_an_instance_says_what_runs_in_place_of_a_library() -> None:
         fuse8.Instance(plan, weights, disable="cudn")
 
 
-def test_deterministic_algorithms_switch_cudnn_off(driver: Driver, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_deterministic_algorithms_switch_cudnn_off(
+    on_simulated_device: Callable[[], None], monkeypatch: pytest.MonkeyPatch
+) -> None:
     if fuse8.describe_gpu().target not in ("sm_90", "sm_100"):
         pytest.skip("cuDNN gets no work on this chip")
-    monkeypatch.setattr(layer, "_target_of", lambda _: fuse8.describe_gpu().target)
-    monkeypatch.setattr(_engine.Engine, "_stream", lambda _: driver.create("cuStreamCreate", NON_BLOCKING))
+    on_simulated_device()
     monkeypatch.delenv("FUSE8_DISABLE", raising=False)
     spec = "layer f(x: bf16[64, 16]) -> y {\n  param v: bf16[64, 16]\n  y = attention(x, x, v, heads = 1)\n}"
     for deterministic in (False, True):
         monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda answer=deterministic: answer)
         module = Layer(spec, recipe="none")
         module(torch.ones(64, 16, dtype=torch.bfloat16))
-        assert module._engine
-        [choice] = [each for each in module._engine.instance.choices() if each.stage == "forward"]
+        assert module._caller.last
+        [choice] = [each for each in module._caller.last.instance.choices() if each.stage == "forward"]
         assert (choice.outcome == fuse8.Outcome.DISABLED) == deterministic

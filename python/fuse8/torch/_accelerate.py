@@ -2,7 +2,7 @@
 
 
 def install() -> None:
-    """Lets `torch_compile_backend="fuse8"` of the Trainer, and `dynamo_backend="fuse8"` of Accelerate, reach PyTorch."""
+    """Adds "fuse8" to it, for the Trainer's `torch_compile_backend` and Accelerate's `dynamo_backend`."""
     from accelerate.utils import DynamoBackend
 
     member = str.__new__(DynamoBackend, "FUSE8")

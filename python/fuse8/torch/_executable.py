@@ -208,13 +208,16 @@ class Executable:
         state: Tensor | None,
         tape: Tensor,
         receipt: Tensor,
-        result_grads: Sequence[Tensor],
+        result_grads: Sequence[Tensor | None],
         grads: Sequence[Tensor],
     ) -> None:
-        read = [_as_plan_reads(grad, dtype) for grad, (_, dtype) in zip(result_grads, self._result_grads, strict=True)]
+        read = [
+            None if grad is None else _as_plan_reads(grad, dtype)
+            for grad, (_, dtype) in zip(result_grads, self._result_grads, strict=True)
+        ]
         with self.instance._lock:
             for (slot, _), grad in zip(self._result_grads, read, strict=True):
-                self._addresses[slot] = grad.data_ptr()
+                self._addresses[slot] = None if grad is None else grad.data_ptr()
             for slot, grad in zip(self._grad_slots, grads, strict=True):
                 self._addresses[slot] = grad.data_ptr()
             self._run(library().f8_call_backward, _abi.READ_IN_BACKWARD, caller, dims, operands, state, tape, receipt)

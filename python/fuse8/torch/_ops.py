@@ -25,7 +25,7 @@ _library.define(
 # The receipt notes that a backward has run. No op reads that but this one, so the write is not declared.
 _library.define(
     "backward(str key, Tensor caller, SymInt[] dims, int[] frozen, Tensor?[] operands, Tensor(a!)? state, Tensor tape,"
-    " Tensor receipt, Tensor[] result_grads, Tensor(b!)[] grads) -> ()"
+    " Tensor receipt, Tensor?[] result_grads, Tensor(b!)[] grads) -> ()"
 )
 
 
@@ -59,12 +59,18 @@ def _backward(
     state: Tensor | None,
     tape: Tensor,
     receipt: Tensor,
-    result_grads: list[Tensor],
+    result_grads: list[Tensor | None],
     grads: list[Tensor],
 ) -> None:
     program, caller, device = find_program(key), find_caller(token), tape.device
     executable = executable_for(caller, program, program.plan_for(device, dims, frozen), device)
     executable.backward(caller, tuple(dims), operands, state, tape, receipt, result_grads, grads)
+
+
+def _zeros_for(program: Program, result: int, dims: Sequence[int], device: torch.device) -> Tensor | None:
+    """For a result that has no gradient. On the CPU, an instance keeps zeros for all but the first."""
+    shape, dtype = result_shapes(program, dims)[result]
+    return None if result and device.type == "cpu" else torch.zeros(shape, dtype=dtype, device=device)
 
 
 class _Step(torch.autograd.Function):
@@ -86,11 +92,12 @@ class _Step(torch.autograd.Function):
                 for info, each in zip(program.operands, operands, strict=True)
             ],
         )
+        ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[each for each in results if not each.is_floating_point()])
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *result_grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *result_grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise UnsupportedError("a fuse8 layer has no second derivative, so its backward cannot create a graph")
         key, token, dims, frozen, state, _ = ctx.arguments
@@ -101,7 +108,11 @@ class _Step(torch.autograd.Function):
                 raise TensorError(f"'{info.name}' has changed its shape or its device since the forward")
             grad = ctx.tensors.get(f"{info.name}.grad")
             grads.append(grad and torch.empty(shape, dtype=torch_dtype(grad.dtype), device=tape.device))
-        read = [each for each in result_grads if each.is_floating_point()]
+        read = [
+            _zeros_for(program, at, dims, tape.device) if each is None else each
+            for at, each in enumerate(result_grads)
+            if program.results[at].dtype != "i32"
+        ]
         _BACKWARD(key, token, dims, frozen, operands, state, tape, receipt, read, [g for g in grads if g is not None])
         return None, *grads
 

@@ -4,7 +4,7 @@ It rewrites the graph that Dynamo has captured: `partition` finds the parts that
 each as a spec, and a `Part` runs that in their place. PyTorch runs the rest as it was written.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -44,7 +44,7 @@ def _rewrite(module: fx.GraphModule, options: dict[str, Any], report: GraphRepor
 
 def compile_graph(
     module: fx.GraphModule, _inputs: object, *, options: Mapping[str, Any] | None = None, mode: str | None = None
-) -> Callable[..., Any]:
+) -> fx.GraphModule:
     """What `torch.compile(backend="fuse8")` calls. `options` are those of a `Layer`."""
     if mode is not None:
         raise OptionError(f"the backend fuse8 has no mode '{mode}'; give it the compile options as `options`")

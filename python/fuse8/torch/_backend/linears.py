@@ -7,7 +7,7 @@ from torch import Tensor, fx
 
 from .nodes import example, is_call, is_param, is_view, name_of
 from .sizes import shape_of
-from .table import find_rule
+from .table import RULES
 
 _CHOOSERS = {"topk", "argmax", "argsort", "sort", "multinomial", "gumbel_softmax"}
 _CASTS = {"to", "type", "type_as", "float", "half", "bfloat16", "contiguous"}
@@ -20,7 +20,7 @@ def _is_weight(node: object) -> bool:
 
 
 def is_linear(node: fx.Node) -> bool:
-    rule = find_rule(node.target)
+    rule = RULES.get(node.target)
     if not rule or rule.weight is None:
         return False
     weight = node.args[rule.weight] if len(node.args) > rule.weight else None
@@ -28,7 +28,7 @@ def is_linear(node: fx.Node) -> bool:
 
 
 def is_worth_a_part(node: fx.Node) -> bool:
-    rule = find_rule(node.target)
+    rule = RULES.get(node.target)
     return bool(rule and rule.is_worth_a_part) or is_linear(node)
 
 

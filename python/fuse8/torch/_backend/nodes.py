@@ -21,7 +21,7 @@ def name_of(node: fx.Node) -> str:
 
 
 def is_call(node: fx.Node) -> bool:
-    return node.op.startswith("call_")
+    return node.op in ("call_function", "call_method", "call_module")
 
 
 def tensors_of(node: fx.Node) -> Iterator[Tensor]:

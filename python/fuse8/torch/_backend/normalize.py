@@ -8,9 +8,9 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from .nodes import IN_PLACE_OPERATORS, example, is_call, is_in_place, name_of, storages
+from .nodes import IN_PLACE_OPERATORS, example, is_call, is_in_place, name_of, storages, tensors_of
 from .sizes import size_of
-from .table import find_rule
+from .table import RULES
 
 
 def _find_symbols(graph: fx.Graph) -> dict[sympy.Symbol, tuple[fx.Node, int | None]]:
@@ -86,16 +86,15 @@ def _remove_private_writes(graph: fx.Graph) -> None:
         value = example(maker)
         if not (writers and is_call(maker) and isinstance(value, Tensor) and value.is_floating_point()):
             continue
-        calls = [
-            _out_of_place(each) if is_in_place(each) and each.args[0] in (maker, *writers) else None for each in writers
-        ]
-        operands = (example(operand) for each in writers for operand in each.all_input_nodes)
-        if not all(call and find_rule(call[1]) for call in calls) or any(
-            isinstance(each, Tensor) and each.dtype not in (value.dtype, torch.bool) for each in operands
-        ):
+        if not all(is_in_place(each) and each.args[0] in (maker, *writers) for each in writers):
+            continue
+        calls = list(map(_out_of_place, writers))
+        operands = (tensor for each in writers for operand in each.all_input_nodes for tensor in tensors_of(operand))
+        promotes = any(each.dtype not in (value.dtype, torch.bool) for each in operands)
+        if promotes or not all(RULES.get(target) for _, target, _, _ in calls):
             continue
         for writer, call in zip(writers, calls, strict=True):
-            writer.op, writer.target, writer.args, writer.kwargs = call or ()
+            writer.op, writer.target, writer.args, writer.kwargs = call
         for earlier, writer in zip([maker, *writers], writers, strict=False):
             earlier.replace_all_uses_with(writer, lambda user, at=order[writer]: order[user] > at)
             with value.fake_mode:

@@ -96,7 +96,7 @@ def _slice(call: Call, input: Value, axis: int, taken: slice, size: Size) -> Val
 @rule(operator.getitem)
 def _index(call: Call, input: Value | list[Value], index: Any) -> Value | list[Value]:
     if not isinstance(input, Value):
-        return input[index]
+        return input[int(index)]
     items = list(index) if isinstance(index, tuple) else [index]
     require(
         not any(isinstance(each, Value | list | tuple | bool) for each in items), "it indexes by a tensor or a list"

@@ -46,7 +46,7 @@ class Rule:
     checks_indices: bool
 
 
-_rules: dict[object, Rule] = {}
+RULES: dict[object, Rule] = {}
 
 
 def spellings(*names: str) -> list[object]:
@@ -64,11 +64,7 @@ def rule(
     checks_indices: bool = False,
 ) -> Callable[[_Function], _Function]:
     def add(write: _Function) -> _Function:
-        _rules.update(dict.fromkeys(targets, Rule(write, weight, is_worth_a_part, gives_truth, checks_indices)))
+        RULES.update(dict.fromkeys(targets, Rule(write, weight, is_worth_a_part, gives_truth, checks_indices)))
         return write
 
     return add
-
-
-def find_rule(target: object) -> Rule | None:
-    return _rules.get(target)

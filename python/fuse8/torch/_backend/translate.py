@@ -16,7 +16,7 @@ from . import rules_layers, rules_pointwise, rules_shapes  # noqa: F401, as they
 from .nodes import example, is_param, is_plain, tensors_of
 from .sizes import Size, shape_of, size_of
 from .spec import Spec, Unsupported, require, type_of
-from .table import Call, Rule, find_rule
+from .table import RULES, Call, Rule
 from .value import Value
 
 SMALLEST_BOUND = 64
@@ -61,20 +61,21 @@ class Translation:
     def _stop_gradient(self, value: Value) -> Value:
         return self.spec.map(value, "stop_gradient({})".format)
 
-    def add(self, node: fx.Node, rule: Rule) -> None:
+    def add(self, node: fx.Node) -> None:
         def hint(size: Size) -> int:
             require((found := _hint(node, size)) is not None, "an index depends on the data")
             return found or 0
 
+        write = RULES[node.target].write
         used = {user.args[1] for user in node.users if user.target is operator.getitem and user.users}
         unused = frozenset({1} - used) if isinstance(example(node), tuple) else frozenset()
         call = Call(self.spec, example(node), hint, node in self._in_fp8, unused)
         arguments, keywords = fx.node.map_arg((node.args, node.kwargs), self._operand)
         try:
-            _signature(rule.write).bind(call, *arguments, **keywords)
+            _signature(write).bind(call, *arguments, **keywords)
         except TypeError as problem:
             raise Unsupported(f"its rule takes other arguments: {problem}") from None
-        result = rule.write(call, *arguments, **keywords)
+        result = write(call, *arguments, **keywords)
         if isinstance(result, Value):
             require(result.shape == call.shape, "its sizes are no polynomials of its operands' sizes")
             if not example(node).requires_grad and any(
@@ -119,14 +120,14 @@ def _check_tensors(node: fx.Node, rule: Rule) -> None:
 
 def why_not(node: fx.Node, covered: Collection[fx.Node]) -> str | None:
     """Why a call cannot be in a spec. It is written into one of its own, and the compiler has the last word."""
-    if not (rule := find_rule(node.target)):
+    if not (rule := RULES.get(node.target)):
         return "the table of ops lacks it"
     if node.target is operator.getitem and not isinstance(example(node.args[0]), Tensor):
         return None if node.args[0] in covered and isinstance(node.args[1], int) else "its operand stays in PyTorch"
     try:
         _check_tensors(node, rule)
         trial = Translation(name_of=lambda _: "x")
-        trial.add(node, rule)
+        trial.add(node)
         result = trial.values[node]
         for each in filter(None, result if isinstance(result, list) else [result]):
             trial.spec.add_result(each)
