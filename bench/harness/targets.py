@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
 
-from . import fuse8, options, speed_costs, speed_serving, speed_training
+from . import fuse8, options, speed_costs, speed_pytorch, speed_serving, speed_training
 from .corpus import MODEL
 from .process import Failure
 from .scores import Bench, Score
@@ -16,6 +16,8 @@ from .table import print_table
 PARTS: dict[str, Callable[[Bench], Iterator[Score]]] = {
     "step": speed_training.step,
     "gemms": speed_training.gemms,
+    "backend": speed_pytorch.backend,
+    "calls": speed_pytorch.calls,
     "serving": speed_serving.serving,
     "batches": speed_serving.batches,
     "long": speed_serving.long_context,

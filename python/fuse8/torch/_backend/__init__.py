@@ -11,13 +11,12 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
-from ...errors import OptionError
 from ...options import check_layer_keywords
 from .._program import program
 from .normalize import normalize
 from .part import replace_with_part
 from .partition import partition
-from .report import GraphReport, forget, record
+from .report import GraphReport, record
 
 _EMPTY_SPEC = "layer check(x: f32[1]) -> y { y = x }"
 
@@ -42,17 +41,9 @@ def _rewrite(module: fx.GraphModule, options: dict[str, Any], report: GraphRepor
     module.recompile()
 
 
-def compile_graph(
-    module: fx.GraphModule, _inputs: object, *, options: Mapping[str, Any] | None = None, mode: str | None = None
-) -> fx.GraphModule:
-    """What `torch.compile(backend="fuse8")` calls. `options` are those of a `Layer`."""
-    if mode is not None:
-        raise OptionError(f"the backend fuse8 has no mode '{mode}'; give it the compile options as `options`")
-    chosen = {"recipe": "tensorwise", **(options or {})}
+def compile_graph(module: fx.GraphModule, options: Mapping[str, Any]) -> fx.GraphModule:
+    chosen = {"recipe": "tensorwise", **options}
     check_layer_keywords(chosen, without=("defines", "recompute"))
     program(_EMPTY_SPEC, **{**chosen, "precision": None})  # a mistake in the options is no reason to leave a part
     _rewrite(module, chosen, record(module))
     return module
-
-
-compile_graph.reset = forget  # type: ignore[attr-defined]  # torch.compiler.reset calls it

@@ -1,0 +1,51 @@
+"""The public calls of the backend for torch.compile, which is imported only when one needs it."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import fx
+
+from ..errors import OptionError
+
+if TYPE_CHECKING:
+    from ._backend.report import Report
+
+
+class _Backend:
+    """What torch.compile finds under the name "fuse8". Its `options` are those of a `Layer`."""
+
+    __name__ = "fuse8"
+
+    def __call__(
+        self, graph: fx.GraphModule, _inputs: object, *, options: Mapping[str, Any] | None = None, mode: str = "default"
+    ) -> fx.GraphModule:
+        from ._backend import compile_graph
+
+        if mode != "default":
+            raise OptionError(f"the backend fuse8 has no mode '{mode}'; give it the compile options as `options`")
+        return compile_graph(graph, options or {})
+
+    def reset(self) -> None:
+        """For torch.compiler.reset."""
+        from ._backend import report
+
+        report.forget()
+
+
+backend = _Backend()
+
+
+def explain() -> "Report":
+    """What the backend has made of each graph since the last `torch.compiler.reset()`."""
+    from ._backend import report
+
+    return report.collect()
+
+
+def install() -> None:
+    """Adds "fuse8" to Accelerate's fixed list of backends, which the Hugging Face Trainer goes through too."""
+    from accelerate.utils import DynamoBackend
+
+    member = str.__new__(DynamoBackend, "FUSE8")
+    member._name_ = member._value_ = "FUSE8"
+    DynamoBackend._value2member_map_.setdefault("FUSE8", member)
