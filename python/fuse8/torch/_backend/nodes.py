@@ -9,6 +9,9 @@ from torch import Tensor, fx
 
 # Of calls that write to an operand, those whose names do not say so.
 _WRITERS = {"setitem", "__setitem__", "batch_norm", "instance_norm"}
+# These change a tensor's shape or its place in autograd, and so what Dynamo has recorded for all earlier uses.
+RESHAPERS = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "resize_", "resize_as_", "set_"}
+RESHAPERS |= {"as_strided_", "requires_grad_", "detach_"}
 IN_PLACE_OPERATORS = {operator.iadd: "add", operator.isub: "sub", operator.imul: "mul", operator.itruediv: "div"}
 
 

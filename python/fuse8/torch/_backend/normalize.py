@@ -8,7 +8,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from .nodes import IN_PLACE_OPERATORS, example, is_call, is_in_place, name_of, storages, tensors_of
+from .nodes import IN_PLACE_OPERATORS, RESHAPERS, example, is_call, is_in_place, name_of, storages, tensors_of
 from .sizes import size_of
 from .table import RULES
 
@@ -87,6 +87,8 @@ def _remove_private_writes(graph: fx.Graph) -> None:
         if not (writers and is_call(maker) and isinstance(value, Tensor) and value.is_floating_point()):
             continue
         if not all(is_in_place(each) and each.args[0] in (maker, *writers) for each in writers):
+            continue
+        if any(name_of(each) in RESHAPERS for each in writers):
             continue
         calls = list(map(_out_of_place, writers))
         operands = (tensor for each in writers for operand in each.all_input_nodes for tensor in tensors_of(operand))

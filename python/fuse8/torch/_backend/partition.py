@@ -11,14 +11,11 @@ import torch
 from torch import fx
 
 from .linears import find_wide_linears, is_worth_a_part
-from .nodes import example, is_call, is_in_place, is_view, name_of, storages, tensors_of, written
+from .nodes import RESHAPERS, example, is_call, is_in_place, is_view, name_of, storages, tensors_of, written
 from .translate import why_not
 
 # Calls that give no tensor, and yet do nothing that a part depends on. Autocast is in the types of the nodes.
 _HARMLESS = ("_log_api_usage_once", "_assert", "_check", "_enter_autocast", "_exit_autocast", "getitem")
-# These change a tensor's shape or its place in autograd, and so what Dynamo has recorded for all earlier uses.
-_RESHAPERS = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "resize_", "resize_as_", "set_"}
-_RESHAPERS |= {"as_strided_", "requires_grad_", "detach_"}
 _ALONE = "no linear or attention is next to it"
 
 
@@ -35,7 +32,7 @@ def _touched(node: fx.Node) -> set[int]:
 
 def _find_reasons(calls: list[fx.Node]) -> dict[fx.Node, str]:
     changed = set[int]().union(*map(written, calls))
-    reshaped = set[int]().union(*(written(each) for each in calls if name_of(each) in _RESHAPERS))
+    reshaped = set[int]().union(*(written(each) for each in calls if name_of(each) in RESHAPERS))
     left: dict[fx.Node, str] = {}
     covered: set[fx.Node] = set()
     for node in calls:
