@@ -193,3 +193,36 @@ def test_transformer_engines_modules(device: torch.device, recipe: te.recipe.Rec
     expected = [exact(each) for each in results(wide, x.float(), False)]
     for _ in range(2):  # the second has histories
         assert_near(results(narrow, x.to(device), bool(recipe)), expected, 0.15 if recipe else 4 * BF16_ROUNDING)
+
+
+def test_delayed_scaling_settles_and_starts_again_after_a_load(device: torch.device) -> None:
+    """On a GPU, whether the histories are filled is learned some calls later."""
+    layer, x, dy = projection(device, "delayed"), powers_of_two(64, 128, device), powers_of_two(64, 256, device)
+    for _ in range(4):
+        assert_near(step(layer, x, dy), expected_step(layer, x, dy))
+        layer.wait()
+    assert device.type == "cpu" or layer._caller.probe._is_filled
+    layer.load_state_dict(dict(layer.named_parameters()))
+    assert_near(step(layer, x * 2**20, dy), expected_step(layer, x * 2**20, dy))
+
+
+def test_a_compiled_layer_gives_what_it_gave_before(device: torch.device) -> None:
+    layer, x, dy = projection(device, "delayed"), powers_of_two(64, 128, device), powers_of_two(64, 256, device)
+    layer.compile(fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
+    assert_near(step(layer, x, dy), expected_step(layer, x, dy))
+    assert all(history.count_nonzero() == 1 for history in layer.fp8_state().values())
+
+
+def test_the_backend_has_the_gradients_of_plain_pytorch(device: torch.device) -> None:
+    torch.compiler.reset()
+    model, x = torch.nn.TransformerEncoderLayer(128, 2, 256, 0.0, "gelu", batch_first=True), torch.randn(2, 70, 128)
+    padding, dy = torch.arange(70) >= torch.tensor([[70], [9]]), torch.randn(2, 70, 128)
+
+    def gradients(forward: torch.nn.Module, like: Tensor) -> list[Tensor]:
+        y = forward(x.to(like), src_key_padding_mask=padding.to(like.device))
+        return [y.detach(), *torch.autograd.grad(y, list(forward.parameters()), dy.to(like))]
+
+    expected = gradients(copy.deepcopy(model).double(), x.double())
+    fast = torch.compile(model.to(device), backend=fuse8.torch.backend, options={"recipe": "none"})
+    assert_near(gradients(fast, x.to(device)), expected, 1e-4)
+    assert len(fuse8.torch.explain().specs) == 1

@@ -1,4 +1,4 @@
-"""The examples in docs/python.md."""
+"""The examples in docs/python.md and docs/pytorch.md."""
 
 import os
 import re
@@ -8,12 +8,13 @@ import sys
 from pathlib import Path
 
 MANUAL = Path(__file__).parents[2] / "docs" / "python.md"
+PYTORCH = MANUAL.with_name("pytorch.md")
 
 
 def test_the_examples_run(folder: Path) -> None:
     folder.rename(folder.with_name("SmolLM2-135M-Instruct"))
-    examples = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
-    assert len(examples) >= 4
+    examples = re.findall(r"(?<!-->\n)```python\n(.*?)```", MANUAL.read_text() + PYTORCH.read_text(), re.DOTALL)
+    assert len(examples) >= 5
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     subprocess.run([sys.executable, "-c", "\n".join(examples)], cwd=folder.parent, env=environment, check=True)
 
