@@ -182,6 +182,22 @@ def test_results_alias_as_they_did_and_inputs_are_read_before_a_write() -> None:
     assert row.data_ptr() == x.data_ptr() and not x.any() and len(fuse8.torch.explain().specs) == 1
 
 
+def test_each_op_keeps_its_grad_mode() -> None:
+    teacher, student = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def code(x: Tensor) -> Tensor:
+        recorded, y = x.t(), student(x)
+        with torch.no_grad():
+            unrecorded, target = x[:, :], teacher(x).cumsum(0)
+            late = x * 2
+        late += y
+        return recorded.cumsum(0).t() * target + student(unrecorded) + late
+
+    x = torch.randn(3, 8, requires_grad=True)
+    expected, found = (outcome(each, [x, *student.parameters()], x) for each in (code, compiled(code)))
+    assert distance(found, expected) < 1e-5 and "linear" not in left_in_pytorch()
+
+
 def test_a_param_that_no_gradient_reaches_keeps_none() -> None:
     teacher, student = nn.Linear(8, 8), nn.Linear(8, 8)
     compiled(lambda x: (student(x) - teacher(x).detach()).square().sum())(torch.randn(3, 8)).backward()

@@ -12,6 +12,7 @@ _WRITERS = {"setitem", "__setitem__", "batch_norm", "instance_norm"}
 # These change a tensor's shape or its place in autograd, and so what Dynamo has recorded for all earlier uses.
 RESHAPERS = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "resize_", "resize_as_", "set_"}
 RESHAPERS |= {"as_strided_", "requires_grad_", "detach_"}
+GRAD_MODE = "fuse8_grad_mode"  # in the meta of each call, if the graph changes that mode
 IN_PLACE_OPERATORS = {operator.iadd: "add", operator.isub: "sub", operator.imul: "mul", operator.itruediv: "div"}
 
 
@@ -51,6 +52,12 @@ def is_view(node: fx.Node) -> bool:
 
 def is_param(node: fx.Node) -> bool:
     return not is_call(node) and isinstance(example(node), torch.nn.Parameter)
+
+
+def needs_gradient(node: fx.Node) -> bool:
+    """A view that is made without gradients says that it needs one, and so does what a later write gives one."""
+    returns_operand = any(example(node) is example(each) for each in node.all_input_nodes)
+    return (node.meta.get(GRAD_MODE, True) or returns_operand) and any(each.requires_grad for each in tensors_of(node))
 
 
 def is_in_place(node: fx.Node) -> bool:

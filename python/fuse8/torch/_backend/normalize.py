@@ -8,7 +8,17 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from .nodes import IN_PLACE_OPERATORS, RESHAPERS, example, is_call, is_in_place, name_of, storages, tensors_of
+from .nodes import (
+    GRAD_MODE,
+    IN_PLACE_OPERATORS,
+    RESHAPERS,
+    example,
+    is_call,
+    is_in_place,
+    name_of,
+    storages,
+    tensors_of,
+)
 from .sizes import size_of
 from .table import RULES
 
@@ -88,7 +98,8 @@ def _remove_private_writes(graph: fx.Graph) -> None:
             continue
         if not all(is_in_place(each) and each.args[0] in (maker, *writers) for each in writers):
             continue
-        if any(name_of(each) in RESHAPERS for each in writers):
+        is_unrecorded = value.requires_grad and not all(each.meta.get(GRAD_MODE, True) for each in writers)
+        if is_unrecorded or any(name_of(each) in RESHAPERS for each in writers):
             continue
         calls = list(map(_out_of_place, writers))
         operands = (tensor for each in writers for operand in each.all_input_nodes for tensor in tensors_of(operand))
@@ -103,6 +114,14 @@ def _remove_private_writes(graph: fx.Graph) -> None:
                 writer.meta["example_value"] = torch.empty_like(value).requires_grad_(value.requires_grad)
 
 
+def _note_grad_modes(graph: fx.Graph) -> None:
+    switches = [node for node in graph.nodes if node.target is torch._C._set_grad_enabled]
+    mode = torch.is_grad_enabled()
+    for node in filter(is_call, graph.nodes if switches else ()):
+        node.meta[GRAD_MODE] = mode = node.args[0] if node in switches else mode
+
+
 def normalize(graph: fx.Graph) -> None:
+    _note_grad_modes(graph)
     _detach_sizes(graph)
     _remove_private_writes(graph)

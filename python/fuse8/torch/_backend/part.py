@@ -1,6 +1,7 @@
 """Puts a call of a spec in the place of a group of nodes."""
 
 import dataclasses
+import functools
 import operator
 import warnings
 from collections.abc import Iterable
@@ -15,7 +16,7 @@ from .._caller import Caller
 from .._ops import run
 from .._program import find_program, program
 from .linears import is_linear
-from .nodes import example, is_view, tensors_of
+from .nodes import GRAD_MODE, example, is_view, needs_gradient
 from .normalize import size_node
 from .partition import Group
 from .report import GraphReport
@@ -55,9 +56,9 @@ class Part(torch.nn.Module):
         operands = [*inputs, *(torch.empty(size, dtype=torch.int32, device=device) for size in dims), *params]
         with torch.set_grad_enabled(self._needs_gradients):
             results = run(self.key, self._caller, operands, self._state(params, device), training=True)
-            for at, (order, dtype, needs_gradient) in enumerate(self._results):
+            for at, (order, dtype, is_recorded) in enumerate(self._results):
                 result = results[at] if order is None else results[at].permute(order)
-                results[at] = result if needs_gradient else result.detach().to(dtype)
+                results[at] = result if is_recorded else result.detach().to(dtype)
         return results
 
 
@@ -92,7 +93,7 @@ def _find_ends(nodes: list[fx.Node]) -> _Ends:
             ends.reached.add(node)
         if (is_needed and node not in outside) or not live.isdisjoint(node.users):
             live.add(node)
-        if node in ends.reached and any(each.requires_grad for each in tensors_of(node)):
+        if node in ends.reached and needs_gradient(node):
             ends.reached.update(node.all_input_nodes)
     ends.live = [node for node in nodes if node in live]
     return ends
@@ -106,7 +107,7 @@ def _write(translation: Translation, ends: _Ends) -> list[_Result]:
         value, order = example(node), _memory_order(example(node))
         translation.spec.add_result(translation.values[node].permute(order))
         undo = None if order == sorted(order) else sorted(order, key=order.__getitem__)
-        forms.append(_Result(undo, value.dtype, value.requires_grad))
+        forms.append(_Result(undo, value.dtype, needs_gradient(node)))
     return forms
 
 
@@ -124,6 +125,18 @@ def _call_part(graph: fx.Graph, name: str, translation: Translation, ends: _Ends
         item = graph.call_function(operator.getitem, (call, at))
         item.meta["example_value"] = example(node)
         node.replace_all_uses_with(item)
+
+
+def _in_grad_mode(mode: bool, target: Any, *arguments: Any, **keywords: Any) -> Any:
+    with torch.set_grad_enabled(mode):
+        return (getattr(Tensor, target) if isinstance(target, str) else target)(*arguments, **keywords)
+
+
+def _move_view(view: fx.Node, before: fx.Node) -> None:
+    before.prepend(view)
+    if GRAD_MODE in view.meta:
+        view.op, view.target = "call_function", functools.partial(_in_grad_mode, view.meta[GRAD_MODE], view.target)
+        view.target.__name__, view.target.__module__ = "view", __name__
 
 
 def replace_with_part(
@@ -151,7 +164,7 @@ def replace_with_part(
     with graph.inserting_before(group.before):
         _call_part(graph, name, translation, ends, dims)
     for view in ends.views:
-        group.before.prepend(view)
+        _move_view(view, group.before)
     for node in reversed(group.nodes):
         if not node.users and node not in ends.views:
             graph.erase_node(node)

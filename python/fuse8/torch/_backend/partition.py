@@ -14,8 +14,16 @@ from .linears import find_wide_linears, is_worth_a_part
 from .nodes import RESHAPERS, example, is_call, is_in_place, is_view, name_of, storages, tensors_of, written
 from .translate import why_not
 
-# Calls that give no tensor, and yet do nothing that a part depends on. Autocast is in the types of the nodes.
-_HARMLESS = ("_log_api_usage_once", "_assert", "_check", "_enter_autocast", "_exit_autocast", "getitem")
+# Calls that give no tensor, and yet do nothing that a part depends on. Each node has its own types and grad mode.
+_HARMLESS = (
+    "_log_api_usage_once",
+    "_assert",
+    "_check",
+    "_enter_autocast",
+    "_exit_autocast",
+    "_set_grad_enabled",
+    "getitem",
+)
 _ALONE = "no linear or attention is next to it"
 
 
@@ -51,7 +59,7 @@ def _switches_context(node: fx.Node) -> bool:
     gives_value = any(True for _ in tensors_of(node)) or isinstance(
         example(node), int | float | torch.SymInt | torch.SymFloat | torch.SymBool | torch.Size
     )
-    return not gives_value and not name_of(node).startswith(_HARMLESS)
+    return is_call(node) and not gives_value and not name_of(node).startswith(_HARMLESS)
 
 
 def _ancestors(node: fx.Node, among: Collection[fx.Node]) -> set[fx.Node]:
@@ -71,13 +79,13 @@ def _sweep(graph: fx.Graph, left: dict[fx.Node, str]) -> list[tuple[list[fx.Node
         if is_call(node) and node not in left:
             waiting[node] = None
             continue
-        has_worth, writes = any(map(is_worth_a_part, waiting)), written(node)
-        if node.op == "output" or (writes and any(writes & _touched(each) for each in waiting)):
-            needed = set(waiting)
-        elif is_call(node) and _switches_context(node):  # a part's views are made in the mode of its linears
-            needed = set(waiting) if has_worth or name_of(node) != "_set_grad_enabled" else set()
-        else:
-            needed = _ancestors(node, waiting)
+        writes = written(node)
+        ends_all = (
+            node.op == "output"
+            or _switches_context(node)
+            or (writes and any(writes & _touched(each) for each in waiting))
+        )
+        needed = set(waiting) if ends_all else _ancestors(node, waiting)
         if any(map(is_worth_a_part, needed)):
             groups.append((list(waiting), node))
             waiting = {}

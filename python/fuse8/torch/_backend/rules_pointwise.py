@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from .sizes import Size
 from .spec import require
 from .table import Call, rule, spellings
 from .value import Value
@@ -42,24 +43,25 @@ def pointwise(call: Call, form: str, *operands: Any, kept: int = 0) -> Value:
     for at, each in values.items():
         values[at] = each if is_truth or at < kept or each.dtype == "f32" else spec.cast(each, call.dtype)
     order = max(values.values(), key=lambda each: sum(map(bool, each.axes))).order()
-    shapes = [each.permute(order).shape for each in values.values()]
+    values = {at: each.permute(order) for at, each in values.items()}
+    shape = [
+        next((size for size in sizes if size != 1), 1)
+        for sizes in zip(*(v.shape for v in values.values()), strict=True)
+    ]
     texts = [
-        _operand_text(call, values[at].permute(order)) if at in values else spec.number(each)
+        _operand_text(call, values[at], shape) if at in values else spec.number(each)
         for at, each in enumerate(operands)
     ]
-    shape = [next((size for size in sizes if size != 1), 1) for sizes in zip(*shapes, strict=True)]
     expression = form.format(*texts)
     if not is_truth and {each.dtype for at, each in values.items() if at >= kept} != {call.dtype}:
         expression = f"cast({expression}, {call.dtype})"
-    if all(len(each.stored) < rank for each in values.values()):
-        expression = f"reshape({expression}, {spec.sizes(shape)})"
     return spec.let(expression, shape, call.dtype).unpermute(order).expand(call.shape)
 
 
-def _operand_text(call: Call, value: Value) -> str:
+def _operand_text(call: Call, value: Value, result: list[Size]) -> str:
     """A gain or a bias broadcasts as it is, without a reshape."""
-    added = value.rank - len(value.stored)
-    return call.spec.text(value, value.stored if added > 0 and value.shape == [1] * added + [*value.stored] else None)
+    is_row = len(value.stored) == 1 and value.shape == [1] * (value.rank - 1) + [*value.stored]
+    return call.spec.text(value, value.stored if is_row and result[:-1] != [1] * (value.rank - 1) else None)
 
 
 def _unary(form: str, call: Call, input: Value, inplace: bool = False) -> Value:

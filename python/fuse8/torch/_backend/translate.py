@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from ...errors import Error
 from ...plan import compile_text
 from . import rules_layers, rules_pointwise, rules_shapes  # noqa: F401, as they fill the table
-from .nodes import example, is_param, is_plain, tensors_of
+from .nodes import example, is_param, is_plain, needs_gradient, tensors_of
 from .sizes import Size, shape_of, size_of
 from .spec import Spec, Unsupported, require, type_of
 from .table import RULES, Call, Rule
@@ -78,9 +78,7 @@ class Translation:
         result = write(call, *arguments, **keywords)
         if isinstance(result, Value):
             require(result.shape == call.shape, "its sizes are no polynomials of its operands' sizes")
-            if not example(node).requires_grad and any(
-                t.requires_grad for each in node.all_input_nodes for t in tensors_of(each)
-            ):
+            if not needs_gradient(node) and any(map(needs_gradient, node.all_input_nodes)):
                 result = self._stop_gradient(result)
         self.values[node] = result
 
