@@ -148,7 +148,8 @@ bool shape_norm(const Check *c) {
 
 bool shape_norm_grad(const Check *c) {
     REQUIRE(op_has(c->node->attrs.of, IS_NORM), "`of` must name a norm");
-    return need_row_vector(c, c->in[1], c->in[2], "gain") && shape_twins(c);
+    return need_row_vector(c, c->in[1], c->in[2], "gain") && need_same_shape(c, c->in[0], c->in[1]) && need_floats(c) &&
+           take_shape(c, c->in[1]->shape);
 }
 
 bool shape_gated(const Check *c) {
