@@ -8,6 +8,7 @@ const ImplementationInfo implementation_info[IMPLEMENTATION_COUNT] = {
     [BY_CUBLASLT] = {"cublaslt", "cuBLASLt", "cublaslt"},
     [BY_CUBLASLT_GROUPED] = {"cublaslt_grouped", "cuBLASLt's grouped GEMM", "cublaslt", .is_optional = true},
     [BY_GROUPED] = {"grouped", "the generated grouped kernel"},
+    [BY_BATCHED] = {"batched", "the generated batched kernel"},
     [BY_CUDNN] = {"cudnn", "cuDNN", "cudnn", .is_optional = true},
     [BY_ATTENTION_MMA] = {"attention_mma", "the generated kernel on tensor cores"},
     [BY_ATTENTION_PLAIN] = {"attention_plain", "the generated FP32 kernel"},

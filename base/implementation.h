@@ -10,6 +10,7 @@ typedef enum Implementation {
     BY_CUBLASLT,
     BY_CUBLASLT_GROUPED,
     BY_GROUPED,
+    BY_BATCHED,
     BY_CUDNN,
     BY_ATTENTION_MMA,
     BY_ATTENTION_PLAIN,

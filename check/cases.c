@@ -32,6 +32,11 @@ static const char masked[] = "dim queries <= 96\n"
                              "  y = attention(q, k, v, heads = 4, causal = false, mask = mask, bias = bias)\n"
                              "}\n";
 
+static const char products[] = "dim seq <= 160\n"
+                               "layer f(q: bf16[2, 4, seq, 64], k: bf16[2, 4, seq, 64]) -> y {\n"
+                               "  y = matmul(softmax(matmul(q, transpose(k)) / 8), k)\n"
+                               "}\n";
+
 static const char experts[] = "dim tokens <= 160\n"
                               "layer moe(x: bf16[tokens, 256]) -> y {\n"
                               "  param router: bf16[8, 256]\n"
@@ -95,6 +100,7 @@ static const Case cases[] = {
      RECIPE_NONE,
      {{1, 150}}},
     {"attention/f32", OVER_BATCHES("f32", "heads = 4"), MODE_TRAIN, RECIPE_NONE, {{2, 70}}},
+    {"attention/matmul", products, MODE_INFER, RECIPE_NONE, {{137}}},
     {"experts/none", experts, MODE_TRAIN, RECIPE_NONE, {{137}}},
     {"experts/tensorwise", experts, MODE_TRAIN, RECIPE_TENSORWISE, {{137}}},
     {"serving/prefill", DECODER("bf16"), MODE_INFER, RECIPE_ROWWISE, {{150, 3}, {90, 3}}},

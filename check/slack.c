@@ -154,6 +154,7 @@ SLACK(power) {
 
 SUM(row_sum, e->in[0].columns)
 SUM(column_sum, e->in[0].rows)
+SUM(batched_matmul, reference_size(e->reference, gemm_shape(e->reference->graph, e->node).k))
 SUM(combine, e->in[ROUTED_PLACES].columns)
 SUM(combine_grad, e->in[0].columns)
 SUM(embedding_grad, e->in[0].rows)

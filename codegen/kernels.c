@@ -55,10 +55,12 @@ static PlanGemm emit_gemm(Body *body, const Launch *launch, const Node *node) {
                      .b_blocking = node_at(body->g, node->operands[MATMUL_B_SCALE])->attrs.blocking,
                      .role = node->attrs.gemm,
                      .fast_accumulation = node->attrs.accumulate == ACCUMULATE_FAST,
-                     .linear = builder_text(plan, node->name ? node->name : "")};
+                     .linear = builder_text(plan, node->name ? node->name : node_label(node))};
     gemm.m = builder_extent(plan, shape.m);
     gemm.n = builder_extent(plan, shape.n);
     gemm.k = builder_extent(plan, shape.k);
+    gemm.is_batched = node->op == OP_BATCHED_MATMUL;
+    gemm.batches = builder_extent(plan, count_batches(body->g, node));
     gemm.a_scale = gemm.a_blocking.block.depth ? buffer_of(buffers, node->operands[MATMUL_A_SCALE]) : NONE;
     gemm.b_scale = gemm.b_blocking.block.depth ? buffer_of(buffers, node->operands[MATMUL_B_SCALE]) : NONE;
     if (count_linears(node) > 1)

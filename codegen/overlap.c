@@ -34,7 +34,7 @@ static double bytes_moved(const Graph *g, const Node *node) {
 
 static double multiply_adds(const Graph *g, const Node *node) {
     double elements = (double)node_bytes(g, node) / dtype_size(node->dtype);
-    if (node->op == OP_MATMUL)
+    if (node_class(node) == CLASS_CONTRACTION)
         return elements * (double)extent_bound(g->sizes, gemm_shape(g, node).k);
     if (node_class(node) == CLASS_ATTENTION)
         return elements * (double)extent_bound(g->sizes, node->shape.axes[node->shape.rank - 2]);

@@ -27,6 +27,7 @@ static const Builtin builtins[] = {
      3,
      4,
      {"x", "w", "counts", "bias", "recipe", "format", "accumulate"}},
+    {"matmul", call_matmul, OP_BATCHED_MATMUL, 2, 2, {"a", "b"}},
     {"route", call_route, OP_TOP_K, 2, 2, {"logits", "k", "normalize"}},
     {"dispatch", call_dispatch, OP_DISPATCH, 3, 3, {"x", "experts", "groups"}},
     {"combine", call_combine, OP_COMBINE, 3, 3, {"rows", "experts", "weights"}},

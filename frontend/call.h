@@ -113,6 +113,9 @@ Value call_dispatch(Call *c);
 Value call_combine(Call *c);
 Value call_load_balancing_loss(Call *c);
 
+/* call_matmul.c */
+Value call_matmul(Call *c);
+
 /* call_attention.c */
 Value call_rope(Call *c);
 Value call_attention(Call *c);

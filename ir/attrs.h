@@ -6,12 +6,18 @@
 #include "base/polynomial.h"
 #include "base/recipe.h"
 #include "base/scaling.h"
+#include "base/terms.h"
 
 typedef enum Accumulate { ACCUMULATE_UNSET, ACCUMULATE_FAST, ACCUMULATE_PRECISE } Accumulate;
 typedef enum Parallel { PARALLEL_UNSET, PARALLEL_COLUMN, PARALLEL_ROW } Parallel;
 
 extern const char *const accumulate_names[];
 extern const char *const parallel_names[];
+
+/* The layout in which the same bytes are the transposed matrix. */
+static inline Layout layout_flipped(Layout layout) {
+    return layout == LAYOUT_K_INNER ? LAYOUT_K_OUTER : LAYOUT_K_INNER;
+}
 
 /* Has no padding, so equal settings have equal bytes. */
 typedef struct Attrs {

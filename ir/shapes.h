@@ -15,6 +15,7 @@ typedef struct GemmShape {
 } GemmShape;
 
 GemmShape gemm_shape(const Graph *g, const Node *matmul);
+Extent count_batches(const Graph *g, const Node *matmul); /* of a batched one, whose sizes above are those of each */
 
 /* How many linears a matmul has, which is more than one once they are merged, and the columns of each. */
 int count_linears(const Node *matmul);

@@ -4,12 +4,16 @@
 #include "ir/shape_rules.h"
 #include "ir/shapes.h"
 
+static Extent matrix_axis(const Node *operand, bool is_last) {
+    return operand->shape.axes[max64(operand->shape.rank - 2, 0) + is_last];
+}
+
 static Extent summed_axis(const Node *operand, Layout layout) {
-    return operand->shape.axes[layout != LAYOUT_K_OUTER];
+    return matrix_axis(operand, layout != LAYOUT_K_OUTER);
 }
 
 static Extent lines_of(const Node *operand, Layout layout) {
-    return operand->shape.axes[layout == LAYOUT_K_OUTER];
+    return matrix_axis(operand, layout == LAYOUT_K_OUTER);
 }
 
 int count_linears(const Node *matmul) {
@@ -33,6 +37,10 @@ GemmShape gemm_shape(const Graph *g, const Node *matmul) {
     for (int linear = 1; linear < count_linears(matmul); linear++)
         shape.n = extent_add(g->sizes, shape.n, linear_columns(g, matmul, linear));
     return shape;
+}
+
+Extent count_batches(const Graph *g, const Node *matmul) {
+    return shape_product(g->sizes, &matmul->shape, 0, matmul->shape.rank - 2);
 }
 
 static bool need_scale(const Check *c, const Node *operand, const Node *scale, Extent lines) {
@@ -91,6 +99,26 @@ bool shape_matmul(const Check *c) {
            need_scale(c, a, c->in[MATMUL_A_SCALE], rows) &&
            need_scale(c, b, c->in[MATMUL_B_SCALE], extent_mul(c->sizes, groups, gemm.n)) &&
            take_shape(c, shape_2d(rows, gemm.n));
+}
+
+bool shape_batched_matmul(const Check *c) {
+    enum { LARGEST_SIZE = 1 << 30 }; /* as a GPU's kernel counts */
+    const Node *a = c->in[MATMUL_A], *b = c->in[MATMUL_B];
+    const Attrs *attrs = &c->node->attrs;
+    REQUIRE(a->shape.rank >= 2 && b->shape.rank >= 2 && attrs->a_layout != LAYOUT_PANELS &&
+                attrs->b_layout != LAYOUT_PANELS && attrs->gemm != GEMM_WGRAD && !attrs->groups && !attrs->inner,
+            "cannot multiply %s by %s", TYPE(a), TYPE(b));
+    GemmShape gemm = gemm_shape(c->g, c->node);
+    Shape shape = shape_with_matrix(shape_batch_axes(a->shape), gemm.m, gemm.n);
+    Shape other = shape_with_matrix(shape_batch_axes(b->shape), gemm.m, gemm.n);
+    REQUIRE(shape_equal(&shape, &other) && summed_axis(b, attrs->b_layout) == gemm.k, "cannot multiply %s by %s",
+            TYPE(a), TYPE(b));
+    take_shape(c, shape);
+    const Extent sizes[] = {gemm.m, gemm.n, gemm.k, count_batches(c->g, c->node)};
+    for (int i = 0; i < COUNT_OF(sizes); i++)
+        REQUIRE(extent_bound(c->sizes, sizes[i]) <= LARGEST_SIZE, "the size %s is past the limit of 2^30",
+                extent_format(c->sizes, sizes[i]).text);
+    return need_floats(c);
 }
 
 bool need_heads(const Check *c, const Node *q, const Node *k) {

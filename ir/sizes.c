@@ -174,6 +174,18 @@ Shape shape_with_axis(Shape shape, int axis, Extent size) {
     return shape;
 }
 
+Shape shape_batch_axes(Shape shape) {
+    shape.axes[--shape.rank] = 0;
+    shape.axes[--shape.rank] = 0;
+    return shape;
+}
+
+Shape shape_with_matrix(Shape batch_axes, Extent rows, Extent columns) {
+    batch_axes.axes[batch_axes.rank++] = rows;
+    batch_axes.axes[batch_axes.rank++] = columns;
+    return batch_axes;
+}
+
 Shape shape_permuted(const Shape *shape, const Permutation *order) {
     Shape result = {order->rank};
     for (int axis = 0; axis < order->rank; axis++)

@@ -81,6 +81,8 @@ Extent shape_product(Sizes *sizes, const Shape *shape, int from, int to);
 Extent shape_columns(const Shape *shape);              /* the last axis; 1 for a scalar */
 Shape shape_with_columns(Shape shape, Extent columns); /* a scalar becomes a vector */
 Shape shape_with_axis(Shape shape, int axis, Extent size);
+Shape shape_batch_axes(Shape shape); /* all but the last two */
+Shape shape_with_matrix(Shape batch_axes, Extent rows, Extent columns);
 Shape shape_permuted(const Shape *shape, const Permutation *order);
 Shape shape_transposed(Shape shape);                                 /* swaps the last two axes */
 Shape shape_with_rank(const Shape *shape, int rank);                 /* adds leading axes of size 1 */

@@ -25,6 +25,8 @@ static Phrase reason_apart(const Partition *p, const Node *from, const Node *nod
         return phrase("%s has a kernel of its own", node_label(node_class(core) > CLASS_CONTRACTION ? core : node));
     if (implementation_info[core->choice.best].library || implementation_info[node->choice.best].library)
         return phrase("the GEMM is a library's kernel");
+    if (node->op == OP_BATCHED_MATMUL)
+        return phrase("a batched product reads its operands from memory");
     if (node_completes_last(from))
         return phrase("%s is complete only after its last row", node_label(from));
     if (!node_streams_operand(g, node, operand))

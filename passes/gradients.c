@@ -238,6 +238,22 @@ static void gradient_matmul(Pullback *p) {
         give(p, MATMUL_BIAS, p->dy);
 }
 
+/* Each gradient comes out laid as its operand is, so nothing is transposed. */
+static void gradient_batched_matmul(Pullback *p) {
+    const Layout layouts[] = {p->node.attrs.a_layout, p->node.attrs.b_layout};
+    p->g->cursor.label = p->node.label;
+    for (int side = MATMUL_A; side <= MATMUL_B; side++) {
+        if (!p->wanted[side])
+            continue;
+        const Ref factors[] = {p->dy, operand(p, !side)};
+        const Layout laid[] = {side == MATMUL_A ? LAYOUT_K_INNER : LAYOUT_K_OUTER, layout_flipped(layouts[!side])};
+        int first = layouts[side] == LAYOUT_K_OUTER;
+        give_node(p, side,
+                  (Node){OP_BATCHED_MATMUL, .operands = {factors[first], factors[!first]},
+                         .attrs = {.gemm = GEMM_DGRAD, .a_layout = laid[first], .b_layout = laid[!first]}});
+    }
+}
+
 static void gradient_take(Pullback *p) {
     Extent columns = node_at(p->g, operand(p, 0))->columns;
     give_node(p, 0, (Node){OP_TAKE_GRAD, .operands = {p->dy, operand(p, 1)}, .attrs.size = columns});

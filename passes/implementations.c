@@ -74,25 +74,27 @@ static const char *why_not_attention_mma(const Graph *g, const PassContext *cx, 
 
 typedef struct Row {
     OpClass class;
+    Op op; /* OP_NONE for any of the class */
     Implementation implementation;
     Refusal *why_not; /* NULL for the last of a class, which takes what is left */
 } Row;
 
 /* The best first. */
 static const Row rows[] = {
-    {CLASS_CONTRACTION, BY_FEW_ROWS, why_not_few_rows},
-    {CLASS_CONTRACTION, BY_CUBLASLT, why_not_cublaslt},
-    {CLASS_CONTRACTION, BY_CUBLASLT_GROUPED, why_not_cublaslt_grouped},
-    {CLASS_CONTRACTION, BY_GROUPED},
-    {CLASS_ATTENTION, BY_CUDNN, why_not_cudnn},
-    {CLASS_ATTENTION, BY_ATTENTION_MMA, why_not_attention_mma},
-    {CLASS_ATTENTION, BY_ATTENTION_PLAIN},
+    {CLASS_CONTRACTION, OP_MATMUL, BY_FEW_ROWS, why_not_few_rows},
+    {CLASS_CONTRACTION, OP_MATMUL, BY_CUBLASLT, why_not_cublaslt},
+    {CLASS_CONTRACTION, OP_MATMUL, BY_CUBLASLT_GROUPED, why_not_cublaslt_grouped},
+    {CLASS_CONTRACTION, OP_MATMUL, BY_GROUPED},
+    {CLASS_CONTRACTION, OP_BATCHED_MATMUL, BY_BATCHED},
+    {CLASS_ATTENTION, OP_NONE, BY_CUDNN, why_not_cudnn},
+    {CLASS_ATTENTION, OP_NONE, BY_ATTENTION_MMA, why_not_attention_mma},
+    {CLASS_ATTENTION, OP_NONE, BY_ATTENTION_PLAIN},
 };
 
 Choice choose_implementation(const Graph *g, const PassContext *cx, const Node *node) {
     Choice choice = {0};
     for (const Row *row = rows; row < rows + COUNT_OF(rows) && cx->target->architecture && !choice.fallback; row++) {
-        if (row->class != node_class(node))
+        if (row->class != node_class(node) || (row->op && row->op != node->op))
             continue;
         const ImplementationInfo *info = &implementation_info[row->implementation];
         const char *reason = row->why_not ? row->why_not(g, cx, node) : NULL;

@@ -10,10 +10,6 @@
 #include "passes/implementations.h"
 #include "passes/recipes.h"
 
-static Layout flipped(Layout layout) {
-    return layout == LAYOUT_K_INNER ? LAYOUT_K_OUTER : LAYOUT_K_INNER;
-}
-
 static void set_operand(Graph *g, Ref gemm, int side, Ref operand, Layout layout) {
     Node *node = node_at(g, gemm);
     node->operands[side] = operand;
@@ -64,11 +60,11 @@ static void lay_out(Graph *g, PassContext *cx, Ref gemm, int side) {
         remark_applied(&cx->remarks, node.loc, "the weight is packed once, into panels of %d", PANEL_WIDTH);
     } else if (operand.op == OP_TRANSPOSE && !dtype_is_fp8(operand.dtype) && !node.attrs.groups &&
                node.attrs.accumulate != ACCUMULATE_FAST) {
-        set_operand(g, gemm, side, operand.operands[0], flipped(layout));
+        set_operand(g, gemm, side, operand.operands[0], layout_flipped(layout));
         remark_applied(&cx->remarks, node.loc, "%s reads its %s operand in place, with no transpose", role, which);
     } else if (dtype_is_fp8(operand.dtype) && layout != (side == MATMUL_A ? cx->target->fp8_a : cx->target->fp8_b) &&
                !is_widened(g, cx, &node)) {
-        set_operand(g, gemm, side, transposed(g, gemm, side), flipped(layout));
+        set_operand(g, gemm, side, transposed(g, gemm, side), layout_flipped(layout));
         remark_applied(&cx->remarks, node.loc, "%s gets a transposed FP8 copy of its %s operand%s", role, which,
                        node.attrs.groups ? ", with each group padded" : "");
     }

@@ -116,7 +116,9 @@ static void bounds_operand(BoundsCheck *c, const PlanGemm *gemm, GemmSide side, 
     int64_t own = side.sums_rows ? k : lines, other = side.sums_rows ? lines : k;
     int64_t divided = side.is_stack ? times(groups, own) : own, elements = times(divided, other);
     DType scale_type = bounds_scales(c, side, groups, divided, other);
-    if (side.layout == LAYOUT_PANELS) {
+    if (gemm->is_batched) {
+        elements = times(elements, bounds_size(c, gemm->batches));
+    } else if (side.layout == LAYOUT_PANELS) {
         int64_t latest_start = side.is_stack || groups == 1 ? divided - own : divided;
         elements = times(padded_start(groups - 1, latest_start) + round_up(lines, PANEL_WIDTH),
                          packed_depth(k, side.dtype, span_depth(side.blocking.block.depth, scale_type)));
@@ -140,7 +142,7 @@ static void bounds_gemm(BoundsCheck *c, const PlanGemm *gemm) {
     bounds_require(c,
                    epilogue->window == gemm->n && epilogue->groups.count == gemm->groups.count &&
                        epilogue->groups.offsets == (is_stack ? NONE : gemm->groups.offsets) &&
-                       rows == times(bounds_size(c, gemm->m), is_stack ? groups : 1),
+                       rows == times(bounds_size(c, gemm->m), is_stack ? groups : bounds_size(c, gemm->batches)),
                    "has an epilogue of another shape");
     bounds_groups(c, gemm->groups);
     if (prologue) {
@@ -152,6 +154,11 @@ static void bounds_gemm(BoundsCheck *c, const PlanGemm *gemm) {
         bounds_program(c, prologue, max64(groups, prologue->groups.count));
     }
     bounds_program(c, epilogue, groups);
+    for (int i = 0; i < epilogue->count && gemm->is_batched; i++) { /* its tiles start at any row */
+        TileOp op = c->plan->instrs.items[epilogue->first + i].op;
+        bounds_require(c, !primitive_has(op, SPANS_ROWS) && op != TILE_CAST_BLOCKS,
+                       "has an epilogue that spans batches");
+    }
     bounds_operand(c, gemm, gemm_side_a(gemm), READS);
     bounds_optional(c, gemm->column_scales, times(groups, bounds_size(c, gemm->n)), READS | AS_F32);
     int64_t columns = 0;

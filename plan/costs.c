@@ -115,7 +115,8 @@ DType kernel_sent_type(const Plan *plan, const PlanKernel *kernel) {
 double kernel_flops(const Plan *plan, const PlanKernel *kernel) {
     if (kernel->kind == KERNEL_GEMM)
         return 2 * largest(plan, kernel, kernel->gemm.m) * largest(plan, kernel, kernel->gemm.n) *
-               largest(plan, kernel, kernel->gemm.k) / (double)chunks_of(kernel);
+               largest(plan, kernel, kernel->gemm.k) * largest(plan, kernel, kernel->gemm.batches) /
+               (double)chunks_of(kernel);
     return kernel_is_attention(kernel) ? count_products(kernel) * product_flops(plan, kernel) : 0;
 }
 

@@ -91,10 +91,14 @@ typedef struct PlanGemm {
     int32_t progress; /* a buffer that counts finished rows of the prologue, or NONE */
     int32_t role, fast_accumulation;
     int32_t column_scales; /* CPU: a buffer or NONE, by which the epilogue of a gradient multiplies each column */
-    int32_t unused;
     Text linear;
 
     Grouping groups; /* of the tokens */
+
+    /* A batched GEMM is so many products of those sizes, whose operands and results follow each other. Others have 1.
+     */
+    int32_t is_batched;
+    Extent batches;
 
     /* Buffers, or NONE. Scales of blocks are always here. Others only for a library, which has no epilogue. */
     int32_t a_scale, b_scale;

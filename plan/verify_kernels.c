@@ -51,6 +51,13 @@ static bool check_generated_gemm(const Verifier *v, const PlanGemm *gemm) {
     return true;
 }
 
+static bool can_be_batched(const PlanKernel *kernel) {
+    const PlanGemm *gemm = &kernel->gemm;
+    return !gemm->groups.count && !gemm->merged_count && gemm->role != GEMM_WGRAD && gemm->b_layout != LAYOUT_PANELS &&
+           !gemm->a_blocking.block.depth && !gemm->b_blocking.block.depth && gemm->column_scales == NONE &&
+           kernel->rows == NONE && !kernel->chunk.count && !kernel_uses_library(kernel);
+}
+
 static bool check_gemm(const Verifier *v, const PlanKernel *kernel) {
     const PlanGemm *gemm = &kernel->gemm;
     REQUIRE(dtype_has_kernels(gemm->a_type) && dtype_has_kernels(gemm->b_type) &&
@@ -59,7 +66,8 @@ static bool check_gemm(const Verifier *v, const PlanKernel *kernel) {
                 is_below(gemm->b_blocking.layout, SCALES_BY_ROW + 1),
             "has no valid types, layouts or role");
     REQUIRE(v->is_cpu ? HAS(programs, gemm->epilogue) : gemm->epilogue == NONE, "names a program that the plan lacks");
-    return has_text(v, gemm->linear) && has_extents(v, LIST(gemm->m, gemm->n, gemm->k)) &&
+    REQUIRE(gemm->is_batched ? can_be_batched(kernel) : gemm->batches == EXTENT_ONE, "cannot have batches");
+    return has_text(v, gemm->linear) && has_extents(v, LIST(gemm->m, gemm->n, gemm->k, gemm->batches)) &&
            check_grouping(v, gemm->groups) && check_merged(v, gemm) &&
            may_have_buffers(v, LIST(gemm->a, gemm->b, gemm->progress, gemm->a_scale, gemm->b_scale, gemm->result,
                                     gemm->bias, gemm->sums, gemm->column_scales)) &&
@@ -69,7 +77,7 @@ static bool check_gemm(const Verifier *v, const PlanKernel *kernel) {
 
 static bool check_pack(const Verifier *v, const PlanGemm *pack) {
     REQUIRE(v->is_cpu && dtype_has_kernels(pack->b_type) && pack->a_type == pack->b_type && pack->role == GEMM_FPROP &&
-                pack->a_layout == LAYOUT_K_INNER && pack->b_layout == LAYOUT_K_INNER &&
+                !pack->is_batched && pack->a_layout == LAYOUT_K_INNER && pack->b_layout == LAYOUT_K_INNER &&
                 is_below(pack->b_blocking.layout, SCALES_BY_ROW + 1),
             "has no valid types, layouts or role");
     return has_extents(v, LIST(pack->n, pack->k)) && check_grouping(v, pack->groups) &&

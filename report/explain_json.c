@@ -21,7 +21,8 @@ static Json *describe_linear(const Plan *plan, const PlanGemm *gemm) {
         {"fast_accum", json_boolean(gemm->fast_accumulation)}, {"linear", json_text(plan_text(plan, gemm->linear))},
         {"m", json_text(plan_extent_text(plan, gemm->m).text)}, {"n", json_text(plan_extent_text(plan, gemm->n).text)},
         {"k", json_text(plan_extent_text(plan, gemm->k).text)},
-        {"groups", json_integer((int)max64(gemm->groups.count, 1))});
+        {"groups", json_integer((int)max64(gemm->groups.count, 1))},
+        {"batches", json_text(plan_extent_text(plan, gemm->batches).text)});
 }
 
 static Json *describe_gemm(const Plan *plan, const PlanGemm *gemm) {

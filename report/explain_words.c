@@ -65,11 +65,13 @@ Phrase gemm_name(const Plan *plan, const PlanGemm *gemm) {
 }
 
 Phrase gemm_text(const Plan *plan, const PlanGemm *gemm) {
+    Phrase repeats = gemm->is_batched     ? phrase(", %s times", plan_extent_text(plan, gemm->batches).text)
+                     : gemm->groups.count ? phrase(", in %d groups", gemm->groups.count)
+                                          : (Phrase){""};
     return phrase("%s: %s x %s, %s accumulation; m = %s, n = %s, k = %s%s", gemm_name(plan, gemm).text,
                   dtype_names[gemm->a_type], dtype_names[gemm->b_type], gemm->fast_accumulation ? "fast" : "precise",
                   plan_extent_text(plan, gemm->m).text, plan_extent_text(plan, gemm->n).text,
-                  plan_extent_text(plan, gemm->k).text,
-                  gemm->groups.count ? phrase(", in %d groups", gemm->groups.count).text : "");
+                  plan_extent_text(plan, gemm->k).text, repeats.text);
 }
 
 Phrase stream_title(const PlanKernel *kernel) {

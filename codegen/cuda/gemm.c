@@ -1,4 +1,4 @@
-/* The GEMMs that no library runs: those with groups, and those with few rows. A struct `Gemm` tells the skeleton of the
+/* The GEMMs that no library runs: those with groups, batches or few rows. A struct `Gemm` tells the skeleton of the
  * operands, and holds the epilogue. */
 #include "codegen/cuda/values.h"
 #include "ir/shapes.h"
@@ -108,7 +108,10 @@ static void write_operands(Writer *w, const Node *matmul, const PlanGemm *gemm) 
         write_getter(w, "a", buffer_text(w, gemm->a));
         write_getter(w, "b", buffer_text(w, gemm->b));
         write_getter(w, "b_scales", scales_text(w, operand_storage(g, matmul, MATMUL_B_SCALE), gemm->b_scale));
-        write_getter(w, "offsets", buffer_text(w, gemm->groups.offsets));
+        if (gemm->is_batched)
+            write_getter(w, "batches", size_text(w, count_batches(g, matmul)));
+        else
+            write_getter(w, "offsets", buffer_text(w, gemm->groups.offsets));
         source_line(w->source, "static constexpr bool A_K_INNER = %d, B_K_INNER = %d;",
                     gemm->a_layout == LAYOUT_K_INNER, gemm->b_layout == LAYOUT_K_INNER);
         source_line(w->source, "static constexpr bool IS_DGRAD = %d, IS_WGRAD = %d;", gemm->role == GEMM_DGRAD,
@@ -116,31 +119,38 @@ static void write_operands(Writer *w, const Node *matmul, const PlanGemm *gemm) 
     }
 }
 
-/* Scales of blocks, beside FP8 that is widened for the tensor cores, leave registers for only half the sums. */
-static int grouped_columns(const Target *target, const PlanGemm *gemm) {
-    bool is_widened = dtype_is_fp8(gemm->a_type) ? !target->has_fp8_mma : gemm->a_type != DTYPE_F32;
-    return gemm->b_blocking.block.depth && is_widened ? 64 : 128;
+/* Scales of blocks, beside FP8 that is widened for the tensor cores, leave registers for only half the sums. A batched
+ * product is often only one head wide. */
+static int grouped_columns(const Buffers *buffers, const PlanGemm *gemm) {
+    enum { NARROW = 64, WIDE = 128 };
+    bool is_widened = dtype_is_fp8(gemm->a_type) ? !buffers->target->has_fp8_mma : gemm->a_type != DTYPE_F32;
+    bool is_narrow = gemm->is_batched && builder_bound(buffers->plan, gemm->n) <= NARROW;
+    return is_narrow || (gemm->b_blocking.block.depth && is_widened) ? NARROW : WIDE;
 }
 
-static PlanGrid choose_grid(PlanBuilder *plan, const Node *matmul, int tile_columns) {
+/* Each group or batch may end in a band that is not full. */
+static PlanGrid choose_grid(const Body *body, const Node *matmul, int tile_columns) {
+    PlanBuilder *plan = body->buffers->plan;
     if (matmul->attrs.few_rows)
         return (PlanGrid){builder_extent(plan, matmul->columns), EXTENT_ZERO, FEW_ROWS_LINES, 1};
     int64_t tiles = max64(ceil_div(extent_bound(plan->sizes, matmul->columns), tile_columns), 1);
-    return (PlanGrid){builder_extent(plan, matmul->rows),
-                      builder_extent(plan, extent_of(plan->sizes, matmul->attrs.groups)), GROUPED_ROWS, (int32_t)tiles};
+    Extent parts = matmul->attrs.groups ? extent_of(plan->sizes, matmul->attrs.groups) : count_batches(body->g, matmul);
+    return (PlanGrid){builder_extent(plan, matmul->rows), builder_extent(plan, parts), GROUPED_ROWS, (int32_t)tiles};
 }
 
-static void write_skeleton(Source *source, const Target *target, const PlanGemm *gemm, bool few_rows) {
+static void write_skeleton(Source *source, const Buffers *buffers, const PlanGemm *gemm, bool few_rows) {
     source_line(source, "constexpr Type A_TYPE = %s, B_TYPE = %s;", cuda_type(gemm->a_type).text,
                 cuda_type(gemm->b_type).text);
     if (!few_rows)
-        source_line(source, "constexpr int TILE_COLUMNS = %d;", grouped_columns(target, gemm));
+        source_line(source, "constexpr int TILE_COLUMNS = %d;", grouped_columns(buffers, gemm));
     const char *skeleton[] = {SKELETON("rows"), SKELETON("blocks"), SKELETON("gemm"),
                               few_rows ? SKELETON("few_rows") : SKELETON("grouped")};
     for (int i = 0; i < COUNT_OF(skeleton); i++) {
         source_append(source, "\n");
         source_append(source, skeleton[i]);
     }
+    if (gemm->is_batched)
+        source_append(source, "\n" SKELETON("batched"));
 }
 
 PlanLaunch cuda_emit_gemm(Body *body, const Indices *nodes, Ref core, const PlanKernel *kernel) {
@@ -148,7 +158,7 @@ PlanLaunch cuda_emit_gemm(Body *body, const Indices *nodes, Ref core, const Plan
     const Node *matmul = node_at(body->g, core);
     bool few_rows = matmul->attrs.few_rows;
     Source source = {plan->scratch};
-    write_skeleton(&source, body->buffers->target, &kernel->gemm, few_rows);
+    write_skeleton(&source, body->buffers, &kernel->gemm, few_rows);
     Part prologue = few_rows ? emit_prologue(body, nodes, matmul) : (Part){0};
     if (few_rows)
         source_append(&source, arena_format(plan->scratch, "\nstruct Prologue {\n%s};\n", prologue.members));
@@ -156,15 +166,16 @@ PlanLaunch cuda_emit_gemm(Body *body, const Indices *nodes, Ref core, const Plan
     body_build(body, nodes, PHASE_CORE);
     Writer w = writer_create(body, &no_closings, &source);
     w.arguments = prologue.arguments;
-    PlanGrid grid = choose_grid(plan, matmul, grouped_columns(body->buffers->target, &kernel->gemm));
+    PlanGrid grid = choose_grid(body, matmul, grouped_columns(body->buffers, &kernel->gemm));
     source_line(&source, "\nstruct Gemm {");
     if (!few_rows)
         source_line(&source, "static constexpr int GROUPS = %d, TILES = %d;", matmul->attrs.groups, grid.band_blocks);
     write_operands(&w, matmul, &kernel->gemm);
     write_epilogue(&w, few_rows ? 1 : PAIR_LANE);
     source_line(&source, "};");
-    const char *call = few_rows ? "    multiply_few_rows<Prologue, Gemm>(Frame{args});\n"
-                                : "    multiply_groups<Gemm>(Frame{args});\n";
+    const char *call = few_rows                  ? "    multiply_few_rows<Prologue, Gemm>(Frame{args});\n"
+                       : kernel->gemm.is_batched ? "    multiply_batches<Gemm>(Frame{args});\n"
+                                                 : "    multiply_groups<Gemm>(Frame{args});\n";
     KernelDraft draft = {
         plan->strings.items + kernel->ops, BLOCK_THREADS, source.text.items, call, w.arguments, .grids = {&grid, 1},
         .waits_itself = few_rows};
@@ -191,10 +202,10 @@ static PlanLaunch emit_beside_library(Body *body, const Node *matmul, const Plan
     PlanBuilder *plan = body->buffers->plan;
     const PlanGemm *gemm = &kernel->gemm;
     Source source = {plan->scratch};
-    write_skeleton(&source, body->buffers->target, gemm, false);
+    write_skeleton(&source, body->buffers, gemm, false);
     source_append(&source, "\n" SKELETON("grouped_library"));
     Writer w = writer_create(body, &no_closings, &source);
-    PlanGrid grid = choose_grid(plan, matmul, grouped_columns(body->buffers->target, gemm));
+    PlanGrid grid = choose_grid(body, matmul, grouped_columns(body->buffers, gemm));
     source_line(&source, "\nstruct Gemm {");
     source_line(&source, "static constexpr int GROUPS = %d, TILES = %d;", matmul->attrs.groups, grid.band_blocks);
     write_operands(&w, matmul, gemm);

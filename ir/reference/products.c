@@ -107,6 +107,22 @@ void ref_matmul(Eval *e) {
     reference_products(e, dot_and_bias);
 }
 
+/* Element k of a line of one batch's matrix. */
+static double element_of_batch(Matrix m, Layout layout, int64_t batch, int64_t lines, int64_t depth, int64_t line,
+                               int64_t k) {
+    return layout == LAYOUT_K_OUTER ? *at(m, batch * depth + k, line) : *at(m, batch * lines + line, k);
+}
+
+void ref_batched_matmul(Eval *e) {
+    GemmShape shape = gemm_shape(e->reference->graph, e->node);
+    int64_t m = reference_size(e->reference, shape.m), depth = reference_size(e->reference, shape.k);
+    FOR_ELEMENTS(e->out, r, c)
+        for (int64_t k = 0; k < depth; k++)
+            *at(e->out, r, c) +=
+                element_of_batch(e->in[MATMUL_A], e->attrs->a_layout, r / m, m, depth, r % m, k) *
+                element_of_batch(e->in[MATMUL_B], e->attrs->b_layout, r / m, e->out.columns, depth, c, k);
+}
+
 /* One head of one query, and the keys that it sees unless the mask or the bias hides them. */
 typedef struct Query {
     int64_t row, head, size;

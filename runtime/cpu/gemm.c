@@ -4,7 +4,7 @@
  * then its tiles. A tile waits only for its own band's prologue, whose rows are then still in cache, sums over all of
  * k, and runs the epilogue. No sum is ever split between threads.
  *
- * With groups, a band lies within one, and takes that group's part of each operand. With merged linears, a tile lies
+ * With groups or batches, a band lies within one, and takes its part of each operand. With merged linears, a tile lies
  * within one, and takes its weight. */
 #include <math.h>
 #include <string.h>
@@ -146,6 +146,8 @@ static void run_tile(const GemmTasks *tasks, const GemmTile *tile, Patch patch) 
     tasks->kernel->multiply(tile);
     if (tile->doubtful->count)
         sum_again_in_fp32(tasks->job->cores->set, *tile, tile->doubtful);
+    if (tasks->job->kernel->gemm.is_batched) /* its epilogue knows nothing of them */
+        patch.group = patch.group_row = 0;
     program_run(tasks->job, tasks->epilogue, patch, tile->decoded + tile->decoded_floats);
 }
 
@@ -238,6 +240,8 @@ void launch_gemm(const Job *job) {
         .k = frame->extents[gemm->k],
         .decoded_floats = decoded_floats(frame->plan, gemm),
     };
+    if (gemm->is_batched)
+        tasks.bands.count = frame->extents[gemm->batches];
     if (tasks.prologue)
         program_open(job, tasks.prologue);
     program_open(job, tasks.epilogue);

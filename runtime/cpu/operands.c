@@ -16,7 +16,10 @@ GemmOperand group_operand(const Job *job, Groups tokens, int64_t group, GemmSide
         first = side.sums_rows ? first_run(group, start, operand.block_depth) * lines : start;
         operand.scales = frame_address(frame, side.scales) + first * dtype_size(operand.scale_type);
     }
-    if (side.layout == LAYOUT_PANELS) {
+    if (job->kernel->gemm.is_batched) {
+        operand.pitch = side.layout == LAYOUT_K_OUTER ? lines : k;
+        first = group * lines * k;
+    } else if (side.layout == LAYOUT_PANELS) {
         operand.pitch = packed_depth(k, side.dtype, span_depth(operand.block_depth, operand.scale_type));
         first = padded_start(group, start) * operand.pitch;
     } else if (is_padded_copy(&job->kernel->gemm, side)) {

@@ -34,7 +34,7 @@ Test(text, a_graph_of_several_ranks_parses_back_with_its_mesh) {
 
 Test(text, every_dump_parses_back_to_the_same_bytes) {
     const char *specs[] = {norm_linear_spec, block_spec,   language_model_spec, small_ops_spec, broadcast_spec,
-                           packed_spec,      experts_spec, axes_spec,           conditions_spec};
+                           packed_spec,      experts_spec, axes_spec,           products_spec,  conditions_spec};
     const char *options[] = {"train delayed", "rowwise", "train mxfp8-32x32"};
     for (int s = 0; s < COUNT_OF(specs); s++)
         for (int o = 0; o < COUNT_OF(options); o++)

@@ -26,6 +26,8 @@ Test(differentiate, gradients_match_finite_differences) {
         {broadcast_spec, "seq=4"},
         {axes_spec, "seq=4"},
         {conditions_spec, "seq=4"},
+        {products_spec, "seq=4"},
+        {"layer f(a: f32[2, 3, 4], b: f32[2, 5, 3]) -> y { y = matmul(transpose(a), transpose(b)) }", ""},
         {packed_spec, "tokens=60 seqs=2"},
         {grouped_spec, "tokens=6"},
         {experts_spec, "seq=4"},

@@ -78,7 +78,8 @@ static const char *within_domain(Op op, const char *name) {
 
 static bool write_unary(Writer *w, Variable *x) {
     if (one_in(w, 3))
-        return assign(w, x->dtype, x->axes, "%s(%s)", ONE_OF(w, "softmax", "softmax", "-", "stop_gradient"), use(w, x));
+        return assign(w, x->dtype, x->axes, "%s(%s)", ONE_OF(w, "softmax", "log_softmax", "-", "stop_gradient"),
+                      use(w, x));
     Op op = draw_function(w, 1);
     return assign(w, x->dtype, x->axes, "%s(%s)", op_names[op], within_domain(op, use(w, x)));
 }
@@ -100,6 +101,10 @@ static Axes draw_narrower(Writer *w, Axes axes) {
     return narrow;
 }
 
+static DType common_type(Writer *w, const Variable *x, const char *other) {
+    return last_named(w, other)->dtype == x->dtype ? x->dtype : DTYPE_F32;
+}
+
 static bool write_binary(Writer *w, Variable *x) {
     Axes axes = x->axes;
     if (axes.rank && !last_axis(axes).varies && columns_of(x) == 1 && one_in(w, 2))
@@ -108,7 +113,7 @@ static bool write_binary(Writer *w, Variable *x) {
     const char *other = draw_partner(w, grows          ? vector_of(last_axis(axes))
                                         : one_in(w, 2) ? axes
                                                        : draw_narrower(w, axes));
-    DType dtype = last_named(w, other)->dtype == x->dtype ? x->dtype : DTYPE_F32;
+    DType dtype = common_type(w, x, other);
     const char *sides[] = {use(w, x), other}, *sign = ONE_OF(w, "+", "+", "-", "*", "*", "/", "");
     int first = draw(w, 2);
     if (!*sign) {
@@ -153,8 +158,10 @@ static bool write_reduction(Writer *w, Variable *x) {
         return false;
     Axes axes = x->axes;
     int axis = draw(w, axes.rank);
+    bool may_be_empty = axes.items[axis].varies || !axes.items[axis].bound; /* and the max of nothing is infinite */
+    const char *name = ONE_OF(w, "sum", "mean", may_be_empty ? "mean" : "max");
     axes.items[axis] = fixed_axis(1);
-    Variable *total = assign(w, x->dtype, axes, "%s(%s, %d)", ONE_OF(w, "sum", "mean", "mean"), use(w, x), axis);
+    Variable *total = assign(w, x->dtype, axes, "%s(%s, %d)", name, use(w, x), axis);
     return one_in(w, 2) || assign(w, x->dtype, x->axes, "%s - %s", x->name, use(w, total));
 }
 
@@ -211,6 +218,93 @@ static bool write_concat(Writer *w, Variable *x) {
     const char *other = draw_partner(w, with_columns(x->axes, more));
     return assign(w, x->dtype, with_columns(x->axes, join_axes(last_axis(x->axes), '+', more)), "concat(%s, %s)",
                   use(w, x), other);
+}
+
+static bool write_permute(Writer *w, Variable *x) {
+    int from[MOST_AXES] = {0};
+    for (int i = 0; i < x->axes.rank; i++) {
+        int other = draw(w, i + 1);
+        from[i] = from[other];
+        from[other] = i;
+    }
+    Axes axes = {0};
+    const char *list = "";
+    for (int i = 0; i < x->axes.rank; i++) {
+        axes = with_last_axis(axes, x->axes.items[from[i]]);
+        list = text_of("%s%s%d", list, i ? ", " : "", from[i]);
+    }
+    return assign(w, x->dtype, axes, "permute(%s, [%s])", use(w, x), list);
+}
+
+/* An axis that varies may be empty, so it is first made longer. */
+static bool write_slice(Writer *w, Variable *x) {
+    if (!x->axes.rank || !fits(w, x->axes, 2))
+        return false;
+    Axes axes = x->axes;
+    int at = draw(w, axes.rank);
+    Axis own = axes.items[at];
+    if (!own.varies) {
+        int start = draw(w, own.bound + 1) * !one_in(w, 3);
+        axes.items[at] = fixed_axis(own.bound - start ? 1 + draw(w, own.bound - start) : 0);
+        return assign(w, x->dtype, axes, "slice(%s, %d, %d, axis = %d)", use(w, x), start, start + axes.items[at].bound,
+                      at);
+    }
+    const char *longer = text_of("concat(mean(%s, %d), %s, axis = %d)", use(w, x), at, x->name, at);
+    if (one_in(w, 2))
+        return assign(w, x->dtype, axes, "slice(%s, 0, -1, axis = %d)", longer, at);
+    axes.items[at] = fixed_axis(1);
+    return assign(w, x->dtype, axes, "slice(%s, %s, %s + 1, axis = %d)", longer, own.text, own.text, at);
+}
+
+static bool write_concat_along(Writer *w, Variable *x) {
+    if (!x->axes.rank || !fits(w, x->axes, 2))
+        return false;
+    Axes axes = x->axes;
+    int at = draw(w, axes.rank);
+    axes.items[at] = one_in(w, 2) ? axes.items[at] : fixed_axis(draw_size(w, axes.items[at].bound));
+    const char *other = draw_partner(w, axes);
+    axes.items[at] = join_axes(x->axes.items[at], '+', axes.items[at]);
+    return assign(w, x->dtype, axes, "concat(%s, %s, axis = %d)", use(w, x), other, at);
+}
+
+static bool write_broadcast(Writer *w, Variable *x) {
+    const char *narrow = use(w, x);
+    for (int axis = 0; axis < x->axes.rank; axis++)
+        narrow = one_in(w, 2) ? text_of("mean(%s, %d)", narrow, axis) : narrow;
+    return assign(w, x->dtype, x->axes, "broadcast(%s, %s)", narrow, axes_text(x->axes));
+}
+
+static bool write_condition(Writer *w, Variable *x) {
+    if (one_in(w, 4))
+        return assign(w, x->dtype, x->axes, "clamp(%s, %s)", use(w, x), ONE_OF(w, "-0.5, 0.75", "max = 0.25", "-1"));
+    const char *tested = draw_partner(w, draw_narrower(w, x->axes)), *sign = ONE_OF(w, "<", "<=", ">", ">=", "!=");
+    const char *other = draw_partner(w, one_in(w, 2) ? x->axes : draw_narrower(w, x->axes));
+    return assign(w, common_type(w, x, other), x->axes, "where(%s %s 0.125, %s, %s)", one_in(w, 2) ? use(w, x) : tested,
+                  sign, use(w, x), other);
+}
+
+static bool write_power(Writer *w, Variable *x) {
+    if (one_in(w, 2))
+        return assign(w, x->dtype, x->axes, "pow(tanh(%s), %d)", use(w, x), draw(w, 5));
+    return assign(w, x->dtype, x->axes, "pow(abs(%s) + 1, %s)", use(w, x),
+                  ONE_OF(w, "0.5", "-0.5", "-2", "0.7", "-1.5"));
+}
+
+static bool write_matmul(Writer *w, Variable *x) {
+    if (x->axes.rank < 2)
+        return false;
+    Axis rows = x->axes.items[x->axes.rank - 2];
+    if (one_in(w, 4) && fits(w, leading_axes(x->axes), rows.bound))
+        return assign(w, x->dtype, with_columns(x->axes, rows), "matmul(%s, transpose(%s)) / 8", use(w, x), x->name);
+    Axes batch = leading_axes(leading_axes(x->axes)), theirs = one_in(w, 2) ? batch : draw_narrower(w, batch);
+    Axis width = draw_width(w, x), depth = last_axis(x->axes);
+    bool is_transposed = one_in(w, 2);
+    theirs = with_last_axis(with_last_axis(theirs, is_transposed ? width : depth), is_transposed ? depth : width);
+    if (!fits(w, theirs, 1))
+        return false;
+    const char *other = draw_partner(w, theirs);
+    return assign(w, common_type(w, x, other), with_columns(x->axes, width), "matmul(%s, %s(%s)) / 8", use(w, x),
+                  is_transposed ? "transpose" : "", other);
 }
 
 static bool write_stack(Writer *w, Variable *x) {
@@ -455,6 +549,13 @@ void write_op(Writer *w) {
         {write_transpose, 5},
         {write_split, 4},
         {write_concat, 4},
+        {write_concat_along, 3},
+        {write_slice, 4},
+        {write_permute, 4},
+        {write_broadcast, 2},
+        {write_condition, 5},
+        {write_power, 2},
+        {write_matmul, 6},
         {write_stack, 2},
         {write_linear, 20},
         {write_grouped_linear, 3},

@@ -152,6 +152,16 @@ const char conditions_spec[] =
     "  z = max(h) + max(h, axis = 1) - max(erf(x), axis = 2)\n"
     "}\n";
 
+const char products_spec[] = "const dtype = f32\n"
+                             "dim batch <= 2\n"
+                             "dim seq <= 21\n"
+                             "layer eager(q: dtype[batch, 2, 3, seq, 8], k: dtype[batch, 2, 1, seq, 8], mask: "
+                             "dtype[batch, 1, 1, 1, seq]) -> y {\n"
+                             "  param mix: dtype[3, 8, 5]\n"
+                             "  weights = softmax(matmul(q, transpose(k)) / 2 + mask)\n"
+                             "  y = matmul(matmul(weights, tanh(k)), mix)\n"
+                             "}\n";
+
 const char packed_spec[] = "const dtype = f32\n"
                            "dim tokens <= 200\n"
                            "dim seqs <= 5\n"

@@ -163,36 +163,11 @@ template <int DEPTH, bool A_HAS_BLOCKS> DEVICE void multiply_slab(Sums &sums, co
         multiply_on_tensor_cores<DEPTH, A_HAS_BLOCKS>(sums, slab);
 }
 
-// Fprop and Dgrad take some tokens by an expert's weight; Wgrad sums over those tokens, to a stack of gradients.
-template <class Gemm> struct Division {
-    Index m, n, k;
-    Groups tokens, weights;
-
-    DEVICE Division(Frame f) : m(Gemm::m(f)), n(Gemm::n(f)), k(Gemm::k(f)) {
-        tokens = {Gemm::offsets(f), Gemm::GROUPS, Gemm::IS_WGRAD ? k : m};
-        weights = {nullptr, Gemm::GROUPS, Gemm::GROUPS * (Gemm::IS_WGRAD ? m : Gemm::IS_DGRAD ? k : n)};
-    }
-    DEVICE Groups results() const {
-        return Gemm::IS_WGRAD ? weights : tokens;
-    }
-};
-
-template <class Gemm> DEVICE void multiply_groups(Frame f) {
-    constexpr bool IS_WGRAD = Gemm::IS_WGRAD, IS_DGRAD = Gemm::IS_DGRAD;
+// Sums the rows of `run` over all of k, and hands them to the epilogue.
+template <class Gemm, class A, class B>
+DEVICE void multiply_tile(Frame f, A &a, B &b, const Run &run, Index first_column) {
     using Table = decltype(Gemm::a_scales(f));
     __shared__ Slab slab;
-    const Division<Gemm> d(f);
-    const Index first_column = (Index)(blockIdx.x % Gemm::TILES) * TILE_COLUMNS;
-    const Run run = d.results().find_run(blockIdx.x / Gemm::TILES, TILE_ROWS);
-    if (!run.rows || first_column >= d.n)
-        return;
-    Operand<A_TYPE, A_FACTOR, Gemm::A_K_INNER, IS_WGRAD, Gemm::A_IS_ALIGNED, TILE_ROWS, Table> a(
-        Gemm::a(f), Gemm::a_scales(f), d.tokens, run.group, IS_WGRAD ? d.m : d.k, run.first_row - run.group_row);
-    Operand<B_TYPE, B_FACTOR, Gemm::B_K_INNER, IS_WGRAD || IS_DGRAD, Gemm::B_IS_ALIGNED, TILE_COLUMNS,
-            decltype(Gemm::b_scales(f))>
-        b(Gemm::b(f), Gemm::b_scales(f), IS_WGRAD ? d.tokens : d.weights, run.group, IS_WGRAD || IS_DGRAD ? d.n : d.k,
-          first_column);
-
     if (threadIdx.x == 0)
         slab.run = run;
     __syncthreads();
@@ -222,4 +197,36 @@ template <class Gemm> DEVICE void multiply_groups(Frame f) {
                              each<Gemm::OUTPUT_LANE>([&](int j) { return sums[tile % 2][tile / 2][i + j]; }), {}, seen);
         }
     report_nonfinite(f, seen);
+}
+
+// Fprop and Dgrad take some tokens by an expert's weight; Wgrad sums over those tokens, to a stack of gradients.
+template <class Gemm> struct Division {
+    Index m, n, k;
+    Groups tokens, weights;
+
+    DEVICE Division(Frame f) : m(Gemm::m(f)), n(Gemm::n(f)), k(Gemm::k(f)) {
+        tokens = {Gemm::offsets(f), Gemm::GROUPS, Gemm::IS_WGRAD ? k : m};
+        weights = {nullptr, Gemm::GROUPS, Gemm::GROUPS * (Gemm::IS_WGRAD ? m : Gemm::IS_DGRAD ? k : n)};
+    }
+    DEVICE Groups results() const {
+        return Gemm::IS_WGRAD ? weights : tokens;
+    }
+};
+
+template <class Gemm> DEVICE void multiply_groups(Frame f) {
+    constexpr bool IS_WGRAD = Gemm::IS_WGRAD, IS_DGRAD = Gemm::IS_DGRAD;
+    using Table = decltype(Gemm::a_scales(f));
+    const Division<Gemm> d(f);
+    const Index first_column = (Index)(blockIdx.x % Gemm::TILES) * TILE_COLUMNS;
+    const Run run = d.results().find_run(blockIdx.x / Gemm::TILES, TILE_ROWS);
+    if (!run.rows || first_column >= d.n)
+        return;
+    Operand<A_TYPE, A_FACTOR, Gemm::A_K_INNER, IS_WGRAD, Gemm::A_IS_ALIGNED, TILE_ROWS, Table> a(
+        Gemm::a(f), Gemm::a_scales(f), d.tokens, run.group, IS_WGRAD ? d.m : d.k, run.first_row - run.group_row);
+    Operand<B_TYPE, B_FACTOR, Gemm::B_K_INNER, IS_WGRAD || IS_DGRAD, Gemm::B_IS_ALIGNED, TILE_COLUMNS,
+            decltype(Gemm::b_scales(f))>
+        b(Gemm::b(f), Gemm::b_scales(f), IS_WGRAD ? d.tokens : d.weights, run.group, IS_WGRAD || IS_DGRAD ? d.n : d.k,
+          first_column);
+
+    multiply_tile<Gemm>(f, a, b, run, first_column);
 }
