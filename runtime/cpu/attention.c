@@ -127,25 +127,23 @@ static void attention_task(const void *context, int64_t index, float *scratch) {
     tasks->run(&block);
 }
 
-static ScoreSizes tiles_of(const Job *job) {
-    const PlanAttention *plan = &job->kernel->attention;
-    return score_tiles(plan, attention_score_sizes(plan, job->frame->extents));
-}
+typedef struct TileTasks {
+    const Batch *batch;
+    int64_t heads, rows; /* of tiles */
+} TileTasks;
 
 static void classify_task(const void *context, int64_t index, float *scratch) {
-    const Batch *batch = context;
-    const ScoreSizes tiles = tiles_of(batch->job);
-    int64_t plane = index / tiles.of[SCORE_QUERIES], first = index % tiles.of[SCORE_QUERIES] * SCORE_TILE;
-    AttentionBlock block = attention_block(batch, plane / tiles.of[SCORE_HEADS], first, scratch);
-    block.head = plane % tiles.of[SCORE_HEADS];
-    batch->job->cores->simd->classify_tiles(&block);
+    const TileTasks *tasks = context;
+    int64_t plane = index / tasks->rows, first = index % tasks->rows * SCORE_TILE;
+    AttentionBlock block = attention_block(tasks->batch, plane / tasks->heads, first, scratch);
+    block.head = plane % tasks->heads;
+    tasks->batch->job->cores->simd->classify_tiles(&block);
 }
 
 /* Once for all the heads and sequences that share a mask, and for both passes of backward. */
-static void classify_tiles(const Batch *batch) {
-    const ScoreSizes tiles = tiles_of(batch->job);
-    if (batch->sequences && batch->length && batch->key_length)
-        run_tasks(batch->job->cores, count_scores(tiles) / tiles.of[SCORE_KEYS], classify_task, batch);
+static void classify_tiles(const Batch *batch, ScoreSizes tiles) {
+    TileTasks tasks = {batch, tiles.of[SCORE_HEADS], tiles.of[SCORE_QUERIES]};
+    run_tasks(batch->job->cores, tiles.of[SCORE_BATCH] * tasks.heads * tasks.rows, classify_task, &tasks);
 }
 
 bool offsets_fit(const Job *job, const int32_t *offsets, int64_t count, int64_t rows) {
@@ -179,8 +177,8 @@ void launch_attention(const Job *job) {
         if (!offsets_fit(job, batch.offsets, extents[plan->offset_count], rows))
             return;
     }
-    if (attention_is_masked(plan))
-        classify_tiles(&batch);
+    if (attention_is_masked(plan) && count_scores(sizes))
+        classify_tiles(&batch, score_tiles(plan, sizes));
     attend_for_decoding(&batch);
 
     const SimdKernels *simd = job->cores->simd;
