@@ -94,12 +94,28 @@ static int run_start(const Shape *narrow, int end) {
     return end;
 }
 
+/* Over axis 1, in one pass and in order. */
+static Ref add_slices(Graph *g, Ref x, int64_t count, DType dtype) {
+    Ref sum = 0;
+    for (int64_t i = 0; i < count && x; i++) {
+        Ref term = build_slice_along(g, x, 1, extent_of(g->sizes, i), EXTENT_ONE);
+        sum = i ? build_binary(g, OP_ADD, i + 1 < count ? DTYPE_F32 : dtype, sum, term) : term;
+    }
+    return sum;
+}
+
 /* Sums x, seen as `shape`, over the axes from `start` up to `end`, none of which is the last. */
 static Ref sum_leading_axes(Graph *g, Ref x, const Shape *shape, int start, int end, DType dtype) {
     Extent outer = shape_product(g->sizes, shape, 0, start), summed = shape_product(g->sizes, shape, start, end);
     Extent inner = shape_product(g->sizes, shape, end, shape->rank);
     if (outer == EXTENT_ONE)
         return build_unary(g, OP_COLUMN_SUM, dtype, build_reshape(g, x, shape_2d(summed, inner)));
+    enum { FEW_TERMS = 16 }; /* a transpose would leave rows that are shorter than a vector */
+    int64_t count = extent_is_constant(g->sizes, summed) ? extent_bound(g->sizes, summed) : 0;
+    if (count > 1 && count <= FEW_TERMS && shape_columns(shape) != EXTENT_ONE) {
+        Shape parts = {4, {outer, summed, shape_product(g->sizes, shape, end, shape->rank - 1), shape_columns(shape)}};
+        return add_slices(g, build_reshape(g, x, parts), count, dtype);
+    }
     x = build_reshape(g, x, (Shape){3, {outer, summed, inner}});
     return build_unary(g, OP_ROW_SUM, dtype, build_unary(g, OP_TRANSPOSE, node_at(g, x)->dtype, x));
 }

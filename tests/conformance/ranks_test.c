@@ -74,6 +74,24 @@ Test(conformance, attention_drops_the_same_weights_at_any_tp, .fini = remove_scr
     expect_as_on_one_rank(2, "--tp 2");
 }
 
+/* The first follow a rank's columns or tokens, and the rest gather them. */
+Test(conformance, conditions_slices_and_products_take_sharded_operands, .fini = remove_scratch) {
+    write_model("dim seq <= 9\n"
+                "layer m(x: f32[2, seq, 16], keep: i32[seq, 32]) -> (y, signs, z) {\n"
+                "  param w: f32[32, 16] = normal(0.3)\n  param u: f32[16, 32] = normal(0.3)\n"
+                "  h = linear(where(x > 0.3, x, x * x), w, parallel = column)\n"
+                "  left, right = split(where(keep, 0.5, h), [8, 24])\n"
+                "  signs = right < 0\n"
+                "  g = log_softmax(linear(concat(left, clamp(right, -1, 1)), u, parallel = row))\n"
+                "  y = matmul(g - max(g), transpose(slice(h, seq, seq + 16)))\n"
+                "  z = permute(concat(h, slice(h, 1, seq, axis = 1), axis = 1), [1, 0, 2])\n"
+                "}\n",
+                "seq=7");
+    succeed(EXACT "--input in0 -o want");
+    expect_as_on_one_rank(2, "--tp 2");
+    expect_as_on_one_rank(2, "--tp 2 --sequence-parallel");
+}
+
 Test(conformance, ranks_norm_their_own_heads, .fini = remove_scratch) {
     write_model("layer m(x: f32[9, 16]) -> y {\n"
                 "  param w: f32[32, 16]\n  param gain: f32[8]\n  param bias: f32[8]\n"

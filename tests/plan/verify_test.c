@@ -73,6 +73,28 @@ Test(plan_verify, refuses_each_kind_of_index_and_range_by_name) {
     f8_plan_destroy(plan);
 }
 
+Test(plan_verify, refuses_strides_and_batches_that_leave_their_buffers) {
+    f8_plan *plan = compile_spec("layer f(x: f32[2, 3, 4, 5]) -> y {\n  h = permute(x, [0, 2, 1, 3])\n"
+                                 "  y = matmul(concat(h, h, axis = 2), transpose(h))\n}",
+                                 "");
+    TileInstr *strided = find_instr(plan, TILE_LOAD_STRIDED), *placed = find_instr(plan, TILE_LOAD_PLACED);
+    Extent *strides = TABLE(int32_t, arguments) + strided->first_size,
+           *places = TABLE(int32_t, arguments) + placed->first_size;
+    PlanGemm *gemm = &find_kernel(plan, KERNEL_GEMM)->gemm;
+    EXPECT_REFUSED(strided->first_size, ((Plan *)plan)->arguments.count, "names a size");
+    EXPECT_REFUSED(strided->size_count, 3, "sizes do not fit");
+    EXPECT_REFUSED(strides[AXIS_LENGTH], EXTENT_ZERO, "sizes do not fit");
+    EXPECT_REFUSED(strides[AXIS_STRIDE], strided->pitch, "reaches past the end of a buffer");
+    EXPECT_REFUSED(strided->start, EXTENT_ONE, "reaches past the end of a buffer");
+    EXPECT_REFUSED(places[PLACED_PERIOD], EXTENT_ZERO, "sizes do not fit");
+    EXPECT_REFUSED(places[PLACED_ROWS], places[PLACED_PERIOD], "reaches past the end of a buffer");
+    EXPECT_REFUSED(gemm->batches, gemm->k, "has an epilogue of another shape");
+    EXPECT_REFUSED(gemm->k, gemm->m, "reaches past the end of a buffer");
+    EXPECT_REFUSED(gemm->is_batched, false, "cannot have batches");
+    EXPECT_REFUSED(gemm->b_layout, LAYOUT_PANELS, "cannot have batches");
+    f8_plan_destroy(plan);
+}
+
 Test(plan_verify, refuses_a_type_that_its_kernel_would_take_for_another) {
     f8_plan *plan = compile_spec("layer f(x: f32[2, 4]) -> y { y = -x }", "");
     TileInstr *store = find_instr(plan, TILE_STORE);

@@ -277,10 +277,10 @@ static bool write_broadcast(Writer *w, Variable *x) {
 static bool write_condition(Writer *w, Variable *x) {
     if (one_in(w, 4))
         return assign(w, x->dtype, x->axes, "clamp(%s, %s)", use(w, x), ONE_OF(w, "-0.5, 0.75", "max = 0.25", "-1"));
-    const char *tested = draw_partner(w, draw_narrower(w, x->axes)), *sign = ONE_OF(w, "<", "<=", ">", ">=", "!=");
+    const char *tested = one_in(w, 2) ? x->name : draw_partner(w, draw_narrower(w, x->axes));
+    const char *sign = ONE_OF(w, "<", "<=", ">", ">=", "!=");
     const char *other = draw_partner(w, one_in(w, 2) ? x->axes : draw_narrower(w, x->axes));
-    return assign(w, common_type(w, x, other), x->axes, "where(%s %s 0.125, %s, %s)", one_in(w, 2) ? use(w, x) : tested,
-                  sign, use(w, x), other);
+    return assign(w, common_type(w, x, other), x->axes, "where(%s %s 0.125, %s, %s)", tested, sign, use(w, x), other);
 }
 
 static bool write_power(Writer *w, Variable *x) {
