@@ -194,5 +194,5 @@ def test_deterministic_algorithms_switch_cudnn_off(
         module = Layer(spec, recipe="none")
         module(torch.ones(64, 16, dtype=torch.bfloat16))
         assert module._caller.last
-        [choice] = [each for each in module._caller.last.instance.choices() if each.stage == "forward"]
+        [choice] = [each for each in module._caller.last.executable.instance.choices() if each.stage == "forward"]
         assert (choice.outcome == fuse8.Outcome.DISABLED) == deterministic

@@ -345,7 +345,7 @@ def test_equal_layers_share_an_instance_and_keep_their_own_events() -> None:
     calm, hit = Layer(MLP), Layer(MLP)
     hit(torch.full((2, 32), torch.inf))
     calm(torch.ones(2, 32))
-    assert calm._caller.last is hit._caller.last
+    assert calm._caller.last.executable is hit._caller.last.executable
     assert (calm.wait(), hit.wait(), hit.wait()) == (0, fuse8.Events.NONFINITE_CAST, 0)
 
 

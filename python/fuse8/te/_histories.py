@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import TensorError
-from ..torch._program import Caller
+from ..torch._caller import Caller
 from .recipe import LONGEST_HISTORY
 
 # It starts with a whole pickle of None, so a reader that unpickles the state, as Megatron does, sees no state.

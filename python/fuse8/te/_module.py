@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from ..torch._caller import Caller
 from ..torch._ops import run
-from ..torch._program import Caller
 from . import _amax_reduction
 from ._histories import Histories
 from ._specs import program_of

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..errors import TensorError
+from ..torch._caller import Caller
 from ..torch._ops import run
-from ..torch._program import Caller
 from ._arguments import check_others, one_of
 from ._masks import FORMATS, packed_tokens
 from ._module import device_or_default

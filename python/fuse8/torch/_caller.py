@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Hashable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -16,6 +16,11 @@ _callers: "weakref.WeakValueDictionary[int, Caller]" = weakref.WeakValueDictiona
 _numbers = itertools.count()
 
 
+class Use(NamedTuple):
+    wanted: Hashable
+    executable: "Executable"
+
+
 class Caller:
     """It keeps alive the executables that it has used. A copy starts afresh."""
 
@@ -24,7 +29,7 @@ class Caller:
         with torch.inference_mode(False):
             self.token = torch.tensor(number, device="cpu")
         self.executables: dict[Hashable, Executable] = {}
-        self.last: Executable | None = None
+        self.last: Use | None = None
         self.events = 0
         self.probe: HistoryProbe | None = None
         _callers[number] = self
@@ -41,7 +46,7 @@ class Caller:
     def leave(self, device: torch.device | None) -> None:
         """Lets go of what it holds on any other device."""
         self.executables = {key: each for key, each in self.executables.items() if each.device == device}
-        self.last = self.last if self.last and self.last.device == device else None
+        self.last = self.last if self.last and self.last.executable.device == device else None
 
 
 def find_caller(token: torch.Tensor) -> Caller:

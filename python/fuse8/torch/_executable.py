@@ -18,10 +18,10 @@ from .._library import error_of, library
 from ..errors import TensorError
 from ..instance import Instance
 from ..plan import Plan
-from . import _sizes
-from ._caller import Caller
-from ._program import Program, torch_dtype
+from ._caller import Caller, Use
+from ._program import Form, Program, find_program, torch_dtype
 
+CPU = torch.device("cpu")
 GPU_ALIGNMENT = 16
 INT32 = torch.iinfo(torch.int32)
 
@@ -45,7 +45,7 @@ def _stream_of(device: torch.device) -> int:
 
 def _workspace(size: int, device: torch.device) -> Tensor:
     """A GPU's allocator has a cache. On the CPU each thread keeps one block, since fresh pages are slow."""
-    if device.type == "cuda":
+    if device != CPU:
         return torch.empty(size, dtype=torch.uint8, device=device)
     if getattr(_thread, "size", -1) < size:
         _thread.workspace, _thread.size = torch.empty(size, dtype=torch.uint8, device=device), size
@@ -108,8 +108,7 @@ class Executable:
         self._result_grads = [place(name) for each in program.results if (name := f"{each.name}.grad") in slots]
         self._grad_slots = [slots[name] for each in program.operands if (name := f"{each.name}.grad") in slots]
         self._histories = [(slots[name], 4 * at) for name, (at, _) in program.histories.items() if name in slots]
-        self._result_shapes = functools.lru_cache(256)(functools.partial(result_shapes, program))
-        self._casts_once = bool(program.options.get("zero_redundancy_weights"))
+        self._result_forms = functools.lru_cache(256)(program.result_forms)
         self._cast_from: Hashable = None
         self._unwaited: weakref.WeakSet[Caller] = weakref.WeakSet()
 
@@ -159,7 +158,7 @@ class Executable:
         """Under the lock, and with the addresses of what is written in place."""
         call, addresses, alive = self._call, self._addresses, []
         weights = None
-        if self._casts_once:
+        if self.program.casts_once:
             read_ahead = (
                 each for each, info in zip(operands, self._operands, strict=True) if info[2] == _abi.READ_AHEAD
             )
@@ -192,7 +191,7 @@ class Executable:
         self, caller: Caller, dims: tuple[int, ...], operands: Sequence[Tensor], state: Tensor | None, seed: int | None
     ) -> list[Tensor]:
         """The results, and then the tape and the receipt."""
-        made = allocate_outputs(self.plan, self._result_shapes(dims), self.device)
+        made = allocate_outputs(self.plan, self._result_forms(dims), self.device)
         with self.instance._lock:
             for (slot, _), result in zip(self._results, made, strict=False):
                 self._addresses[slot] = result.data_ptr()
@@ -231,27 +230,30 @@ def _check_state(program: Program, state: Tensor | None, device: torch.device) -
     return int(state.data_ptr())
 
 
-def result_shapes(program: Program, dims: Sequence[int]) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    return [(_sizes.evaluate(program.shapes[each.name], dims), torch_dtype(each.dtype)) for each in program.results]
-
-
-def allocate_outputs(
-    plan: Plan, results: Sequence[tuple[tuple[int, ...], torch.dtype]], device: torch.device
-) -> list[Tensor]:
+def allocate_outputs(plan: Plan, results: Sequence[Form], device: torch.device) -> list[Tensor]:
     return [
-        *[torch.empty(shape, dtype=dtype, device=device) for shape, dtype in results],
+        *[each.empty(device) for each in results],
         torch.empty(plan.info.saved_bytes, dtype=torch.uint8, device=device),
-        torch.empty(2, dtype=torch.int32, device="cpu"),
+        torch.empty(2, dtype=torch.int32, device=CPU),
     ]
 
 
-def executable_for(caller: Caller, program: Program, plan: Plan, device: torch.device) -> Executable:
-    key = (plan, device, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled())
-    if not (found := caller.executables.get(key)):
-        is_private = program.options.get("health") or program.options.get("zero_redundancy_weights")
-        found = None if is_private else _shared.get(key)
-        found = caller.executables[key] = found or Executable(program, *key)
-        if not is_private:
-            _shared[key] = found
-    caller.last = found
+def executable_for(
+    caller: Caller, key: str, device: torch.device, dims: tuple[int, ...], frozen: tuple[int, ...]
+) -> Executable:
+    settings = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    wanted = key, device, dims, frozen, settings
+    if (last := caller.last) and last.wanted == wanted:
+        return last.executable
+    program = find_program(key)
+    bounds = program.bounds_for(dims)
+    identity = key, device, bounds, frozen, settings
+    is_private = program.casts_once or program.options.get("health")
+    found = caller.executables.get(identity) or (None if is_private else _shared.get(identity))
+    found = caller.executables[identity] = found or Executable(
+        program, program.plan_for(device, dims, frozen), device, *settings
+    )
+    if not is_private:
+        _shared[identity] = found
+    caller.last = Use(wanted, found)
     return found

@@ -4,17 +4,18 @@
 of the FP8 state. Neither keeps an address. `fuse8::call` joins them for autograd, and is what Dynamo sees.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _abi
 from ..errors import TensorError, UnsupportedError
 from ._caller import Caller, find_caller
-from ._executable import allocate_outputs, executable_for, result_shapes
-from ._program import Program, find_program, torch_dtype
+from ._executable import allocate_outputs, executable_for
+from ._program import find_program
+from ._signature import Signature, signature_of
 
 _library = torch.library.Library("fuse8", "DEF")
 _library.define("call(str key, Tensor caller, Tensor[] operands, Tensor? state, bool training) -> Tensor[]")
@@ -38,16 +39,16 @@ def _forward(
     state: Tensor | None,
     seed: Tensor | None,
 ) -> list[Tensor]:
-    program, caller, device = find_program(key), find_caller(token), (operands or [token])[0].device
-    executable = executable_for(caller, program, program.plan_for(device, dims, frozen), device)
-    return executable.forward(caller, tuple(dims), operands, state, None if seed is None else int(seed))
+    caller, sizes = find_caller(token), tuple(dims)
+    executable = executable_for(caller, key, (operands or [token])[0].device, sizes, tuple(frozen))
+    return executable.forward(caller, sizes, operands, state, None if seed is None else int(seed))
 
 
 def _fake_forward(
     key: str, token: Tensor, dims: list[int], frozen: list[int], operands: list[Tensor], *_rest: Tensor | None
 ) -> list[Tensor]:
     program, device = find_program(key), (operands or [token])[0].device
-    return allocate_outputs(program.plan_for(device, dims, frozen), result_shapes(program, dims), device)
+    return allocate_outputs(program.plan_for(device, dims, frozen), program.result_forms(dims), device)
 
 
 def _backward(
@@ -62,83 +63,62 @@ def _backward(
     result_grads: list[Tensor | None],
     grads: list[Tensor],
 ) -> None:
-    program, caller, device = find_program(key), find_caller(token), tape.device
-    executable = executable_for(caller, program, program.plan_for(device, dims, frozen), device)
-    executable.backward(caller, tuple(dims), operands, state, tape, receipt, result_grads, grads)
+    caller, sizes = find_caller(token), tuple(dims)
+    executable = executable_for(caller, key, tape.device, sizes, tuple(frozen))
+    executable.backward(caller, sizes, operands, state, tape, receipt, result_grads, grads)
 
 
-def _zeros_for(program: Program, result: int, dims: Sequence[int], device: torch.device) -> Tensor | None:
+def _zeros_for(signature: Signature, result: int) -> Tensor | None:
     """For a result that has no gradient. On the CPU, an instance keeps zeros for all but the first."""
-    shape, dtype = result_shapes(program, dims)[result]
-    return None if result and device.type == "cpu" else torch.zeros(shape, dtype=dtype, device=device)
+    if result and signature.device.type == "cpu":
+        return None
+    return signature.program.result_forms(signature.dims)[result].empty(signature.device).zero_()
 
 
 class _Step(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, arguments: tuple[Any, ...], *operands: Tensor) -> tuple[Tensor, ...]:
-        key, _, dims, frozen, state, seed = arguments
-        *results, tape, receipt = _FORWARD(*arguments[:4], operands, state, seed)
-        program = find_program(key)
-        tensors = program.plan_for(tape.device, dims, frozen).tensors
-        unread = {_abi.READ_IN_FORWARD} | (
-            set() if program.options.get("zero_redundancy_weights") else {_abi.READ_AHEAD}
+    def forward(
+        ctx: Any, call: tuple[Signature, Tensor, Tensor | None, Tensor | None], *operands: Tensor
+    ) -> tuple[Tensor, ...]:
+        signature, token, state, seed = ctx.call = call
+        *results, tape, receipt = _FORWARD(
+            signature.program.key, token, signature.dims, signature.frozen, operands, state, seed
         )
-        ctx.arguments, ctx.tensors, ctx.shapes = arguments, tensors, [each.shape for each in operands]
-        ctx.save_for_backward(
-            tape,
-            receipt,
-            *[
-                None if tensors[info.name].last_read in unread else each
-                for info, each in zip(program.operands, operands, strict=True)
-            ],
-        )
+        ctx.save_for_backward(tape, receipt, *itertools.compress(operands, signature.is_saved))
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*[each for each in results if not each.is_floating_point()])
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *result_grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise UnsupportedError("a fuse8 layer has no second derivative, so its backward cannot create a graph")
-        key, token, dims, frozen, state, _ = ctx.arguments
-        program, (tape, receipt, *operands) = find_program(key), ctx.saved_tensors
-        grads: list[Tensor | None] = []
-        for info, shape, operand in zip(program.operands, ctx.shapes, operands, strict=True):
-            if operand is not None and (operand.shape != shape or operand.device != tape.device):
+        signature, token, state, _ = ctx.call
+        program, saved = signature.program, iter(ctx.saved_tensors)
+        tape, receipt = next(saved), next(saved)
+        operands = [next(saved) if is_saved else None for is_saved in signature.is_saved]
+        for info, shape, each in zip(program.operands, signature.shapes, operands, strict=True):
+            if each is not None and (each.shape != shape or each.device != signature.device):
                 raise TensorError(f"'{info.name}' has changed its shape or its device since the forward")
-            grad = ctx.tensors.get(f"{info.name}.grad")
-            grads.append(grad and torch.empty(shape, dtype=torch_dtype(grad.dtype), device=tape.device))
         read = [
-            _zeros_for(program, at, dims, tape.device) if each is None else each
+            _zeros_for(signature, at) if each is None else each
             for at, each in enumerate(result_grads)
             if program.results[at].dtype != "i32"
         ]
-        _BACKWARD(key, token, dims, frozen, operands, state, tape, receipt, read, [g for g in grads if g is not None])
+        grads = [form and form.empty(signature.device) for form in signature.gradients]
+        written = [each for each in grads if each is not None]
+        _BACKWARD(program.key, token, signature.dims, signature.frozen, operands, state, tape, receipt, read, written)
         return None, *grads
 
 
-def _check_operands(program: Program, operands: Sequence[Tensor]) -> None:
-    for info, tensor in zip(program.operands, operands, strict=True):
-        if tensor.device != (device := operands[-1].device):
-            raise TensorError(f"'{info.name}' is on {tensor.device}, and the layer on {device}")
-        if tensor.is_floating_point() == (info.dtype == "i32") or tensor.is_complex():
-            raise TensorError(f"'{info.name}' is {tensor.dtype}, but the model needs {info.dtype}")
-
-
-def _call(key: str, token: Tensor, operands: Sequence[Tensor], state: Tensor | None, training: bool) -> list[Tensor]:
-    program = find_program(key)
-    _check_operands(program, operands)
-    shapes = tuple([each.shape for each in operands])
-    try:
-        dims = program.solve_known(shapes)
-    except TypeError:  # a symbolic size has no hash
-        dims = program.solve(shapes)
-    frozen = [at for at, param in enumerate(operands[len(program.inputs) :]) if not param.requires_grad]
+def _call(
+    key: str, token: Tensor, operands: Sequence[Tensor], state: Tensor | None, training: bool, is_traced: bool = True
+) -> list[Tensor]:
+    signature = signature_of(key, operands, is_traced)
     # From PyTorch's generator, so that torch.manual_seed and activation checkpointing govern it.
-    seed = torch.randint(2**62, (), device="cpu") if training and program.has_dropout else None
-    if torch.is_grad_enabled() and any(each.requires_grad for each in operands):
-        return list(_Step.apply((key, token, dims, frozen, state, seed), *operands))
-    results: list[Tensor] = _FORWARD(key, token, dims, frozen, operands, state, seed)[:-2]
+    seed = torch.randint(2**62, (), device="cpu") if training and signature.program.has_dropout else None
+    if signature.needs_gradients and torch.is_grad_enabled():
+        return list(_Step.apply((signature, token, state, seed), *operands))
+    results: list[Tensor] = _FORWARD(key, token, signature.dims, signature.frozen, operands, state, seed)[:-2]
     return results
 
 
@@ -153,12 +133,12 @@ _FORWARD, _BACKWARD = torch.ops.fuse8.forward.default, torch.ops.fuse8.backward.
 
 
 def autocast_type(device: torch.device) -> torch.dtype | None:
-    is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if is_on else None
+    kind = device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 
 def run(key: str, caller: Caller, operands: list[Tensor], state: Tensor | None, training: bool) -> list[Tensor]:
     """The results of a program on its inputs and params, which are converted as needed. `training` is for dropout."""
-    call = torch.ops.fuse8.call if torch.compiler.is_compiling() else _call
-    results: list[Tensor] = call(key, caller.token, operands, state, training)
-    return results
+    if not torch.compiler.is_compiling():
+        return _call(key, caller.token, operands, state, training, is_traced=False)
+    return list(torch.ops.fuse8.call(key, caller.token, operands, state, training))

@@ -10,7 +10,7 @@ import hashlib
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,9 +21,6 @@ from ..errors import DeviceError
 from ..plan import Plan, TensorInfo, compile_text
 from ..tensor import LONG_NAMES
 from . import _sizes
-from ._caller import Caller
-
-__all__ = ["Caller", "Program", "find_program", "program", "register", "torch_dtype"]
 
 KEPT_PLANS = 64  # beyond those that a caller is using
 
@@ -45,12 +42,20 @@ def _target_of(device: torch.device) -> str:
     return gpu.target
 
 
+class Form(NamedTuple):
+    shape: Sequence[int]
+    dtype: torch.dtype
+
+    def empty(self, device: torch.device) -> torch.Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device=device)
+
+
 class Program:
     """Its *operands* are the inputs and then the params. Nothing is compiled until it is asked for."""
 
     def __init__(self, key: str, spec: str, options: dict[str, Any]) -> None:
         self.key, self.spec, self.options = key, spec, options
-        self.solve_known = functools.lru_cache(1024)(self.solve)  # for sizes that are plain integers
+        self.casts_once = bool(options.get("zero_redundancy_weights"))
 
     def _compile(self, **changes: Any) -> Plan:
         return compile_text(self.spec, **{"mode": "train", "functional": True, **self.options, **changes})
@@ -101,10 +106,15 @@ class Program:
         """The dims, from the shapes of the operands."""
         return _sizes.solve({each.name: self.shapes[each.name] for each in self.operands}, shapes, list(self.plan.dims))
 
+    def result_forms(self, dims: Sequence[int]) -> list[Form]:
+        return [Form(_sizes.evaluate(self.shapes[each.name], dims), torch_dtype(each.dtype)) for each in self.results]
+
+    def bounds_for(self, dims: Sequence[int]) -> tuple[int, ...]:
+        return tuple(map(_sizes.grow, self.plan.dims.values(), dims))
+
     def plan_for(self, device: torch.device, dims: Sequence[int], frozen: Sequence[int]) -> Plan:
         """`frozen` has the indices of the params that need no gradient."""
-        bounds = tuple(map(_sizes.grow, self.plan.dims.values(), dims))
-        return _plan_for(self, _target_of(device), bounds, tuple(frozen))
+        return _plan_for(self, _target_of(device), self.bounds_for(dims), tuple(frozen))
 
 
 @functools.lru_cache(KEPT_PLANS)

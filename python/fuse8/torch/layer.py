@@ -169,7 +169,7 @@ class Layer(torch.nn.Module):
     @property
     def plan(self) -> Plan:
         """The plan of the last call, or before any the one for the CPU."""
-        return self._caller.last.plan if self._caller.last else find_program(self._key).plan
+        return self._caller.last.executable.plan if self._caller.last else find_program(self._key).plan
 
     def _name_inputs(self, inputs: Sequence[torch.Tensor], named: Mapping[str, torch.Tensor]) -> Sequence[torch.Tensor]:
         names = self._input_names
@@ -215,7 +215,7 @@ class Layer(torch.nn.Module):
 
     def health(self) -> list[Health]:
         """The counters of the last call's plan, for a layer made with `health=True`. Empty before the first call."""
-        return self._caller.last.instance.health() if self._caller.last else []
+        return self._caller.last.executable.instance.health() if self._caller.last else []
 
     def extra_repr(self) -> str:
         program = find_program(self._key)
