@@ -9,7 +9,9 @@ import transformers
 import fuse8.torch
 
 
-@pytest.mark.parametrize("settings", [{}, {"bf16": True, "gradient_checkpointing": True, "gradient_accumulation_steps": 2}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"bf16": True, "gradient_checkpointing": True, "gradient_accumulation_steps": 2}]
+)
 def test_it_trains_on_batches_of_any_length(settings: dict[str, object], tmp_path: Path) -> None:
     fuse8.torch.install()
     torch.compiler.reset()
