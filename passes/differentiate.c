@@ -5,6 +5,8 @@
  *                                  %6 = matmul(%dy, %x) gemm=wgrad
  *
  * Only what a wanted gradient needs is built, so a frozen weight has no Wgrad. The forward stage keeps its bits. */
+#include <string.h>
+
 #include "ir/build.h"
 #include "ir/varying.h"
 #include "passes/gradients.h"
@@ -77,15 +79,25 @@ static void join_pieces(Graph *g, Adjoint *adjoint, Shape shape) {
     g->cursor = outer;
 }
 
+static bool ends_before(Graph *g, Piece left, Piece right) {
+    return extent_never_negative(g->sizes,
+                                 extent_sub(g->sizes, right.start, extent_add(g->sizes, left.start, left.size)));
+}
+
+/* A piece at either end of those so far joins them. Any other may overlap one, so it starts a new term of the sum. */
 static void add_piece(Graph *g, Adjoint *whole, const Node *slice, Ref gradient) {
     Piece piece = {gradient, slice->attrs.start, slice->attrs.size};
-    if (whole->pieces.count) {
-        Extent end = extent_add(g->sizes, piece.start, piece.size);
-        Extent gap = extent_sub(g->sizes, whole->pieces.items[whole->pieces.count - 1].start, end);
-        if (!extent_never_negative(g->sizes, gap))
+    bool is_rightmost = false;
+    if (whole->pieces.count && !ends_before(g, piece, whole->pieces.items[whole->pieces.count - 1])) {
+        is_rightmost = ends_before(g, whole->pieces.items[0], piece);
+        if (!is_rightmost)
             join_pieces(g, whole, node_at(g, slice->operands[0])->shape);
     }
     PUSH(g->scratch, whole->pieces, piece);
+    if (is_rightmost) {
+        memmove(whole->pieces.items + 1, whole->pieces.items, (size_t)(whole->pieces.count - 1) * sizeof piece);
+        whole->pieces.items[0] = piece;
+    }
 }
 
 static const char *gradient_name(Graph *g, const char *name) {

@@ -43,6 +43,11 @@ Test(differentiate, gradients_match_finite_differences) {
     }
 }
 
+Test(differentiate, joins_the_gradients_of_slices_in_either_order) {
+    const char *spec = "layer f(x: f32[3, 8]) -> y { y = concat(-slice(x, 4, 8), slice(x, 0, 4)) }";
+    EXPECT_LACKS(dump_after("differentiate", spec, "train"), "= add");
+}
+
 Test(differentiate, leaves_inference_alone) {
     EXPECT_LACKS(dump_after("differentiate", mlp_spec, ""), "backward:");
 }
