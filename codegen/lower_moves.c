@@ -34,7 +34,7 @@ static Extent rows_within(const Body *b, const Shape *shape, int axis) {
 /* Each axis of the node goes along the operand's axis that `order` names, or without one its own. */
 static Unrounded load_operand(Body *b, const Node *node, const Permutation *order, Extent first_row) {
     Shape from = operand_shape(b, node);
-    StridedAxis axes[MAX_RANK];
+    StridedAxis axes[MAX_RANK] = {0};
     for (int axis = 0; axis < from.rank - 1; axis++) {
         int theirs = order ? order->from[axis] : axis;
         axes[axis] = (StridedAxis){node->shape.axes[axis],

@@ -98,7 +98,7 @@ INLINE F32 vector_erf(F32 x) {
 OUTLINE F32 with_far_sines(F32 y, I32 is_far, F32 x, int quarters) {
     for (int i = 0; i < LANES; i++)
         if (is_far[i])
-            y[i] = (float)(quarters ? cos(x[i]) : sin(x[i]));
+            y[i] = (float)(quarters ? cos((double)x[i]) : sin((double)x[i]));
     return y;
 }
 

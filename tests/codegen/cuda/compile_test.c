@@ -187,6 +187,13 @@ Test(compile, hot_kernels_of_decoding_and_experts_load_wide_and_never_spill) {
                               "*quantize*.cu $(grep -l 'multiply_groups<' *)", 5);
 }
 
+Test(compile, batched_products_load_wide_and_never_spill) {
+    expect_wide_and_unspilled(
+        "dim batch <= 4\nlayer f(q: bf16[batch, 32, 1024, 128], k: bf16[batch, 32, 1024, 128]) -> y {\n"
+        "  y = matmul(q, transpose(k)) / 8\n}",
+        "--mode train", "$(grep -l 'multiply_batches<' *)", 3);
+}
+
 /* Between them these use every skeleton, every type of code and every layout of scales. */
 Test(compile, every_kind_of_kernel_compiles_for_other_chips) {
     const char *cases[][3] = {
@@ -197,6 +204,7 @@ Test(compile, every_kind_of_kernel_compiles_for_other_chips) {
         {grouped_spec, "train mxfp8", "sm_120"},
         {linear_spec, "mxfp8 weights_only dtype=bf16", "sm_80"},
         {language_model_spec, "train none", "sm_80"},
+        {products_spec, "dtype=f16", "sm_80"},
         {"import \"fuse8:mixtral.f8\"\nimport \"fuse8:serving.f8\"", "depth=1 tokens=8 fp8_cache=true", "sm_100"},
     };
     for (int chip = 0; chip < COUNT_OF(chips); chip++)
