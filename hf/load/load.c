@@ -6,6 +6,7 @@
 
 #include "hf/load/folder_guard.h"
 #include "hf/load/quantization.h"
+#include "runtime/tensors/fp8_layout.h"
 #include "runtime/tensors/pretrained.h"
 #include "runtime/tensors/safetensors.h"
 
@@ -169,6 +170,15 @@ static Status load_without_folder(Tensors *tensors, const char *path, Diag *diag
     return status;
 }
 
+/* A scale that comes with a wide weight is that weight's own, and not a leftover of the codes that it has replaced. */
+static void claim_scales(Tensors *tensors, const Tensors *loaded) {
+    for (size_t i = 0; i < loaded->count; i++) {
+        const NamedTensor *owner = checkpoint_owner(loaded, loaded->items[i].name);
+        if (owner)
+            ((NamedTensor *)tensors_find_named(tensors, owner->name))->replaces_codes = false;
+    }
+}
+
 /* `absence` is NULL unless the path is a folder. */
 static Status load(Tensors *tensors, const char *path, Absence *absence, Diag *diag) {
     Tensors *loaded;
@@ -183,6 +193,8 @@ static Status load(Tensors *tensors, const char *path, Absence *absence, Diag *d
         status = prepare_overlay(tensors, loaded, diag);
     if (status == OK)
         status = tensors_take(tensors, loaded, diag);
+    if (status == OK)
+        claim_scales(tensors, loaded);
     tensors_destroy(loaded);
     return status;
 }

@@ -165,7 +165,7 @@ Status tensors_put(Tensors *tensors, const char *name, const Tensor *tensor, cha
         item->owned = owned;
         item->owned_bytes = owned ? tensor_bytes(tensor) : 0;
     }
-    item->replaces_codes |= dtype_is_fp8(item->tensor.dtype);
+    item->replaces_codes = !dtype_is_fp8(tensor->dtype) && (item->replaces_codes || dtype_is_fp8(item->tensor.dtype));
     item->tensor = *tensor;
     return OK;
 }

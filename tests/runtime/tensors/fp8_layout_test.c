@@ -202,8 +202,15 @@ Test(checkpoint, a_scale_that_would_be_dropped_is_named) {
 
     start_again();
     add_codes();
+    add("a.weight", TYPE(F32, 2, 130, 200)); /* that a wide one was there in between excuses nothing */
+    add_codes();
     add("a.weight_scale", TYPE(F32, 0, 0));
     CHECK(f8_tensors_convert(set, "a.weight", F8_BF16, error));
+    expect_refused(F8_ERROR_TENSOR, "'a.weight_scale' lies beside 'a.weight', which is bf16");
+
+    CHECK(f8_tensors_save(set, scratch_path("widened"), error));
+    add_codes();
+    CHECK(f8_tensors_load(set, scratch_path("widened"), error));
     expect_refused(F8_ERROR_TENSOR, "'a.weight_scale' lies beside 'a.weight', which is bf16");
 }
 
