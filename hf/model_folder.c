@@ -11,17 +11,10 @@
 
 enum { LARGEST_COPIED_FILE = 256 << 20 };
 
-const char *const needed_companions[] = {"generation_config.json",
-                                         "tokenizer.json",
-                                         "tokenizer.model",
-                                         "tokenizer_config.json",
-                                         "special_tokens_map.json",
-                                         "added_tokens.json",
-                                         "vocab.json",
-                                         "merges.txt",
-                                         "chat_template.jinja",
-                                         CHAT_TEMPLATES,
-                                         NULL};
+const char *const needed_companions[] = {
+    "generation_config.json",  "tokenizer.json",    "tokenizer.model",    "tokenizer_config.json",
+    "special_tokens_map.json", "added_tokens.json", "vocab.json",         "merges.txt",
+    "chat_template.jinja",     CHAT_TEMPLATES,      "chat_template.json", NULL};
 
 Status model_folder_check_apart(const char *folder, const char *output, Diag *diag) {
     if (paths_are_same(folder, output))

@@ -30,9 +30,9 @@ _KNOWN = {*_FOLLOWED.split(), *_HARMLESS.split()}
 _STANDARD_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 # The classes that build their own pipeline, with the special tokens that they have unless the settings say otherwise.
-_CLASS_TOKENS = {
+_CLASS_TOKENS: dict[str, Mapping[str, str | None]] = {
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
-    "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
+    "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>") | {"pad_token": None},
     "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
 }
 _PLAIN_CLASSES = ("", "PreTrainedTokenizer", "TokenizersBackend")
@@ -107,11 +107,12 @@ class TokenizerSettings:
                 raise self._refuse(key)
         if settings.get("clean_up_tokenization_spaces") and "merges" not in self._model:
             raise self._refuse("clean_up_tokenization_spaces", "is supported only for BPE, where it does nothing")
+        padding = self.definition.get("padding") or {}
         self.definition |= {"padding": None, "truncation": None}
         self.splits_special_tokens = bool(settings.get("split_special_tokens"))
         self.templates = self._read_templates()
         self._set_prefix_space(kind)
-        self._add_tokens(_CLASS_TOKENS.get(kind, {}))
+        self._add_tokens({"pad_token": padding.get("pad_token"), **_CLASS_TOKENS.get(kind, {})})
 
     def _read_templates(self) -> dict[str, str]:
         """By name. Files take the place of the setting."""
@@ -151,7 +152,7 @@ class TokenizerSettings:
             "decoder": {"type": "Sequence", "decoders": decoders},
         }
 
-    def _special_tokens(self, defaults: Mapping[str, str]) -> tuple[dict[str, Any], list[Any]]:
+    def _special_tokens(self, defaults: Mapping[str, str | None]) -> tuple[dict[str, Any], list[Any]]:
         """Those that have a name, and the others."""
         settings = {**defaults, **self._settings}
         extra = settings.get("extra_special_tokens", settings.get("additional_special_tokens")) or []
@@ -160,7 +161,7 @@ class TokenizerSettings:
         named = {name: token for name, token in named.items() if token and isinstance(token, str | dict)}
         return named, [] if isinstance(extra, dict) else [*extra]
 
-    def _add_tokens(self, defaults: Mapping[str, str]) -> None:
+    def _add_tokens(self, defaults: Mapping[str, str | None]) -> None:
         named, unnamed = self._special_tokens(defaults)
         self.special_tokens = {name: _content(token) for name, token in named.items()}
         added = {token["content"]: token for token in self.definition.get("added_tokens") or ()}

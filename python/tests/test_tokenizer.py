@@ -48,6 +48,17 @@ def test_settings_change_the_tokens(tmp_path: Path, settings: dict[str, Any], id
     assert opened.decode(ids) == text
 
 
+@pytest.mark.parametrize(
+    ("settings", "ids"),
+    [({}, [6]), ({"pad_token": "<a>"}, [2, 1, 3]), ({"tokenizer_class": "GPT2Tokenizer"}, [2, 1, 3])],
+)
+def test_padding_names_the_default_pad_token(tmp_path: Path, settings: dict[str, Any], ids: list[int]) -> None:
+    path = tokenizer(tmp_path, **settings).folder / "tokenizer.json"
+    padding = {"strategy": {"Fixed": 8}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "<b>"}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"padding": padding}))
+    assert fuse8.Tokenizer(tmp_path).encode("<b>") == ids
+
+
 def test_llamas_spaces_follow_its_settings(tmp_path: Path) -> None:
     cases: list[Any] = [
         ({}, [4, 0, 5, 1]),

@@ -173,6 +173,7 @@ Test(files, an_export_replaces_an_earlier_one_and_nothing_of_another_model) {
         {"echo {} > out/config.json", "config.json"},
         {"echo {} > out/generation_config.json", "generation_config.json"},
         {"echo [] > out/tokenizer.json", "tokenizer.json"},
+        {"echo {} > out/chat_template.json", "chat_template.json"},
         {"mkdir out/additional_chat_templates", "additional_chat_templates"},
     };
     for (int i = 0; i < COUNT_OF(others); i++) {
