@@ -362,8 +362,12 @@ static bool asks_for_help(int argc, char **argv) {
 
 /* Each list gets room for all the words. */
 static bool allocate_lists(Arguments *arguments, size_t word_count) {
-    Words *lists[] = {&arguments->weights, &arguments->inputs, &arguments->cases, &arguments->generating.end_tokens,
-                      &arguments->training.ignored_tokens};
+    Words *lists[] = {&arguments->weights,
+                      &arguments->inputs,
+                      &arguments->cases,
+                      &arguments->generating.end_tokens,
+                      &arguments->training.ignored_tokens,
+                      &arguments->resolved};
     const size_t list_count = sizeof lists / sizeof(Words *);
     arguments->word_storage = calloc(list_count * word_count + 1, sizeof *arguments->word_storage);
     arguments->compile.settings = arguments->setting_storage = calloc(word_count + 1, sizeof(f8_setting));
@@ -389,6 +393,8 @@ bool arguments_parse(const Command *command, int argc, char **argv, Arguments *a
         return false;
     }
     *status = parse_words(command, argc, argv, arguments);
+    if (*status == EXIT_DONE && !resolve_folders(arguments))
+        *status = report(&(f8_error){F8_ERROR_MEMORY, "out of memory"});
     if (arguments->compile.dump_after) {
         arguments->compile.dump = dump_ir;
         arguments->compile.dump_context = stderr;
@@ -397,6 +403,8 @@ bool arguments_parse(const Command *command, int argc, char **argv, Arguments *a
 }
 
 void arguments_destroy(Arguments *arguments) {
+    for (size_t i = 0; i < arguments->resolved.count; i++)
+        free((char *)arguments->resolved.items[i]);
     free(arguments->setting_storage);
     free(arguments->word_storage);
 }

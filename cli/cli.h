@@ -56,6 +56,7 @@ typedef struct Arguments {
     const char *cpu_kernels, *output, *state_in, *state_out, *emit_folder;
     const char *trace, *html;
     Words weights, inputs, cases;
+    Words resolved;            /* the paths that took the place of links to folders; they are owned */
     const char **word_storage; /* of those lists */
     int32_t threads, steps, init, json;
     uint64_t seed;
@@ -85,8 +86,9 @@ const char *arguments_setting(const Arguments *arguments, const char *name, cons
 int usage_error(const char *command, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 /* paths.c */
-bool is_folder(const char *path); /* follows links */
-bool is_plan(const char *path);   /* by its extension, or else by its contents */
+bool is_folder(const char *path);           /* follows links */
+bool is_plan(const char *path);             /* by its extension, or else by its contents */
+bool resolve_folders(Arguments *arguments); /* the model's and the weights'; false if memory runs out */
 int check_outputs_differ(const char *command, const Arguments *arguments); /* gives an exit status */
 
 /* What a command holds while it runs a model. */

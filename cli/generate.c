@@ -208,11 +208,11 @@ static f8_status continue_prompt(Generation *g) {
 static f8_status run_generation(Generation *g, Model *model, const Arguments *arguments) {
     if (!arguments->generating.prompt && model->info.tp > 1)
         return model_fail(model, F8_ERROR_OPTION, "several ranks cannot share standard input; give --prompt");
+    TRY(load_config(g, model, arguments)); /* before the wait for standard input */
     TRY(read_ids(model, arguments->generating.prompt, "the prompt", &g->prompt));
     if (!g->prompt.count)
         return model_fail(model, F8_ERROR_DATA,
                           "the prompt is empty; give token ids with --prompt or on standard input");
-    TRY(load_config(g, model, arguments));
     TRY(sequence_open(&g->sequence, model, arguments));
     TRY(start_sampler(g, model, arguments));
     return continue_prompt(g);

@@ -1,4 +1,5 @@
 /* What the command line's paths name, and the checks that no output replaces another, an input or a model. */
+#include <errno.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -23,6 +24,36 @@ bool is_plan(const char *path) {
     bool loads = !stat(path, &info) && S_ISREG(info.st_mode) && f8_plan_load(path, &plan, NULL) == F8_OK;
     f8_plan_destroy(plan);
     return loads;
+}
+
+static bool leads_through_link(const char *path) {
+    char start[PATH_MAX];
+    struct stat info;
+    snprintf(start, sizeof start, "%s", path);
+    for (char *end = start + strlen(start); end; end = strrchr(start, '/')) {
+        *end = '\0';
+        if (!lstat(start, &info) && S_ISLNK(info.st_mode))
+            return true;
+    }
+    return false;
+}
+
+/* A folder is read again, as late as the end of a training run, and by then a link may lead to another. Any other path
+ * stays as it was given, for messages. */
+static bool resolve_folder(const char **path, Words *resolved) {
+    if (!*path || !is_folder(*path) || !leads_through_link(*path))
+        return true;
+    char *real = realpath(*path, NULL);
+    if (real)
+        *path = resolved->items[resolved->count++] = real;
+    return real || errno != ENOMEM;
+}
+
+bool resolve_folders(Arguments *arguments) {
+    for (size_t i = 0; i < arguments->weights.count; i++)
+        if (!resolve_folder(&arguments->weights.items[i], &arguments->resolved))
+            return false;
+    return resolve_folder(&arguments->model, &arguments->resolved);
 }
 
 static bool is_same_path(const char *a, const char *b) {

@@ -160,6 +160,14 @@ void warn_of_other_settings(const Model *model, const Arguments *arguments) {
     }
 }
 
+/* The trained model would get the config and the tokenizer of the other. */
+static f8_status check_not_replaced(Model *model, const char *source, const struct stat *was) {
+    struct stat is;
+    return !stat(source, &is) && (is.st_dev != was->st_dev || is.st_ino != was->st_ino)
+               ? model_fail(model, F8_ERROR_IO, "another folder has taken the place of %s during the run", source)
+               : F8_OK;
+}
+
 /* The folder appears whole or not at all, so that one that is there is a finished model. */
 static f8_status export_folder(Model *model, const char *source, const f8_tensors *weights, const char *path) {
     char partial[PATH_MAX + sizeof ".partial"];
@@ -182,6 +190,8 @@ f8_status run_folder_export(Model *model, const Arguments *arguments, RunFolder 
         return F8_OK;
     TRY(run_folder_follow(model, folder));
     TRY(remove_link(model, folder->model));
-    return folder->model_is_folder ? export_folder(model, arguments->model, weights, folder->model)
-                                   : f8_tensors_save(weights, folder->model, &model->error);
+    if (!folder->model_is_folder)
+        return f8_tensors_save(weights, folder->model, &model->error);
+    TRY(check_not_replaced(model, arguments->model, &folder->source));
+    return export_folder(model, arguments->model, weights, folder->model);
 }

@@ -163,7 +163,8 @@ static f8_status open_log(Model *model, RunFolder *folder) {
 }
 
 f8_status run_folder_open(Model *model, const Arguments *arguments, RunFolder *folder) {
-    *folder = (RunFolder){.model_is_folder = is_folder(arguments->model)};
+    *folder = (RunFolder){0};
+    folder->model_is_folder = !stat(arguments->model, &folder->source) && S_ISDIR(folder->source.st_mode);
     TRY(name_files(model, arguments->output, folder));
     if (model->place.rank)
         return F8_OK;

@@ -5,13 +5,15 @@
 #include <dirent.h>
 #include <limits.h>
 #include <stdio.h>
+#include <sys/stat.h>
 
 #include "cli/cli.h"
 
 typedef struct RunFolder {
     char path[PATH_MAX], checkpoint[PATH_MAX], log_path[PATH_MAX], model[PATH_MAX];
     bool model_is_folder;
-    DIR *listing; /* these two hold the lock */
+    struct stat source; /* the folder that the model is to be a copy of */
+    DIR *listing;       /* these two hold the lock */
     FILE *log;
 } RunFolder;
 

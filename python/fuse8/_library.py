@@ -77,6 +77,18 @@ def decode(text: bytes) -> str:
     return text.decode(errors="surrogateescape")
 
 
+def resolve(path: PathLike) -> str:
+    """For a path that is opened again, after the working directory or a link may have changed.
+
+    A file keeps its name and its neighbours, since in Hugging Face's cache each is a link to a blob.
+    """
+    given = os.fsdecode(encode(path))
+    if not os.path.exists(given):  # noqa: PTH110, since Path("") exists
+        return given
+    found = Path(given)
+    return str(found.resolve() if found.is_dir() else found.parent.resolve() / found.name)
+
+
 def integer(name: str, value: int, bits: int = 32) -> int:
     """ctypes would wrap a larger one around."""
     try:
@@ -124,17 +136,14 @@ class Handle:
     ) -> None:
         created = ctypes.c_void_p()
         call(create, *arguments, ctypes.byref(created))
-        self._pointer = created.value or 0
+        # What ctypes passes. A call's own reference keeps the handle alive until it returns. It is no property, since
+        # Python code can be interrupted, and ctypes would turn that KeyboardInterrupt into an error of the argument.
+        self._as_parameter_ = created.value or 0
         self._finalizer = weakref.finalize(
-            self, _destroy, getattr(library(), f"f8_{kind}_destroy"), self._pointer, parents
+            self, _destroy, getattr(library(), f"f8_{kind}_destroy"), self._as_parameter_, parents
         )
         # Most are left to the end of the process, since other exit handlers and daemon threads may still use them.
         self._finalizer.atexit = at_exit or any(parent._finalizer.atexit for parent in parents)
-
-    @property
-    def _as_parameter_(self) -> int:
-        """What ctypes passes. A call's own reference keeps the handle alive until it returns."""
-        return self._pointer
 
     @property
     def alive(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from . import _abi
-from ._library import PathLike, call, call_for_text, encode, flag, integer
+from ._library import PathLike, call, call_for_text, encode, flag, integer, resolve
 from .errors import FileError
 from .tensor import TensorLike, as_tensors, named_as, own_weights, set_to_compile_for, training_plans, whole_sources
 
@@ -41,7 +41,7 @@ def quantize(
         weights_only=flag("weights_only", weights_only),
         quantize_head=flag("quantize_head", quantize_head),
     )
-    call("f8_quantize", encode(folder), encode(output), options)
+    call("f8_quantize", encode(resolve(folder)), encode(output), options)
 
 
 def _warn_of_other_settings(folder: Path, source: Path) -> None:
@@ -59,7 +59,7 @@ def export(folder: PathLike, weights: Mapping[str, TensorLike], output: PathLike
     `output` may hold an earlier export from this folder, and no other model. Only the weights of that export are ever
     changed: any other file that differs from the one to be written is an error.
     """
-    viewed = as_tensors(weights)
+    folder, viewed = resolve(folder), as_tensors(weights)
     given = named_as(own_weights(folder, required=False) if Path(folder).is_dir() else {}, viewed)
     scales = {name + ending: scale for name, each in given.items() for ending, scale in each._scales}
     replacements = set_to_compile_for(scales | given)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from typing_extensions import Unpack
 
 from ._abi import Events, Role
-from ._library import PathLike, integer
+from ._library import PathLike, integer, resolve
 from ._sampler import GenerationConfig, Sampler, Sampling, token_ids
 from .errors import DataError, OptionError, OutOfMemoryError
 from .instance import Instance
@@ -42,7 +42,7 @@ class _Cache:
     instance: Instance
     ids: list[int] = dataclasses.field(default_factory=list)
     prompt_length: int = 0  # those were fed in full steps, and the ids after them one by one
-    versions: tuple[int, int] = (0, 0)  # of the weights and the instance, when those were cached
+    versions: tuple[int, int] = (0, 0)  # of the weights and the instance, when those gave finite logits
     requests: set[object] = dataclasses.field(default_factory=set)  # that are using it
 
     def shared_length(self, ids: Sequence[int]) -> int:
@@ -67,7 +67,12 @@ class _Cache:
                 end = max(min(start + most, self.prompt_length), start + 1)
                 self._feed(ids[start:end], wants_logits=end == len(ids))
             logits = np.array(instance["logits"].numpy()[0])
-            self.versions = (instance.weights._version, instance._version)
+            # An overflow can spoil what earlier tokens of its step have cached. So a run that fails in any way leaves
+            # `versions` behind, and nothing is reused.
+            if np.isfinite(logits).all():
+                self.versions = (instance.weights._version, instance._version)
+            elif kept:  # a sliding window may have hidden another request's overflow from its logits
+                return self.logits(ids, prompt_length)
             return logits
 
     def _feed(self, ids: list[int], wants_logits: bool) -> None:
@@ -110,6 +115,7 @@ class LanguageModel:
         for name, count in (("caches", caches), ("context_limit", context_limit)):
             if count is not None and integer(name, count) < 1:
                 raise OptionError(f"{name} must be at least 1, but it is {count}")
+        folder = resolve(folder)
         self.folder = Path(folder)
         own = load_tensors(folder)
         params = _replace_weights(dict(own), named_as(own, as_tensors(weights or {})))

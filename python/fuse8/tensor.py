@@ -3,7 +3,6 @@
 import ctypes
 import dataclasses
 import math
-import os
 import sys
 import threading
 import weakref
@@ -18,7 +17,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from . import _abi, _dlpack
 from ._abi import DType
-from ._library import Handle, PathLike, call, decode, encode, items, library, wrong_type
+from ._library import Handle, PathLike, call, decode, encode, items, library, resolve, wrong_type
 from .errors import TensorError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -354,10 +353,10 @@ def check_overlay(plan: Handle, own: Mapping[str, TensorLike], given: Mapping[st
 
 def load_tensors(path: PathLike) -> dict[str, Tensor]:
     """Maps a safetensors file, a .json index or a model folder. Writing to a tensor never changes the files."""
-    loaded = TensorSet()
+    loaded, path = TensorSet(), resolve(path)
     call("f8_tensors_load", loaded.handle, encode(path))
     views = loaded.views()
-    return with_origin(views, _Loaded(Path(os.fsdecode(path)).absolute(), frozenset(views), loaded.handle))
+    return with_origin(views, _Loaded(Path(path), frozenset(views), loaded.handle))
 
 
 def own_weights(folder: PathLike, required: bool) -> dict[str, Tensor]:

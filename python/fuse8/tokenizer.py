@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ._chat_template import render
-from ._library import PathLike, wrong_type
+from ._library import PathLike, resolve, wrong_type
 from ._sampler import GenerationConfig, token_ids
 from ._text import require
 from ._tokenizer_settings import TokenizerSettings
@@ -19,7 +19,7 @@ class Tokenizer:
     """Reads the tokenizer.json of a Hugging Face model folder, with the settings beside it."""
 
     def __init__(self, folder: PathLike) -> None:
-        self.folder = Path(folder)
+        self.folder = Path(resolve(folder))
         path = self.folder / "tokenizer.json"
         if not path.is_file():
             raise FileError(f"{folder} has no tokenizer.json" if self.folder.is_dir() else f"{folder} is not a folder")

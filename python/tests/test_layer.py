@@ -408,3 +408,14 @@ def test_a_model_folders_weights_are_never_drawn(folder: Path) -> None:
     fuse8.save_tensors(stored, folder / "model.safetensors")
     with pytest.raises(fuse8.TensorError, match=r"no 'lm_head\.weight'"):
         Layer(folder)
+
+
+def test_a_precision_file_is_read_once(tmp_path: Path) -> None:
+    path, x = tmp_path / "precision", torch.randn(200, 32)  # past the bound, so that each compiles again
+    path.write_text("* none\n")
+    layer = Layer(MLP, recipe="tensorwise", precision=path)
+    wide = Layer(MLP, dict(layer.named_parameters()), recipe="none")
+    path.write_text("* rowwise\n")
+    assert torch.equal(layer(x), wide(x))
+    path.unlink()
+    assert torch.equal(copy.deepcopy(layer)(x), wide(x))

@@ -1,5 +1,7 @@
 """Generation, chat templates and token files."""
 
+import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -116,6 +118,60 @@ def test_an_overflow_fails_only_its_own_request(folder: Path, recipe: str) -> No
     with pytest.raises(fuse8.DataError, match="not finite"):
         next(model.generate_ids([5, 6, 9, 7]))
     assert np.array_equal(model.logits([5, 6]), before)
+
+
+@pytest.mark.parametrize("window", [None, 2])
+def test_an_overflow_spoils_no_prefix(folder: Path, window: int | None) -> None:
+    """In a second layer, the keys of earlier tokens hold the NaN. With a window, the request itself succeeds."""
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "mistral", "num_hidden_layers": 2, "num_key_value_heads": 2, "sliding_window": window}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "model.safetensors").unlink()
+    params = fuse8.compile(folder, target="cpu").initial_params()
+    params["model.embed_tokens.weight"].numpy()[9, 0] = np.inf
+    fuse8.save_tensors(params, folder / "model.safetensors")
+    model, prefix = fuse8.LanguageModel(folder, target="cpu"), [5, 6, 7]
+    alone = fuse8.LanguageModel(folder, target="cpu").logits([*prefix, 8])
+    assert np.isfinite(model.logits([*prefix, 9, *[5] * (200 if window else 1)])).all() == bool(window)
+    assert model.logits([*prefix, 8]).tolist() == alone.tolist()
+
+
+def test_paths_keep_the_meaning_that_they_had(folder: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    other, latest = Path(shutil.copytree(folder, tmp_path / "other" / "model")), tmp_path / "latest"
+    (other / "chat_template.jinja").write_text("sat")
+    latest.symlink_to(folder)
+    monkeypatch.chdir(tmp_path)
+    models = [fuse8.LanguageModel(path, target="cpu") for path in ("model", latest)]
+    weights = fuse8.load_tensors(latest)
+    monkeypatch.chdir(other.parent)
+    latest.unlink()
+    latest.symlink_to(other)
+    models.append(fuse8.LanguageModel(folder, target="cpu", weights=weights))
+    for model in models:
+        assert "cat" in model.tokenizer.render_chat([{"role": "user", "content": "cat"}])
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # one that meets a finalizer
+def test_an_interrupt_arrives_as_itself(folder: Path) -> None:
+    """It comes at each call of a Python function in turn, as a signal's handler might."""
+    model, calls_left = fuse8.LanguageModel(folder, target="cpu"), 0
+    expected = model.logits([5, 6]).tolist()
+
+    def interrupt(_frame: object, event: str, _argument: object) -> None:
+        nonlocal calls_left
+        calls_left -= event == "call"
+        if not calls_left:
+            raise KeyboardInterrupt
+
+    for at in itertools.count(1):
+        calls_left = at
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(interrupt)
+            model.logits([5, 7])
+            sys.setprofile(None)
+        assert model.logits([5, 6]).tolist() == expected
+        if calls_left:
+            break
 
 
 def test_new_weights_empty_the_cache(folder: Path) -> None:

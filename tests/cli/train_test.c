@@ -251,6 +251,26 @@ Test(train, long_sequences_and_other_generation_settings_are_warned_of) {
                "not the generation_config.json of first/model");
 }
 
+/* The run waits at a full pipe for its progress lines, so the change comes between its start and its end. */
+static const char *train_during(const char *model, const char *change) {
+    return text_of("{ fuse8 train %s --init --target cpu --threads 1 --data text --token-type u8 -D batch=1 -D seq=2 "
+                   "--validation text --validation-batches 1 --validate-every 1 --steps 1200 --save-every 1200 -o run "
+                   "2>&1; echo $? > status; } | { until test -s run/log.csv || test -s status; do sleep 0.01; done; "
+                   "%s; tail -n 1 >&2; }; exit $(cat status)",
+                   model, change);
+}
+
+Test(train, the_trained_model_never_gets_the_files_of_another_folder) {
+    succeed("mkdir m");
+    write_text("m/config.json", "{\"model_type\": \"llama\", \"vocab_size\": 256, \"hidden_size\": 8, "
+                                "\"intermediate_size\": 8, \"num_hidden_layers\": 1, \"num_attention_heads\": 1}");
+    succeed("cp -r m other && echo {} > m/tokenizer.json && echo [] > other/tokenizer.json && ln -s m latest");
+    succeed(train_during("latest", "ln -sfn other latest"));
+    succeed("cmp m/tokenizer.json run/model/tokenizer.json && rm -r run status");
+    expect_failure(train_during("m", "mv m old && mv other m"), 1, "another folder has taken the place of m");
+    succeed("test -s run/checkpoint.safetensors && ! test -e run/model");
+}
+
 Test(train, a_folder_is_fine_tuned_into_a_folder_that_is_served) {
     succeed("mkdir m");
     write_text("m/config.json",

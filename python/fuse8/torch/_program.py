@@ -8,6 +8,7 @@ import functools
 import glob
 import hashlib
 import math
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,6 +51,20 @@ class Form(NamedTuple):
         return torch.empty(self.shape, dtype=self.dtype, device=device)
 
 
+class HeldFile(NamedTuple):
+    name: str
+    contents: bytes
+
+
+def hold_precision(options: dict[str, Any], plan: Plan | None = None) -> dict[str, Any]:
+    """A program compiles again later, when the file may be another or be gone. A plan has the one that it was given."""
+    path = options.get("precision")
+    if not path or isinstance(path, HeldFile):
+        return options
+    contents = library().f8_plan_option(plan._handle, b"precision", 0) if plan else Path(path).read_bytes()
+    return {**options, "precision": HeldFile(Path(path).name, contents or b"")}
+
+
 class Program:
     """Its *operands* are the inputs and then the params. Nothing is compiled until it is asked for."""
 
@@ -58,7 +73,13 @@ class Program:
         self.casts_once = bool(options.get("zero_redundancy_weights"))
 
     def _compile(self, **changes: Any) -> Plan:
-        return compile_text(self.spec, **{"mode": "train", "functional": True, **self.options, **changes})
+        options = {"mode": "train", "functional": True, **self.options, **changes}
+        if not (held := options.get("precision")):
+            return compile_text(self.spec, **options)
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, held.name)
+            path.write_bytes(held.contents)
+            return compile_text(self.spec, **{**options, "precision": path})
 
     @functools.cached_property
     def plan(self) -> Plan:
@@ -134,8 +155,8 @@ find_program = _programs.__getitem__
 
 def register(spec: str, options: dict[str, Any], plan: Plan | None = None) -> Program:
     """`plan` spares a compilation, if it is the one that the program would start from."""
-    precision = Path(options["precision"]).read_bytes() if options.get("precision") else None
-    identity = repr((decode(library().f8_version()), spec, sorted(options.items()), precision))
+    options = hold_precision(options)
+    identity = repr((decode(library().f8_version()), spec, sorted(options.items())))
     key = hashlib.sha256(identity.encode(errors="surrogateescape")).hexdigest()[:32]
     if key not in _programs:
         _programs.setdefault(key, Program(key, spec, copy.deepcopy(options)))

@@ -20,7 +20,7 @@ from ..tensor import TensorLike, as_tensor, check_overlay, check_sources, load_t
 from ._caller import Caller
 from ._fp8_state import Fp8State
 from ._ops import autocast_type, run
-from ._program import find_program, register, torch_dtype
+from ._program import find_program, hold_precision, register, torch_dtype
 
 STATE_PREFIX = "fp8_state."
 _AS_COMPILED: dict[str, Any] = {"mode": "train", "target": "cpu", "functional": True}
@@ -89,11 +89,12 @@ class Layer(torch.nn.Module):
     def _adopt(self, plan: Plan) -> None:
         """Sets all that follows from the spec and the options."""
         spec, defines = plan.info.spec, self._options.get("defines") or {}
-        program = register(spec, self._options, plan)
+        options = hold_precision(self._options, plan)
+        program = register(spec, options, plan)
         self._key, self._caller = program.key, Caller()
         follows_autocast = "dtype" not in defines and re.search(r"^\s*const\s+dtype\b", spec, re.MULTILINE)
         self._autocast_keys = {
-            dtype: register(spec, {**self._options, "defines": {**defines, "dtype": name}}).key
+            dtype: register(spec, {**options, "defines": {**defines, "dtype": name}}).key
             for dtype, name in AUTOCAST_TYPES.items()
             if follows_autocast
         }
