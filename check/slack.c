@@ -214,7 +214,7 @@ static double longest_head(const Reference *reference, const Node *node, int ope
     return sqrt(longest);
 }
 
-/* Of those that hide no key. */
+/* But for the lowest number, which leaves its key no weight or absorbs the score. */
 static double largest_bias(const Reference *reference, const Node *node) {
     Ref ref = node->operands[ATTEND_BIAS];
     const Node *bias = node_at(reference->graph, ref);

@@ -122,9 +122,11 @@ static PlanAttention emit_attention(Buffers *buffers, const Launch *launch, Ref 
         if (node_at(g, ref)->phase == PHASE_CORE)
             attention.buffers[results[node_at(g, ref)->attrs.index]] = buffer_of(buffers, ref);
     }
+    int64_t statistics = extent_bound(g->sizes, node->rows) * node->attrs.heads;
     if (node->op == OP_ATTENTION_GRAD)
-        attention.buffers[SLOT_DELTA] =
-            buffers_add_temporary(buffers, node, DTYPE_F32, extent_bound(g->sizes, node->rows) * node->attrs.heads);
+        attention.buffers[SLOT_DELTA] = buffers_add_temporary(buffers, node, DTYPE_F32, statistics);
+    if (node->operands[ATTEND_BIAS])
+        attention.buffers[SLOT_TOP_BIAS] = buffers_add_temporary(buffers, node, DTYPE_F32, statistics);
     return attention;
 }
 

@@ -190,11 +190,13 @@ static void bounds_scores(BoundsCheck *c, const PlanAttention *a) {
                    "has more sequences of queries than of keys");
     if (slots[SLOT_MASK] != NONE)
         bounds_factor(c, slots[SLOT_MASK], count_scores(score_sizes_along(sizes, a->mask_axes)));
-    if (slots[SLOT_BIAS] != NONE)
+    if (slots[SLOT_BIAS] != NONE) {
         bounds_factor(c, slots[SLOT_BIAS], count_scores(score_sizes_along(sizes, a->bias_axes)));
+        bounds_buffer(c, slots[SLOT_TOP_BIAS], count_scores(top_bias_sizes(a, sizes)), AS_F32 | WRITES);
+    }
     bounds_optional(c, slots[SLOT_DBIAS], count_scores(sizes), AS_F32 | WRITES);
     if (attention_is_masked(a))
-        bounds_buffer(c, slots[SLOT_TILE_KINDS], count_scores(score_tiles(a, sizes)), AS_I32 | WRITES);
+        bounds_buffer(c, slots[SLOT_TILE_TERMS], count_scores(score_tiles(a, sizes)), AS_F32 | WRITES);
 }
 
 static void bounds_attention(BoundsCheck *c, const PlanAttention *a) {

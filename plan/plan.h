@@ -157,7 +157,8 @@ typedef enum AttentionSlot {
     SLOT_SEEDS, /* of dropout */
     SLOT_MASK,
     SLOT_BIAS,
-    SLOT_DBIAS, /* for each score, so not yet summed to the shape of the bias */
+    SLOT_DBIAS,    /* for each score, so not yet summed to the shape of the bias */
+    SLOT_TOP_BIAS, /* the kernel's own: the largest bias among the keys that each query sees */
 
     /* Only with a paged cache, which is then both K and V. */
     SLOT_CACHE_SLOTS,
@@ -166,7 +167,7 @@ typedef enum AttentionSlot {
     SLOT_SCALES,   /* of an FP8 cache: for each token, those of its keys' heads and then of its values' */
     SLOT_PARTIALS, /* a GPU's own: the results of the splits of a long cache */
 
-    SLOT_TILE_KINDS, /* the CPU's own: what the mask and the bias do to each of score_tiles */
+    SLOT_TILE_TERMS, /* the CPU's own: what the mask and the bias do to each of score_tiles */
     SLOT_COUNT
 } AttentionSlot;
 

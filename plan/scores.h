@@ -21,13 +21,29 @@ static inline ScoreSizes score_sizes_along(ScoreSizes sizes, int axes) {
     return sizes;
 }
 
-/* The squares of scores, as far as the mask or the bias can tell them apart. */
+/* A key whose bias lies further than this below a query's top bias has no weight, and is skipped. That covers the
+ * lowest finite number beside any ordinary one, and to make up for it a score would have to be as large itself. */
+static inline float bias_range(DType dtype) {
+    return (float)(dtype_largest(dtype) / 2);
+}
+
+/* Those along which the mask, the bias or the top bias can differ. `causal` gives the last the axis of queries. */
+static inline int term_axes(const PlanAttention *a) {
+    return a->mask_axes | a->bias_axes | (a->buffers[SLOT_BIAS] != NONE) << SCORE_QUERIES;
+}
+
+static inline ScoreSizes top_bias_sizes(const PlanAttention *a, ScoreSizes sizes) {
+    sizes.of[SCORE_KEYS] = 1;
+    return score_sizes_along(sizes, term_axes(a));
+}
+
+/* The squares of scores, as far as those can tell them apart. */
 enum { SCORE_TILE = 64 };
 
 static inline ScoreSizes score_tiles(const PlanAttention *a, ScoreSizes sizes) {
     for (int axis = SCORE_QUERIES; axis <= SCORE_KEYS; axis++)
         sizes.of[axis] = ceil_div(sizes.of[axis], SCORE_TILE);
-    return score_sizes_along(sizes, a->mask_axes | a->bias_axes);
+    return score_sizes_along(sizes, term_axes(a));
 }
 
 /* Stops at more than any buffer holds. */

@@ -9,12 +9,12 @@ static int32_t emit_phase(Body *body, const Launch *launch, Phase phase) {
     return body_build(body, &launch->nodes, phase) ? emit_tile_program(body->buffers->plan, body) : NONE;
 }
 
-static int32_t add_tile_kinds(Body *body, const Node *node, const PlanAttention *attention) {
+static int32_t add_tile_terms(Body *body, const Node *node, const PlanAttention *attention) {
     Shape shape = score_shape(body->g, node);
     ScoreSizes bounds;
     for (int axis = 0; axis < SCORE_RANK; axis++)
         bounds.of[axis] = extent_bound(body->g->sizes, shape.axes[axis]);
-    return buffers_add_temporary(body->buffers, node, DTYPE_I32, count_scores(score_tiles(attention, bounds)));
+    return buffers_add_temporary(body->buffers, node, DTYPE_F32, count_scores(score_tiles(attention, bounds)));
 }
 
 static RegionKernels emit_region(Body *body, const Launch *launch) {
@@ -32,7 +32,7 @@ static RegionKernels emit_region(Body *body, const Launch *launch) {
                 buffers_add_temporary(body->buffers, matmul, DTYPE_I32, count_runs(body->g, matmul, matmul->rows));
     }
     if (kernel_is_attention(&kernel) && attention_is_masked(&kernel.attention))
-        kernel.attention.buffers[SLOT_TILE_KINDS] = add_tile_kinds(body, node_at(body->g, core), &kernel.attention);
+        kernel.attention.buffers[SLOT_TILE_TERMS] = add_tile_terms(body, node_at(body->g, core), &kernel.attention);
     kernel.finish = emit_phase(body, launch, PHASE_FINISH);
     kernel.ops = list_ops(body->buffers->plan, body->g, launch, PHASE_ROWS, PHASE_COUNT);
     return (RegionKernels){kernel, .second.launch.module = NONE};

@@ -1,5 +1,6 @@
 /* Attention's kernels are written whole by hand, and need only their constants. */
 #include "codegen/cuda/source.h"
+#include "plan/scores.h"
 
 enum { ATTENTION_THREADS = 128, MMA_BLOCK = 64, PLAIN_BLOCK = 16 };
 
@@ -40,8 +41,8 @@ static KernelDraft draft_attention(PlanBuilder *plan, const PlanKernel *kernel, 
                 attention->buffers[SLOT_MASK] != NONE, attention->buffers[SLOT_BIAS] != NONE,
                 attention->buffers[SLOT_DBIAS] != NONE);
     source_line(&source, "constexpr int MASK_AXES = %d, BIAS_AXES = %d;", attention->mask_axes, attention->bias_axes);
-    source_line(&source, "constexpr float LOWEST_BIAS = %.8ef;",
-                -dtype_largest(cuda_buffer_dtype(plan, attention->buffers[SLOT_BIAS])));
+    source_line(&source, "constexpr float BIAS_RANGE = %.8ef;",
+                bias_range(cuda_buffer_dtype(plan, attention->buffers[SLOT_BIAS])));
     source_line(&source, "constexpr float SCALE = %.8ef, SOFTCAP = %.8ef, DROPOUT = %.8ef;", attention->scale,
                 attention->softcap, attention->dropout);
     for (int slot = 0; slot < SLOT_COUNT; slot++) {

@@ -131,6 +131,7 @@ typedef struct Query {
     int64_t start;             /* of its sequence's keys */
     const double *mask, *bias; /* an element for each of those, or NULL */
     int64_t score_row;
+    double top_bias;
 } Query;
 
 const char *reference_check_offsets(Matrix offsets, int64_t rows) {
@@ -157,6 +158,22 @@ static int64_t length_of(const Eval *e, int operand) {
     return reference_size(e->reference, shape->axes[shape->rank - 2]);
 }
 
+static bool is_hidden(const Query *query, int64_t key) {
+    return (query->mask && query->mask[key - query->start] == 0) ||
+           (query->bias && query->bias[key - query->start] == -INFINITY);
+}
+
+#define FOR_SEEN_KEYS(query, key)                                           \
+    for (int64_t key = (query).first_key; (key) < (query).end_key; (key)++) \
+        if (!is_hidden(&(query), key))
+
+static double top_bias(const Query *query) {
+    double top = -INFINITY;
+    FOR_SEEN_KEYS(*query, key)
+        top = fmax(top, query->bias[key - query->start]);
+    return top;
+}
+
 static Query query_at(const Eval *e, int64_t row, int64_t head) {
     Matrix q = e->in[ATTEND_Q], offsets = e->in[ATTEND_OFFSETS];
     int64_t length = length_of(e, ATTEND_Q), keys = length_of(e, ATTEND_K), sequence = row / length;
@@ -177,6 +194,7 @@ static Query query_at(const Eval *e, int64_t row, int64_t head) {
         query.first_key = max64(query.first_key, row - e->attrs->window + 1);
         query.end_key = min64(query.end_key, row + e->attrs->window);
     }
+    query.top_bias = query.bias ? top_bias(&query) : 0;
     return query;
 }
 
@@ -185,16 +203,6 @@ static void add_scaled(double *sum, const double *x, double factor, int64_t coun
         sum[i] += factor * x[i];
 }
 
-static bool is_hidden(const Eval *e, const Query *query, int64_t key) {
-    DType bias_type = node_operand(e->reference->graph, e->node, ATTEND_BIAS)->dtype;
-    return (query->mask && query->mask[key - query->start] == 0) ||
-           (query->bias && query->bias[key - query->start] <= -dtype_largest(bias_type));
-}
-
-#define FOR_SEEN_KEYS(e, query, key)                                        \
-    for (int64_t key = (query).first_key; (key) < (query).end_key; (key)++) \
-        if (!is_hidden(e, &(query), key))
-
 static double capped_score(const Eval *e, const Query *query, int64_t key) {
     double cap = e->attrs->softcap;
     double raw = e->attrs->scale * dot(at(e->in[ATTEND_Q], query->row, query->column),
@@ -202,8 +210,12 @@ static double capped_score(const Eval *e, const Query *query, int64_t key) {
     return cap ? cap * tanh(raw / cap) : raw;
 }
 
+/* Less the top bias. A large bias absorbs part of the score, or all, since their sum is an FP32 number. Beside a small
+ * one that is a rounding like any other, which the reference leaves out. */
 static double score(const Eval *e, const Query *query, int64_t key) {
-    return capped_score(e, query, key) + (query->bias ? query->bias[key - query->start] : 0);
+    enum { LARGE_BIAS = 64 };
+    double bias = query->bias ? query->bias[key - query->start] : 0, sum = capped_score(e, query, key) + bias;
+    return (fabs(bias) < LARGE_BIAS ? sum : (float)sum) - query->top_bias;
 }
 
 static double dropout_of(const Eval *e, const Query *query, int64_t key) {
@@ -221,12 +233,12 @@ void ref_attention(Eval *e) {
     FOR_ELEMENTS(lse, row, head) {
         Query query = query_at(e, row, head);
         double top = -INFINITY, sum = 0;
-        FOR_SEEN_KEYS(e, query, key)
+        FOR_SEEN_KEYS(query, key)
             top = fmax(top, score(e, &query, key));
-        FOR_SEEN_KEYS(e, query, key)
+        FOR_SEEN_KEYS(query, key)
             sum += exp(score(e, &query, key) - top);
         *at(lse, row, head) = sum == 0 ? 0 : top + log(sum);
-        FOR_SEEN_KEYS(e, query, key)
+        FOR_SEEN_KEYS(query, key)
             add_scaled(at(e->out, row, query.column), at(e->in[ATTEND_V], key, query.kv_column),
                        exp(score(e, &query, key) - top) / sum * dropout_of(e, &query, key), query.size);
     }
@@ -244,7 +256,7 @@ void ref_attention_grad(Eval *e) {
         Query query = query_at(e, row, head);
         const double *dy = at(e->in[ATTEND_DY], row, query.column);
         double along = dot(dy, at(e->in[ATTEND_Y], row, query.column), query.size);
-        FOR_SEEN_KEYS(e, query, key) {
+        FOR_SEEN_KEYS(query, key) {
             double s = capped_score(e, &query, key), p = exp(score(e, &query, key) - *at(lse, row, head));
             double slope = e->attrs->scale * (e->attrs->softcap ? 1 - pow(s / e->attrs->softcap, 2) : 1);
             double factor = dropout_of(e, &query, key);

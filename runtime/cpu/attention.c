@@ -53,7 +53,11 @@ static void find_scores(AttentionBlock *block, const Job *job, int64_t sequence)
     block->mask = scores_from(job, SLOT_MASK, score_sizes_along(sizes, plan->mask_axes), sequence);
     block->bias = scores_from(job, SLOT_BIAS, score_sizes_along(sizes, plan->bias_axes), sequence);
     block->dbias = scores_from(job, SLOT_DBIAS, sizes, sequence);
-    block->tile_kinds = scores_from(job, SLOT_TILE_KINDS, score_tiles(plan, sizes), sequence);
+    block->tile_terms = scores_from(job, SLOT_TILE_TERMS, score_tiles(plan, sizes), sequence);
+    if (block->bias.data) {
+        block->top_biases = scores_from(job, SLOT_TOP_BIAS, top_bias_sizes(plan, sizes), sequence);
+        block->bias_range = bias_range(block->bias.dtype);
+    }
 }
 
 static void read_from_cache(AttentionBlock *block, const Job *job, int64_t sequence, int64_t start) {

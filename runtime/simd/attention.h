@@ -44,10 +44,11 @@ typedef struct AttentionScratch {
     float *statistics[2];   /* [lanes] */
     float seeds[ATTENTION_BLOCK]; /* of dropout, by query */
 
-    bool has_terms;                  /* for the present block of streamed tokens, which alone has what follows */
-    float *terms;                    /* [ATTENTION_STREAM][lanes] */
-    float *bias_slopes;              /* the same. Before those are computed, room for the terms by query */
-    Met met[ATTENTION_BLOCK / PAIR]; /* by group of lanes */
+    bool has_terms;                    /* for the present block of streamed tokens, which alone has what follows */
+    float *terms;                      /* [ATTENTION_STREAM][lanes] */
+    float *bias_slopes;                /* the same. Before those are computed, room for the terms by query */
+    Met met[ATTENTION_BLOCK / PAIR];   /* by group of lanes */
+    float top_biases[ATTENTION_BLOCK]; /* by query; zeros without a bias */
 } AttentionScratch;
 
 INLINE int64_t position_of(const AttentionBlock *b, int64_t lane) {
@@ -172,6 +173,12 @@ INLINE F32 terms_at(const AttentionScratch *w, int64_t token, int64_t lane) {
     return load(w->terms + token * ATTENTION_BLOCK + lane);
 }
 
+/* The sum is rounded first, so that a huge bias absorbs the score as it does in any other FP32 softmax. */
+INLINE F32 biased(const AttentionScratch *w, F32 score, int64_t token, int64_t lane, bool keys_resident) {
+    return (score + terms_at(w, token, lane)) -
+           (keys_resident ? splat(w->top_biases[token]) : load(w->top_biases + lane));
+}
+
 /* For the group of lanes from `lane` on. */
 static bool is_hidden(const AttentionScratch *w, int64_t token, int64_t lane) {
     I32 seen = {0};
@@ -186,9 +193,9 @@ INLINE ScoreTile tile_of(const AttentionBlock *b, int64_t head, int64_t first, i
 }
 
 /* Lanes that have no query see nothing. */
-static void load_terms_by_key(const AttentionScratch *w, const ScoreTile *tile) {
+static void load_terms_by_key(const AttentionScratch *w, const float *floors, const ScoreTile *tile) {
     float *by_query = w->bias_slopes;
-    load_tile_terms(by_query, w->block->mask, w->block->bias, tile);
+    load_tile_terms(by_query, w->block->mask, w->block->bias, floors, tile);
     for (int64_t at = tile->queries * ATTENTION_BLOCK; at < w->lanes * ATTENTION_BLOCK; at += LANES)
         store(by_query + at, splat(-INFINITY));
     transpose(w->terms, ATTENTION_BLOCK, by_query, ATTENTION_BLOCK, w->lanes, round_up(tile->keys, LANES),
@@ -199,14 +206,19 @@ static void load_terms_by_key(const AttentionScratch *w, const ScoreTile *tile) 
 static bool prepare_terms(AttentionScratch *w, int64_t head, int64_t first, int64_t count, bool keys_resident) {
     const AttentionBlock *b = w->block;
     const ScoreTile tile = tile_of(b, head, first, count, keys_resident);
-    const int32_t kind = *tile_kind(b, &tile);
+    const float common = *tile_term(b, &tile);
     w->has_terms = false;
-    if (kind == TERMS_HIDE_ALL || (kind == TERMS_ARE_ZERO && (keys_resident || !b->dbias.data)))
-        return kind != TERMS_HIDE_ALL;
+    if (common == -INFINITY || (common == 0 && (keys_resident || !b->dbias.data)))
+        return common == 0;
+    if (b->bias.data)
+        memcpy(w->top_biases, top_biases_of(b, &tile), (size_t)tile.queries * sizeof(float));
+    float floors[ATTENTION_BLOCK];
+    for (int64_t query = 0; query < ATTENTION_BLOCK; query += LANES)
+        store(floors + query, load(w->top_biases + query) - b->bias_range);
     if (keys_resident)
-        load_tile_terms(w->terms, b->mask, b->bias, &tile);
+        load_tile_terms(w->terms, b->mask, b->bias, floors, &tile);
     else
-        load_terms_by_key(w, &tile);
+        load_terms_by_key(w, floors, &tile);
     bool meets_any = false;
     for (int64_t lane = 0; lane < w->lanes; lane += GROUP_LANES) {
         Met met = met_by(w, first, count, lane);
@@ -315,9 +327,9 @@ INLINE Merge softmax_block(const AttentionScratch *w, int64_t first, int64_t cou
         top = larger(load(at) * scale, top);
     for (int64_t i = 0; has_terms && i < met.count; i++) {
         F32 term = terms_at(w, met.first + i, lane);
-        F32 score = capped_score(load(scores + i * ATTENTION_BLOCK), scale, softcap) + term;
+        F32 score = capped_score(load(scores + i * ATTENTION_BLOCK), scale, softcap);
         I32 seen = (term != -INFINITY) & (meet ? splat_int(-1) : meets(w, first + met.first + i, lane));
-        score = pick(seen, score, splat(-INFINITY));
+        score = pick(seen, biased(w, score, met.first + i, lane, QUERIES_RESIDENT), splat(-INFINITY));
         store(scores + i * ATTENTION_BLOCK, score);
         top = larger(score, top);
     }
@@ -416,7 +428,7 @@ INLINE void weigh_slopes(const AttentionScratch *w, int64_t first, int64_t count
             float *at_score = w->scores + i * ATTENTION_BLOCK + lane,
                   *at_slope = w->slopes + i * ATTENTION_BLOCK + lane;
             F32 score = capped_score(load(at_score), scale, softcap);
-            F32 weight = exp_of_score((has_terms ? score + terms_at(w, i, lane) : score) - lse);
+            F32 weight = exp_of_score((has_terms ? biased(w, score, i, lane, keys_resident) : score) - lse);
             F32 factors = w->block->seeds ? dropout_factors(w, first, i, lane, keys_resident) : splat(1);
             F32 bias_slope = weight * (load(at_slope) * factors - delta), slope = bias_slope * scale;
             if (softcap != 0)

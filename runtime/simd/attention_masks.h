@@ -1,5 +1,8 @@
 /* Reads attention's mask and bias, a tile of scores at a time. Together they give each score a *term*: the bias, or
- * -inf where either hides the key. */
+ * -inf where the mask hides the key or the bias leaves it no weight.
+ *
+ * A query's *top bias* is the largest among the keys that it sees, or 0 if it sees none. Its *floor* lies bias_range
+ * below that. */
 #ifndef FUSE8_RUNTIME_SIMD_ATTENTION_MASKS_H
 #define FUSE8_RUNTIME_SIMD_ATTENTION_MASKS_H
 
@@ -49,11 +52,10 @@ INLINE const char *widened_row(ScoreRows rows, const ScoreTile *tile, int64_t qu
     return (const char *)room;
 }
 
-/* A row of ATTENTION_BLOCK for each query, in which the terms past the tile's keys are -inf. */
-INLINE void load_terms(float *terms, ScoreRows mask, ScoreRows bias, const ScoreTile *tile, bool has_mask,
-                       bool has_bias) {
+/* A row of ATTENTION_BLOCK for each query, in which the terms past the tile's keys are -inf. `floors` may be NULL. */
+INLINE void load_terms(float *terms, ScoreRows mask, ScoreRows bias, const float *floors, const ScoreTile *tile,
+                       bool has_mask, bool has_bias) {
     const int32_t keys = (int32_t)tile->keys, significant = mask.dtype == DTYPE_I32 ? -1 : INT32_MAX; /* -0 is 0 */
-    const float lowest = -(float)number_format(bias.dtype)->largest;
     float room[2][ATTENTION_BLOCK] = {{0}};
     const char *flags = NULL, *biases = NULL;
     for (int64_t query = 0; query < tile->queries; query++, terms += ATTENTION_BLOCK) {
@@ -61,12 +63,13 @@ INLINE void load_terms(float *terms, ScoreRows mask, ScoreRows bias, const Score
             flags = widened_row(mask, tile, query, room[0]);
         if (has_bias && (!query || bias.query_pitch))
             biases = widened_row(bias, tile, query, room[1]);
+        const F32 least = splat(floors ? floors[query] : -INFINITY);
         UNROLL
         for (int32_t key = 0; key < ATTENTION_BLOCK; key += LANES) {
             F32 term = has_bias ? load(biases + key * sizeof(float)) : splat(0);
             I32 hidden = lane_indices() + key >= keys;
             if (has_bias)
-                hidden |= term <= lowest;
+                hidden |= term < least;
             if (has_mask)
                 hidden |= ((I32)load(flags + key * sizeof(float)) & significant) == 0;
             store(terms + key, pick(hidden, splat(-INFINITY), term));
@@ -74,13 +77,13 @@ INLINE void load_terms(float *terms, ScoreRows mask, ScoreRows bias, const Score
     }
 }
 
-OUTLINE void load_tile_terms(float *terms, ScoreRows mask, ScoreRows bias, const ScoreTile *tile) {
+OUTLINE void load_tile_terms(float *terms, ScoreRows mask, ScoreRows bias, const float *floors, const ScoreTile *tile) {
     if (mask.data && bias.data)
-        load_terms(terms, mask, bias, tile, true, true);
+        load_terms(terms, mask, bias, floors, tile, true, true);
     else if (mask.data)
-        load_terms(terms, mask, bias, tile, true, false);
+        load_terms(terms, mask, bias, floors, tile, true, false);
     else
-        load_terms(terms, mask, bias, tile, false, true);
+        load_terms(terms, mask, bias, floors, tile, false, true);
 }
 
 /* The term that a mask alone, or a bias alone, gives to all the tile's scores. NaN if they differ. */
@@ -90,31 +93,92 @@ static float common_term(ScoreRows mask, ScoreRows bias, const ScoreTile *tile) 
     if (!is_uniform(mask.data ? mask : bias, tile))
         return NAN;
     float terms[ATTENTION_BLOCK];
-    load_tile_terms(terms, mask, bias, &(ScoreTile){tile->head, tile->first_query, 1, tile->first_key, tile->keys});
+    load_tile_terms(terms, mask, bias, NULL,
+                    &(ScoreTile){tile->head, tile->first_query, 1, tile->first_key, tile->keys});
     return terms[0];
 }
 
-typedef enum TileKind { TERMS_HIDE_ALL, TERMS_ARE_ZERO, TERMS_VARY } TileKind;
-
-/* The last may be the answer for any tile. */
-static TileKind classify_tile(const AttentionBlock *b, const ScoreTile *tile) {
+/* Of both together. */
+static float common_term_of_tile(const AttentionBlock *b, const ScoreTile *tile) {
     float of_mask = common_term(b->mask, (ScoreRows){0}, tile);
     float of_bias = of_mask == -INFINITY ? of_mask : common_term((ScoreRows){0}, b->bias, tile);
-    return of_bias == -INFINITY ? TERMS_HIDE_ALL : of_mask == 0 && of_bias == 0 ? TERMS_ARE_ZERO : TERMS_VARY;
+    return of_bias == -INFINITY ? of_bias : of_mask + of_bias;
 }
 
-/* Of the whole tile that this one lies in. */
-INLINE int32_t *tile_kind(const AttentionBlock *b, const ScoreTile *tile) {
+/* Of the whole tile that this one lies in: -inf if it can be skipped, and 0 if its terms and top biases are all zeros.
+ * Otherwise they must be read. */
+INLINE float *tile_term(const AttentionBlock *b, const ScoreTile *tile) {
     const ScoreTile whole = {tile->head, tile->first_query / ATTENTION_BLOCK,
                              .first_key = tile->first_key / ATTENTION_BLOCK};
-    return (int32_t *)tile_row(b->tile_kinds, &whole, 0);
+    return (float *)tile_row(b->tile_terms, &whole, 0);
 }
 
+INLINE float *top_biases_of(const AttentionBlock *b, const ScoreTile *tile) {
+    return (float *)tile_row(b->top_biases, &(ScoreTile){tile->head, tile->first_query}, 0);
+}
+
+INLINE ScoreTile tile_from_key(const AttentionBlock *b, int64_t key) {
+    return (ScoreTile){b->head, b->first, b->count, key, min64(b->length - key, ATTENTION_BLOCK)};
+}
+
+/* Each query has a vector, whose lanes take the largest of the terms that `causal` and `window` leave it. */
+static void raise_top_biases(F32 *tops, const AttentionBlock *b, const ScoreTile *tile) {
+    const float common = *tile_term(b, tile), *terms = b->scratch;
+    const int64_t past = b->window - 1, future = b->causal ? 0 : past, own = tile->first_query - tile->first_key;
+    if (common == -INFINITY || own - past >= tile->keys || own + tile->queries + future <= 0)
+        return;
+    if (isnan(common))
+        load_tile_terms(b->scratch, b->mask, b->bias, NULL, tile);
+    for (int64_t query = 0; query < tile->queries; query++, terms += ATTENTION_BLOCK) {
+        const int32_t begin = (int32_t)max64(own + query - past, 0),
+                      end = (int32_t)min64(own + query + future + 1, tile->keys);
+        if (begin < end && !isnan(common))
+            tops[query] = larger(splat(common), tops[query]);
+        for (int32_t key = 0; isnan(common) && key < end; key += LANES) {
+            const I32 is_met = (lane_indices() + key >= begin) & (lane_indices() + key < end);
+            tops[query] = larger(pick(is_met, load(terms + key), splat(-INFINITY)), tops[query]);
+        }
+    }
+}
+
+static void find_top_biases(float *top_biases, const AttentionBlock *b) {
+    F32 tops[ATTENTION_BLOCK];
+    for (int64_t query = 0; query < b->count; query++)
+        tops[query] = splat(-INFINITY);
+    for (int64_t key = 0; key < b->length; key += ATTENTION_BLOCK) {
+        const ScoreTile tile = tile_from_key(b, key);
+        raise_top_biases(tops, b, &tile);
+    }
+    for (int64_t query = 0; query < b->count; query++) {
+        F32 top = tops[query];
+        UNROLL
+        for (int distance = 1; distance < LANES; distance *= 2)
+            top = larger(swap_lanes(top, distance), top);
+        top_biases[query] = top[0] == -INFINITY ? 0 : top[0];
+    }
+}
+
+/* For one block of queries. */
 static void classify_tiles(const AttentionBlock *b) {
     for (int64_t key = 0; key < b->length; key += ATTENTION_BLOCK) {
-        const ScoreTile tile = {b->head, b->first, b->count, key, min64(b->length - key, ATTENTION_BLOCK)};
-        *tile_kind(b, &tile) = classify_tile(b, &tile);
+        const ScoreTile tile = tile_from_key(b, key);
+        *tile_term(b, &tile) = common_term_of_tile(b, &tile);
     }
+    if (!b->bias.data)
+        return;
+    const ScoreTile first = tile_from_key(b, 0);
+    float *tops = top_biases_of(b, &first), *terms = tile_term(b, &first), least_top = INFINITY;
+    bool tops_are_zeros = true;
+    find_top_biases(tops, b);
+    for (int64_t query = 0; query < b->count; query++) {
+        least_top = tops[query] < least_top ? tops[query] : least_top;
+        tops_are_zeros &= tops[query] == 0;
+    }
+    for (int64_t i = 0; i < ceil_div(b->length, ATTENTION_BLOCK); i++)
+        if (terms[i] < least_top - b->bias_range)
+            terms[i] = -INFINITY;
+        else if (terms[i] == 0 && !tops_are_zeros)
+            terms[i] = NAN;
 }
 
 #endif

@@ -42,14 +42,15 @@ typedef struct AttentionBlock {
     float *lse, *delta; /* a row of `heads` for each token */
     const float *seeds; /* likewise; NULL without dropout */
     ScoreRows mask, bias, dbias;
-    ScoreRows tile_kinds;         /* an i32 for each block of queries and of keys */
+    ScoreRows tile_terms;         /* an f32 for each block of queries and of keys */
+    ScoreRows top_biases;         /* an f32 for each query, if there is a bias */
     int64_t length, query_length; /* of the sequence; the first is that of its keys */
     int64_t first, count;
     int64_t head; /* of q; for attend_grad_keys, of k */
     int64_t heads, heads_per_key, head_size;
     int64_t window; /* at least 1 */
     bool causal;
-    float scale, softcap, dropout;
+    float scale, softcap, dropout, bias_range;
 
     /* With a paged cache, `first` and `count` are of pairs of a token and one of the `fold` heads that share the keys
      * of `head`, and `length` is of all keys. Without one, `fold` is 1 and the rest are zeros. */
@@ -115,7 +116,7 @@ typedef struct SimdKernels {
     /* Each head of x by table = [cosines, sines]. `out` is not x. */
     void (*rotate)(float *out, const float *x, const float *table, int64_t head_size, int64_t count, float direction);
 
-    void (*classify_tiles)(const AttentionBlock *block); /* writes the tile_kinds that the next three read */
+    void (*classify_tiles)(const AttentionBlock *block); /* writes tile_terms and top_biases for the next three */
     void (*attend)(const AttentionBlock *block);
     void (*attend_grad_queries)(const AttentionBlock *block); /* writes dq, delta and any dbias */
     void (*attend_grad_keys)(const AttentionBlock *block);    /* reads delta; writes dk and dv */

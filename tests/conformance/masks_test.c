@@ -1,4 +1,6 @@
 /* Attention with a mask, a bias, or keys of another length than its queries. */
+#include <float.h>
+
 #include "runtime/simd/simd.h"
 #include "tests/conformance/conformance.h"
 
@@ -68,6 +70,14 @@ static Run *open_masked(const Masking *m, Run settings) {
     return run;
 }
 
+static void replace_lowest_biases(Run *run, double value) {
+    f8_tensor bias = tensor_of(run, "bias");
+    double *values = values_of(&bias);
+    for (int64_t i = 0; i < f8_tensor_count(&bias); i++)
+        values[i] = values[i] <= -dtype_largest((DType)bias.dtype) ? value : values[i];
+    set_values(run, "bias", values);
+}
+
 #define ALL ", causal = false"
 
 /* On a GPU, f32 and dropout take the plain kernels, and the rest tensor cores. */
@@ -114,6 +124,7 @@ Test(masks, no_keys_and_no_queries_give_zeros) {
 static void check_gradients(Graph *g, PassContext *cx, void *context) {
     const Masking *m = context;
     Run *run = open_masked(m, (Run){.dims = strcmp(m->keys, "keys") ? "batch=2 seq=7" : "batch=2 seq=5 keys=9"});
+    replace_lowest_biases(run, -INFINITY); /* an absorbed score has a gradient, but makes no difference */
     run_step(run);
     Graph *forward = graph_clone(g);
     pass_differentiate(g, cx);
@@ -142,6 +153,7 @@ Test(masks, a_query_that_sees_no_key_gives_zeros) {
         Masking m = {types[i % 2], "seq", "i32[seq, seq]", "bf16[seq, seq]", .options = ALL, "batch=1 seq=6"};
         *(i < 2 ? &m.by_mask : &m.by_bias) = SCATTERED;
         Run *run = open_masked(&m, (Run){0});
+        replace_lowest_biases(run, -INFINITY);
         run_step(run);
         for (int64_t query = 2; query < 5; query++) {
             cr_expect_eq(is_all_zeros(run, "y", query * 64, 64), query == 3);
@@ -152,10 +164,66 @@ Test(masks, a_query_that_sees_no_key_gives_zeros) {
     }
 }
 
+/* Query 3 has only the huge bias. In the others it is `causal`, the window or the mask that leaves some queries only
+ * the padding. */
+static const Masking huge_biases[] = {
+    {"f32", "keys", NULL, "f32[seq, keys]", NOTHING, SCATTERED, ALL, "batch=1 seq=5 keys=70", F32},
+    {"f32", "seq", NULL, "f32[batch, 1, 1, seq]", NOTHING, PADDING, ", window = 9", "batch=2 seq=30", F32},
+    {"bf16", "seq", NULL, "bf16[batch, 1, 1, seq]", NOTHING, PADDING, "", "batch=2 seq=110", BF16},
+    {"f16", "seq", "i32[seq, seq]", "f16[4, 1, seq]", TRIANGLE, PADDING, ALL, "batch=1 seq=70", F16},
+};
+
+static void expect_agreement_with_bias(double value) {
+    for (const Masking *m = huge_biases; m < huge_biases + COUNT_OF(huge_biases); m++)
+        for (int set = 0; vector_kernels(set) && (!set || !strcmp(BACK_END, "cpu")); set++) {
+            Run *run = open_masked(m, (Run){.cpu_kernels = vector_kernels(set)->name});
+            replace_lowest_biases(run, fmax(value, -dtype_largest((DType)tensor_of(run, "bias").dtype)));
+            expect_step_agrees(run, m->tolerance);
+            run_close(run);
+        }
+}
+
+Test(masks, rows_of_the_lowest_bias_agree_with_the_reference) {
+    expect_agreement_with_bias(-INFINITY);
+}
+
+Test(masks, rows_of_a_bias_that_absorbs_the_scores_agree_with_the_reference) {
+    expect_agreement_with_bias(-1e9);
+}
+
+Test(masks, rows_of_a_bias_that_rounds_the_scores_agree_with_the_reference) {
+    expect_agreement_with_bias(-1e4);
+}
+
+/* So each of the 8 queries gives each value an eighth of its gradient, and two heads share a value. */
+Test(masks, a_row_of_one_huge_bias_averages_the_values) {
+    const double biases[] = {-FLT_MAX, -1e9};
+    for (int i = 0; i < 4; i++) {
+        Masking m = {i / 2 ? "bf16" : "f32", "seq", NULL, "f32[seq]", .options = ALL, "batch=1 seq=8"};
+        Run *run = open_masked(&m, (Run){0});
+        double *bias = values_named(run, "bias"), means[64] = {0}, shares[32] = {0};
+        for (int key = 0; key < 8; key++)
+            bias[key] = biases[i % 2];
+        set_values(run, "bias", bias);
+        run_step(run);
+        const double *v = values_named(run, "v"), *dy = values_named(run, "y.grad");
+        for (int token = 0; token < 8; token++)
+            for (int column = 0; column < 64; column++) {
+                int shared = column / 32 * 16 + column % 16;
+                means[column] += v[token * 32 + shared] / 8;
+                shares[shared] += dy[token * 64 + column] / 8;
+            }
+        cr_expect_lt(relative_distance(values_named(run, "y"), means, 64), i / 2 ? BF16 : F32);
+        cr_expect_lt(relative_distance(values_named(run, "v.grad"), shares, 32), i / 2 ? BF16 : F32);
+        run_close(run);
+    }
+}
+
 /* If the keys were visited, their NaNs would spread, since a weight of 0 does not stop one. */
 Test(masks, blocks_of_hidden_keys_are_skipped) {
     const Masking cases[] = {{"bf16", "keys", "i32[keys]", NULL, PADDING, NOTHING, ALL, "batch=1 seq=20 keys=160"},
-                             {"f32", "keys", NULL, "f16[seq, keys]", NOTHING, PADDING, ALL, "batch=1 seq=4 keys=160"}};
+                             {"f32", "keys", NULL, "f16[seq, keys]", NOTHING, PADDING, ALL, "batch=1 seq=4 keys=160"},
+                             {"bf16", "keys", NULL, "f32[keys]", NOTHING, PADDING, ALL, "batch=1 seq=4 keys=160"}};
     for (int i = 0; i < COUNT_OF(cases); i++) {
         Run *run = open_masked(&cases[i], (Run){0});
         run_step(run);

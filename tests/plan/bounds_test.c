@@ -42,7 +42,7 @@ Test(bounds, attention_stays_within_its_mask_its_bias_and_its_keys) {
     const char *spec = "layer f(q: f32[2, 3, 8], k: f32[2, 5, 8], mask: i32[2, 1, 1, 5], bias: f32[3, 5]) -> y {\n"
                        "  y = attention(q, k, k, heads = 2, causal = false, mask = mask, bias = bias)\n"
                        "}";
-    for (int flaw = 0; flaw < 5; flaw++) {
+    for (int flaw = 0; flaw < 6; flaw++) {
         Plan *plan = (Plan *)compile_spec(spec, "train none");
         PlanAttention *a = &first_kernel(plan, KERNEL_ATTENTION_GRAD)->attention;
         if (flaw == 0)
@@ -52,10 +52,12 @@ Test(bounds, attention_stays_within_its_mask_its_bias_and_its_keys) {
         else if (flaw == 2)
             a->buffers[SLOT_DBIAS] = a->buffers[SLOT_DELTA];
         else if (flaw == 3)
-            ((PlanBuffer *)plan->buffers.items)[a->buffers[SLOT_TILE_KINDS]].bytes--;
+            ((PlanBuffer *)plan->buffers.items)[a->buffers[SLOT_TILE_TERMS]].bytes--;
+        else if (flaw == 4)
+            a->buffers[SLOT_TOP_BIAS] = a->buffers[SLOT_TILE_TERMS];
         else
             a->key_rows = a->key_length;
-        expect_refused(plan, flaw < 4 ? "reaches past the end of a buffer" : "more sequences of queries than of keys");
+        expect_refused(plan, flaw < 5 ? "reaches past the end of a buffer" : "more sequences of queries than of keys");
     }
 }
 

@@ -19,6 +19,7 @@ enum Slot {
     MASK,
     BIAS,
     DBIAS,
+    TOP_BIAS,
     CACHE_SLOTS,
     POSITIONS,
     PAGES,
@@ -36,6 +37,26 @@ enum { BY_BATCH = 1, BY_HEAD = 2, BY_QUERY = 4, BY_ALL = 7 };
 
 DEVICE float hidden_term() {
     return Max::start();
+}
+
+// What the mask and the bias do to one score.
+struct Term {
+    float bias, top_bias; // the second is the largest among the keys that the query sees
+
+    DEVICE bool hides() const {
+        return MASKED && bias == hidden_term();
+    }
+    // The sum is rounded first, so that a huge bias absorbs the score as it does in any other FP32 softmax. The
+    // log-sum-exp is saved without the top bias, which would absorb that too.
+    DEVICE float applied_to(float score) const {
+        return HAS_BIAS ? (score + bias) - top_bias : score;
+    }
+};
+
+// Of the resident queries, after Tokens::find_top_biases.
+DEVICE float *resident_top_biases() {
+    __shared__ float top_biases[BLOCK];
+    return top_biases;
 }
 
 // Mirrors attention_dropout of base/training.h. `key` counts from the start of its sequence.
@@ -63,29 +84,53 @@ struct Tokens {
         row = AXES & BY_QUERY ? row * (LENGTH) + query : row;
         return row * (KEY_LENGTH) + key;
     }
-    // What is added to a score: the bias, or -inf where that or the mask hides the key.
-    DEVICE float term(Frame f, int q_head, int query, int key) const {
+    // -inf where the mask hides the key.
+    DEVICE float bias_at(Frame f, int q_head, int query, int key) const {
         float bias = 0;
         bool is_hidden = false;
-        if constexpr (HAS_BIAS) {
+        if constexpr (HAS_BIAS)
             bias = load<BIAS_TYPE, 1>(f[BIAS], score_at<BIAS_AXES>(f, q_head, query, key)).at[0];
-            is_hidden = bias <= LOWEST_BIAS;
-        }
         if constexpr (HAS_MASK) {
             const Index index = score_at<MASK_AXES>(f, q_head, query, key);
             if constexpr (MASK_TYPE == I32)
-                is_hidden |= ((const int *)f[MASK])[index] == 0;
+                is_hidden = ((const int *)f[MASK])[index] == 0;
             else
-                is_hidden |= load<MASK_TYPE, 1>(f[MASK], index).at[0] == 0;
+                is_hidden = load<MASK_TYPE, 1>(f[MASK], index).at[0] == 0;
         }
         return is_hidden ? hidden_term() : bias;
     }
-    // The same, and -inf also for a pair that does not meet or exist. `resident` counts from the block's first row.
-    template <bool KEYS_RESIDENT> DEVICE float term_of_pair(Frame f, int q_head, int resident, int streamed) const {
+    // By the whole block, where queries are resident. The kernel for the keys' gradients reads them from memory.
+    DEVICE void find_top_biases(Frame f) const {
+        for (int resident = warp_index(); resident < count; resident += WARPS) {
+            float top = hidden_term();
+#pragma unroll 4
+            for (int key = begin_of(resident) + lane_index(); key < end_of(resident); key += WARP)
+                top = fmaxf(top, bias_at(f, head, first + resident, key));
+            top = fold_lanes<Max>(top);
+            if (lane_index() == 0) {
+                resident_top_biases()[resident] = top;
+                store<F32>(f[TOP_BIAS], (start + first + resident) * HEADS + head, number(top));
+            }
+        }
+        __syncthreads();
+    }
+    // A bias far below the top leaves its key no weight, and so hides it. `resident` counts from the block's first row.
+    template <bool KEYS_RESIDENT> DEVICE Term term(Frame f, int q_head, int resident, int streamed) const {
+        const float bias = KEYS_RESIDENT ? bias_at(f, q_head, streamed, first + resident)
+                                         : bias_at(f, q_head, first + resident, streamed);
+        if constexpr (HAS_BIAS) {
+            const float top = KEYS_RESIDENT
+                                  ? load<F32, 1>(f[TOP_BIAS], (streamed_start + streamed) * HEADS + q_head).at[0]
+                                  : resident_top_biases()[resident];
+            return {bias < top - BIAS_RANGE ? hidden_term() : bias, top};
+        }
+        return {bias};
+    }
+    // The same, but it also hides a pair that does not meet or exist.
+    template <bool KEYS_RESIDENT> DEVICE Term term_of_pair(Frame f, int q_head, int resident, int streamed) const {
         if (resident >= count || !sees(resident, streamed))
-            return hidden_term();
-        return KEYS_RESIDENT ? term(f, q_head, streamed, first + resident)
-                             : term(f, q_head, first + resident, streamed);
+            return {hidden_term()};
+        return term<KEYS_RESIDENT>(f, q_head, resident, streamed);
     }
     DEVICE void put_bias_slope(Frame f, int resident, int key, float slope) const {
         store<F32>(f[DBIAS], score_at<BY_ALL>(f, head, first + resident, key), number(slope));
@@ -145,7 +190,7 @@ template <class Start> DEVICE Index sequence_at(Index place, Index sequences, St
     return low;
 }
 
-// Finds this block's tokens; false if it has none.
+// Finds this block's tokens; false, in all its threads, if it has none.
 template <bool KEYS_RESIDENT> DEVICE bool locate(Frame f, Tokens &t) {
     const int *offsets = (const int *)f[OFFSETS];
     const Index rows = KEYS_RESIDENT ? KEY_ROWS : ROWS, length = KEYS_RESIDENT ? KEY_LENGTH : LENGTH;
@@ -173,6 +218,8 @@ template <bool KEYS_RESIDENT> DEVICE bool locate(Frame f, Tokens &t) {
     t.head = blockIdx.x % heads;
     t.streamed_start = CROSS ? low * streamed : t.start;
     t.sequence = low;
+    if constexpr (HAS_BIAS && !KEYS_RESIDENT)
+        t.find_top_biases(f);
     return true;
 }
 
@@ -181,10 +228,6 @@ DEVICE float score_of(float product) {
         return tanhf(product * (SCALE / SOFTCAP)) * SOFTCAP;
     else
         return product * SCALE;
-}
-
-DEVICE float biased(float score, float term) {
-    return HAS_BIAS ? score + term : score;
 }
 
 // The gradient of q.k, from the score before its bias, its weight and dy.v.

@@ -93,9 +93,8 @@ template <bool KEYS_RESIDENT, class Located> DEVICE Located without_hidden_ends(
                 for (int i = threadIdx.x; i < BLOCK * STEP; i += THREADS) {
                     const int resident = KEYS_RESIDENT ? i % BLOCK : i / STEP,
                               own = KEYS_RESIDENT ? i / BLOCK : i % STEP;
-                    is_seen |=
-                        t.template term_of_pair<KEYS_RESIDENT>(f, KEYS_RESIDENT ? t.head * SHARING + head : t.head,
-                                                               resident, first + own) != hidden_term();
+                    const int q_head = KEYS_RESIDENT ? t.head * SHARING + head : t.head;
+                    is_seen |= !t.template term_of_pair<KEYS_RESIDENT>(f, q_head, resident, first + own).hides();
                 }
             return !__syncthreads_or(is_seen);
         };
@@ -197,8 +196,8 @@ DEVICE void softmax_step(Frame f, const Located &t, int first, Sums<BLOCK> &scor
     scores.for_each([&](float &score, int, int, int, int) { score = score_of(score); });
     if constexpr (MASKED)
         scores.for_each([&](float &score, int half, int column, int, int) {
-            const float term = t.template term_of_pair<false>(f, t.head, resident_row(half), first + column);
-            score = term == hidden_term() ? term : biased(score, term);
+            const Term term = t.template term_of_pair<false>(f, t.head, resident_row(half), first + column);
+            score = term.hides() ? hidden_term() : term.applied_to(score);
         });
     else if (!needs_no_mask(t, first, BLOCK))
         scores.for_each([&](float &score, int half, int column, int, int) {
@@ -275,11 +274,11 @@ DEVICE void softmax_backward(Frame f, const Tokens &t, int q_head, int first, Su
                              Sums<STREAM> &slopes, Statistics statistics) {
     weights.for_each([&](float &weight, int half, int column, int tile, int i) {
         const int resident = resident_row(half), streamed = first + column;
-        const float term = MASKED ? t.term_of_pair<KEYS_RESIDENT>(f, q_head, resident, streamed) : 0;
-        const bool is_hidden = term == hidden_term();
+        const Term term = MASKED ? t.term_of_pair<KEYS_RESIDENT>(f, q_head, resident, streamed) : Term{};
+        const bool is_hidden = term.hides();
         const Values<2> query = statistics(half, column);
         const float score = score_of(weight), along = slopes.tiles[tile][i];
-        weight = is_hidden ? 0 : exponential_of(biased(score, term) - query.at[0]);
+        weight = is_hidden ? 0 : exponential_of(term.applied_to(score) - query.at[0]);
         slopes.tiles[tile][i] = is_hidden ? 0 : slope_of(score, weight, along, query.at[1]);
         if (HAS_DBIAS && !KEYS_RESIDENT && resident < t.count && streamed < t.end)
             t.put_bias_slope(f, resident, streamed, is_hidden ? 0 : weight * (along - query.at[1]));

@@ -41,12 +41,12 @@ template <class Located> DEVICE void attend(Frame f, const Located &t) {
         Head q = load_head<Q_TYPE>(f[Q], t.query_at(resident)), sum = {};
         float top = LOWEST_SCORE, total = 0;
         for (int key = t.begin_of(resident); key < t.end_of(resident); key++) {
-            float term = 0;
+            Term term = {};
             if constexpr (MASKED)
-                term = t.term(f, t.head, t.first + resident, key);
-            if (term == hidden_term())
+                term = t.template term<false>(f, t.head, resident, key);
+            if (term.hides())
                 continue;
-            float score = biased(score_of(dot(q, load_decoded<K_TYPE>(f, t, K, t.key_at(key)))), term);
+            float score = term.applied_to(score_of(dot(q, load_decoded<K_TYPE>(f, t, K, t.key_at(key)))));
             float new_top = fmaxf(top, score), correction = expf(top - new_top), weight = expf(score - new_top);
             float kept = weight;
             if constexpr (DROPOUT != 0)
@@ -81,11 +81,11 @@ DEVICE void attend_grad_queries(Frame f, const Tokens &t) {
         float lse = load<F32, 1>(f[LSE], row * HEADS + t.head).at[0];
         for (Index key = begin; key < end; key++) {
             const int position = (int)(key - t.streamed_start);
-            const float term = t.term(f, t.head, t.first + resident, position);
+            const Term term = t.term<false>(f, t.head, resident, position);
             float bias_slope = 0;
-            if (term != hidden_term()) {
+            if (!term.hides()) {
                 Head k = load_head<K_TYPE>(f[K], key, KV_WIDTH, t.head / SHARING);
-                float score = score_of(dot(q, k)), weight = expf(biased(score, term) - lse),
+                float score = score_of(dot(q, k)), weight = expf(term.applied_to(score) - lse),
                       along = dot(dy, load_head<V_TYPE>(f[V], key, KV_WIDTH, t.head / SHARING));
                 along *= dropout_of(f, row, t.head, position);
                 dq = add_scaled(dq, slope_of(score, weight, along, delta), k);
@@ -106,13 +106,13 @@ DEVICE void attend_grad_keys(Frame f, const Tokens &t) {
         Head dk = {}, dv = {};
         for (int head = t.head * SHARING; head < (t.head + 1) * SHARING; head++)
             for (Index query = begin; query < end; query++) {
-                const float term = t.term(f, head, (int)(query - t.streamed_start), t.first + resident);
-                if (term == hidden_term())
+                const Term term = t.term<true>(f, head, resident, (int)(query - t.streamed_start));
+                if (term.hides())
                     continue;
                 Head q = load_head<Q_TYPE>(f[Q], query, WIDTH, head),
                      dy = load_head<DY_TYPE>(f[DY], query, WIDTH, head);
                 float score = score_of(dot(q, k)),
-                      weight = expf(biased(score, term) - load<F32, 1>(f[LSE], query * HEADS + head).at[0]);
+                      weight = expf(term.applied_to(score) - load<F32, 1>(f[LSE], query * HEADS + head).at[0]);
                 float delta = load<F32, 1>(f[DELTA], query * HEADS + head).at[0];
                 float factor = dropout_of(f, query, head, row - t.start);
                 dk = add_scaled(dk, slope_of(score, weight, dot(dy, v) * factor, delta), q);
