@@ -84,10 +84,10 @@ INLINE void float_pass(const Pass *p, int rows, int64_t columns, bool has_blocks
 FOR_1_TO_8(FORMS)
 #undef FORM
 
-#define FORM(name, rows, has_blocks, dtype)                                                      \
-    [has_blocks][DTYPE_##dtype][rows] = {2 * (rows) <= PASS_SUMS ? name##_pass_of_##rows : NULL, \
-                                         PASS_COLUMNS(PASS_SUMS / (rows))},
-static const PassKernel float_passes[2][DTYPE_COUNT][1 + MOST_PASS_ROWS] = {FOR_1_TO_8(FORMS)};
+#define FORM(name, rows, has_blocks, dtype)                                                          \
+    [has_blocks][DTYPE_##dtype][(rows)-1] = {2 * (rows) <= PASS_SUMS ? name##_pass_of_##rows : NULL, \
+                                             PASS_COLUMNS(PASS_SUMS / (rows))},
+static const PassKernel float_passes[2][DTYPE_COUNT][MOST_PASS_ROWS] = {FOR_1_TO_8(FORMS)};
 #undef FORM
 #undef FORMS
 
@@ -115,7 +115,7 @@ static bool decode_streamed_rows(const GemmTile *t, const Stream *s) {
 static bool stream_weights(const GemmTile *t) {
     const PassKernel *kernels = float_passes[t->b.block_depth != 0][t->b.dtype];
     int64_t most_rows = MOST_PASS_ROWS, size = element_size(t->b.dtype);
-    while (most_rows && !kernels[most_rows].run)
+    while (most_rows && !kernels[most_rows - 1].run)
         most_rows--;
     if (!most_rows)
         return false;
@@ -123,7 +123,7 @@ static bool stream_weights(const GemmTile *t) {
     if (!can_stream(t, &s) || !(*t->holds_rows || decode_streamed_rows(t, &s)))
         return false;
     *t->holds_rows = true;
-    stream_panels(t, &s, kernels[s.pass_rows], packed_steps(t->b.dtype) * size);
+    stream_panels(t, &s, kernels[s.pass_rows - 1], packed_steps(t->b.dtype) * size);
     return true;
 }
 

@@ -54,7 +54,7 @@ FOR_1_TO_8(INT16_PASS)
 
 /* False if the tile must take the general way. */
 static bool stream_int16(const GemmTile *t) {
-#define INT16_PASS(rows) [rows] = {int16_pass_of_##rows, PASS_COLUMNS(INT16_PASS_SUMS / (rows))},
+#define INT16_PASS(rows) {int16_pass_of_##rows, PASS_COLUMNS(INT16_PASS_SUMS / (rows))},
     static const PassKernel kernels[] = {FOR_1_TO_8(INT16_PASS)};
 #undef INT16_PASS
     const int64_t span = span_of(t);
@@ -67,7 +67,7 @@ static bool stream_int16(const GemmTile *t) {
         memset(streamed_row(t, &s, t->rows, k), 0, (size_t)((s.rows - t->rows) * s.a_pitch) * sizeof(float));
     }
     *t->holds_rows = true;
-    stream_panels(t, &s, kernels[s.pass_rows], LANE_BYTES);
+    stream_panels(t, &s, kernels[s.pass_rows - 1], LANE_BYTES);
     return true;
 }
 
