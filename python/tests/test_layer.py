@@ -341,6 +341,22 @@ def test_weights_that_are_cast_once_follow_what_they_are_told() -> None:
     assert layer(x).equal(-before)
 
 
+@pytest.mark.parametrize("recipe", ["none", "rowwise"])
+def test_weights_that_are_cast_once_follow_each_param_and_each_call(recipe: str) -> None:
+    once, afresh = (Layer(MLP, recipe=recipe, zero_redundancy_weights=each) for each in (True, False))
+    x, outcomes = torch.randn(8, 32, requires_grad=True), []
+    once(x)
+    once.load_state_dict(afresh.state_dict())
+    for layer in (once, afresh):
+        results = [layer(x)]
+        for factor in (2, 3):
+            results.append(
+                torch.func.functional_call(layer, {name: factor * p for name, p in layer.named_parameters()}, x)
+            )
+        outcomes.append([*results, *(torch.autograd.grad(each.sum(), x) for each in results)])
+    torch.testing.assert_close(*outcomes, atol=0, rtol=0)
+
+
 def test_equal_layers_share_an_instance_and_keep_their_own_events() -> None:
     calm, hit = Layer(MLP), Layer(MLP)
     hit(torch.full((2, 32), torch.inf))

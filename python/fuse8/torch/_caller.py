@@ -10,7 +10,8 @@ import torch
 from .._abi import Events
 
 if TYPE_CHECKING:
-    from ._executable import Executable, HistoryProbe
+    from ._changes import HistoryProbe
+    from ._executable import Executable
 
 _callers: "weakref.WeakValueDictionary[int, Caller]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()

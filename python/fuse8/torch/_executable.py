@@ -6,12 +6,11 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import _abi
 from .._library import error_of, library
@@ -19,6 +18,7 @@ from ..errors import TensorError
 from ..instance import Instance
 from ..plan import Plan
 from ._caller import Caller, Use
+from ._changes import HistoryProbe, Snapshot, version_of
 from ._program import Form, Program, find_program, torch_dtype
 
 CPU = torch.device("cpu")
@@ -53,43 +53,6 @@ def _workspace(size: int, device: torch.device) -> Tensor:
     return workspace
 
 
-class _OptimizerSteps:
-    """Counts the steps of all optimizers, since the fused ones do not raise the versions of their params."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        register_optimizer_step_post_hook(self._add)
-
-    def _add(self, *_arguments: object) -> None:
-        self.count += 1
-
-
-_optimizer_steps = functools.cache(_OptimizerSteps)
-
-
-def _version(tensor: Tensor) -> tuple[int, int]:
-    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
-
-
-class HistoryProbe:
-    """Learns whether every history of an FP8 state on a GPU has an entry, without waiting for the GPU."""
-
-    def __init__(self, subject: Hashable) -> None:
-        self.subject = subject
-        self._is_filled = False
-        self._answer: tuple[Tensor, torch.cuda.Event] | None = None
-
-    def is_filled(self, state: Tensor, newest: Callable[[], Tensor]) -> bool:
-        if self._is_filled or torch.cuda.is_current_stream_capturing():
-            return self._is_filled
-        if self._answer and self._answer[1].query():
-            self._is_filled, self._answer = bool(self._answer[0]), None
-        if not self._is_filled and not self._answer:
-            answer = state[newest()].all().to("cpu", non_blocking=True)
-            self._answer = answer, torch.cuda.current_stream(state.device).record_event()
-        return self._is_filled
-
-
 class Executable:
     def __init__(self, program: Program, plan: Plan, device: torch.device, threads: int, deterministic: bool) -> None:
         self.program, self.plan, self.device = program, plan, device
@@ -107,9 +70,12 @@ class Executable:
         self._results = [place(each.name) for each in program.results]
         self._result_grads = [place(name) for each in program.results if (name := f"{each.name}.grad") in slots]
         self._grad_slots = [slots[name] for each in program.operands if (name := f"{each.name}.grad") in slots]
-        self._histories = [(slots[name], 4 * at) for name, (at, _) in program.histories.items() if name in slots]
+        histories = {slots[name]: place for name, place in program.histories.items() if name in slots}
+        self._histories = [(slot, at * torch.float32.itemsize) for slot, (at, _) in histories.items()]
+        newest = [at + row for at, shape in histories.values() for row in range(0, math.prod(shape), shape[-1])]
+        self._newest_entries = torch.tensor(newest, device=device)
         self._result_forms = functools.lru_cache(256)(program.result_forms)
-        self._cast_from: Hashable = None
+        self._cast_from: Snapshot | None = None
         self._unwaited: weakref.WeakSet[Caller] = weakref.WeakSet()
 
         self._addresses, self._dims = (ctypes.c_void_p * len(slots))(), (ctypes.c_int64 * len(plan.dims))()
@@ -131,18 +97,11 @@ class Executable:
         for caller in callers:
             caller.events |= events
 
-    @functools.cached_property
-    def _newest_entries(self) -> Tensor:
-        places = (place for name, place in self.program.histories.items() if name in self.plan.tensors)
-        return torch.tensor([at + row for at, shape in places for row in range(0, math.prod(shape), shape[-1])]).to(
-            self.device, non_blocking=True
-        )
-
     def _histories_filled(self, caller: Caller, state: Tensor) -> bool:
-        subject = (*_version(state), *self._histories)
+        subject = (version_of(state), *self._histories)
         if not caller.probe or caller.probe.subject != subject:
             caller.probe = HistoryProbe(subject)
-        return caller.probe.is_filled(state, lambda: self._newest_entries)
+        return caller.probe.is_filled(state, self._newest_entries)
 
     def _run(
         self,
@@ -157,12 +116,7 @@ class Executable:
     ) -> None:
         """Under the lock, and with the addresses of what is written in place."""
         call, addresses, alive = self._call, self._addresses, []
-        weights = None
-        if self.program.casts_once:
-            read_ahead = (
-                each for each, info in zip(operands, self._operands, strict=True) if info[2] == _abi.READ_AHEAD
-            )
-            weights = (_optimizer_steps().count, *map(_version, filter(torch.is_tensor, (*read_ahead, state))))
+        weights = Snapshot([*operands[len(self.program.inputs) :], state]) if self.program.casts_once else None
         call.weights_changed = changed = weights != self._cast_from
         for (slot, dtype, last_read), given in zip(self._operands, operands, strict=True):
             if given is not None and (changed or last_read >= stage):

@@ -34,8 +34,11 @@ class Signature:
         self.needs_gradients = any(each.requires_grad for each in operands.values())
 
         tensors = program.plan_for(self.device, self.dims, self.frozen).tensors
-        saved = {_abi.READ_IN_BACKWARD} | ({_abi.READ_AHEAD} if program.casts_once else set())
-        self.is_saved = [tensors[info.name].last_read in saved for info in operands]
+        self.is_saved = [  # weights that are cast once may have to be cast again, if other calls come between
+            tensors[info.name].last_read == _abi.READ_IN_BACKWARD
+            or (program.casts_once and info.role == _abi.Role.PARAM)
+            for info in operands
+        ]
         self.gradients = [
             Form(each.shape, torch_dtype(found.dtype)) if (found := tensors.get(f"{info.name}.grad")) else None
             for info, each in operands.items()
