@@ -18,7 +18,7 @@ def _reduce_pending(task: int) -> None:
     for group, newest in _pending.pop(task).items():
         reduced = all_reduce(torch.cat([each.flatten() for each in newest]), group, "max")
         for each, values in zip(newest, reduced.split([each.numel() for each in newest]), strict=True):
-            each.copy_(values.view_as(each))
+            each.data.copy_(values.view_as(each))  # unseen, since it empties no history
 
 
 def _add_pending(histories: Histories, group: str, _gradient: Tensor) -> None:
