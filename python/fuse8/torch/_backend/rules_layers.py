@@ -122,7 +122,7 @@ def _multi_head_attention(
     is_causal: bool = False,
 ) -> list[Value | None]:
     """Dynamo keeps this function whole. Its tensors are [tokens, batch, size], and its masks are to be added."""
-    require(not need_weights or 1 in call.unused_items, "its weights of attention are used")
+    require(not need_weights or 1 not in call.used_items, "its weights of attention are used")
     require(query.rank == 3 and not (bias_k or bias_v or add_zero_attn), "it has no batch, or it adds keys")
     call, spec, width = call.for_item(0), call.spec, embed_dim_to_check
 

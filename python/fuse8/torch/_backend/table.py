@@ -6,7 +6,7 @@ case that it cannot follow, and so does an argument that it lacks.
 
 import dataclasses
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -23,7 +23,7 @@ class Call:
     example: Any  # the result, as Dynamo has it
     hint: Callable[[Size], int]  # what a size was in the call that was traced
     in_fp8: bool = False  # for a linear
-    unused_items: frozenset[int] = frozenset()  # of several results
+    used_items: Sequence[Any] = ()  # of several results
 
     @property
     def shape(self) -> list[Size]:

@@ -67,9 +67,8 @@ class Translation:
             return found or 0
 
         write = RULES[node.target].write
-        used = {user.args[1] for user in node.users if user.target is operator.getitem and user.users}
-        unused = frozenset({1} - used) if isinstance(example(node), tuple) else frozenset()
-        call = Call(self.spec, example(node), hint, node in self._in_fp8, unused)
+        used = [user.args[1] for user in node.users if user.target is operator.getitem and user.users]
+        call = Call(self.spec, example(node), hint, node in self._in_fp8, used)
         arguments, keywords = fx.node.map_arg((node.args, node.kwargs), self._operand)
         try:
             _signature(write).bind(call, *arguments, **keywords)
