@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -76,6 +77,7 @@ def without_gradient(x: Tensor) -> Tensor:
     return x / scale
 
 
+EMPTY = torch.tensor([])
 attend = functional.scaled_dot_product_attention
 COVERED: dict[str, Callable[[Tensor], Tensor]] = {
     "unary": lambda x: x.abs().add(1).log().sqrt() + x.erf().exp() * torch.sin(x) - x.cos().square() + (-x).tanh(),
@@ -104,6 +106,10 @@ COVERED: dict[str, Callable[[Tensor], Tensor]] = {
         (heads(x) @ heads(x).mT).softmax(-1) @ heads(x)
         + torch.baddbmm(x.mT[:, :1], x[:, :1, :3], x.mT[:, :3], beta=0.5).mean()
     ),
+    "einsum": lambda x: (
+        torch.einsum("bhqd,bhkd->bqkh", heads(x), heads(x)).mean(2) * torch.einsum("bld,bld->bl", x, x)[..., None]
+    ),
+    "empty cache": lambda x: torch.cat([EMPTY, heads(x)], -2),
     "attention": lambda x: attend(heads(x), heads(x.sin()), heads(x.cos()), is_causal=True, scale=0.3),
     "grouped heads": lambda x: (
         attend(heads(x), *[repeated(heads(x[..., :12], 2))] * 2)
@@ -153,6 +159,7 @@ LEFT: dict[str, Callable[[Tensor], Tensor]] = {
     "double": lambda x: x.double().exp().float(),
     "setitem": writes_through_a_view,
     "unsqueeze_": reshapes_in_place,
+    "pow": lambda x: x * (-1) ** torch.arange(24.0),
     "max": lambda x: x.max(-1).values,
 }
 
@@ -256,6 +263,57 @@ def test_a_router_stays_wide_and_the_end_of_a_block_does_not() -> None:
     report = fuse8.torch.explain()
     assert [each.reason for each in report.graphs[0].wide] == ["a router"] and report.fp8_share == 0.8
     assert "1 x topk, at test_backend.py" in str(report) and report.specs[0] in str(report)
+
+
+def test_a_head_stays_wide_beside_an_adapter_and_a_plain_maximum_is_no_choice() -> None:
+    query, head, down, up = (nn.Linear(16, 16) for _ in range(4))
+
+    def code(x: Tensor) -> Tensor:
+        scores = query(x) @ x.T
+        h = (scores - scores.max(-1, keepdim=True).values).exp() @ x
+        return head(h) + up(down(h))
+
+    compiled(code, recipe="tensorwise")(torch.randn(8, 16))
+    assert [(each.reason, each.count) for each in fuse8.torch.explain().graphs[0].wide] == [("an output head", 2)]
+
+
+def test_products_by_weights_are_in_fp8_in_any_spelling() -> None:
+    experts, by_head = nn.Parameter(torch.randn(2, 16, 16)), nn.Parameter(torch.randn(16, 4, 4))
+
+    def code(x: Tensor) -> Tensor:
+        return x + torch.einsum("hnd,bih->bind", by_head, torch.bmm(x, experts)).flatten(2)
+
+    fast = compiled(code, dynamic=True, recipe="tensorwise")
+    for length in (5, 9):
+        x = torch.randn(2, length, 16)
+        assert 1e-3 < distance(*(outcome(each, [experts, by_head], x) for each in (fast, code))) < 0.15
+    assert fuse8.torch.explain().fp8_share == 1
+
+
+def test_a_number_from_the_data_and_a_hidden_write_stay_in_order() -> None:
+    def code(x: Tensor, table: Tensor) -> Tensor:
+        y = functional.linear(x, table)
+        rows = functional.embedding(torch.arange(3), table, max_norm=1.0)
+        return (y + rows) * x.max().item()
+
+    x, table = torch.randn(3, 3), 5 * torch.randn(3, 3)
+    torch.testing.assert_close(compiled(code)(x, table.clone()), code(x, table))
+
+
+def test_forward_mode_keeps_its_tangent() -> None:
+    linear, x = nn.Linear(4, 4, bias=False), torch.randn(3, 4)
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(compiled(linear)(forward_ad.make_dual(x, x))).tangent
+    torch.testing.assert_close(tangent, linear(x))
+
+
+def test_weights_made_in_inference_mode_are_never_stale() -> None:
+    with torch.inference_mode():
+        model, x = nn.Linear(16, 16, bias=False), torch.randn(8, 16)
+        fast = compiled(model, zero_redundancy_weights=True)
+        before = fast(x)
+        model.weight.neg_()
+        assert fast(x).equal(-before)
 
 
 def test_a_norm_written_out_fuses_with_its_cast_and_its_gemm() -> None:

@@ -23,7 +23,8 @@ _optimizer_steps = functools.cache(_OptimizerSteps)
 
 
 def version_of(tensor: Tensor) -> Hashable:
-    return tensor.data_ptr(), tensor.stride(), 0 if tensor.is_inference() else tensor._version
+    """A tensor that was made in inference mode counts no writes, so it never passes for unchanged."""
+    return tensor.data_ptr(), tensor.stride(), object() if tensor.is_inference() else tensor._version
 
 
 class Snapshot:

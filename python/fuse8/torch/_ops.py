@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..errors import TensorError, UnsupportedError
 from ._caller import Caller, find_caller
@@ -113,6 +114,8 @@ class _Step(torch.autograd.Function):
 def _call(
     key: str, token: Tensor, operands: Sequence[Tensor], state: Tensor | None, training: bool, is_traced: bool = True
 ) -> list[Tensor]:
+    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(each).tangent is not None for each in operands):
+        raise UnsupportedError("a fuse8 layer has no forward-mode derivative")
     signature = signature_of(key, operands, is_traced)
     # From PyTorch's generator, so that torch.manual_seed and activation checkpointing govern it.
     seed = torch.randint(2**62, (), device="cpu") if training and signature.program.has_dropout else None

@@ -1,11 +1,10 @@
 """Which of a graph's products are linears, and which of those stay out of FP8."""
 
-import operator
 from collections.abc import Iterable
 
 from torch import Tensor, fx
 
-from .nodes import example, is_call, is_param, is_view, name_of
+from .nodes import ancestors, example, is_call, is_param, is_view, name_of
 from .sizes import shape_of
 from .table import RULES
 
@@ -20,11 +19,12 @@ def _is_weight(node: object) -> bool:
 
 
 def is_linear(node: fx.Node) -> bool:
-    rule = RULES.get(node.target)
-    if not rule or rule.weight is None:
+    """A product by a weight, of those that take any two tensors. What is added to it comes first, and is no factor."""
+    if not (rule := RULES.get(node.target)) or not rule.is_product:
         return False
-    weight = node.args[rule.weight] if len(node.args) > rule.weight else None
-    return rule.is_worth_a_part or (_is_weight(weight) and example(weight).dim() == 2)
+    tensors = [each for each in node.all_input_nodes if isinstance(example(each), Tensor)]
+    factors = tensors if name_of(node) == "einsum" else tensors[-1:]
+    return rule.is_worth_a_part or any(_is_weight(each) and example(each).dim() > 1 for each in factors)
 
 
 def is_worth_a_part(node: fx.Node) -> bool:
@@ -33,10 +33,21 @@ def is_worth_a_part(node: fx.Node) -> bool:
 
 
 def _joins_residual(node: fx.Node) -> bool:
-    """A sum of two computed tensors of one shape. A graph that ends so is a block of a model, and has no head."""
-    shapes = [shape_of(example(each)) for each in node.all_input_nodes if isinstance(example(each), Tensor)]
-    is_sum = node.target is operator.iadd or name_of(node) in ("add", "add_")
-    return is_sum and len(shapes) == 2 and shapes[0] == shapes[1] and len(shapes[0]) > 1
+    """A sum of a tensor and of what was made from it. A graph that ends so is a block of a model, and has no head."""
+    terms = [each for each in node.all_input_nodes if isinstance(example(each), Tensor)]
+    if name_of(node) not in ("add", "add_", "iadd") or len(terms) != 2 or example(node).dim() < 2:
+        return False
+    earlier, later = sorted(terms)
+    return shape_of(example(earlier)) == shape_of(example(later)) and earlier in ancestors(
+        later, lambda each: each >= earlier
+    )
+
+
+def _chooses(node: fx.Node) -> bool:
+    """The largest value alone is no choice, as in a softmax that is written out."""
+    if name_of(node) == "max" and isinstance(example(node), tuple):
+        return any(user.users and user.args[1:] in ((1,), ("indices",)) for user in node.users)
+    return name_of(node) in _CHOOSERS
 
 
 def find_wide_linears(nodes: Iterable[fx.Node]) -> dict[fx.Node, str]:
@@ -46,13 +57,11 @@ def find_wide_linears(nodes: Iterable[fx.Node]) -> dict[fx.Node, str]:
     wide = {}
     for node in reversed(list(nodes)):
         is_layer = is_worth_a_part(node) or "conv" in name_of(node) or name_of(node) == "_checkpoint"
-        if is_linear(node) and goes_on.isdisjoint(node.users):
-            wide[node] = "an output head"
-        elif is_linear(node) and not chooses.isdisjoint(node.users):
-            wide[node] = "a router"
-        if is_layer or _joins_residual(node) or not goes_on.isdisjoint(node.users):
+        leads_on, leads_to_choice = not goes_on.isdisjoint(node.users), not chooses.isdisjoint(node.users)
+        if is_linear(node) and (leads_to_choice or not leads_on):
+            wide[node] = "a router" if leads_on else "an output head"
+        if is_layer or leads_on or _joins_residual(node):
             goes_on.add(node)
-        is_choice = name_of(node) in _CHOOSERS or (name_of(node) == "max" and isinstance(example(node), tuple))
-        if is_choice or not (is_layer or _joins_residual(node) or chooses.isdisjoint(node.users)):
+        if _chooses(node) or (leads_to_choice and not is_layer and not _joins_residual(node)):
             chooses.add(node)
     return wide

@@ -1,7 +1,7 @@
 """What Dynamo has recorded about the nodes of a graph."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -26,6 +26,17 @@ def name_of(node: fx.Node) -> str:
 
 def is_call(node: fx.Node) -> bool:
     return node.op in ("call_function", "call_method", "call_module")
+
+
+def ancestors(node: fx.Node, counts: Callable[[fx.Node], bool]) -> set[fx.Node]:
+    """Those that count, and that it reaches through such."""
+    found: set[fx.Node] = set()
+    stack = [node]
+    while stack:
+        fresh = [each for each in stack.pop().all_input_nodes if each not in found and counts(each)]
+        found.update(fresh)
+        stack += fresh
+    return found
 
 
 def tensors_of(node: fx.Node) -> Iterator[Tensor]:
@@ -94,7 +105,8 @@ def written(node: fx.Node) -> set[int]:
         and str(getattr(node.target, "__module__", "")).split(".")[0] in ("torch", "_operator", "builtins", "math")
     )
     targets: list[fx.Node] = []
-    if not is_known or name_of(node) in _WRITERS:
+    renormalizes = name_of(node).startswith("embedding") and any(node.args[3:4] or [node.kwargs.get("max_norm")])
+    if not is_known or renormalizes or name_of(node) in _WRITERS:
         targets = node.all_input_nodes
     else:
         fx.node.map_arg((node.args[:1] if is_in_place(node) else (), node.kwargs.get("out")), targets.append)

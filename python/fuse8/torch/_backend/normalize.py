@@ -19,7 +19,7 @@ from .nodes import (
     storages,
     tensors_of,
 )
-from .sizes import size_of
+from .sizes import shape_of, size_of
 from .table import RULES
 
 
@@ -121,7 +121,20 @@ def _note_grad_modes(graph: fx.Graph) -> None:
         node.meta[GRAD_MODE] = mode = node.args[0] if node in switches else mode
 
 
+def _respell(node: fx.Node) -> None:
+    if node.target is operator.pow and not isinstance(node.args[0], fx.Node):
+        node.target = torch.pow  # FX would print -1 ** x
+    if (
+        node.target is torch.cat and node.args and isinstance(node.args[0], list | tuple)
+    ):  # a cache starts as an empty tensor
+        parts = [each for each in node.args[0] if 0 not in shape_of(example(each)) or example(each).requires_grad]
+        if parts and all(example(each).dtype == example(parts[0]).dtype for each in node.args[0]):
+            node.update_arg(0, parts)
+
+
 def normalize(graph: fx.Graph) -> None:
     _note_grad_modes(graph)
+    for node in graph.nodes:
+        _respell(node)
     _detach_sizes(graph)
     _remove_private_writes(graph)

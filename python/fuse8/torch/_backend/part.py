@@ -159,7 +159,7 @@ def replace_with_part(
         warnings.warn(f"fuse8 leaves {len(ends.live)} ops to PyTorch: {problem}", stacklevel=1)
         left.update(dict.fromkeys(group.nodes, str(problem).splitlines()[0]))
         return
-    report.add_part(text, ends.live, group.wide, options)
+    report.add_part(text, ends.live, translation.in_fp8, group.wide, options)
     module.add_submodule(name := f"fuse8_part_{ends.results[0].name}", Part(key, forms))
     with graph.inserting_before(group.before):
         _call_part(graph, name, translation, ends, dims)

@@ -5,13 +5,13 @@ needs one of them or could change what they read.
 """
 
 import dataclasses
-from collections.abc import Collection
 
 import torch
 from torch import fx
+from torch.autograd import forward_ad
 
 from .linears import find_wide_linears, is_worth_a_part
-from .nodes import RESHAPERS, example, is_call, is_in_place, is_view, name_of, storages, tensors_of, written
+from .nodes import RESHAPERS, ancestors, example, is_call, is_in_place, is_view, name_of, storages, tensors_of, written
 from .translate import why_not
 
 # Calls that give no tensor, and yet do nothing that a part depends on. Each node has its own types and grad mode.
@@ -41,6 +41,8 @@ def _touched(node: fx.Node) -> set[int]:
 def _find_reasons(calls: list[fx.Node]) -> dict[fx.Node, str]:
     changed = set[int]().union(*map(written, calls))
     reshaped = set[int]().union(*(written(each) for each in calls if name_of(each) in RESHAPERS))
+    if forward_ad._current_level >= 0 or any(name_of(each) == "_enter_dual_level" for each in calls):
+        return dict.fromkeys(calls, "forward-mode differentiation is on")
     left: dict[fx.Node, str] = {}
     covered: set[fx.Node] = set()
     for node in calls:
@@ -62,16 +64,6 @@ def _switches_context(node: fx.Node) -> bool:
     return is_call(node) and not gives_value and not name_of(node).startswith(_HARMLESS)
 
 
-def _ancestors(node: fx.Node, among: Collection[fx.Node]) -> set[fx.Node]:
-    found: set[fx.Node] = set()
-    stack = [node]
-    while stack:
-        fresh = [each for each in stack.pop().all_input_nodes if each in among and each not in found]
-        found.update(fresh)
-        stack += fresh
-    return found
-
-
 def _sweep(graph: fx.Graph, left: dict[fx.Node, str]) -> list[tuple[list[fx.Node], fx.Node]]:
     groups = []
     waiting: dict[fx.Node, None] = {}
@@ -85,7 +77,7 @@ def _sweep(graph: fx.Graph, left: dict[fx.Node, str]) -> list[tuple[list[fx.Node
             or _switches_context(node)
             or (writes and any(writes & _touched(each) for each in waiting))
         )
-        needed = set(waiting) if ends_all else _ancestors(node, waiting)
+        needed = set(waiting) if ends_all else ancestors(node, waiting.__contains__)
         if any(map(is_worth_a_part, needed)):
             groups.append((list(waiting), node))
             waiting = {}

@@ -3,19 +3,20 @@
 import collections
 import contextlib
 import dataclasses
+import math
+import re
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.utils.flop_counter import FlopCounterMode
 
-from .linears import is_linear
 from .nodes import example, name_of, tensors_of
 
-# All that PyTorch's counter knows of.
-_PRODUCTS = ("linear", "mm", "matmul", "einsum", "conv", "attention", "tensordot")
+_PRODUCTS = r"linear|mm(_|$)|matmul|einsum|conv(_transpose)?\dd|attention|tensordot|transformer"
+_ON_INTEGERS = "they make or work on integers, as for masks and positions"
 
 
 def _hinted(node: fx.Node) -> Any:
@@ -31,17 +32,18 @@ def _hinted_size(size: Any) -> Any:
 
 
 def _count_flops(node: fx.Node) -> tuple[int, int]:
-    """Of its forward, at the sizes of the call that was traced: all, and those in products by a matrix."""
-    if not any(word in name_of(node) for word in _PRODUCTS):
+    """Of its forward, at the sizes of the call that was traced: all, and those outside any attention within it."""
+    if not re.search(_PRODUCTS, name_of(node)) or (result := next(tensors_of(node), None)) is None:
         return 0, 0
     arguments, keywords = fx.node.map_arg((node.args, node.kwargs), _hinted)
     function = getattr(Tensor, node.target) if node.op == "call_method" else node.target
     with FlopCounterMode(display=False) as counter, contextlib.suppress(RuntimeError, TypeError), torch.no_grad():
-        function(*arguments, **keywords)  # one that cannot run without data counts for nothing
+        function(*arguments, **keywords)  # one that cannot run without data is estimated
     counts = counter.get_flop_counts().get("Global", {})
-    return sum(counts.values()), sum(
-        count for op, count in counts.items() if "bmm" not in str(op) or name_of(node) in ("linear", "matmul")
-    )
+    if not counts and arguments and isinstance(arguments[0], Tensor) and arguments[0].dim():
+        counts = {"estimate": 2 * math.prod(map(_hinted_size, result.shape)) * arguments[0].shape[-1]}
+    attends = "attention" in name_of(node)
+    return sum(counts.values()), sum(count for op, count in counts.items() if not attends or "bmm" not in str(op))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,14 +54,16 @@ class Left:
     reason: str
     count: int
     flops: int
-    place: str  # of the first, as "FILE:LINE"
+    place: str  # of the first, as "FILE:LINE", if Dynamo has it
 
 
 def _summarize(reasons: Mapping[fx.Node, str]) -> list[Left]:
     alike = collections.defaultdict(list)
     for node, reason in reasons.items():
-        if any(True for _ in tensors_of(node)):
+        if any(each.is_floating_point() for each in tensors_of(node)):
             alike[name_of(node), reason].append(node)
+        elif list(tensors_of(node)):
+            alike["various", _ON_INTEGERS].append(node)
     return [
         Left(*key, len(nodes), sum(_count_flops(each)[0] for each in nodes), _place(nodes[0]))
         for key, nodes in alike.items()
@@ -67,9 +71,8 @@ def _summarize(reasons: Mapping[fx.Node, str]) -> list[Left]:
 
 
 def _place(node: fx.Node) -> str:
-    frames = [line.strip() for line in (node.stack_trace or "").splitlines() if line.strip().startswith('File "')]
-    file, line, *_ = frames[-1].removeprefix('File "').split(", ") if frames else ('?"', "line ?")
-    return f"{file[:-1].rpartition('/')[2]}:{line.removeprefix('line ')}"
+    places = re.findall(r'File "(?:.*/)?(.*)", line (\d+)', node.stack_trace or "")
+    return ":".join(places[-1]) if places else ""
 
 
 @dataclasses.dataclass(eq=False)
@@ -83,7 +86,12 @@ class GraphReport:
     left: list[Left] = dataclasses.field(default_factory=list)
 
     def add_part(
-        self, spec: str, nodes: Sequence[fx.Node], wide: Mapping[fx.Node, str], options: Mapping[str, Any]
+        self,
+        spec: str,
+        nodes: Sequence[fx.Node],
+        in_fp8: Collection[fx.Node],
+        wide: Mapping[fx.Node, str],
+        options: Mapping[str, Any],
     ) -> None:
         self.specs.append(spec)
         kept = {
@@ -94,11 +102,17 @@ class GraphReport:
         for node in nodes:
             total, by_matrix = _count_flops(node)
             self.flops += total
-            self.fp8_flops += by_matrix if options["recipe"] != "none" and is_linear(node) and node not in kept else 0
+            self.fp8_flops += (
+                by_matrix
+                if options["recipe"] != "none" and (node in in_fp8 or (node in wide and node not in kept))
+                else 0
+            )
         self.wide += _summarize(kept)
 
     def add_left(self, reasons: Mapping[fx.Node, str]) -> None:
-        left = _summarize({node: reason for node, reason in reasons.items() if name_of(node) != "_checkpoint"})
+        left = _summarize(
+            {node: reason for node, reason in reasons.items() if name_of(node) not in ("_checkpoint", "call")}
+        )
         self.flops += sum(each.flops for each in left)
         self.left += left
 
@@ -106,13 +120,14 @@ class GraphReport:
         def table(title: str, rows: list[Left]) -> list[str]:
             ranked = sorted(rows, key=lambda each: -each.flops)
             return [title] * bool(rows) + [
-                f"  {each.count:4} x {each.op}, at {each.place}: {each.reason}"
+                f"  {each.count:4} x {each.op}{', at ' * bool(each.place)}{each.place}: {each.reason}"
                 + (f" ({each.flops / self.flops:.1%} of the FLOPs)" if each.flops else "")
                 for each in ranked
             ]
 
         share = self.fp8_flops / (self.flops or 1)
-        head = f"{len(self.specs)} spec{'s' * (len(self.specs) != 1)}; {share:.1%} of {self.flops:.3g} FLOPs in FP8"
+        head = f"{len(self.specs)} spec{'s' * (len(self.specs) != 1)}"
+        head += f"; {share:.1%} of {self.flops:.3g} FLOPs in FP8" * bool(self.flops)
         return "\n".join([head, *table("Kept wide:", self.wide), *table("Left to PyTorch:", self.left)])
 
 

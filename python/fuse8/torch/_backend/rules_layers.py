@@ -1,4 +1,4 @@
-"""The rules of products, attention, norms and losses."""
+"""The rules of attention, norms and losses."""
 
 import functools
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from .rules_pointwise import pointwise
-from .rules_shapes import along_rows, narrow, transpose
+from .rules_products import linear
+from .rules_shapes import along_rows, narrow
 from .sizes import product
 from .spec import require
 from .table import Call, rule, spellings
@@ -16,37 +16,6 @@ from .value import Value
 
 IGNORED_LABEL = -100
 BY_TOKEN = (0, 2, 1, 3)  # from PyTorch's [batch, heads, tokens, size], and back
-
-
-@rule(functional.linear, weight=1, is_worth_a_part=True)
-def _linear(call: Call, input: Value, weight: Value, bias: Value | None = None) -> Value:
-    """An FP8 linear casts its weight straight from the type in which it is kept."""
-    require(weight.rank == 2 and all(isinstance(size, int) for size in weight.shape), "its weight is no fixed matrix")
-    require(bias is None or bias.shape == weight.shape[:1], "its bias is no vector")
-    spec, order = call.spec, input.order_ending_in([input.rank - 1])
-    rows = spec.cast(input, call.dtype).permute(order)
-    arguments = [rows, weight if call.in_fp8 else spec.cast(weight, call.dtype), *([bias] if bias else [])]
-    expression = f"linear({', '.join(map(spec.text, arguments))}{'' if call.in_fp8 else ', recipe = none'})"
-    return spec.let(expression, [*rows.shape[:-1], weight.shape[0]], call.dtype).unpermute(order)
-
-
-@rule(*spellings("matmul", "mm", "bmm"), weight=1)
-def _matmul(call: Call, input: Value, other: Value) -> Value:
-    if other.is_weight and other.rank == 2:
-        return _linear(call, input, transpose(call, other, 0, 1))
-    require(min(input.rank, other.rank) >= 2, "it multiplies a vector")
-    operands = (call.spec.text(call.spec.cast(each, call.dtype)) for each in (input, other))
-    return call.spec.let(f"matmul({', '.join(operands)})", call.shape, call.dtype)
-
-
-@rule(*spellings("addmm", "baddbmm"), weight=2)
-def _addmm(call: Call, input: Value, mat1: Value, mat2: Value, *, beta: float = 1, alpha: float = 1) -> Value:
-    if mat2.is_weight and mat2.rank == 2 and input.shape == mat2.shape[1:] and beta == alpha == 1:
-        return _linear(call, mat1, transpose(call, mat2, 0, 1), input)
-    result = _matmul(call, mat1, mat2)
-    if beta == 0:  # which drops a NaN too
-        return pointwise(call, "{} * {}", result, alpha)
-    return pointwise(call, "{} * {} + {} * {}", result, alpha, input, beta)
 
 
 def _without_repeated_heads(key: Value, value: Value) -> tuple[Value, Value]:
@@ -94,7 +63,7 @@ def _attention(
     return by_head.with_axes(by_head.axes[4 - rank :])
 
 
-@rule(functional.multi_head_attention_forward, weight=5, is_worth_a_part=True)
+@rule(functional.multi_head_attention_forward, is_product=True, is_worth_a_part=True)
 def _multi_head_attention(
     call: Call,
     query: Value,
@@ -130,7 +99,7 @@ def _multi_head_attention(
         return narrow(call, whole, axis, at * width, width)
 
     if in_proj_weight and query == key == value:
-        packed = _linear(call, query, in_proj_weight, in_proj_bias)
+        packed = linear(call, query, in_proj_weight, in_proj_bias)
         projected = [third(packed, at, 2) for at in range(3)]
     else:
         weights = (
@@ -139,7 +108,7 @@ def _multi_head_attention(
             else [q_proj_weight, k_proj_weight, v_proj_weight]
         )
         projected = [
-            _linear(call, x, weight, in_proj_bias and third(in_proj_bias, at))
+            linear(call, x, weight, in_proj_bias and third(in_proj_bias, at))
             for at, (x, weight) in enumerate(zip((query, key, value), weights, strict=True))
             if weight
         ]
@@ -157,15 +126,13 @@ def _multi_head_attention(
         terms = [spec.let(" + ".join(spec.text(spec.cast(each, "f32")) for each in terms), shape, "f32")]
     heads = _attention(call, q, k, v, next(iter(terms), None), dropout_p * training, is_causal)
     return [
-        _linear(
-            call, spec.reshape(heads.permute([2, 0, 1, 3]), [tokens, batch, width]), out_proj_weight, out_proj_bias
-        ),
+        linear(call, spec.reshape(heads.permute([2, 0, 1, 3]), [tokens, batch, width]), out_proj_weight, out_proj_bias),
         None,
     ]
 
 
 def _vector(call: Call, given: Value | None, size: int, default: float) -> str:
-    return call.spec.text(given, [size]) if given else f"cast(iota([{size}]), f32) * 0 + {default}"
+    return call.spec.text(given, [size]) if given else f"broadcast({call.spec.constant(default)}, [{size}])"
 
 
 @rule(functional.layer_norm, torch.layer_norm)

@@ -1,5 +1,6 @@
 """Writes the text of a spec."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -45,7 +46,7 @@ class Spec:
         self.input_sizes: set[Size] = set()
         self.results: list[str] = []
         self.lines: list[str] = []
-        self.has_dropout = False
+        self.has_dropout, self.fp8_linears = False, 0
         self._count = 0
         self._names: set[str] = set()
 
@@ -76,6 +77,10 @@ class Spec:
             return f"({self.size(number)})"
         require(isinstance(number, int | float) and not math.isnan(number), f"it takes {number!r} for a number")
         return repr(float(number)) if number >= 0 else f"({float(number)!r})"
+
+    def constant(self, number: "float | Size") -> str:
+        """As a tensor of one element."""
+        return f"cast(iota([1]), f32) + {self.number(number)}"
 
     def declare(self, name: str, shape: Sequence[Size], dtype: str, is_param: bool = False) -> Value:
         name = self._name(_readable(name), numbered=False)
@@ -125,7 +130,9 @@ class Spec:
         return reshape(value.shape if shape is None else shape)
 
     def reshape(self, value: Value, shape: Sequence[Size]) -> Value:
-        return value.reshape(shape) or self.let(self.text(value, shape), shape, value.dtype)
+        if view := value.reshape(shape):
+            return view
+        return dataclasses.replace(self.let(self.text(value, shape), shape, value.dtype), is_weight=value.is_weight)
 
     def add_result(self, value: Value) -> None:
         self.results.append(name := self._name("y"))

@@ -40,7 +40,7 @@ class Call:
 @dataclasses.dataclass(frozen=True)
 class Rule:
     write: Callable[..., Any]
-    weight: int | None  # of a product: the argument that, if it is a weight, makes it a linear
+    is_product: bool  # and so a linear, if one of its operands is a weight
     is_worth_a_part: bool
     gives_truth: bool  # every other op on integers or truth values stays in PyTorch
     checks_indices: bool
@@ -58,13 +58,13 @@ def spellings(*names: str) -> list[object]:
 
 def rule(
     *targets: object,
-    weight: int | None = None,
+    is_product: bool = False,
     is_worth_a_part: bool = False,
     gives_truth: bool = False,
     checks_indices: bool = False,
 ) -> Callable[[_Function], _Function]:
     def add(write: _Function) -> _Function:
-        RULES.update(dict.fromkeys(targets, Rule(write, weight, is_worth_a_part, gives_truth, checks_indices)))
+        RULES.update(dict.fromkeys(targets, Rule(write, is_product, is_worth_a_part, gives_truth, checks_indices)))
         return write
 
     return add

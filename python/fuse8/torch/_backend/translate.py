@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from ...errors import Error
 from ...plan import compile_text
-from . import rules_layers, rules_pointwise, rules_shapes  # noqa: F401, as they fill the table
+from . import rules_layers, rules_pointwise, rules_products, rules_shapes  # noqa: F401, as they fill the table
 from .nodes import example, is_param, is_plain, needs_gradient, tensors_of
 from .sizes import Size, shape_of, size_of
 from .spec import Spec, Unsupported, require, type_of
@@ -36,16 +36,18 @@ def _hint(node: fx.Node, size: Size) -> int | None:
 class Translation:
     """Some nodes as a spec. Whatever else they read becomes an input or a param."""
 
-    def __init__(self, in_fp8: Collection[fx.Node] = (), name_of: Callable[[fx.Node], str] = str) -> None:
+    def __init__(self, may_be_fp8: Collection[fx.Node] = (), name_of: Callable[[fx.Node], str] = str) -> None:
         self.spec, self.values = Spec(), dict[fx.Node, Any]()
         self.sources: dict[str, fx.Node] = {}  # of the inputs and params, by name
-        self._in_fp8, self._name_of = in_fp8, name_of
+        self.in_fp8: set[fx.Node] = set()
+        self._may_be_fp8, self._name_of = may_be_fp8, name_of
 
     def _operand(self, node: fx.Node) -> Any:
         value = example(node)
         if node in self.values:
             return self.values[node]
         if isinstance(value, torch.SymFloat):
+            require(value.node.has_hint(), "it takes a number that depends on the data")
             return float(value)  # Dynamo then guards it
         if isinstance(value, int | torch.SymInt):
             return size_of(value)
@@ -68,13 +70,15 @@ class Translation:
 
         write = RULES[node.target].write
         used = [user.args[1] for user in node.users if user.target is operator.getitem and user.users]
-        call = Call(self.spec, example(node), hint, node in self._in_fp8, used)
+        call = Call(self.spec, example(node), hint, node in self._may_be_fp8, used)
         arguments, keywords = fx.node.map_arg((node.args, node.kwargs), self._operand)
         try:
             _signature(write).bind(call, *arguments, **keywords)
         except TypeError as problem:
             raise Unsupported(f"its rule takes other arguments: {problem}") from None
-        result = write(call, *arguments, **keywords)
+        linears_before, result = self.spec.fp8_linears, write(call, *arguments, **keywords)
+        if self.spec.fp8_linears > linears_before:
+            self.in_fp8.add(node)
         if isinstance(result, Value):
             require(result.shape == call.shape, "its sizes are no polynomials of its operands' sizes")
             if not needs_gradient(node) and any(map(needs_gradient, node.all_input_nodes)):
