@@ -325,6 +325,16 @@ def test_autograd_holds_all_that_is_saved_and_no_wide_input() -> None:
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x), expected, atol=0, rtol=0)
 
 
+def test_a_large_tape_is_used_again_only_once_its_graph_is_gone() -> None:
+    layer, reference = twins(defines={"tokens": 2**17})
+    a, b = torch.randn(2, 3, 32)
+    for model in (layer, reference):
+        model(a)
+        (model(a).square().sum() + model(b).sum()).backward()
+    assert layer.plan.info.saved_bytes > 2**25
+    assert_same_gradients(layer, reference)
+
+
 def test_a_write_to_a_frozen_param_is_seen() -> None:
     layer, x = Layer(MLP, recipe="tensorwise").requires_grad_(False), torch.randn(8, 32)
     before = layer(x)

@@ -19,9 +19,11 @@ from ..instance import Instance
 from ..plan import Plan
 from ._caller import Caller, Use
 from ._changes import HistoryProbe, Snapshot, version_of
+from ._host_memory import HostBlocks
 from ._program import Form, Program, find_program, torch_dtype
 
 CPU = torch.device("cpu")
+RECEIPT = Form((2,), torch.int32)
 GPU_ALIGNMENT = 16
 INT32 = torch.iinfo(torch.int32)
 
@@ -48,7 +50,7 @@ def _workspace(size: int, device: torch.device) -> Tensor:
     if device != CPU:
         return torch.empty(size, dtype=torch.uint8, device=device)
     if getattr(_thread, "size", -1) < size:
-        _thread.workspace, _thread.size = torch.empty(size, dtype=torch.uint8, device=device), size
+        _thread.workspace, _thread.size = HostBlocks().take(size), size
     workspace: Tensor = _thread.workspace
     return workspace
 
@@ -75,6 +77,7 @@ class Executable:
         newest = [at + row for at, shape in histories.values() for row in range(0, math.prod(shape), shape[-1])]
         self._newest_entries = torch.tensor(newest, device=device)
         self._result_forms = functools.lru_cache(256)(program.result_forms)
+        self._tapes = HostBlocks()
         self._cast_from: Snapshot | None = None
         self._unwaited: weakref.WeakSet[Caller] = weakref.WeakSet()
 
@@ -145,7 +148,9 @@ class Executable:
         self, caller: Caller, dims: tuple[int, ...], operands: Sequence[Tensor], state: Tensor | None, seed: int | None
     ) -> list[Tensor]:
         """The results, and then the tape and the receipt."""
-        made = allocate_outputs(self.plan, self._result_forms(dims), self.device)
+        size = self.plan.info.saved_bytes
+        tape = self._tapes.take(size) if self.device == CPU else Form((size,), torch.uint8).empty(self.device)
+        made = [*[each.empty(self.device) for each in self._result_forms(dims)], tape, RECEIPT.empty(CPU)]
         with self.instance._lock:
             for (slot, _), result in zip(self._results, made, strict=False):
                 self._addresses[slot] = result.data_ptr()
@@ -182,14 +187,6 @@ def _check_state(program: Program, state: Tensor | None, device: torch.device) -
     if state is None or not is_flat or state.numel() < program.state_size or state.device != device:
         raise TensorError(f"the FP8 state must be {program.state_size} elements of float32 on {device}")
     return int(state.data_ptr())
-
-
-def allocate_outputs(plan: Plan, results: Sequence[Form], device: torch.device) -> list[Tensor]:
-    return [
-        *[each.empty(device) for each in results],
-        torch.empty(plan.info.saved_bytes, dtype=torch.uint8, device=device),
-        torch.empty(2, dtype=torch.int32, device=CPU),
-    ]
 
 
 def executable_for(

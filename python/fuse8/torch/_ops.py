@@ -14,8 +14,8 @@ from torch.autograd import forward_ad
 
 from ..errors import TensorError, UnsupportedError
 from ._caller import Caller, find_caller
-from ._executable import allocate_outputs, executable_for
-from ._program import find_program
+from ._executable import CPU, RECEIPT, executable_for
+from ._program import Form, find_program
 from ._signature import Signature, signature_of
 
 _library = torch.library.Library("fuse8", "DEF")
@@ -49,7 +49,8 @@ def _fake_forward(
     key: str, token: Tensor, dims: list[int], frozen: list[int], operands: list[Tensor], *_rest: Tensor | None
 ) -> list[Tensor]:
     program, device = find_program(key), (operands or [token])[0].device
-    return allocate_outputs(program.plan_for(device, dims, frozen), program.result_forms(dims), device)
+    tape = Form((program.plan_for(device, dims, frozen).info.saved_bytes,), torch.uint8)
+    return [*(each.empty(device) for each in (*program.result_forms(dims), tape)), RECEIPT.empty(CPU)]
 
 
 def _backward(
