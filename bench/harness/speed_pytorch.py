@@ -20,7 +20,7 @@ from .scores import Bench, Figures, Score, require
 from .torch_step import median_ms
 from .turns import ratios
 
-BATCH, LENGTH = 2, 256
+BATCH, LENGTH = 2, 512
 CALLS = 2000
 
 
@@ -32,7 +32,7 @@ def backend(bench: Bench) -> Iterator[Score]:
     """Forward and backward from FP32 params. fuse8 goes first, so it also pays for what Dynamo sets up once."""
     folder = model_folder(bench.model)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).train()
-    ids = torch.tensor(AutoTokenizer.from_pretrained(folder)(tom_sawyer()[:20000]).input_ids[: BATCH * LENGTH])
+    ids = torch.tensor(AutoTokenizer.from_pretrained(folder)(tom_sawyer()[:40000]).input_ids[: BATCH * LENGTH])
 
     def step(forward: Callable[..., torch.nn.Module]) -> None:
         model.zero_grad()
@@ -55,7 +55,7 @@ def backend(bench: Bench) -> Iterator[Score]:
     share = fuse8.torch.explain().fp8_share
 
     def timed(name: str) -> Figures:
-        return {name: median_ms(partial(step, ways[name]), 2)}
+        return {name: median_ms(partial(step, ways[name]), 1)}
 
     series = bench.take_turns([partial(timed, name) for name in ways])
     figures = "; ".join(f"{name} {median(series[name]):.0f} ms" for name in ways) + f"; {share:.0%} of FLOPs in FP8"

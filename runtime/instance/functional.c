@@ -145,6 +145,7 @@ Status instance_call_backward(Instance *instance, const FunctionalCall *given, D
     TRY(open_call(instance, given, STAGE_BACKWARD, &call, diag));
     TRY(prepare(instance, given, call, diag));
     call.repeats = given->receipt[RECEIPT_HAS_BACKWARD];
+    TRY(run(instance, call, variant, STAGE_BACKWARD, call.repeats ? STAGE_BACKWARD : STAGE_UPDATE, diag));
     given->receipt[RECEIPT_HAS_BACKWARD] = true;
-    return run(instance, call, variant, STAGE_BACKWARD, call.repeats ? STAGE_BACKWARD : STAGE_UPDATE, diag);
+    return OK;
 }
