@@ -17,7 +17,6 @@ import fuse8.torch
 from .corpus import model_folder, tom_sawyer
 from .fuse8 import ROOT
 from .scores import Bench, Figures, Score, require
-from .torch_step import median_ms
 from .turns import ratios
 
 BATCH, LENGTH = 2, 512
@@ -55,8 +54,10 @@ def backend(bench: Bench) -> Iterator[Score]:
     share = fuse8.torch.explain().fp8_share
 
     def timed(name: str) -> Figures:
-        return {name: median_ms(partial(step, ways[name]), 1)}
+        return {name: 1000 * timeit.timeit(partial(step, ways[name]), number=1)}
 
+    for forward in ways.values():  # the second step still touches new memory
+        step(forward)
     series = bench.take_turns([partial(timed, name) for name in ways])
     figures = "; ".join(f"{name} {median(series[name]):.0f} ms" for name in ways) + f"; {share:.0%} of FLOPs in FP8"
     work = f"A step under torch.compile, {BATCH} x {LENGTH} tokens"
