@@ -31,7 +31,7 @@ def backend(bench: Bench) -> Iterator[Score]:
     """Forward and backward from FP32 params. fuse8 goes first, so it also pays for what Dynamo sets up once."""
     folder = model_folder(bench.model)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).train()
-    ids = torch.tensor(AutoTokenizer.from_pretrained(folder)(tom_sawyer()[:40000]).input_ids[: BATCH * LENGTH])
+    ids = torch.tensor(AutoTokenizer.from_pretrained(folder)(tom_sawyer()[:20000]).input_ids[: BATCH * LENGTH])
 
     def step(forward: Callable[..., torch.nn.Module]) -> None:
         model.zero_grad()

@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import fx
 
-from ..errors import OptionError
+from ..errors import OptionError, UnsupportedError
 
 if TYPE_CHECKING:
     from ._backend.report import Report
+
+OLDEST_PYTORCH = (2, 13)  # the backend reads what Dynamo records, which changes between releases
 
 
 class _Backend:
@@ -19,6 +22,8 @@ class _Backend:
     def __call__(
         self, graph: fx.GraphModule, _inputs: object, *, options: Mapping[str, Any] | None = None, mode: str = "default"
     ) -> fx.GraphModule:
+        if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_PYTORCH:
+            raise UnsupportedError(f"the backend fuse8 needs PyTorch 2.13 or later, and this is {torch.__version__}")
         from ._backend import compile_graph
 
         if mode != "default":

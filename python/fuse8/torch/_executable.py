@@ -19,10 +19,9 @@ from ..instance import Instance
 from ..plan import Plan
 from ._caller import Caller, Use
 from ._changes import HistoryProbe, Snapshot, version_of
-from ._host_memory import HostBlocks
+from ._host_memory import CPU, HostBlocks
 from ._program import Form, Program, find_program, torch_dtype
 
-CPU = torch.device("cpu")
 RECEIPT = Form((2,), torch.int32)
 GPU_ALIGNMENT = 16
 INT32 = torch.iinfo(torch.int32)
@@ -36,7 +35,7 @@ def _as_plan_reads(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         if tensor.dtype is torch.int64:
             tensor = tensor.clamp(INT32.min, INT32.max)  # so that an id out of range stays so
         tensor = tensor.to(dtype, memory_format=torch.contiguous_format)
-    if tensor.is_contiguous() and not (tensor.is_cuda and tensor.data_ptr() % GPU_ALIGNMENT):
+    if tensor.is_contiguous() and not tensor.is_neg() and not (tensor.is_cuda and tensor.data_ptr() % GPU_ALIGNMENT):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
@@ -77,6 +76,7 @@ class Executable:
         newest = [at + row for at, shape in histories.values() for row in range(0, math.prod(shape), shape[-1])]
         self._newest_entries = torch.tensor(newest, device=device)
         self._result_forms = functools.lru_cache(256)(program.result_forms)
+        self._is_for_gpu = plan.info.target != "cpu"
         self._tapes = HostBlocks()
         self._cast_from: Snapshot | None = None
         self._unwaited: weakref.WeakSet[Caller] = weakref.WeakSet()
@@ -134,7 +134,7 @@ class Executable:
         workspace = _workspace(self.plan.info.workspace_bytes, self.device)
         self._dims[:] = [*dims]
         call.tape, call.workspace, call.receipt = tape.data_ptr(), workspace.data_ptr(), receipt.data_ptr()
-        if self.plan.info.target != "cpu":
+        if self._is_for_gpu:
             call.cuda_stream = _stream_of(self.device)
             call.histories_filled = state is not None and state.is_cuda and self._histories_filled(caller, state)
             self._unwaited.add(caller)

@@ -11,6 +11,7 @@ import weakref
 
 import torch
 
+CPU = torch.device("cpu")
 HUGE_PAGE = 2 << 20
 SMALLEST_BLOCK = 16 * HUGE_PAGE  # below which malloc recycles memory well
 
@@ -23,7 +24,7 @@ class HostBlocks:
 
     def take(self, size: int) -> torch.Tensor:
         if size < SMALLEST_BLOCK:
-            return torch.empty(size, dtype=torch.uint8, device="cpu")
+            return torch.empty(size, dtype=torch.uint8, device=CPU)
         try:
             block = self._spare.pop()
         except IndexError:

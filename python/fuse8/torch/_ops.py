@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ..errors import TensorError, UnsupportedError
 from ._caller import Caller, find_caller
-from ._executable import CPU, RECEIPT, executable_for
+from ._executable import RECEIPT, executable_for
+from ._host_memory import CPU
 from ._program import Form, find_program
 from ._signature import Signature, signature_of
 
@@ -34,9 +36,9 @@ _library.define(
 def _forward(
     key: str,
     token: Tensor,
-    dims: list[int],
-    frozen: list[int],
-    operands: list[Tensor],
+    dims: Sequence[int],
+    frozen: Sequence[int],
+    operands: Sequence[Tensor],
     state: Tensor | None,
     seed: Tensor | None,
 ) -> list[Tensor]:
@@ -77,15 +79,22 @@ def _zeros_for(signature: Signature, result: int) -> Tensor | None:
     return signature.program.result_forms(signature.dims)[result].empty(signature.device).zero_()
 
 
+def _run_forward(
+    signature: Signature, token: Tensor, operands: Sequence[Tensor], state: Tensor | None, seed: Tensor | None
+) -> list[Tensor]:
+    """The dispatcher would be a fifth of a small call, so it is passed by when nothing could be listening there."""
+    is_heard = not signature.is_plain or is_in_torch_dispatch_mode() or torch._C._is_tracing()
+    forward = _FORWARD if is_heard else _forward
+    return forward(signature.program.key, token, signature.dims, signature.frozen, operands, state, seed)
+
+
 class _Step(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, call: tuple[Signature, Tensor, Tensor | None, Tensor | None], *operands: Tensor
     ) -> tuple[Tensor, ...]:
         signature, token, state, seed = ctx.call = call
-        *results, tape, receipt = _FORWARD(
-            signature.program.key, token, signature.dims, signature.frozen, operands, state, seed
-        )
+        *results, tape, receipt = _run_forward(signature, token, operands, state, seed)
         ctx.save_for_backward(tape, receipt, *itertools.compress(operands, signature.is_saved))
         ctx.set_materialize_grads(False)
         return tuple(results)
@@ -122,8 +131,7 @@ def _call(
     seed = torch.randint(2**62, (), device="cpu") if training and signature.program.has_dropout else None
     if signature.needs_gradients and torch.is_grad_enabled():
         return list(_Step.apply((signature, token, state, seed), *operands))
-    results: list[Tensor] = _FORWARD(key, token, signature.dims, signature.frozen, operands, state, seed)[:-2]
-    return results
+    return _run_forward(signature, token, operands, state, seed)[:-2]
 
 
 _library.impl("call", _call, "CompositeImplicitAutograd")
@@ -137,6 +145,8 @@ _FORWARD, _BACKWARD = torch.ops.fuse8.forward.default, torch.ops.fuse8.backward.
 
 
 def autocast_type(device: torch.device) -> torch.dtype | None:
+    if not torch._C._is_any_autocast_enabled():
+        return None
     kind = device.type
     return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 

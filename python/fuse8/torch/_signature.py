@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,10 +16,11 @@ class Traits(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     requires_grad: bool
+    kind: type
 
 
 class Signature:
-    def __init__(self, key: str, traits: Sequence[tuple[torch.Size, torch.dtype, torch.device, bool]]) -> None:
+    def __init__(self, key: str, traits: Sequence[tuple[Any, ...]]) -> None:
         self.program = program = find_program(key)
         operands = dict(zip(program.operands, map(Traits._make, traits), strict=True))
         self.device = traits[-1][2] if traits else torch.device("cpu")
@@ -30,7 +31,8 @@ class Signature:
                 raise TensorError(f"'{info.name}' is {each.dtype}, but the model needs {info.dtype}")
         self.shapes = [each.shape for each in operands.values()]
         self.dims = program.solve(self.shapes)
-        self.frozen = [at for at, info in enumerate(program.params) if not operands[info].requires_grad]
+        self.frozen = tuple(at for at, info in enumerate(program.params) if not operands[info].requires_grad)
+        self.is_plain = all(each.kind in (torch.Tensor, torch.nn.Parameter) for each in operands.values())
         self.needs_gradients = any(each.requires_grad for each in operands.values())
 
         tensors = program.plan_for(self.device, self.dims, self.frozen).tensors
@@ -50,5 +52,7 @@ _known_signature = functools.lru_cache(1024)(Signature)
 
 def signature_of(key: str, operands: Sequence[torch.Tensor], is_traced: bool) -> Signature:
     """A traced size may be symbolic, and has no hash then."""
-    traits = tuple([(each.shape, each.dtype, each.device, each.requires_grad) for each in operands])
+    traits: tuple[Any, ...] = tuple(
+        [(each.shape, each.dtype, each.device, each.requires_grad, type(each)) for each in operands]
+    )
     return Signature(key, traits) if is_traced else _known_signature(key, traits)

@@ -99,7 +99,7 @@ class Layer(torch.nn.Module):
             if follows_autocast
         }
         self._param_names = [info.name for info in program.params]
-        self._param_paths = [name.split(".") for name in self._param_names]
+        self._param_paths = [(name.split(".")[:-1], name.split(".")[-1]) for name in self._param_names]
         self._input_names = [info.name for info in program.inputs]
         self._folded_ranks = [len(info.shape) if _rows_vary(info) else 0 for info in program.inputs]
         self._result_sources = [_sources_of(info, program.inputs) for info in program.results]
@@ -124,11 +124,11 @@ class Layer(torch.nn.Module):
     def _present_params(self) -> list[torch.Tensor]:
         """By attribute, which also finds what torch.func or a parametrization has put in a parameter's place."""
         params = []
-        for path in self._param_paths:
-            found: Any = self
+        for path, leaf in self._param_paths:
+            owner: Any = self
             for part in path:
-                found = getattr(found, part)
-            params.append(found)
+                owner = owner._modules[part]
+            params.append(getattr(owner, leaf))
         return params
 
     def _device(self) -> torch.device:
@@ -174,11 +174,11 @@ class Layer(torch.nn.Module):
 
     def _name_inputs(self, inputs: Sequence[torch.Tensor], named: Mapping[str, torch.Tensor]) -> Sequence[torch.Tensor]:
         names = self._input_names
-        if len(inputs) > len(names) or set(named) != set(names[len(inputs) :]):
+        if len(inputs) + len(named) != len(names) or (named and set(named) != set(names[len(inputs) :])):
             raise TypeError(
                 f"the layer takes ({', '.join(names)}), but got {len(inputs)} by position and {list(named)}"
             )
-        given = [*inputs, *(named[name] for name in names[len(inputs) :])]
+        given = [*inputs, *(named[name] for name in names[len(inputs) :])] if named else inputs
         for name, tensor in zip(names, given, strict=True):
             if not isinstance(tensor, torch.Tensor):
                 raise wrong_type(f"'{name}'", "a tensor", tensor)
@@ -205,9 +205,9 @@ class Layer(torch.nn.Module):
 
     def _unfold(self, result: torch.Tensor, sources: Sequence[int], given: Sequence[torch.Tensor]) -> torch.Tensor:
         for source in sources:
-            rows = given[source].shape[: given[source].dim() - self._folded_ranks[source] + 1]
-            if len(rows) > 1 and result.shape[0] == math.prod(rows):
-                return result.unflatten(0, rows)
+            extra = given[source].dim() - self._folded_ranks[source]
+            if extra > 0 and result.shape[0] == math.prod(given[source].shape[: extra + 1]):
+                return result.unflatten(0, given[source].shape[: extra + 1])
         return result
 
     def wait(self) -> Events:
@@ -289,5 +289,5 @@ def _sources_of(result: TensorInfo, inputs: Sequence[TensorInfo]) -> tuple[list[
 
 def _retype(result: torch.Tensor, source: torch.Tensor | None, autocast: torch.dtype | None) -> torch.Tensor:
     dtype = autocast or (result if source is None else source).dtype
-    is_kept = dtype == result.dtype or not result.is_floating_point() or not result.dim()  # a loss stays wide
+    is_kept = dtype is result.dtype or not result.is_floating_point() or not result.dim()  # a loss stays wide
     return result if is_kept else result.to(dtype)

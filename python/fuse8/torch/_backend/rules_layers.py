@@ -132,7 +132,7 @@ def _multi_head_attention(
 
 
 def _vector(call: Call, given: Value | None, size: int, default: float) -> str:
-    return call.spec.text(given, [size]) if given else f"broadcast({call.spec.constant(default)}, [{size}])"
+    return call.spec.text(given, [size]) if given else f"broadcast({call.spec.number(default)}, [{size}])"
 
 
 @rule(functional.layer_norm, torch.layer_norm)

@@ -40,7 +40,7 @@ def _multiply(call: Call, a: Value, b: Value) -> Value:
     shape = [*(y if x == 1 else x for x, y in pairs), a.shape[-2], b.shape[-1]]
     rows = spec.text(spec.cast(a, call.dtype))
     if b.is_weight and call.in_fp8 and a.rank == b.rank == 3 and a.shape[0] == b.shape[0]:
-        counts = f"broadcast(cast({spec.constant(a.shape[1])}, i32), {spec.sizes(a.shape[:1])})"
+        counts = f"cast(broadcast({spec.number(a.shape[1])}, {spec.sizes(a.shape[:1])}), i32)"
         return spec.let(
             _write_linear(call, "grouped_linear", rows, transpose(call, b, 1, 2), counts), shape, call.dtype
         )

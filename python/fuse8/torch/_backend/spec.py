@@ -78,10 +78,6 @@ class Spec:
         require(isinstance(number, int | float) and not math.isnan(number), f"it takes {number!r} for a number")
         return repr(float(number)) if number >= 0 else f"({float(number)!r})"
 
-    def constant(self, number: "float | Size") -> str:
-        """As a tensor of one element."""
-        return f"cast(iota([1]), f32) + {self.number(number)}"
-
     def declare(self, name: str, shape: Sequence[Size], dtype: str, is_param: bool = False) -> Value:
         name = self._name(_readable(name), numbered=False)
         (self.params if is_param else self.inputs)[name] = f"{name}: {dtype}{self.sizes(shape)}"
