@@ -76,6 +76,7 @@ class Executable:
         newest = [at + row for at, shape in histories.values() for row in range(0, math.prod(shape), shape[-1])]
         self._newest_entries = torch.tensor(newest, device=device)
         self._result_forms = functools.lru_cache(256)(program.result_forms)
+        self._state_start = 0
         self._is_for_gpu = plan.info.target != "cpu"
         self._tapes = HostBlocks()
         self._cast_from: Snapshot | None = None
@@ -127,8 +128,8 @@ class Executable:
                 addresses[slot] = tensor.data_ptr()
             else:
                 addresses[slot] = None
-        if self._histories:
-            start = _check_state(self.program, state, self.device)
+        if self._histories and (start := _check_state(self.program, state, self.device)) != self._state_start:
+            self._state_start = start
             for slot, offset in self._histories:
                 addresses[slot] = start + offset
         workspace = _workspace(self.plan.info.workspace_bytes, self.device)

@@ -121,6 +121,9 @@ class _Step(torch.autograd.Function):
         return None, *grads
 
 
+_apply_plainly = super(torch.autograd.Function, _Step).apply  # all else that `apply` does is for torch.func
+
+
 def _call(
     key: str, token: Tensor, operands: Sequence[Tensor], state: Tensor | None, training: bool, is_traced: bool = True
 ) -> list[Tensor]:
@@ -130,7 +133,8 @@ def _call(
     # From PyTorch's generator, so that torch.manual_seed and activation checkpointing govern it.
     seed = torch.randint(2**62, (), device="cpu") if training and signature.program.has_dropout else None
     if signature.needs_gradients and torch.is_grad_enabled():
-        return list(_Step.apply((signature, token, state, seed), *operands))
+        apply = _Step.apply if torch._C._are_functorch_transforms_active() else _apply_plainly
+        return list(apply((signature, token, state, seed), *operands))
     return _run_forward(signature, token, operands, state, seed)[:-2]
 
 

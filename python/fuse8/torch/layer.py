@@ -93,7 +93,7 @@ class Layer(torch.nn.Module):
         program = register(spec, options, plan)
         self._key, self._caller = program.key, Caller()
         follows_autocast = "dtype" not in defines and re.search(r"^\s*const\s+dtype\b", spec, re.MULTILINE)
-        self._autocast_keys = {
+        self._autocast_keys: dict[torch.dtype | None, str] = {
             dtype: register(spec, {**options, "defines": {**defines, "dtype": name}}).key
             for dtype, name in AUTOCAST_TYPES.items()
             if follows_autocast
@@ -101,7 +101,7 @@ class Layer(torch.nn.Module):
         self._param_names = [info.name for info in program.params]
         self._param_paths = [(name.split(".")[:-1], name.split(".")[-1]) for name in self._param_names]
         self._input_names = [info.name for info in program.inputs]
-        self._folded_ranks = [len(info.shape) if _rows_vary(info) else 0 for info in program.inputs]
+        self._folded_ranks = {at: len(info.shape) for at, info in enumerate(program.inputs) if _rows_vary(info)}
         self._result_sources = [_sources_of(info, program.inputs) for info in program.results]
         self.fp8_state = Fp8State(program, self._device())
 
@@ -187,21 +187,19 @@ class Layer(torch.nn.Module):
     def forward(self, *inputs: torch.Tensor, **named: torch.Tensor) -> Any:
         """Returns the result, or a tuple of several."""
         given = self._name_inputs(inputs, named)
-        operands = [
-            tensor.flatten(0, tensor.dim() - rank) if tensor.dim() > rank > 0 else tensor
-            for tensor, rank in zip(given, self._folded_ranks, strict=True)
-        ] + self._present_params()
-        device = operands[-1].device if operands else torch.device("cpu")
-        if self.fp8_state.values.device != device:  # the params have moved without `to`, as under FSDP
-            self.fp8_state.move(device)
-        autocast = autocast_type(device)
-        key = self._autocast_keys.get(autocast, self._key) if autocast else self._key
-        results = run(key, self._caller, operands, self.fp8_state.values, self.training)
-        adapted = [
-            _retype(self._unfold(result, like_rows, given), None if like_type is None else given[like_type], autocast)
-            for result, (like_rows, like_type) in zip(results, self._result_sources, strict=True)
-        ]
-        return adapted[0] if len(adapted) == 1 else tuple(adapted)
+        operands, is_folded = [*given, *self._present_params()], False
+        for at, rank in self._folded_ranks.items():
+            if given[at].dim() > rank:
+                operands[at], is_folded = given[at].flatten(0, given[at].dim() - rank), True
+        state = self.fp8_state
+        if operands and state.values.device != operands[-1].device:  # they have moved without `to`, as under FSDP
+            state.move(operands[-1].device)
+        autocast = autocast_type(state.values.device)
+        results = run(self._autocast_keys.get(autocast, self._key), self._caller, operands, state.values, self.training)
+        for at, (like_rows, like_type) in enumerate(self._result_sources):
+            result = self._unfold(results[at], like_rows, given) if is_folded else results[at]
+            results[at] = _retype(result, None if like_type is None else given[like_type], autocast)
+        return results[0] if len(results) == 1 else tuple(results)
 
     def _unfold(self, result: torch.Tensor, sources: Sequence[int], given: Sequence[torch.Tensor]) -> torch.Tensor:
         for source in sources:
