@@ -378,6 +378,7 @@ class Instance(Resource):
     def optimize(self, learning_rate: float, settings: AdamW | None = None) -> None:
         """Updates the params from the micro-batches since the last update. All but the first of those accumulate."""
         self._run("f8_optimize", learning_rate, settings._struct() if settings else None)
+        self.weights._has_trained = True
 
     def train_step(
         self,
@@ -390,6 +391,7 @@ class Instance(Resource):
         """`step` and `optimize` in one, which on a GPU is one graph."""
         flags = _flags(accumulate, defer_reduction=False)
         self._run("f8_train_step", flags, learning_rate, settings._struct() if settings else None, tensors=tensors)
+        self.weights._has_trained = True
 
     def progress(self) -> Progress:
         """Waits for the steps."""
@@ -407,6 +409,7 @@ class Instance(Resource):
     def load_checkpoint(self, checkpoint: Mapping[str, TensorLike]) -> None:
         given = TensorSet(checkpoint)
         self._run("f8_instance_write_checkpoint", given.handle)
+        self.weights._has_trained = True
 
     # ---- Health
 

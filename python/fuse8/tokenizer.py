@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from ._chat_template import render
 from ._library import PathLike, resolve, wrong_type
@@ -80,6 +80,12 @@ class Tokenizer:
         for message in messages:
             if not isinstance(message, Mapping):  # a template may render anything else as nothing
                 raise wrong_type("a chat message", 'a dict with "role" and "content"', message)
+        for name in ("tools", "documents"):
+            for each in cast(Iterable[object], variables.get(name) or ()):
+                if not isinstance(each, Mapping):  # a function would be rendered as its address
+                    raise wrong_type(
+                        f"each of {name}", "a dict, as from transformers' get_json_schema for a function", each
+                    )
         if not messages:
             raise DataError("there are no chat messages")
         name = "tool_use" if variables.get("tools") is not None and "tool_use" in self._templates else "default"

@@ -8,7 +8,8 @@ import weakref
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 
-from ._library import Handle, Resource, flag, library
+from ._abi import Role
+from ._library import Handle, Resource, call, flag, library
 from .errors import TensorError
 from .tensor import Tensor, TensorLike, TensorSet, as_tensor, as_tensors, check_overlay, check_sources, check_unmoved
 
@@ -57,6 +58,7 @@ class Weights(Resource):
         self._put(as_tensors(tensors))
         self._owned = Handle("weights", "f8_weights_create", self._set.handle, parents=(self._set.handle,))
         self._version = 0
+        self._has_trained = False  # an instance's optimizer has, since they last started from these
         self._lock = threading.RLock()  # a LanguageModel holds it through each step
         # For each instance, its lock and the params that its optimizer trains.
         self._users: weakref.WeakKeyDictionary[threading.RLock, set[str]] = weakref.WeakKeyDictionary()
@@ -89,6 +91,7 @@ class Weights(Resource):
     def _renew(self, sources: Mapping[str, Tensor]) -> None:
         library().f8_weights_changed(self._handle)  # first, so that no replaced address is kept if a tensor is refused
         self._version += 1
+        self._has_trained = False
         self._put(sources)
 
     @contextlib.contextmanager
@@ -108,24 +111,31 @@ class Weights(Resource):
             self._renew(self._copied())
 
     def update(self, tensors: Mapping[str, TensorLike]) -> None:
-        """Adds or replaces tensors. Unless it only replaces frozen ones, training starts again as after `changed`."""
+        """Adds or replaces tensors. After training, they must be frozen ones alone, or all the trained ones."""
         viewed = as_tensors(tensors)
         with self._between_steps():
-            # A tied model's weights leave the head. So do frozen ones, rightly, beside an optimizer that trains it.
-            is_kept = any(_HEAD in trained and trained.isdisjoint(viewed) for trained in self._users.values())
-            leaves_head = _HEAD in self._sources and _HEAD not in viewed and not is_kept
-            for plan in set(self._plans.values()):
-                check_sources(plan, viewed)
-                if leaves_head:
-                    check_overlay(plan, self._sources, viewed)
-            self._replace(viewed)
-
-    def _replace(self, viewed: Mapping[str, Tensor]) -> None:
-        with self._between_steps():
+            self._check_update(viewed)
             trained, old = set[str]().union(*self._users.values()), self._sources
             are_replacements = all(name in old and old[name].address != new.address for name, new in viewed.items())
             if trained and trained.isdisjoint(viewed) and are_replacements:  # which the library notices by itself
                 self._version += 1
                 self._put(viewed)
+            elif self._has_trained and (lost := sorted(trained - viewed.keys())):
+                raise TensorError(
+                    f"this update would take '{lost[0]}' back to its first values, and lose its training; give every "
+                    "trained param, as from `gather`, or call `changed` first to start again"
+                )
             else:
                 self._renew({**self._copied(), **viewed})
+
+    def _check_update(self, viewed: Mapping[str, Tensor]) -> None:
+        # A tied model's weights leave the head. So do frozen ones, rightly, beside an optimizer that trains it.
+        is_kept = any(_HEAD in trained and trained.isdisjoint(viewed) for trained in self._users.values())
+        leaves_head = _HEAD in self._sources and _HEAD not in viewed and not is_kept
+        for plan in set(self._plans.values()):
+            check_sources(plan, viewed)
+            if leaves_head:
+                check_overlay(plan, self._sources, viewed)
+            if viewed.keys() - self._sources.keys():  # a folder's plan refuses a tensor that it has no use for
+                trial = TensorSet({**self._sources, **viewed})
+                call("f8_tensors_fill", trial.handle, plan, Role.PARAM, 0)

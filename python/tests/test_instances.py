@@ -331,6 +331,22 @@ def test_replacing_a_frozen_weight_keeps_what_was_trained() -> None:
     np.testing.assert_allclose(instance["y"].numpy(), 3, rtol=1e-5)
 
 
+def test_an_update_that_would_lose_training_is_refused(folder: Path) -> None:
+    plan = fuse8.compile(folder, target="cpu", mode="train", optimizer="adamw", defines={"batch": 1, "seq": 4})
+    instance, gain = fuse8.Instance(plan, fuse8.load_tensors(folder)), np.ones(32, "f")
+    instance.weights.update({"model.norm.weight": gain})
+    with pytest.raises(fuse8.TensorError, match=r"model\.nrom\.weight"):
+        instance.weights.update({"model.nrom.weight": gain})
+    instance.train_step(plan.random_inputs(), learning_rate=0.1)
+    trained = {info.name: instance.gather(info.name) for info in plan.with_role(fuse8.Role.PARAM)}
+    with pytest.raises(fuse8.TensorError, match="lose its training"):
+        instance.weights.update({"model.norm.weight": gain})
+    instance.weights.update(trained | {"model.norm.weight": gain})
+    instance.evaluate()
+    assert np.array_equal(instance.gather("lm_head.weight").numpy(), trained["lm_head.weight"].numpy())
+    assert np.array_equal(instance.gather("model.norm.weight").numpy(), gain)
+
+
 FORKED = """
 import os, signal, fuse8
 plan = fuse8.compile(fuse8.bundled_spec("mlp.f8"), target="cpu", defines={"dtype": "f32", "hidden": 64, "tokens": 64})

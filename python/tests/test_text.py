@@ -303,6 +303,8 @@ def test_chat_goes_through_the_template(folder: Path) -> None:
     assert model.generate(messages, max_new_tokens=5) == expected
     with pytest.raises(fuse8.DataError, match="no tools"):
         model.generate([{"role": "tool", "content": ""}])
+    with pytest.raises(TypeError, match="each of tools must be a dict"):
+        model.tokenizer.render_chat(messages, tools=[print])
 
 
 def test_a_token_file_trains(folder: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
