@@ -19,7 +19,8 @@ static Ref copy_for(Graph *g, Ref reader, Ref seen) {
     Node copy = *node_at(g, graph_storage(g, seen));
     copy.attrs.recomputed = node_at(g, reader)->attrs.recomputed;
     graph_cursor_at(g, reader);
-    return build_reshape(g, graph_add(g, copy), node_at(g, seen)->shape);
+    Ref added = graph_add(g, copy);
+    return build_reshape(g, added, node_at(g, seen)->shape);
 }
 
 void pass_inline_loads(Graph *g, UNUSED PassContext *cx) {

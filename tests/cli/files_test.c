@@ -289,7 +289,8 @@ Test(files, an_output_that_is_not_finite_is_named) {
     write_text("ids.f8", "const dtype = f32\nconst by = 1\nlayer f(x: dtype[2, 3]) -> y { y = x / by }\n");
     f8_tensors *inputs;
     CHECK(f8_tensors_create(&inputs, error));
-    CHECK(f8_tensors_put(inputs, "x", &(f8_tensor){(float[]){1, 2, 3, 4, 5, 6e4F}, F8_F32, 2, {2, 3}}, error));
+    float x[] = {1, 2, 3, 4, 5, 6e4F};
+    CHECK(f8_tensors_put(inputs, "x", &(f8_tensor){x, F8_F32, 2, {2, 3}}, error));
     CHECK(f8_tensors_save(inputs, scratch_path("x"), error));
     f8_tensors_destroy(inputs);
     for (const char *const *type = (const char *const[]){"f32", "bf16", "f16", NULL}; *type; type++) {
