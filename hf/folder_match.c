@@ -5,6 +5,7 @@
 
 #include "hf/import.h"
 #include "hf/mapping.h"
+#include "hf/stored.h"
 #include "runtime/tensors/pretrained.h"
 
 typedef struct Match {
@@ -103,7 +104,7 @@ static bool describes_a_model(const Json *config) {
     return json_is_string(json_get(config, "model_type"));
 }
 
-Status match_origin(const Plan *plan, const Tensors *weights, Diag *diag) {
+static Status match_model(const Plan *plan, const Tensors *weights, Diag *diag) {
     if (!plan_is_pretrained(plan) || !describes_a_model(weights->model_config))
         return OK;
     Match m = {plan, "the weights' folder", .diag = diag};
@@ -111,6 +112,11 @@ Status match_origin(const Plan *plan, const Tensors *weights, Diag *diag) {
     TRY(import_config((Import){"the weights' config.json", weights->model_config, weights}, &m.spec, &(Promised){0},
                       diag));
     return compare(&m, weights->model_config);
+}
+
+Status match_origin(const Plan *plan, const Tensors *weights, Diag *diag) {
+    TRY(match_model(plan, weights, diag));
+    return stored_match_inputs(plan, weights, diag);
 }
 
 static Status match_config(Match *m, const Json *config) {

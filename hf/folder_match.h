@@ -6,7 +6,7 @@
 #include "plan/plan.h"
 #include "runtime/tensors/tensors.h"
 
-/* Compares the plan with the config of the last folder that the set has loaded, if there is one. */
+/* Compares the plan with the configs of the last folder and the last quantized weights that the set has loaded. */
 MUST_USE Status match_origin(const Plan *plan, const Tensors *weights, Diag *diag);
 
 /* The same for a folder, if it has a config. For an export, what -D has changed counts as a difference. */

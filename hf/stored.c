@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/json.h"
+#include "compiler/source.h"
 
 Tensor param_type(const Graph *g, const Node *param) {
     Tensor type = {NULL, param->dtype, param->shape.rank};
@@ -129,4 +130,52 @@ Status stored_from_checkpoint(const Graph *g, const Checkpoint *checkpoint, cons
     if (stored.count && !recipe_given)
         follow_checkpoint(cx);
     return OK;
+}
+
+typedef struct InputMatch {
+    const Plan *plan;
+    const Tensors *weights;
+    Diag *diag;
+} InputMatch;
+
+static Phrase cast_name(Recipe recipe, bool is_static) {
+    return phrase("%s%s", is_static ? "static " : "", recipe_names[recipe]);
+}
+
+static Status match_input(const InputMatch *m, const StoredWeight *stored) {
+    InputCast cast = {true};
+    TRY(quantization_of_inputs(m->weights->config, stored->name, false, stored->block, &cast, m->diag));
+    Phrase theirs = cast_name(recipe_of_inputs(cast), cast.is_static),
+           ours = cast_name(stored->inputs, stored->input_scale.name != NULL);
+    if (!strcmp(theirs.text, ours.text))
+        return OK;
+    return FAIL(m->diag, ERR_TENSOR,
+                "the cast of the input of '%s' is %s by the weights' quantization_config, and %s in the plan, which "
+                "follows another checkpoint; compile for these weights, or with a recipe",
+                stored->name, theirs.text, ours.text);
+}
+
+static Status match_inputs(Arena *arena, void *context) {
+    const InputMatch *m = context;
+    PassContext cx = {0};
+    TRY(source_restore(arena, m->plan->source.options, &(Spec){0}, &cx, m->diag));
+    /* Where the checkpoint casts inputs, it was the caller who asked for weights only. */
+    bool is_weights_only = !strcmp(plan_option(m->plan, "weights_only"), "1");
+    for (int i = 0; is_weights_only && i < cx.stored_count; i++)
+        if (cx.stored[i].inputs != RECIPE_NONE)
+            return OK;
+    for (int i = 0; i < cx.stored_count; i++) {
+        const StoredWeight *stored = &cx.stored[i];
+        const Tensor *given = tensors_find(m->weights, stored->name);
+        if (stored->overrides_spec && stored->inputs && given && dtype_is_fp8(given->dtype))
+            TRY(match_input(m, stored));
+    }
+    return OK;
+}
+
+Status stored_match_inputs(const Plan *plan, const Tensors *weights, Diag *diag) {
+    if (!weights->config || strcmp(plan_option(plan, "follows_checkpoint"), "1") != 0)
+        return OK;
+    TRY(quantization_read(weights->config, "the weights' config.json", &(Promised){0}, diag));
+    return arena_run(match_inputs, &(InputMatch){plan, weights, diag}, diag);
 }

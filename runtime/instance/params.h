@@ -22,6 +22,7 @@ typedef struct Resident {
     uint64_t version;      /* of the weights, at the last look that found all params */
     uint64_t replacements; /* of their set, at the last look */
     uint64_t folders;      /* likewise */
+    uint64_t configs;      /* likewise */
     uint64_t generation;   /* rises whenever any param is looked up again */
     Checkpoint checkpoint; /* that version */
     bool is_prepared;      /* whether the prepare stages have run on that version */

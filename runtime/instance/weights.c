@@ -167,7 +167,7 @@ Status resident_refresh(const Weights *weights, Resident *resident, Device *devi
     bool has_changed = resident->version != version;
     if (!has_changed && resident->replacements == weights->tensors->replacements)
         return OK;
-    if (weights->check_origin && resident->folders != weights->tensors->folders)
+    if (weights->check_origin && resident->configs != weights->tensors->configs)
         TRY(weights->check_origin(resident->plan, weights->tensors, diag));
     if (has_changed)
         TRY(start_generation(resident, weights->tensors, diag));
@@ -186,6 +186,7 @@ Status resident_refresh(const Weights *weights, Resident *resident, Device *devi
     list_files(resident, weights->tensors);
     resident->version = version;
     resident->folders = weights->tensors->folders;
+    resident->configs = weights->tensors->configs;
     resident->replacements = weights->tensors->replacements;
     return OK;
 }

@@ -270,8 +270,9 @@ static void drop_unused_mappings(Tensors *tensors) {
 }
 
 void tensors_copy_quantization(Tensors *tensors, const Tensors *from) {
-    if (!from->config || from == tensors)
+    if (!from->config || from->config == tensors->config)
         return;
+    tensors->configs++;
     json_free(tensors->config);
     tensors->config = json_share(from->config);
     tensors->promised = from->promised;
@@ -302,6 +303,7 @@ Status tensors_take(Tensors *tensors, Tensors *from, Diag *diag) {
         json_free(tensors->model_config);
         tensors->model_config = json_share(from->model_config);
         tensors->folders++;
+        tensors->configs++;
     }
     drop_unused_mappings(tensors);
     return OK;

@@ -40,6 +40,7 @@ typedef struct Tensors {
     Json *config;            /* the last config.json of quantized weights that were loaded, or NULL */
     Json *model_config;      /* of the last folder that has one, or NULL */
     uint64_t folders;        /* how many such have been loaded */
+    uint64_t configs;        /* how often either config has changed */
     struct Plan *trained_by; /* of the instance that params were last gathered from, since then; or NULL */
     FileGuard inputs;        /* kept: the files and folders that it was loaded from */
 } Tensors;

@@ -181,6 +181,18 @@ Test(quantize, a_weights_only_checkpoint_keeps_wide_inputs) {
     EXPECT_HAS(run_into("got", "both --weights wide"), "nothing quantized");
 }
 
+Test(quantize, a_plan_that_follows_a_checkpoint_refuses_one_that_casts_otherwise) {
+    succeed("fuse8 quantize wide -o alone --weights-only && fuse8 quantize wide -o both");
+    succeed("fuse8 compile alone -o alone.f8plan && fuse8 compile both -o both.f8plan");
+    expect_failure("fuse8 run both.f8plan --weights alone --input in -o out", 1, "is none by the weights'");
+    expect_failure("fuse8 run both.f8plan --weights alone/model.safetensors --input in -o out", 1, "and rowwise in");
+    expect_failure("fuse8 run alone.f8plan --weights both --input in -o out", 1, "is rowwise by the weights'");
+    succeed("fuse8 compile both --weights-only -o asked.f8plan && fuse8 compile both --fp8-recipe rowwise -o r.f8plan");
+    succeed("for w in alone both; do for p in $w asked r; do "
+            "fuse8 run $p.f8plan --weights $w --input in -o $p.$w || exit; done; done");
+    succeed("cmp asked.both alone.alone && cmp asked.alone alone.alone && cmp r.alone r.both");
+}
+
 Test(quantize, casts_the_weight_as_rounded_to_the_models_type) {
     succeed("fuse8 quantize wide -o first");
     CHECK(f8_tensors_convert(run->params, UP, F8_F32, error));
