@@ -294,7 +294,7 @@ static Options options_of_trial(Options options, Purpose purpose) {
     if (purpose == TRIAL_ADJOINT || purpose == TRIAL_TANGENT)
         options.mode = purpose == TRIAL_ADJOINT ? MODE_TRAIN : MODE_INFER;
     options.target = TARGET_CPU;
-    options.tp = options.dp = 1;
+    options.tp = options.dp = options.ep = 1;
     options.overlap_chunks = 0;
     options.sequence_parallel = options.zero_redundancy_weights = options.no_fuse = options.strict = false;
     options.optimizer = OPTIMIZER_NONE;

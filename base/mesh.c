@@ -1,6 +1,7 @@
 #include "base/mesh.h"
 
-const char *const mesh_axis_names[] = {"tp", "dp", NULL};
+const char *const mesh_axes_names[] = {"tp", "dp", "ep", "edp", NULL};
+const MeshAxes mesh_named_axes[] = {AXES_TP, AXES_DP, AXES_EP, AXES_EDP};
 const char *const collective_names[] = {"all_gather", "reduce_scatter", "all_reduce", "all_max", NULL};
 
 static bool has_axis(MeshAxes axes, MeshAxis axis) {
@@ -48,20 +49,28 @@ MeshAxes mesh_spanned(Mesh mesh, MeshAxes axes) {
     for (MeshAxis axis = 0; axis < MESH_AXIS_COUNT; axis++)
         if (mesh.sizes[axis] == 1)
             axes &= ~(1 << axis);
-    return axes;
+    return axes & AXES_EDP && mesh.sizes[MESH_EP] == 1 ? axes | AXES_DP : axes;
+}
+
+const char *mesh_take_name(MeshAxes *axes) {
+    for (int i = 0; mesh_axes_names[i]; i++)
+        if (!(mesh_named_axes[i] & ~*axes)) {
+            *axes &= ~mesh_named_axes[i];
+            return mesh_axes_names[i];
+        }
+    return NULL;
 }
 
 Phrase mesh_axes_text(MeshAxes axes) {
     Phrase list = {""};
-    for (MeshAxis axis = 0; axis < MESH_AXIS_COUNT; axis++)
-        if (has_axis(axes, axis))
-            phrase_append(&list, "%s%s", *list.text ? ", " : "", mesh_axis_names[axis]);
+    for (const char *name; (name = mesh_take_name(&axes));)
+        phrase_append(&list, "%s%s", *list.text ? ", " : "", name);
     return list;
 }
 
 Phrase mesh_text(Mesh mesh) {
-    Phrase list = {""};
-    for (MeshAxis axis = 0; axis < MESH_AXIS_COUNT; axis++)
-        phrase_append(&list, "%s%s %d", axis ? ", " : "", mesh_axis_names[axis], mesh.sizes[axis]);
-    return list;
+    Phrase text = phrase("tp %d, dp %d", mesh_size(mesh, AXES_TP), mesh_size(mesh, AXES_DP));
+    if (mesh_size(mesh, AXES_EP) > 1)
+        phrase_append(&text, ", ep %d", mesh_size(mesh, AXES_EP));
+    return text;
 }

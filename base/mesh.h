@@ -2,18 +2,24 @@
  *
  * A set of axes divides the ranks into process groups: two ranks are in one group if they differ only along those axes.
  * Collectives, sharded tensors and communicators all name such a set, and none of them depends on which axes there
- * are. An axis within another, such as one for experts within dp, is one more row here and one more bit in the outer
- * one's set. */
+ * are. `dp` is a set of two: experts are divided along `ep`, and `edp` runs over the replicas of one expert. */
 #ifndef FUSE8_BASE_MESH_H
 #define FUSE8_BASE_MESH_H
 
 #include "base/names.h"
 
 /* From the innermost: neighbouring ranks differ along the first. */
-typedef enum MeshAxis { MESH_TP, MESH_DP, MESH_AXIS_COUNT } MeshAxis;
+typedef enum MeshAxis { MESH_TP, MESH_EP, MESH_EDP, MESH_AXIS_COUNT } MeshAxis;
 
 typedef int32_t MeshAxes; /* a bit for each axis */
-enum { AXES_TP = 1 << MESH_TP, AXES_DP = 1 << MESH_DP, AXES_SETS = 1 << MESH_AXIS_COUNT, AXES_ALL = AXES_SETS - 1 };
+enum {
+    AXES_TP = 1 << MESH_TP,
+    AXES_EP = 1 << MESH_EP,
+    AXES_EDP = 1 << MESH_EDP,
+    AXES_DP = AXES_EP | AXES_EDP,
+    AXES_SETS = 1 << MESH_AXIS_COUNT,
+    AXES_ALL = AXES_SETS - 1
+};
 
 enum { MOST_RANKS = 65536 };
 
@@ -21,8 +27,13 @@ typedef struct Mesh {
     int32_t sizes[MESH_AXIS_COUNT];
 } Mesh;
 
+/* ep divides dp. */
+static inline Mesh mesh_with_experts(int tp, int dp, int ep) {
+    return (Mesh){{[MESH_TP] = tp, [MESH_EP] = ep, [MESH_EDP] = dp / ep}};
+}
+
 static inline Mesh mesh_of(int tp, int dp) {
-    return (Mesh){{[MESH_TP] = tp, [MESH_DP] = dp}};
+    return mesh_with_experts(tp, dp, 1);
 }
 
 bool mesh_is_valid(Mesh mesh);           /* each size is at least 1, and there are at most MOST_RANKS */
@@ -37,12 +48,17 @@ static inline int mesh_group(Mesh mesh, MeshAxes axes, int rank) {
     return mesh_index(mesh, AXES_ALL & ~axes, rank);
 }
 
-/* The axes without those of size 1. Sets that give the same groups then are equal. */
+/* The axes without those of size 1, except that edp becomes dp where it is all of dp. Sets that give the same groups
+ * then are equal. */
 MeshAxes mesh_spanned(Mesh mesh, MeshAxes axes);
 
-extern const char *const mesh_axis_names[]; /* ends with NULL */
+/* What text calls the axes. A set is written with each name in turn that fits what is left of it. */
+extern const char *const mesh_axes_names[]; /* ends with NULL */
+extern const MeshAxes mesh_named_axes[];
+
+const char *mesh_take_name(MeshAxes *axes); /* removes the first name's axes; NULL if there are none */
 Phrase mesh_axes_text(MeshAxes axes);       /* "tp, dp" */
-Phrase mesh_text(Mesh mesh);                /* "tp 2, dp 4" */
+Phrase mesh_text(Mesh mesh);                /* "tp 2, dp 4", and then ", ep 2" if experts are divided */
 
 typedef enum CollectiveKind {
     COLLECTIVE_ALL_GATHER,

@@ -57,7 +57,8 @@ static void emit_source(void *context, const char *kernel, const char *source) {
 
 static bool has_several_ranks(const Arguments *arguments) {
     return strtol(arguments_setting(arguments, "tp", "1"), NULL, 10) > 1 ||
-           strtol(arguments_setting(arguments, "dp", "1"), NULL, 10) > 1;
+           strtol(arguments_setting(arguments, "dp", "1"), NULL, 10) > 1 ||
+           strtol(arguments_setting(arguments, "ep", "1"), NULL, 10) > 1;
 }
 
 static f8_status compile_model(Model *model, const Arguments *arguments, const f8_tensors *weights) {

@@ -35,6 +35,10 @@ Status settle_options(Options *options, Diag *diag) {
         options->wgrad_recipe = RECIPE_NONE;
     if (options->recipe == RECIPE_UNSET)
         options->recipe = options->mode == MODE_TRAIN ? RECIPE_DELAYED : RECIPE_ROWWISE;
+    if (options->dp == 1)
+        options->dp = options->ep;
+    if (options->dp % options->ep)
+        return FAIL(diag, ERR_OPTION, "--ep %d does not divide --dp %d", options->ep, options->dp);
     if (options->tp == 1) {
         options->sequence_parallel = false;
         options->overlap_chunks = 0;

@@ -55,12 +55,13 @@ Phrase list_unused_options(const Options *given, const char *const *unread_defin
         {"mx_rounding", has_mx && casts},
         {"no_use_gmm_fp8", traits.has_experts && (recipes || cx->options.recipe != RECIPE_NONE)},
         {"zero_redundancy_weights", recipes || traits.has_transients},
-        {"functional", given->optimizer == OPTIMIZER_NONE && given->tp * given->dp == 1},
+        {"functional", given->optimizer == OPTIMIZER_NONE && given->tp * given->dp * given->ep == 1},
         {"weights_only", has_fp8},
         {"quantize_head", precision.has_fp8_head},
         {"tp", traits.has_shards},
         {"sequence_parallel", traits.has_shards},
         {"overlap_chunks", traits.has_shards},
+        {"ep", traits.has_experts},
         {"health", casts},
     };
     Phrase list = {""};

@@ -142,15 +142,15 @@ static void read_operands(Reader *r, Node *node) {
     expect(r, ")");
 }
 
-static MeshAxis read_axis(Reader *r) {
-    return read_choice(r, mesh_axis_names, "an axis of the mesh");
+static MeshAxes read_axis(Reader *r) {
+    return mesh_named_axes[read_choice(r, mesh_axes_names, "an axis of the mesh")];
 }
 
 static MeshAxes read_axes(Reader *r) {
     MeshAxes axes = 0;
     expect(r, "(");
     do
-        axes |= 1 << read_axis(r);
+        axes |= read_axis(r);
     while (accept(r, ","));
     expect(r, ")");
     return axes;
@@ -244,11 +244,13 @@ static void read_dim(Reader *r) {
 }
 
 static void read_mesh(Reader *r) {
-    Mesh mesh = r->g->sizes->mesh;
+    int32_t sizes[AXES_SETS] = {[AXES_TP] = 1, [AXES_DP] = 1, [AXES_EP] = 1};
     do {
-        MeshAxis axis = read_axis(r);
-        mesh.sizes[axis] = read_int32(r);
+        MeshAxes axes = read_axis(r);
+        sizes[axes] = read_int32(r);
     } while (accept(r, ","));
+    bool divides = sizes[AXES_EP] > 0 && sizes[AXES_DP] % sizes[AXES_EP] == 0 && !sizes[AXES_EDP];
+    Mesh mesh = divides ? mesh_with_experts(sizes[AXES_TP], sizes[AXES_DP], sizes[AXES_EP]) : (Mesh){0};
     if (mesh_is_valid(mesh) && r->g->nodes.count == 1)
         r->g->sizes->mesh = mesh;
     else

@@ -94,9 +94,8 @@ Extent sizes_rank(Sizes *sizes, MeshAxes over) {
     if (sizes->ranks[over] != EXTENT_ZERO || sizes->dim_count == MAX_DIMS)
         return sizes->ranks[over];
     Phrase name = {""};
-    for (MeshAxis axis = 0; axis < MESH_AXIS_COUNT; axis++)
-        if (over >> axis & 1)
-            phrase_append(&name, "_%s", mesh_axis_names[axis]);
+    for (MeshAxes left = over; left;)
+        phrase_append(&name, "_%s", mesh_take_name(&left));
     return sizes->ranks[over] = add_dim(sizes, DIM_RANK, over, arena_format(sizes->arena, "%s_rank", name.text),
                                         mesh_size(sizes->mesh, over) - 1);
 }

@@ -102,7 +102,7 @@ static const Pass *pass_after(const char *done) {
 Status run_passes_after(Graph *g, PassContext *cx, const char *done) {
     cx->remarks = (Remarks){g->arena};
     cx->reported_unread = false;
-    g->sizes->mesh = mesh_of(cx->options.tp, cx->options.dp);
+    g->sizes->mesh = mesh_with_experts(cx->options.tp, cx->options.dp, cx->options.ep);
     TRY(inspect(g, cx, done, true));
     for (const Pass *pass = pass_after(done); pass < pipeline + COUNT_OF(pipeline); pass++) {
         cx->remarks.pass = pass->name;

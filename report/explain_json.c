@@ -57,9 +57,8 @@ static Json *describe_choice(const Plan *plan, const PlanKernel *kernel) {
 static Json *describe_collective(const Plan *plan, const PlanKernel *kernel) {
     MeshAxes over = kernel->collective.over, spanned = mesh_spanned(plan_mesh(plan), over);
     Json *axes = json_empty_array();
-    for (MeshAxis axis = 0; axis < MESH_AXIS_COUNT; axis++)
-        if (spanned >> axis & 1)
-            axes = json_append(axes, json_text(mesh_axis_names[axis]));
+    while (spanned)
+        axes = json_append(axes, json_text(mesh_take_name(&spanned)));
     const char *team = !(over & AXES_TP) ? "data" : over == AXES_TP ? "tensor" : "all";
     return JSON_OBJECT({"kind", json_text(collective_names[kernel->collective.kind])}, {"axes", axes},
                        {"team", json_text(team)}, {"type", json_text(dtype_names[kernel_sent_type(plan, kernel)])},

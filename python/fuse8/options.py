@@ -27,6 +27,7 @@ _RUN_KEYWORDS = {
     "target",
     "tp",
     "dp",
+    "ep",
     "sequence_parallel",
     "overlap_chunks",
     "optimizer",
