@@ -68,7 +68,8 @@ static double longest_run(int64_t count, bool fast) {
     return (double)(fast ? count : min64(count, PROMOTED_TERMS));
 }
 
-/* A cut loses from 0 to 1 unit, so its mean square is a third, and the running sum's square grows evenly. */
+/* A cut loses from 0 to 1 unit, which is at most 2^-13 of the sum, so its mean square is a third of a unit's. The
+ * running sum's square grows evenly, which halves that, and an instruction's terms also align with their largest. */
 double hopper_relative_error(int64_t count, bool fast) {
     return ldexp(sqrt((longest_run(count, fast) + INSTRUCTION_TERMS) / 6), -KEPT_FRACTION_BITS);
 }

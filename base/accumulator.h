@@ -19,8 +19,8 @@ typedef struct Factors {
  * terms, and adds those parts in FP32. */
 float hopper_dot(Factors a, Factors b, int64_t count, bool fast);
 
-/* What those cuts may do to sums of `count` terms, in any order; docs/hardware.md derives both. The first is the root
- * mean square of the errors over that of the sums, for terms of either sign. */
+/* What those cuts may do to sums of `count` terms, in any order. The first is the root mean square of the errors over
+ * that of the sums, for terms of either sign. */
 double hopper_relative_error(int64_t count, bool fast);
 
 /* The second bounds the error of one sum, whatever the signs. */

@@ -141,7 +141,8 @@ static void lay_out_scales(Rewrite *r) {
     }
 }
 
-/* The library multiplies its sums by one number, alpha, which stands in the place of the weight's global scale. */
+/* The library multiplies its sums by one number, alpha, which stands in the place of the weight's global scale.
+ * That product of both scales loses precision where the two amaxes multiply to less than about 1e-31. */
 static void join_global_scales(Rewrite *r) {
     Ref input = r->gemm.operands[MATMUL_A_GLOBAL], weight = r->gemm.operands[MATMUL_B_GLOBAL];
     const Node *a = node_at(r->g, input), *b = node_at(r->g, weight);

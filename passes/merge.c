@@ -8,7 +8,11 @@
  *
  * The slices fuse with their readers. It runs after the last cse, which shows what is one input. No bit changes, unless
  * a library sums the wider product in another order, or the readers apply the scales: the sums are then rounded before
- * they are scaled, and again after. */
+ * they are scaled, and again after. Sums in FP32 would avoid that, but their traffic costs more than merging gains.
+ *
+ * Backward is not merged. Wgrad's results are separate tensors, which would take a further pass to scale and part.
+ * Dgrad sums along the axis on which the gradients' scales differ, so only with blocks or without FP8 could
+ * it merge. */
 #include "passes/merge.h"
 
 #include "ir/build.h"

@@ -1,5 +1,5 @@
 /* The GEMMs that no library runs: those with groups, batches, few rows, or FP4 that the library lacks. A struct `Gemm`
- * tells the skeleton of the operands, and holds the epilogue. */
+ * tells the skeleton of the operands, and holds the epilogue. All use mma.sync, and so run on any chip. */
 #include "codegen/cuda/values.h"
 #include "ir/shapes.h"
 #include "plan/cuda_abi.h"

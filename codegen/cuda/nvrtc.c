@@ -141,7 +141,7 @@ static Status gather_images(PlanBuilder *b, const Job *jobs, const Target *targe
 Status nvrtc_compile_modules(PlanBuilder *b, const Target *target, Diag *diag) {
     Nvrtc nvrtc;
     TRY(open_nvrtc(&nvrtc, diag));
-    /* With no contraction, fusion changes no bit here either. */
+    /* With no contraction, fusion changes no bit here either. --Ofast-compile gains nothing in NVRTC 13.0. */
     const char *options[] = {arena_format(b->arena, "-arch=%s", target->name), "--std=c++17", "--fmad=false",
                              "--disable-warnings", "--minimal"};
     const char *settings = arena_format(b->arena, "CUBIN and PTX of NVRTC %d.%d, of %lld bytes,", nvrtc.major,

@@ -1,5 +1,9 @@
 /* One phase of a region as a kernel. Ops that share no value, such as the casts of different weights, are separate
- * parts, each on a row of the grid. */
+ * parts, each on a row of the grid.
+ *
+ * Known weak spots: a norm reads its band twice, and at 8,192 tokens the resident bands outgrow an H100's L2. A cast by
+ * blocks in both directions computes its input three times. NVFP4's training casts store their input, and the Hadamard
+ * transform too. FP4 is converted in software, since the instruction is not part of a plain sm_100. */
 #include "codegen/cuda/rows_module.h"
 
 typedef struct Components {

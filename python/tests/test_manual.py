@@ -24,8 +24,8 @@ def test_the_examples_run(folder: Path) -> None:
 
 def commands_in_python() -> list[str]:
     """Those that tests/docs/examples.py leaves out."""
-    pattern = runpy.run_path(str(ROOT / "tests" / "docs" / "examples.py"))["PYTHON_COMMANDS"]
-    pages = "".join(page.read_text() for page in (ROOT / "README.md", *sorted(MANUAL.parent.glob("*.md"))))
+    examples = runpy.run_path(str(ROOT / "tests" / "docs" / "examples.py"))
+    pattern, pages = examples["PYTHON_COMMANDS"], "".join(page.read_text() for page in examples["PAGES"])
     blocks = "".join(re.findall(r"```sh\n(.*?)```", pages, re.DOTALL)).replace("\\\n", " ")
     return [command for command in re.findall(r"\bfuse8 [a-z]+ .*", blocks) if pattern.search(command)]
 

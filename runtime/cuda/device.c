@@ -177,6 +177,7 @@ static bool backend_histories_filled(Device *device, char *const *tensors) {
     return has_answer && !cuda->pinned->has_empty_history;
 }
 
+/* Nobody could act on a failure here. If the context cannot be made current, its objects stay until it ends. */
 static void backend_close(Device *device) {
     Cuda *cuda = (Cuda *)device;
     if (cuda->context && !cuda->driver.cuCtxPushCurrent_v2(cuda->context)) {

@@ -1,5 +1,7 @@
 /* Sampling, as a back end does it: from rows of logits on the device to a few numbers on the host. It knows nothing of
- * sequences. What their rules and their tokens so far do to a row arrives as edits. */
+ * sequences. What their rules and their tokens so far do to a row arrives as edits.
+ *
+ * The back ends round differently, so a draw within about a millionth of a token's edge can fall to either side. */
 #ifndef FUSE8_RUNTIME_DEVICE_SAMPLE_H
 #define FUSE8_RUNTIME_DEVICE_SAMPLE_H
 

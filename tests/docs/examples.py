@@ -1,4 +1,15 @@
-"""Compiles the specs of examples/, and tries each code block of the manual. docs/architecture.md has the rules."""
+"""Compiles the specs of examples/, and tries each code block of the manual.
+
+- A block with no language that has a `layer` is compiled as a spec.
+- A `c` block is compiled, within snippet.c.in unless it has an #include.
+- A first line `# NAME.f8` or `/* NAME.c */` saves the block for the page's later commands.
+- An `sh` block runs on the CPU, in a folder that stock.sh fills. `bench` and `train` take one step. Lines that fetch
+  packages or build the project are left out.
+- python/tests/test_manual.py takes the `python` blocks, and the commands that need Python.
+- After `<!-- example: skip, REASON -->` a block is not run, but the options of its `fuse8` commands must exist.
+- After `<!-- example: around TEXT -->` it takes the place of the line `...` in TEXT, which can wrap a fragment or make
+  files with bin/sample.
+"""
 
 import os
 import re
@@ -12,6 +23,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(
     r"(?:<!-- example: (?P<marker>skip|around)\b(?P<note>(?:(?!-->).)*)-->\s*?\n)?"
     r"^ *```(?P<language>\w*)\n(?P<text>.*?)^ *```$",
@@ -82,9 +94,11 @@ class Checker:
         source = framed(block.text, block.around)
         if "#include" not in source:
             source = framed(source, (HERE / "snippet.c.in").read_text())
-        (folder / "snippet.c").write_text(source, encoding="utf-8")
+        named = re.match(r"/\* ([\w-]+\.c) \*/", block.text)
+        name = named[1] if named else "snippet.c"
+        (folder / name).write_text(source, encoding="utf-8")
         flags = '-std=c11 -Wall -Wno-unused -Werror -fsyntax-only -I"$FUSE8_API" $(pkg-config --cflags ompi-c)'
-        self.expect(block.place, f"cc {flags} snippet.c", folder)
+        self.expect(block.place, f"cc {flags} {name}", folder)
 
     def check_options(self, place: str, command: str, folder: Path) -> None:
         """A command that is not run must still name options that exist."""
@@ -129,6 +143,7 @@ class Checker:
 def make_stock(checker: Checker, build: Path, stock: Path) -> None:
     shutil.copytree(ROOT / "examples", stock / "examples")
     shutil.copy(ROOT / "README.md", stock)
+    (stock / "docs").symlink_to(ROOT / "docs")
     (stock / "scripts").symlink_to(ROOT / "scripts")
     (stock / "build").mkdir()
     (stock / "build" / "fuse8").symlink_to(HERE / "bin" / "fuse8")
@@ -177,6 +192,4 @@ def main(build: Path, pages: list[Path]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(
-        main(Path(sys.argv[1]), [*map(Path, sys.argv[2:])] or [Path("README.md"), *sorted(Path("docs").glob("*.md"))])
-    )
+    sys.exit(main(Path(sys.argv[1]), [*map(Path, sys.argv[2:])] or PAGES))
