@@ -296,6 +296,7 @@ static Options options_of_trial(Options options, Purpose purpose) {
     options.target = TARGET_CPU;
     options.tp = options.dp = options.ep = 1;
     options.overlap_chunks = 0;
+    options.loss_chunks = 1;
     options.sequence_parallel = options.zero_redundancy_weights = options.no_fuse = options.strict = false;
     options.optimizer = OPTIMIZER_NONE;
     options.recompute = (Strings){0};

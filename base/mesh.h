@@ -77,7 +77,21 @@ static inline bool collective_is_all_reduce(CollectiveKind kind) {
 
 /* What a dim is, if no input gives it. Tokens are cut into chunks of neighbouring rows, and each chunk is sharded over
  * a group. A rank's shard of the tokens is its shards of the chunks, one after another. */
-typedef enum DimKind { DIM_GIVEN, DIM_RANK, DIM_CHUNK_SHARD, DIM_SHARD } DimKind;
+typedef enum DimKind {
+    DIM_GIVEN,
+    DIM_RANK,
+    DIM_CHUNK_SHARD,
+    DIM_SHARD,
+    DIM_LOSS_CHUNK, /* the rows of one chunk of a head and its loss: see loss_chunk_rows */
+    DIM_APART       /* 0 in a call that runs both forward and backward, and otherwise 1 */
+} DimKind;
+
+enum { MOST_LOSS_CHUNKS = 8 }; /* each takes a dim */
+
+/* The chunks fill in order, so the last ones may be empty. */
+static inline int64_t loss_chunk_rows(int64_t tokens, int64_t first_row, int64_t most_rows) {
+    return max64(min64(tokens - first_row, most_rows), 0);
+}
 
 /* The rows of a rank's shard of a full chunk, which are a multiple of `unit`. */
 static inline int64_t chunk_shard_rows(int64_t tokens, int ranks, int chunks, int unit) {

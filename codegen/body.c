@@ -96,7 +96,7 @@ static void lower_node(Body *body, Ref ref) {
     int32_t buffer = buffer_of(body->buffers, ref);
     if (!result.value || buffer == NONE)
         return;
-    TileOp store = node->op == OP_OUTPUT && node->attrs.role == ROLE_PARAM_GRAD ? TILE_STORE_GRADIENT : TILE_STORE;
+    TileOp store = starts_gradient(body->buffers, ref) ? TILE_STORE_GRADIENT : TILE_STORE;
     body_emit(
         body,
         (Primitive){.op = store, .operands = {result.value, result.scale}, .buffer = buffer, .pitch = node->columns});

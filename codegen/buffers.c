@@ -13,6 +13,8 @@ typedef struct Usage {
     Stage last_stage;
     int32_t last_launch;
     int64_t moved_bytes; /* by a collective, which takes whole chunks */
+    int readers;
+    bool is_in_gradient; /* it is part of a sum in place that only a param's gradient reads, and lies in that */
 } Usage;
 
 int32_t buffer_of(const Buffers *buffers, Ref ref) {
@@ -23,6 +25,13 @@ int32_t span_of(const Buffers *buffers, const Node *gemm, int operand) {
     Ref source = graph_storage(buffers->g, gemm->operands[operand]);
     bool spans = count_linears(gemm) > 1 && buffers->span_of_node[source] != NONE;
     return spans ? buffers->span_of_node[source] : buffers->of_node[source];
+}
+
+bool starts_gradient(const Buffers *buffers, Ref ref) {
+    const Node *node = node_at(buffers->g, ref);
+    const PlanBuffer *buffer = &buffers->plan->buffers.items[buffer_of(buffers, ref)];
+    return buffer->space == SPACE_TENSOR && buffers->plan->tensors.items[buffer->offset].role == ROLE_PARAM_GRAD &&
+           buffer_of(buffers, node->operands[0]) != buffer_of(buffers, ref);
 }
 
 static int32_t add_buffer(Buffers *buffers, PlanBuffer buffer) {
@@ -91,6 +100,27 @@ static bool is_in_panels(const Graph *g, const Node *node, int operand) {
     return false;
 }
 
+/* The first term of a sum in place. */
+static Ref first_term(const Graph *g, Ref sum) {
+    while (node_at(g, sum)->op == OP_ADD_INTO)
+        sum = graph_storage(g, node_at(g, sum)->operands[0]);
+    return sum;
+}
+
+/* That term holds the whole sum. A library's padded rows would not fit in the caller's tensor. */
+static void extend_to_sums(const Graph *g, Usage *usage) {
+    for (Ref ref = 1; ref < g->nodes.count; ref++) {
+        const Node *node = node_at(g, ref);
+        if (node->op == OP_ADD_INTO) {
+            Usage *first = &usage[first_term(g, ref)];
+            first->last_launch = (int32_t)max64(first->last_launch, usage[ref].last_launch);
+        }
+        Ref sum = graph_storage(g, node->operands[0]), term = first_term(g, sum);
+        if (node->op == OP_OUTPUT && node->attrs.role == ROLE_PARAM_GRAD && term != sum && usage[sum].readers == 1)
+            usage[term].is_in_gradient = !(node_at(g, term)->attrs.padded & PADDED_M);
+    }
+}
+
 static Usage *find_usage(const Graph *g, const Schedule *schedule) {
     Usage *usage = NEW(g->scratch, Usage, g->nodes.count);
     for (Ref ref = 1; ref < g->nodes.count; ref++) {
@@ -108,10 +138,12 @@ static Usage *find_usage(const Graph *g, const Schedule *schedule) {
             bool stays_in_registers = from->phase == node->phase || node->attrs.few_rows;
             usage[source].in_memory |= from->region != node->region || !stays_in_registers;
             usage[source].last_stage = node->stage;
+            usage[source].readers++;
             usage[source].last_launch =
                 (int32_t)max64(usage[source].last_launch, schedule->lifetimes[node->region].last);
         }
     }
+    extend_to_sums(g, usage);
     return usage;
 }
 
@@ -271,6 +303,15 @@ static void note_last_reads(Buffers *buffers, const Usage *usage) {
     }
 }
 
+static void place_sum_in_gradient(Buffers *buffers, Ref output, const Usage *usage) {
+    const Graph *g = buffers->g;
+    Ref first = first_term(g, graph_storage(g, node_at(g, output)->operands[0]));
+    for (Ref ref = output; usage[first].is_in_gradient && ref != first;) {
+        ref = graph_storage(g, node_at(g, ref)->operands[0]);
+        buffers->of_node[ref] = buffers->of_node[output];
+    }
+}
+
 Status buffers_assign(Buffers *buffers, PlanBuilder *plan, const Graph *g, const Target *target,
                       const Schedule *schedule) {
     *buffers = (Buffers){plan, g, target, schedule, arena_indices(g->arena, g->nodes.count)};
@@ -293,13 +334,15 @@ Status buffers_assign(Buffers *buffers, PlanBuilder *plan, const Graph *g, const
             }
             if (!node_is_viewed(node))
                 buffers->of_node[ref] = add_tensor_buffer(buffers, node, tensor);
+            place_sum_in_gradient(buffers, ref, usage);
         } else if (node->op == OP_PARAM_VIEW) {
             buffers->of_node[ref] = add_tensor_buffer(buffers, node, builder_tensor(plan, node_operand(g, node, 0)));
         } else if (node->op == OP_PREPARED) {
             buffers->of_node[ref] = node->attrs.index;
         } else if (has_trait(node, IN_PLACE) || node->attrs.in_place) {
             buffers->of_node[ref] = buffer_of(buffers, node->operands[0]);
-        } else if (node->region && usage[ref].in_memory && buffers->of_node[ref] == NONE) {
+        } else if (node->region && usage[ref].in_memory && !usage[ref].is_in_gradient &&
+                   buffers->of_node[ref] == NONE) {
             buffers->of_node[ref] = add_value(buffers, node, &usage[ref]);
         }
         note_index_uses(plan, g, node);

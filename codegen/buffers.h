@@ -35,6 +35,9 @@ int32_t buffer_of(const Buffers *buffers, Ref ref);
 /* The same for an operand of a library's GEMM, with any that are merged with it. */
 int32_t span_of(const Buffers *buffers, const Node *gemm, int operand);
 
+/* Whether the node is the first to write a param's gradient, and so adds to it when the step accumulates. */
+bool starts_gradient(const Buffers *buffers, Ref ref);
+
 /* Workspace that only the kernel of `node` uses. */
 int32_t buffers_add_temporary(Buffers *buffers, const Node *node, DType dtype, int64_t elements);
 

@@ -27,6 +27,12 @@ void builder_add_dims(PlanBuilder *b) {
             added.chunks = sharding->chunks;
             added.unit = sharding->unit;
         }
+        if (added.kind == DIM_LOSS_CHUNK) {
+            const LossChunks *chunks = &sizes->loss_chunks;
+            added.tokens = builder_extent(b, chunks->tokens);
+            added.first_row = sizes_loss_chunk(sizes, extent_intern(b->sizes, &own)) * chunks->most_rows;
+            added.labels = builder_text(b, chunks->labels ? chunks->labels : "");
+        }
         PUSH(b->arena, b->dims, added);
     }
 }

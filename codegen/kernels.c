@@ -9,12 +9,14 @@
 static_assert(sizeof(PlanGemm) >= sizeof(PlanAttention), "the first member of a kernel's union is the largest");
 static_assert((int)SLOT_DY == (int)ATTEND_DY, "the first slots are the operands of attention, in order");
 
-/* The region holds the matmul, and perhaps the output that it writes to directly. */
+/* The region holds the matmul, and perhaps the total that it adds to or the output that it writes to directly. */
 static void describe_library_gemm(const Buffers *buffers, const Launch *launch, const Node *node, PlanGemm *gemm) {
     Ref last = launch->nodes.items[launch->nodes.count - 1];
     gemm->multiple = node->attrs.multiple;
     gemm->result = buffer_of(buffers, last);
-    gemm->is_gradient = node_at(buffers->g, last)->attrs.role == ROLE_PARAM_GRAD;
+    gemm->is_gradient = starts_gradient(buffers, last);
+    for (int n = 0; n < launch->nodes.count; n++)
+        gemm->always_adds |= node_at(buffers->g, launch->nodes.items[n])->op == OP_ADD_INTO;
     gemm->bias = buffer_of(buffers, node->operands[MATMUL_BIAS]);
     gemm->a_scale = buffer_of(buffers, node->operands[MATMUL_A_SCALE]);
     gemm->b = span_of(buffers, node, MATMUL_B);

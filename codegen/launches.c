@@ -41,9 +41,11 @@ static void add_chunk(const Lister *l, Launch launch) {
     PUSH(g->arena, l->schedule->launches, launch);
 }
 
-/* Any kernel may raise a fault, and any may still read an amax that is about to be overwritten. */
+/* Any kernel may raise a fault, and any may still read an amax that is about to be overwritten. A chunk of a loss
+ * waits for the one before it, whose memory it takes. */
 static bool is_barrier(const Node *node) {
-    return node->op == OP_ANY_FAULT || (node->op == OP_ALL_MAX && node->attrs.in_place);
+    return (node->op == OP_SLICE_ROWS && node->attrs.index > 1) || node->op == OP_ANY_FAULT ||
+           (node->op == OP_ALL_MAX && node->attrs.in_place);
 }
 
 /* The first chunk of each region, by its number. */

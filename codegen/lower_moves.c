@@ -54,16 +54,18 @@ LOWERING(permute_rows) {
 }
 
 /* Listing these sizes makes a run refuse dims for which the part would not lie within the whole. */
-static void require_within(Body *b, Extent start, Extent part, Extent whole) {
-    builder_extent(b->buffers->plan, start);
+static void require_within(Body *b, const Attrs *attrs, Extent part, Extent whole) {
+    if (attrs->index)
+        return;
+    builder_extent(b->buffers->plan, attrs->start);
     builder_extent(b->buffers->plan, part);
-    builder_extent(b->buffers->plan, extent_sub(b->g->sizes, whole, extent_add(b->g->sizes, start, part)));
+    builder_extent(b->buffers->plan, extent_sub(b->g->sizes, whole, extent_add(b->g->sizes, attrs->start, part)));
 }
 
 LOWERING(slice_rows) {
     const Attrs *attrs = &node->attrs;
     Shape from = operand_shape(b, node);
-    require_within(b, attrs->start, attrs->size, from.axes[attrs->axis]);
+    require_within(b, attrs, attrs->size, from.axes[attrs->axis]);
     return load_operand(b, node, NULL, extent_mul(b->g->sizes, attrs->start, rows_within(b, &from, attrs->axis)));
 }
 
@@ -71,7 +73,7 @@ LOWERING(place_rows) {
     Sizes *sizes = b->g->sizes;
     const Attrs *attrs = &node->attrs;
     Extent part = operand_shape(b, node).axes[attrs->axis], inner = rows_within(b, &node->shape, attrs->axis);
-    require_within(b, attrs->start, part, attrs->size);
+    require_within(b, attrs, part, attrs->size);
     Extent listed[PLACED_SIZES] = {[PLACED_PERIOD] = extent_mul(sizes, attrs->size, inner),
                                    [PLACED_FIRST] = extent_mul(sizes, attrs->start, inner),
                                    [PLACED_ROWS] = extent_mul(sizes, part, inner)};

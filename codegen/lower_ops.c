@@ -186,6 +186,13 @@ LOWERING(counted) {
     return (Unrounded){if_counted(b, labels, body_constant(b, 1))};
 }
 
+LOWERING(check_labels) {
+    Primitive pick = {.op = TILE_PICK, .operands = {body_constant(b, 1), OPERAND(0)}, .width = EXTENT_ONE};
+    pick.count = node->attrs.size;
+    pick.line = node->loc.linked_line;
+    return (Unrounded){body_emit(b, pick)};
+}
+
 LOWERING(cross_entropy) {
     Val logits = shifted(b, OPERAND(0)), labels = OPERAND(1);
     Val picked = body_emit(

@@ -62,6 +62,7 @@ Phrase list_unused_options(const Options *given, const char *const *unread_defin
         {"sequence_parallel", traits.has_shards},
         {"overlap_chunks", traits.has_shards},
         {"ep", traits.has_experts},
+        {"loss_chunks", given->loss_chunks == 1 || forward->sizes->loss_chunks.count},
         {"health", casts},
     };
     Phrase list = {""};

@@ -30,7 +30,7 @@ typedef struct Attrs {
     int32_t role;           /* TensorRole, of an input or output */
     int32_t fill;           /* Fill, of an input or param */
     int32_t frozen;         /* param */
-    int32_t index;          /* result; prepared; a param in its stack; the operand of a pointwise_grad */
+    int32_t index;          /* result; prepared; a param in its stack; the operand of a pointwise_grad; a loss chunk */
     int32_t of;             /* the Op that this one applies or differentiates */
     int32_t zero_centered;  /* norms */
     int32_t inverse;        /* rope */

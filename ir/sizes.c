@@ -127,6 +127,30 @@ const TokenSharding *sizes_shard_tokens(Sizes *sizes, Extent tokens, MeshAxes ov
     return sizes_find_sharding(sizes, tokens);
 }
 
+const LossChunks *sizes_chunk_loss(Sizes *sizes, Extent tokens, int64_t most_rows, const char *labels, bool trains) {
+    int64_t bound = extent_bound(sizes, tokens);
+    LossChunks chunks = {(int)ceil_div(bound, most_rows), most_rows, tokens, .apart = EXTENT_ONE};
+    if (sizes->dim_count + trains + chunks.count > MAX_DIMS)
+        return NULL;
+    chunks.labels = labels ? arena_format(sizes->arena, "%s", labels) : NULL;
+    if (trains)
+        chunks.apart = add_dim(sizes, DIM_APART, 0, "_apart", 1);
+    for (int i = 0; i < chunks.count; i++) {
+        chunks.rows[i] = add_dim(sizes, DIM_LOSS_CHUNK, 0, arena_format(sizes->arena, "_loss_chunk%d", i + 1),
+                                 loss_chunk_rows(bound, i * most_rows, most_rows));
+        chunks.forward_rows[i] = extent_mul(sizes, chunks.rows[i], chunks.apart);
+    }
+    sizes->loss_chunks = chunks;
+    return &sizes->loss_chunks;
+}
+
+int sizes_loss_chunk(const Sizes *sizes, Extent rows) {
+    for (int i = 0; i < sizes->loss_chunks.count; i++)
+        if (rows == sizes->loss_chunks.rows[i] || rows == sizes->loss_chunks.forward_rows[i])
+            return i;
+    return NONE;
+}
+
 int32_t sizes_intern_segments(Sizes *sizes, Indices segments) {
     int32_t *slot = map_slot(sizes->arena, &sizes->segmentation_index, segments.items,
                              (size_t)segments.count * sizeof *segments.items);

@@ -15,6 +15,16 @@ typedef struct TokenSharding {
     int chunks, unit;
 } TokenSharding;
 
+/* The chunks in which a head and its loss run: see passes/loss_chunks.c. Their dims follow each other. */
+typedef struct LossChunks {
+    int count;         /* 0 if the loss is not in chunks */
+    int64_t most_rows; /* of each */
+    Extent tokens;
+    const char *labels; /* NULL, or the input whose ignored labels are left out of the tokens */
+    Extent apart;       /* DIM_APART, or one for inference */
+    Extent rows[MOST_LOSS_CHUNKS], forward_rows[MOST_LOSS_CHUNKS]; /* the second are the first times `apart` */
+} LossChunks;
+
 /* Every check of a node multiplies its axes, and all layers have the same few. */
 typedef struct KnownProduct {
     Extent a, b, product;
@@ -34,6 +44,7 @@ typedef struct Sizes {
     Mesh mesh;
     Extent ranks[AXES_SETS]; /* the rank's index in each kind of group; EXTENT_ZERO until it is needed */
     VEC(TokenSharding) shardings;
+    LossChunks loss_chunks;
     VEC(Indices) segmentations;
     Map segmentation_index;
     bool overflowed; /* some arithmetic below gave up; the next new node reports it */
@@ -67,6 +78,9 @@ Phrase extent_format(const Sizes *sizes, Extent e);
 /* These add dims the first time, and give EXTENT_ZERO or NULL if there is no room for them. */
 Extent sizes_rank(Sizes *sizes, MeshAxes over);
 const TokenSharding *sizes_shard_tokens(Sizes *sizes, Extent tokens, MeshAxes over, int chunks, int unit);
+const LossChunks *sizes_chunk_loss(Sizes *sizes, Extent tokens, int64_t most_rows, const char *labels, bool trains);
+
+int sizes_loss_chunk(const Sizes *sizes, Extent rows); /* the one that has those rows, or NONE */
 
 /* The one that has those rows among its four sizes, or NULL. */
 const TokenSharding *sizes_find_sharding(const Sizes *sizes, Extent rows);

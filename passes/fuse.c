@@ -22,14 +22,17 @@ static Group *streaming_producer(const Partition *p, const Node *node, int opera
     return producer && producer->stage == node->stage && node_streams_operand(p->g, node, operand) ? producer : NULL;
 }
 
-/* A library's GEMM can do no more than write straight to the caller's buffer, and only at its true size. A generated
- * one has its sums spread over the threads, and a batched one starts its tiles at any row. */
+/* A library's GEMM can do no more than write straight to the caller's buffer or add to a total, and only at its true
+ * size. A generated one has its sums spread over the threads, and a batched one starts its tiles at any row. */
 static bool takes_epilogue(const Partition *p, const Group *gemm, const Node *node) {
     const Node *core = node_at(p->g, gemm->core);
     bool can_span_rows = !p->target->architecture && core->op != OP_BATCHED_MATMUL;
     if (!implementation_info[core->choice.best].library)
         return gemm->members.count < MAX_GROUP_SIZE && (can_span_rows || node_class(node) == CLASS_POINTWISE);
-    return node->op == OP_OUTPUT && p->users[gemm->core].count == 1 && !(core->attrs.padded & (PADDED_M | PADDED_N));
+    Ref last = gemm->members.items[gemm->members.count - 1];
+    bool is_direct = last == gemm->core ? node->op == OP_OUTPUT || node->op == OP_ADD_INTO
+                                        : node->op == OP_OUTPUT && node->attrs.role == ROLE_PARAM_GRAD;
+    return is_direct && p->users[last].count == 1 && !(core->attrs.padded & (PADDED_M | PADDED_N));
 }
 
 /* A GEMM finishes its result tile by tile, so its epilogue can hold only what needs no whole row. */

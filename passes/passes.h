@@ -83,6 +83,7 @@ void pass_freeze(Graph *g, PassContext *cx);
 void pass_shard(Graph *g, PassContext *cx);
 void pass_differentiate(Graph *g, PassContext *cx);
 void pass_optimizer_step(Graph *g, PassContext *cx);
+void pass_loss_chunks(Graph *g, PassContext *cx);
 void pass_adopt(Graph *g, PassContext *cx);
 void pass_stage_collectives(Graph *g, PassContext *cx);
 void pass_quantize(Graph *g, PassContext *cx);

@@ -24,6 +24,10 @@ static bool has_several_ranks(const PassContext *cx) {
     return cx->options.tp * cx->options.dp > 1;
 }
 
+static bool chunks_loss(const PassContext *cx) {
+    return cx->options.loss_chunks != 1;
+}
+
 static bool has_stored_weights(const PassContext *cx) {
     return cx->stored_count > 0;
 }
@@ -46,6 +50,7 @@ static const Pass pipeline[] = {
     {"shard", pass_shard, is_tensor_parallel},
     {"differentiate", pass_differentiate},
     {"optimizer_step", pass_optimizer_step},
+    {"loss_chunks", pass_loss_chunks, chunks_loss},
     {"adopt", pass_adopt, has_stored_weights},
     {"quantize", pass_quantize},
     {"collectives", pass_stage_collectives, is_tensor_parallel},

@@ -32,6 +32,7 @@ typedef struct Quantizer {
     PassContext *cx;
     Map fprops;         /* by linear */
     Map histories;      /* by name */
+    Map pushes;         /* by the name of the history */
     Map counters;       /* by name */
     Map delayed_parts;  /* by linear: a bit for each Part that a GEMM casts by its history */
     Map scaled_by;      /* the history that scales each tensor */
@@ -73,11 +74,23 @@ static void move_after_fprop(const Quantizer *q, const char *linear) {
     q->g->cursor.before = map_find_name(&q->fprops, linear) + 1;
 }
 
-static void record_amax(Graph *g, Ref history, Ref amax) {
+/* Gives the node that pushes it. */
+static Ref record_amax(Graph *g, Ref history, Ref amax) {
     Cursor outer = g->cursor;
     g->cursor = (Cursor){outer.loc, "record_amax", STAGE_UPDATE};
     Ref pushed = graph_add(g, (Node){OP_PUSH_AMAX, DTYPE_F32, {history, amax}});
     graph_add(g, (Node){OP_ASSIGN, DTYPE_F32, {history, pushed}});
+    g->cursor = outer;
+    return pushed;
+}
+
+/* A tensor that comes in chunks records the largest of theirs. That is an amax so that the ranks raise it. */
+static void record_chunk_amax(Graph *g, Ref pushed, Ref amax) {
+    Cursor outer = g->cursor;
+    g->cursor = (Cursor){outer.loc, "amax", STAGE_BACKWARD};
+    Ref both = build_unary(g, OP_AMAX, DTYPE_F32,
+                           build_binary(g, OP_MAXIMUM, DTYPE_F32, node_at(g, pushed)->operands[1], amax));
+    node_at(g, pushed)->operands[1] = both;
     g->cursor = outer;
 }
 
@@ -91,7 +104,9 @@ static Ref own_history(Quantizer *q, const Cast *cast, Ref amax) {
         *history = graph_add(
             g, (Node){OP_STATE, DTYPE_F32, .shape = shape, .attrs.frozen = is_made_ahead(q, cast), .name = name});
         if (is_training(q->cx))
-            record_amax(g, *history, amax);
+            *map_name_slot(g->scratch, &q->pushes, name) = record_amax(g, *history, amax);
+    } else if (is_training(q->cx) && sizes_loss_chunk(g->sizes, node_at(g, cast->of.tensor)->rows) != NONE) {
+        record_chunk_amax(g, map_find_name(&q->pushes, name), amax);
     }
     return *history;
 }
@@ -343,7 +358,8 @@ static void quantize_operand(Quantizer *q, Ref gemm, int side, Recipe recipe, Fo
                       gemm_role_names[node.attrs.gemm],
                       dtype_is_fp8(cast.element.dtype) ? "FP8 would not be fewer bytes" : "no collective moves FP4");
     graph_cursor_at(g, gemm);
-    if (node.attrs.gemm != GEMM_FPROP && cast.of.part != PART_GRADIENT)
+    if (node.stage == STAGE_BACKWARD && cast.of.part != PART_GRADIENT &&
+        node_at(g, cast.of.tensor)->stage != STAGE_BACKWARD)
         move_after_fprop(q, node.name);
     Quantized result = cast.block.depth ? cast_by_blocks(q, cast) : cast_by_scale(q, &cast);
     if (q->cx->options.health)
@@ -361,7 +377,7 @@ static void quantize_gemm(Quantizer *q, Ref gemm) {
     bool is_fprop = node.attrs.gemm == GEMM_FPROP,
          is_remarked = is_fprop || recipe != gemm_recipe(q->cx, &node, GEMM_FPROP);
     const char *subject = is_fprop ? node_label(&node) : gemm_role_names[node.attrs.gemm];
-    if (is_fprop)
+    if (node.stage == STAGE_FORWARD)
         *map_name_slot(q->g->scratch, &q->fprops, node.name) = gemm;
     if (recipe == RECIPE_NONE) {
         if (is_remarked)

@@ -1,6 +1,12 @@
 /* Counts what a graph's linears are computed in, and what its weights take. */
 #include "passes/recipes.h"
 
+/* A head in chunks is still one linear. */
+static bool repeats_gemm(const Graph *g, const Node *node) {
+    return sizes_loss_chunk(g->sizes, node_operand(g, node, MATMUL_A)->rows) > 0 ||
+           (node->attrs.gemm == GEMM_FPROP && node->stage == STAGE_BACKWARD);
+}
+
 PrecisionFacts summarize_precision(const Graph *g, const PassContext *cx) {
     PrecisionFacts facts = {0};
     int32_t other_types = 0;
@@ -8,6 +14,8 @@ PrecisionFacts summarize_precision(const Graph *g, const PassContext *cx) {
         facts.has_fp8_cache |= node->op == OP_LAYER_STATE && dtype_is_fp8(node->dtype);
         if (node->op == OP_OUTPUT && node->stage == STAGE_FORWARD)
             other_types |= 1 << node->dtype;
+        if (node->op == OP_MATMUL && repeats_gemm(g, node))
+            continue;
         if (node->op == OP_MATMUL && linear_recipe(cx, node) != gemm_recipe(cx, node, GEMM_FPROP)) {
             GemmsApart *apart = node->attrs.gemm == GEMM_DGRAD ? &facts.dgrads : &facts.wgrads;
             apart->count++;

@@ -13,6 +13,13 @@ static bool is_fetched(const BoundsCheck *c, int64_t tensor) {
     return false;
 }
 
+static bool is_whole_step(const BoundsCheck *c) {
+    for (int dim = 0; dim < c->plan->dims.count; dim++)
+        if (c->plan->dims.items[dim].kind == DIM_APART)
+            return !c->dims[dim];
+    return false;
+}
+
 /* Whether each call that runs the kernel's stage has found the tensor, and checked its size. */
 static bool is_at_hand(const BoundsCheck *c, const PlanTensor *tensor) {
     Stage stage = c->kernel->stage;
@@ -20,7 +27,7 @@ static bool is_at_hand(const BoundsCheck *c, const PlanTensor *tensor) {
         return false;
     switch ((TensorRole)tensor->role) {
     case ROLE_PARAM: return !tensor->transient || is_fetched(c, tensor - c->plan->tensors.items);
-    case ROLE_RESULT: return stage == STAGE_FORWARD;
+    case ROLE_RESULT: return stage == STAGE_FORWARD || (stage == STAGE_BACKWARD && is_whole_step(c));
     case ROLE_INPUT:
     case ROLE_LAYER_STATE: return stage >= STAGE_FORWARD && stage <= STAGE_UPDATE;
     case ROLE_RESULT_GRAD:
@@ -346,6 +353,7 @@ Status bounds_check_at_bounds(const Plan *plan, Flaw *flaw, Diag *diag) {
     for (int dim = 0; dim < plan_given_dims(plan); dim++)
         dims[dim] = plan->dims.items[dim].bound;
     derive_dims(plan, 0, dims, dims);
+    derive_loss_dims(plan, true, 0, dims, dims);
     bool can_run = true;
     for (int i = 0; i < plan->extents.count; i++)
         can_run &= poly_evaluate(&plan->extents.items[i], dims, &extents[i]) && extents[i] >= 0;

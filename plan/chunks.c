@@ -16,13 +16,36 @@ void derive_dims(const Plan *plan, int rank, int64_t *dims, int64_t *buckets) {
         } else if (rule->kind == DIM_CHUNK_SHARD) {
             int64_t tokens = launched_size(plan, rule->tokens, buckets);
             buckets[dim] = dims[dim] = chunk_shard_rows(tokens, ranks, rule->chunks, rule->unit);
-        } else { /* a shard, whose dim follows that of its chunks */
+        } else if (rule->kind == DIM_SHARD) { /* its dim follows that of its chunks */
             int64_t tokens, chunk_shard = max64(dims[dim - 1], 1);
             if (!poly_evaluate(&plan->extents.items[rule->tokens], dims, &tokens))
                 tokens = 0;
             buckets[dim] = rule->chunks * chunk_shard;
             dims[dim] = shard_rows(max64(tokens, 0), chunk_shard, index, ranks);
         }
+    }
+}
+
+int plan_counted_labels(const Plan *plan) {
+    for (const PlanDim *dim = plan->dims.items; dim < plan->dims.items + plan->dims.count; dim++)
+        if (dim->kind == DIM_LOSS_CHUNK)
+            return plan_find_tensor(plan, plan_text(plan, dim->labels));
+    return NONE;
+}
+
+void derive_loss_dims(const Plan *plan, bool is_apart, int64_t ignored, int64_t *dims, int64_t *buckets) {
+    for (int dim = plan_given_dims(plan); dim < plan->dims.count; dim++) {
+        const PlanDim *rule = &plan->dims.items[dim];
+        int64_t tokens;
+        if (rule->kind == DIM_APART)
+            buckets[dim] = dims[dim] = is_apart;
+        if (rule->kind != DIM_LOSS_CHUNK)
+            continue;
+        if (!poly_evaluate(&plan->extents.items[rule->tokens], dims, &tokens))
+            tokens = 0;
+        buckets[dim] =
+            max64(loss_chunk_rows(launched_size(plan, rule->tokens, buckets), rule->first_row, rule->bound), 1);
+        dims[dim] = loss_chunk_rows(tokens - ignored, rule->first_row, rule->bound);
     }
 }
 

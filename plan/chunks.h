@@ -11,6 +11,11 @@ int64_t launched_size(const Plan *plan, Extent extent, const int64_t *buckets);
  * launched for. Chunks follow from those, so they stay the same over a bucket, and the same on every rank. */
 void derive_dims(const Plan *plan, int rank, int64_t *dims, int64_t *buckets);
 
+/* The same for the chunks of a loss, after that. `ignored` counts such labels in the input that the second names, which
+ * is NONE if the chunks have all tokens. */
+void derive_loss_dims(const Plan *plan, bool is_apart, int64_t ignored, int64_t *dims, int64_t *buckets);
+int plan_counted_labels(const Plan *plan);
+
 typedef struct Window {
     int64_t first, rows;
 } Window;

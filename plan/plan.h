@@ -31,6 +31,9 @@ typedef struct PlanDim {
     Extent tokens;        /* for a chunk's shard, and for the shard that follows it: what is sharded */
     int32_t chunks, unit; /* the same: see chunk_shard_rows */
     MeshAxes over;        /* for a dim that is not given */
+    int64_t first_row;    /* for a chunk of a loss, among its `tokens` */
+    Text labels;          /* the same: the input whose ignored labels are left out of those, or "" */
+    int32_t unused;
 } PlanDim;
 
 /* What an i32 input must hold, so that valid sample data can be made for it. */
@@ -121,6 +124,7 @@ typedef struct PlanGemm {
     int32_t row_scales;  /* a scale for each row of a and of b, and not one for all */
     int32_t padded;      /* PADDED_ bits */
     int32_t is_gradient; /* adds to the result when the step accumulates */
+    int32_t always_adds; /* to the result, which holds the earlier terms of a sum */
     int32_t sums; /* a buffer or NONE: where a grouped GEMM leaves unscaled FP32 sums, for the kernel's `finish` */
 } PlanGemm;
 

@@ -47,9 +47,16 @@ static bool check_extent(Verifier *v, const Polynomial *p) {
     return true;
 }
 
+static bool check_loss_dim(Verifier *v, const PlanDim *dim) {
+    REQUIRE(!dim->over && dim->bound >= 1 && is_below(dim->first_row, MAX_PLAN_BYTES), "has no valid rule");
+    return has_text(v, dim->labels) && has_extents(v, LIST(dim->tokens));
+}
+
 static bool check_dim(Verifier *v, const PlanDim *dim) {
     bool is_given = dim - v->plan->dims.items < plan_given_dims(v->plan);
     REQUIRE(is_below(dim->bound, (is_given ? INT32_MAX : MAX_PLAN_BYTES) + 1), "has a bound out of range");
+    if (dim->kind == DIM_LOSS_CHUNK || dim->kind == DIM_APART)
+        return has_text(v, dim->name) && check_loss_dim(v, dim);
     REQUIRE(is_given || (is_group(v, dim->over) && dim->kind >= DIM_RANK && dim->kind <= DIM_SHARD),
             "is of no kind that fits");
     if (!has_text(v, dim->name) || !has_extents(v, LIST(dim->tokens)))

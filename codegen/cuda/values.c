@@ -379,7 +379,7 @@ STATEMENTS(pick) {
     const char *label = write_narrow(w, p->operands[1]);
     source_line(w->source, "Values<1> %s = {};", name);
     source_line(w->source, "if (label_counts(f, %s, %s, %d)) {", label,
-                size_text(w, primitive_at(w, p->operands[0])->width), p->line);
+                size_text(w, p->count ? p->count : primitive_at(w, p->operands[0])->width), p->line);
     write_branch(w, name, p->operands[0], TEXT("integer(%s)", label), 1);
     source_line(w->source, "}");
 }

@@ -156,13 +156,22 @@ void ref_counted(Eval *e) {
 }
 
 /* NONE for a row that does not count. */
-static int64_t label_of(Eval *e, int64_t r) {
-    int64_t label = (int64_t)e->in[1].data[r];
-    if (label >= 0 && label < e->in[0].columns)
+static int64_t checked_label(Eval *e, int64_t label, int64_t classes) {
+    if (label >= 0 && label < classes)
         return label;
     if (label != IGNORED_LABEL)
         e->fault = "a label is out of range";
     return NONE;
+}
+
+static int64_t label_of(Eval *e, int64_t r) {
+    return checked_label(e, (int64_t)e->in[1].data[r], e->in[0].columns);
+}
+
+void ref_check_labels(Eval *e) {
+    FOR_ROWS(e->out, r)
+        e->out.data[r] =
+            checked_label(e, (int64_t)e->in[0].data[r], reference_size(e->reference, e->attrs->size)) != NONE;
 }
 
 void ref_cross_entropy(Eval *e) {

@@ -11,7 +11,7 @@ static void (*const loops[OP_COUNT])(Eval *) = {
 static void derive_dims(Reference *reference, int rank) {
     const Sizes *sizes = reference->graph->sizes;
     const TokenSharding *sharding = sizes->shardings.items; /* they have their dims in this order */
-    for (int dim = 0; dim < sizes->dim_count; dim++) {
+    for (int dim = 0, loss_chunk = 0; dim < sizes->dim_count; dim++) {
         int ranks = mesh_size(sizes->mesh, sizes->dim_axes[dim]);
         int index = mesh_index(sizes->mesh, sizes->dim_axes[dim], rank);
         if (sizes->dim_kinds[dim] == DIM_RANK) {
@@ -21,6 +21,11 @@ static void derive_dims(Reference *reference, int rank) {
             reference->dims[dim] = chunk_shard_rows(tokens, ranks, sharding->chunks, sharding->unit);
             reference->dims[dim + 1] = shard_rows(tokens, reference->dims[dim], index, ranks);
             sharding++;
+        } else if (sizes->dim_kinds[dim] == DIM_LOSS_CHUNK) {
+            reference->dims[dim] = loss_chunk_rows(reference_size(reference, sizes->loss_chunks.tokens),
+                                                   loss_chunk++ * sizes->loss_chunks.most_rows, sizes->bounds[dim]);
+        } else if (sizes->dim_kinds[dim] == DIM_APART) {
+            reference->dims[dim] = 1;
         }
     }
 }

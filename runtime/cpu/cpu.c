@@ -109,10 +109,25 @@ static Status run_kernels(Cpu *cpu, Frame *frame, int first, int end, Diag *diag
     return OK;
 }
 
-static void take_rank_into_sizes(Cpu *cpu, Frame *frame) {
+static int64_t count_ignored_labels(const Plan *plan, const Call *call) {
+    int index = plan_counted_labels(plan);
+    if (index == NONE || call->first > STAGE_BACKWARD || call->last < STAGE_FORWARD || call->rehearse)
+        return 0;
+    const PlanTensor *input = &plan->tensors.items[index];
+    if (input->role != ROLE_INPUT || input->dtype != DTYPE_I32 || plan->options.functional) /* a damaged plan */
+        return 0;
+    Tensor type = plan_tensor_at(plan, input, call->extents);
+    int64_t ignored = 0;
+    for (int64_t i = 0, count = tensor_count(&type); i < count; i++)
+        ignored += ((const int32_t *)call->tensors[index])[i] == IGNORED_LABEL;
+    return ignored;
+}
+
+static void derive_sizes(Cpu *cpu, Frame *frame) {
     const Plan *plan = frame->plan;
     memcpy(cpu->dims, frame->dims, sizeof cpu->dims);
-    derive_dims(plan, cpu->device.link->rank, cpu->dims, cpu->dims);
+    derive_dims(plan, cpu->device.link ? cpu->device.link->rank : 0, cpu->dims, cpu->dims);
+    derive_loss_dims(plan, call_is_apart(frame->call), count_ignored_labels(plan, frame->call), cpu->dims, cpu->dims);
     for (int i = 0; i < plan->extents.count; i++)
         if (!poly_evaluate(&plan->extents.items[i], cpu->dims, &cpu->extents[i]))
             cpu->extents[i] = 0;
@@ -148,8 +163,8 @@ static Status run_stages(Cpu *cpu, const Call *call, Diag *diag) {
     const PlanVariant *variant = &device->plan->variants.items[call->variant];
     Frame frame = {device->plan, call, call->dims, call->extents};
     TRY(link_require_whole(device->link, diag));
-    if (device->link)
-        take_rank_into_sizes(cpu, &frame);
+    if (plan_given_dims(device->plan) < device->plan->dims.count)
+        derive_sizes(cpu, &frame);
     TRY(check_bounds(cpu, &frame, diag));
     for (Stage stage = call->first; stage <= call->last && !call->rehearse && !frame_has_fault(&frame); stage++) {
         int first = call->one_kernel ? call->kernel : variant->stage_start[stage];
@@ -286,9 +301,6 @@ static const Backend backend = {
 
 static Status join_ranks(Cpu *cpu, Communicator *communicator, Diag *diag) {
     const Plan *plan = cpu->device.plan;
-    cpu->extents = calloc((size_t)plan->extents.count, sizeof *cpu->extents);
-    if (!cpu->extents)
-        return FAIL_MEMORY(diag);
     cpu->device.fault = (Transfer){(char *)&cpu->fault, (char *)&cpu->any_fault, 1};
     TRY(link_open(communicator, plan, &cpu->device.link, diag));
     return comm_thread_create(&cpu->device, &cpu->comm_thread, diag);
@@ -306,7 +318,8 @@ static Status set_up(Cpu *cpu, const DeviceOptions *options, Diag *diag) {
     cpu->cores.scratch_floats = bytes / (int64_t)sizeof(float);
     with_pool(&cpu->cores, do_nothing, NULL); /* starts the threads now, so that the first step does not */
     cpu->checked.extents = calloc((size_t)plan->extents.count, sizeof *cpu->checked.extents);
-    if (!cpu->checked.extents)
+    cpu->extents = calloc((size_t)plan->extents.count, sizeof *cpu->extents);
+    if (!cpu->checked.extents || !cpu->extents)
         return FAIL_MEMORY(diag);
     return plan_ranks(plan, AXES_ALL) > 1 ? join_ranks(cpu, options->communicator, diag) : OK;
 }

@@ -134,9 +134,9 @@ RUN_ROW(offsets) {
 }
 
 RUN_ROW(pick) {
-    int64_t label = integer_at(&in[1], r), classes = in[0].columns;
+    int64_t label = integer_at(&in[1], r), classes = instr->count ? extent(t, instr->count) : in[0].columns;
     bool counts = label >= 0 && label < classes;
-    *y = counts ? row_of(&in[0], r)[label] : 0;
+    *y = counts ? row_of(&in[0], r)[instr->count ? 0 : label] : 0;
     if (!counts && label != IGNORED_LABEL)
         frame_raise(t->frame, (Fault){FAULT_LABEL, instr->line, label, classes});
 }

@@ -80,7 +80,7 @@ static Status arrange(Autotuner *tuner, Diag *diag) {
     const PlanGemm *gemm = &tuner->gemm.kernel->gemm;
     tuner->gemm.call = &trial->call;
     tuner->gemm.first_row = 0;
-    trial->call.accumulate = gemm->is_gradient;
+    trial->call.accumulate = gemm->is_gradient || gemm->always_adds;
     CUDA(cuEventCreate, &tuner->start, 0);
     CUDA(cuEventCreate, &tuner->end, 0);
     TRY(trial_fill_widely(trial, gemm->a, cuda->device.plan->buffers.items[gemm->a].bytes, diag));

@@ -159,8 +159,8 @@ static int32_t scale_mode(Blocking blocking) {
 
 ProblemKey gemm_key(const Gemm *g) {
     const PlanGemm *gemm = &g->kernel->gemm;
-    ProblemKey key = {{g->m, g->n, g->k, gemm->a_layout, gemm->b_layout, gemm->fast_accumulation, gemm->is_gradient,
-                       gemm->a_scale != NONE, gemm->alpha != NONE,
+    ProblemKey key = {{g->m, g->n, g->k, gemm->a_layout, gemm->b_layout, gemm->fast_accumulation,
+                       gemm->is_gradient || gemm->always_adds, gemm->a_scale != NONE, gemm->alpha != NONE,
                        has_scale_modes(gemm) ? scale_mode(gemm->a_blocking) : NONE, scale_mode(gemm->b_blocking),
                        gemm->bias == NONE ? NONE : blas_type(g->cuda->device.plan, gemm->bias),
                        alignment_of(g, address_of(g, gemm->bias, g->first_column))}};
@@ -176,7 +176,8 @@ ProblemKey gemm_key(const Gemm *g) {
 
 static Status describe(const Gemm *g, bool fast_accumulation, BlasGemm *blas, Diag *diag) {
     const PlanGemm *gemm = &g->kernel->gemm;
-    *blas = (BlasGemm){&g->cuda->blas, g->cuda->blas_handle, .accumulates = gemm->is_gradient && g->call->accumulate};
+    *blas = (BlasGemm){&g->cuda->blas, g->cuda->blas_handle,
+                       .accumulates = gemm->always_adds || (gemm->is_gradient && g->call->accumulate)};
     for (int i = 0; i < MATRIX_COUNT; i++) {
         Matrix matrix = matrix_of(g, i);
         blas->addresses[i] = matrix.address;

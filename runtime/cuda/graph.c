@@ -86,6 +86,7 @@ static Status run_as_graph(Cuda *cuda, const Issue *issue, Diag *diag) {
 Status cuda_run(Cuda *cuda, const Call *call, Diag *diag) {
     TRY(cuda_require_ranks(cuda, diag));
     Issue issue = cuda_round_dims(cuda, call->dims);
+    derive_loss_dims(cuda->device.plan, call_is_apart(call), 0, issue.dims, issue.buckets);
     issue.call = call;
     issue.fullness = cuda_attention_fullness(cuda, &issue);
     int capturing;

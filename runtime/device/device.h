@@ -126,6 +126,10 @@ struct Device {
 MUST_USE Status cpu_open(const Plan *plan, const DeviceOptions *options, Device **device, Diag *diag);
 MUST_USE Status cuda_open(const Plan *plan, const DeviceOptions *options, Device **device, Diag *diag);
 
+static inline bool call_is_apart(const Call *call) { /* see DIM_APART */
+    return call->first > STAGE_FORWARD || call->last < STAGE_BACKWARD;
+}
+
 static inline char *call_address(const Plan *plan, const Call *call, int32_t index) {
     if (call->stand_ins && call->stand_ins[index])
         return call->stand_ins[index];
