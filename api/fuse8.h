@@ -133,6 +133,24 @@ F8_API void f8_tensors_destroy(f8_tensors *tensors);
  * is changed in place, a call that would read its tensors fails with F8_ERROR_IO; one that is replaced does no harm. */
 F8_API f8_status f8_tensors_load(f8_tensors *tensors, const char *path, f8_error *error);
 
+/* The same for weights that are given beside a model's own, which the set holds first, if there are any. With either
+ * call, what comes over a folder's tensors takes their names and has its fused experts divided, a weight that is wide
+ * or brings a scale takes the earlier scales away, and a tied model's folder takes the head away. This one also
+ * verifies a training checkpoint, and notes which tensors were given, for f8_plan_check_overlay. */
+F8_API f8_status f8_tensors_load_weights(f8_tensors *tensors, const char *path, f8_error *error);
+
+/* The same for weights in memory. `tensors` takes over all that `given` owns, which is then only to be destroyed. */
+F8_API f8_status f8_tensors_overlay(f8_tensors *tensors, f8_tensors *given, f8_error *error);
+
+F8_API bool f8_tensors_are_quantized(const f8_tensors *tensors); /* whether any holds FP8 or FP4 codes */
+
+/* Both give a path, for f8_text_destroy. The first gives a folder's real path if a link leads to it, which may be
+ * pointed elsewhere between two reads. The second gives the folder whose tokenizer and generation config go with some
+ * weights: for a file, its own if transformers names files so and `model` is NULL or no folder. Otherwise they give
+ * `path`. */
+F8_API f8_status f8_folder_resolve(const char *path, char **resolved, f8_error *error);
+F8_API f8_status f8_folder_of_weights(const char *path, const char *model, char **folder, f8_error *error);
+
 /* A set keeps the quantization_config of the last quantized folder that it was loaded from, and compiling follows that
  * rather than the model's own. This passes it on, if there is one, to a set that has been given the same tensors. */
 F8_API f8_status f8_tensors_copy_quantization(f8_tensors *tensors, const f8_tensors *from, f8_error *error);
@@ -259,6 +277,12 @@ F8_API f8_status f8_compile(const char *path, const f8_compile_options *options,
 F8_API f8_status f8_compile_text(const char *spec, const char *name, const f8_compile_options *options, f8_plan **plan,
                                  f8_error *error);
 
+/* What a spec or a folder declares, without the time that compiling takes. It is a JSON object, for f8_text_destroy:
+ * "consts" has each name that a define can set, with its value if that is an integer and otherwise null; "inputs" and
+ * "states" have each one's shape; "state_bytes" is the size of all states, and "context_limit" and "target" are as in
+ * f8_plan_info. */
+F8_API f8_status f8_outline(const char *path, const f8_compile_options *options, char **json, f8_error *error);
+
 /* The spec that a Hugging Face model folder is compiled from. `family` is the path of a mapping, as the compile option
  * of that name takes, or NULL for the bundled one. */
 F8_API f8_status f8_import(const char *folder, char **spec, f8_error *error);
@@ -307,8 +331,10 @@ F8_API f8_status f8_plan_export(const f8_plan *plan, const char *folder, const f
  * `folder` describes. The type and the settings of training may differ. The first is for a folder to take weights from,
  * and passes what the plan's defines have set; an instance does the same for the last folder that its tensors
  * were loaded from. The second is for a folder to give to f8_export after training, and counts the defines too. Both
- * pass a spec's plan, and a path that has no model's config. */
-F8_API f8_status f8_plan_check_folder(const f8_plan *plan, const char *folder, f8_error *error);
+ * pass a spec's plan, and a path that has no model's config. `weights` are those that are to run, whose head unties a
+ * tied model; NULL stands for the folder's own. */
+F8_API f8_status f8_plan_check_folder(const f8_plan *plan, const char *folder, const f8_tensors *weights,
+                                      f8_error *error);
 F8_API f8_status f8_plan_check_export(const f8_plan *plan, const char *folder, f8_error *error);
 
 /* Renames a folder's tensors as the plan's option "family" says, which f8_tensors_load does itself for a bundled
@@ -321,7 +347,8 @@ F8_API f8_status f8_tensors_name_for(f8_tensors *tensors, const f8_plan *plan, f
 F8_API f8_status f8_tensors_match_names(f8_tensors *tensors, const f8_tensors *own, f8_error *error);
 
 /* For weights that are to replace some of a folder's `own`. Fails if they look like a whole model and yet leave some of
- * those in use, as the weights of a tied model leave a head. f8_export does the same. */
+ * those in use, as the weights of a tied model leave a head. f8_export does the same. `given` is NULL if `own` has them
+ * too, from f8_tensors_load_weights or f8_tensors_overlay. */
 F8_API f8_status f8_plan_check_overlay(const f8_plan *plan, const f8_tensors *own, const f8_tensors *given,
                                        f8_error *error);
 

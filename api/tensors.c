@@ -6,6 +6,7 @@
 #include "hf/load/folder_guard.h"
 #include "hf/load/load.h"
 #include "runtime/tensors/fill.h"
+#include "runtime/tensors/fp8_layout.h"
 #include "runtime/tensors/frozen.h"
 #include "runtime/tensors/overlay.h"
 #include "runtime/tensors/pretrained.h"
@@ -38,6 +39,32 @@ void f8_tensors_destroy(f8_tensors *tensors) {
 f8_status f8_tensors_load(f8_tensors *tensors, const char *path, f8_error *error) {
     char real[PATH_MAX];
     RETURN_STATUS(tensors && path, load_weights((Tensors *)tensors, path_follow_links(path, real), diag));
+}
+
+f8_status f8_tensors_load_weights(f8_tensors *tensors, const char *path, f8_error *error) {
+    char real[PATH_MAX];
+    RETURN_STATUS(tensors && path, load_given_weights((Tensors *)tensors, path_follow_links(path, real), diag));
+}
+
+f8_status f8_tensors_overlay(f8_tensors *tensors, f8_tensors *given, f8_error *error) {
+    RETURN_STATUS(tensors && given, overlay_weights((Tensors *)tensors, (Tensors *)given, diag));
+}
+
+f8_status f8_folder_of_weights(const char *path, const char *model, char **folder, f8_error *error) {
+    RETURN_STATUS(path && folder, (*folder = folder_of_weights(path, model)) ? OK : FAIL_MEMORY(diag));
+}
+
+f8_status f8_folder_resolve(const char *path, char **resolved, f8_error *error) {
+    char real[PATH_MAX];
+    RETURN_STATUS(path && resolved, (*resolved = strdup(path_follow_links(path, real))) ? OK : FAIL_MEMORY(diag));
+}
+
+bool f8_tensors_are_quantized(const f8_tensors *tensors) {
+    const Tensors *set = (const Tensors *)tensors;
+    for (size_t i = 0; i < f8_tensors_count(tensors); i++)
+        if (checkpoint_holds_codes(set, &set->items[i]))
+            return true;
+    return false;
 }
 
 f8_status f8_tensors_name_for(f8_tensors *tensors, const f8_plan *plan, f8_error *error) {
@@ -158,6 +185,7 @@ bool f8_plan_accounts_for(const f8_plan *plan, const f8_tensors *weights, const 
 }
 
 f8_status f8_plan_check_overlay(const f8_plan *plan, const f8_tensors *own, const f8_tensors *given, f8_error *error) {
-    RETURN_STATUS(plan && own && given,
-                  overlay_check((const Plan *)plan, (const Tensors *)own, (const Tensors *)given, diag));
+    RETURN_STATUS(plan && own,
+                  given ? overlay_check((const Plan *)plan, (const Tensors *)own, (const Tensors *)given, diag)
+                        : overlay_check_merged((const Plan *)plan, (const Tensors *)own, diag));
 }

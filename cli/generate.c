@@ -1,6 +1,5 @@
 /* Continues a prompt of token ids. */
 #include <errno.h>
-#include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -86,33 +85,22 @@ static f8_status read_ids(Model *model, const char *text, const char *what, Ids 
     return !text && ferror(stdin) ? model_fail(model, F8_ERROR_IO, "cannot read %s: %s", what, strerror(errno)) : F8_OK;
 }
 
-/* The folder that speaks for a path of weights, or else the path. A file's folder does only if the model has none, and
- * the file is named as transformers names it: any other may lie beside the config of something else. To be freed. */
-static char *folder_of_weights(const char *path, const char *model) {
-    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
-    bool is_standard = !fnmatch("model.safetensors*", name, 0) || !fnmatch("model-*-of-*.safetensors", name, 0);
-    if (!is_standard || is_folder(path) || is_folder(model))
-        return strdup(path);
-    return slash ? strndup(path, (size_t)(name - path)) : strdup(".");
-}
-
+/* The last weights win, and so does their config. */
 static f8_status load_config(Generation *g, Model *model, const Arguments *arguments) {
-    size_t count = arguments->weights.count, made = 0;
+    size_t count = arguments->weights.count;
     char **paths = calloc(count + 1, sizeof *paths);
     if (!paths)
         return model_fail_memory(model);
-    for (; made <= count; made++) { /* the last weights win, and so does their config */
-        paths[made] = made < count ? folder_of_weights(arguments->weights.items[count - 1 - made], arguments->model)
-                                   : strdup(arguments->model);
-        if (!paths[made])
-            break;
-    }
-    f8_status status = made <= count
-                           ? model_fail_memory(model)
-                           : f8_generation_config_load((const char *const *)paths, made, arguments->generating.config,
-                                                       &g->config, &model->error);
-    while (made)
-        free(paths[--made]);
+    f8_status status = F8_OK;
+    for (size_t i = 0; i < count && status == F8_OK; i++)
+        status =
+            f8_folder_of_weights(arguments->weights.items[count - 1 - i], arguments->model, &paths[i], &model->error);
+    paths[count] = (char *)arguments->model;
+    if (status == F8_OK)
+        status = f8_generation_config_load((const char *const *)paths, count + 1, arguments->generating.config,
+                                           &g->config, &model->error);
+    for (size_t i = 0; i < count; i++)
+        f8_text_destroy(paths[i]);
     free(paths);
     return status;
 }

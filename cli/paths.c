@@ -1,5 +1,4 @@
 /* What the command line's paths name, and the checks that no output replaces another, an input or a model. */
-#include <errno.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -26,18 +25,6 @@ bool is_plan(const char *path) {
     return loads;
 }
 
-static bool leads_through_link(const char *path) {
-    char start[PATH_MAX];
-    struct stat info;
-    snprintf(start, sizeof start, "%s", path);
-    for (char *end = start + strlen(start); end; end = strrchr(start, '/')) {
-        *end = '\0';
-        if (!lstat(start, &info) && S_ISLNK(info.st_mode))
-            return true;
-    }
-    return false;
-}
-
 /* A folder is read again, as late as the end of a training run, and by then a link may lead to another. Any other path
  * stays as it was given, for messages. */
 static int resolve_folder(const char **path, const char *use, Words *resolved) {
@@ -45,10 +32,9 @@ static int resolve_folder(const char **path, const char *use, Words *resolved) {
     int status = EXIT_DONE;
     if (f8_is_hub_id(*path)) {
         status = python_ask((const char *[]){"fetch", *path, "--as", use, NULL}, &real);
-    } else if (*path && is_folder(*path) && leads_through_link(*path)) {
-        real = realpath(*path, NULL);
-        if (!real && errno == ENOMEM)
-            status = report(&(f8_error){F8_ERROR_MEMORY, "out of memory"});
+    } else if (*path && is_folder(*path)) {
+        f8_error error;
+        status = f8_folder_resolve(*path, &real, &error) == F8_OK ? EXIT_DONE : report(&error);
     }
     if (real)
         *path = resolved->items[resolved->count++] = real;
@@ -56,7 +42,8 @@ static int resolve_folder(const char **path, const char *use, Words *resolved) {
 }
 
 int resolve_folders(Arguments *arguments) {
-    int status = resolve_folder(&arguments->model, "model", &arguments->resolved);
+    bool has_own_family = arguments->family || arguments_setting(arguments, "family", NULL);
+    int status = resolve_folder(&arguments->model, has_own_family ? "weights" : "model", &arguments->resolved);
     for (size_t i = 0; status == EXIT_DONE && i < arguments->weights.count; i++)
         status = resolve_folder(&arguments->weights.items[i], "weights", &arguments->resolved);
     return status;

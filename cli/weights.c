@@ -15,58 +15,28 @@ static f8_status load_own_weights(Model *model, const Arguments *arguments, Weig
     return status == F8_ERROR_UNSUPPORTED && has_other_source ? F8_OK : status;
 }
 
-/* A training checkpoint is verified as it comes, since a later file may replace some of its tensors. */
-static f8_status load_given_weights(Model *model, const char *path, f8_error *error) {
-    f8_tensor earlier = {0}, now = {0};
-    f8_tensors_get(model->params, "checkpoint.format", &earlier, NULL);
-    TRY(f8_tensors_load(model->params, path, error));
-    f8_tensors_get(model->params, "checkpoint.format", &now, NULL);
-    f8_error cause;
-    if (now.data == earlier.data || f8_checkpoint_verify(model->params, &cause) == F8_OK)
-        return F8_OK;
-    snprintf(error->message, sizeof error->message, "%.1024s: %.3000s", path, cause.message);
-    return error->status = cause.status;
-}
-
 f8_status model_load_weights(Model *model, const Arguments *arguments, WeightsNeed need, f8_error *error) {
     if (need == WEIGHTS_IF_GIVEN && !arguments->weights.count)
         return F8_OK;
     TRY(load_own_weights(model, arguments, need, error));
     model->own_count = f8_tensors_count(model->params);
     for (size_t i = 0; i < arguments->weights.count; i++)
-        TRY(load_given_weights(model, arguments->weights.items[i], error));
+        TRY(f8_tensors_load_weights(model->params, arguments->weights.items[i], error));
     return F8_OK;
-}
-
-static f8_status check_overlay(Model *model, const Arguments *arguments, f8_tensors *own, f8_tensors *given) {
-    TRY(f8_tensors_load(own, arguments->model, &model->error));
-    for (size_t i = 0; i < arguments->weights.count; i++)
-        TRY(f8_tensors_load(given, arguments->weights.items[i], &model->error));
-    TRY(f8_tensors_name_for(own, model->plan, &model->error));
-    return f8_plan_check_overlay(model->plan, own, given, &model->error);
 }
 
 f8_status model_check_weights(Model *model, const Arguments *arguments) {
     TRY(f8_tensors_name_for(model->params, model->plan, &model->error));
     for (size_t i = 0; i < arguments->weights.count; i++)
-        TRY(f8_plan_check_folder(model->plan, arguments->weights.items[i], &model->error));
-    if (!arguments->weights.count || !model->own_count)
-        return F8_OK;
-    f8_tensors *own, *given = NULL;
-    TRY(f8_tensors_create(&own, &model->error));
-    f8_status status = f8_tensors_create(&given, &model->error);
-    if (status == F8_OK)
-        status = check_overlay(model, arguments, own, given);
-    f8_tensors_destroy(given);
-    f8_tensors_destroy(own);
-    return status;
+        TRY(f8_plan_check_folder(model->plan, arguments->weights.items[i], model->params, &model->error));
+    return f8_plan_check_overlay(model->plan, model->params, NULL, &model->error);
 }
 
 /* The first of these tensors that the plan would leave out, and how many there are. */
 static const char *find_unused(const Model *model, size_t first, size_t end, size_t *count) {
     const char *example = NULL;
     *count = 0;
-    for (size_t i = first; i < end; i++) {
+    for (size_t i = first; i < end && i < f8_tensors_count(model->params); i++) {
         const char *name = f8_tensors_name(model->params, i);
         if (!f8_plan_accounts_for(model->plan, model->params, name) && !(*count)++)
             example = name;

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "compiler/options.h"
+#include "compiler/outline.h"
 #include "compiler/source.h"
 #include "compiler/unused.h"
 #include "compiler/variants.h"
@@ -35,6 +36,8 @@ Status compilation_resume(Compilation *c, Arena *arena, const Plan *plan, Diag *
 Status compilation_finish(const Compilation *c, Plan **plan) {
     Diag *diag = c->forward->diag;
     const Observers *observers = &c->cx.observers;
+    if (observers->outline)
+        return (*observers->outline = outline_spec(&c->spec, c->forward, &c->cx)) ? OK : FAIL_MEMORY(diag);
     TRY(check_recipe_is_enough(&c->cx.options, diag));
     PlanBuilder *builder = builder_for_target(c->forward->sizes, c->cx.target);
     TRY(build_variants(builder, c->forward, c->cx));

@@ -135,6 +135,19 @@ static void adopt_linked_text(Graph *g, Spec *spec, const Linked *linked) {
     spec->origins = origins;
 }
 
+static const Settable *list_settable(Elaborator *e, const Stmts *declarations) {
+    Settable *all = NEW(e->arena, Settable, declarations->count + 1), *next = all;
+    for (int i = 0; i < declarations->count; i++) {
+        const char *name = declarations->items[i]->name->text;
+        const Value *value = declarations->items[i]->kind == STMT_LAYER ? NULL : scope_find(&e->globals, name);
+        if (value && value->kind == VALUE_SIZE)
+            *next++ = (Settable){name, true, extent_bound(e->g->sizes, value->size)};
+        else if (value)
+            *next++ = (Settable){name, value->kind == VALUE_INTEGER, value->integer};
+    }
+    return all;
+}
+
 Status frontend_build(Graph *g, Spec *spec) {
     Elaborator e = {g->arena, g, g->diag, .train = spec->train};
     Linked linked;
@@ -150,5 +163,6 @@ Status frontend_build(Graph *g, Spec *spec) {
         fail_at(&e, (Loc){1, 1, 1}, "the spec has no layer");
     adopt_linked_text(g, spec, &linked);
     spec->unread_defines = find_unread_defines(&e, spec);
+    spec->settable = list_settable(&e, &declarations);
     return g->diag->status;
 }

@@ -4,6 +4,13 @@
 
 #include "base/arena.h"
 
+/* A const or a dim. */
+typedef struct Settable {
+    const char *name;
+    bool is_integer;
+    int64_t value; /* a dim's bound */
+} Settable;
+
 typedef struct Spec {
     const char *file; /* for messages, and where relative imports start */
     const char *text;
@@ -13,6 +20,7 @@ typedef struct Spec {
     /* Set with the new text: where its lines were written, as plan_place reads them. Ends with NULL. */
     const char *const *origins;
     const char *const *unread_defines; /* set too: the names of those that no layer depends on. Ends with NULL */
+    const Settable *settable;          /* set too. Ends with one that has no name */
     bool reads_no_files;               /* it is from a plan, so only bundled specs can be imported */
 } Spec;
 

@@ -75,14 +75,6 @@ static Status add_own(const Export *x, const Checkpoint *merged, const NamedTens
     return add_converted(x, &(NamedTensor){item->name, weight_type(x->loaded, item)}, x->merged, &weight);
 }
 
-/* A scale of the folder's goes with its weight, unless that is replaced by codes that bring none. */
-static bool is_outdated(const Export *x, const NamedTensor *item) {
-    const char *owner = is_scale(&x->own, item) ? checkpoint_owner(x->loaded, item->name)->name : NULL;
-    const Tensor *replacement = owner ? tensors_find(x->given.tensors, owner) : NULL;
-    return replacement &&
-           (number_format(replacement->dtype)->bits > 8 || checkpoint_has_scale(x->given.tensors, owner));
-}
-
 static bool is_own_weight(const void *context, const char *name) {
     const Export *x = context;
     const NamedTensor *item = tensors_find_named(x->loaded, name);
@@ -93,7 +85,7 @@ static bool is_own_weight(const void *context, const char *name) {
 static Status merge(const Export *x) {
     const Tensors *given = x->given.tensors;
     for (const NamedTensor *item = x->loaded->items; item < x->loaded->items + x->loaded->count; item++)
-        if (!is_outdated(x, item) && !tensors_find(given, item->name))
+        if (!overlay_outdates(x->loaded, given, item->name) && !tensors_find(given, item->name))
             TRY(tensors_put(x->merged, item->name, &item->tensor, NULL, x->diag));
     for (size_t i = 0; i < given->count; i++) {
         const NamedTensor *item = &given->items[i], *owner = checkpoint_owner(given, item->name);
@@ -220,7 +212,7 @@ static Status write_files(const Export *x, Json *config) {
 static Status write_export(Export x) {
     TRY(tensors_check_files(x.given.tensors, x.diag));
     if (x.given.tensors->trained_by)
-        TRY(match_folder(x.given.tensors->trained_by, x.folder, true, x.diag));
+        TRY(match_folder(x.given.tensors->trained_by, x.folder, NULL, true, x.diag));
     Json *config;
     TRY(model_folder_read_config(x.folder, &config, x.diag));
     Status status = collect_tensors(&x);

@@ -128,19 +128,21 @@ Status match_origin(const Plan *plan, const Tensors *weights, Diag *diag) {
     return stored_match_inputs(plan, weights, diag);
 }
 
-static Status match_config(Match *m, const Json *config) {
-    TRY(import_folder(m->folder, import_like(m->plan), &m->spec, &(Promised){0}, m->diag));
+static Status match_config(Match *m, const Json *config, const Tensors *weights) {
+    Import import = import_like(m->plan);
+    import.weights = weights;
+    TRY(import_folder(m->folder, import, &m->spec, &(Promised){0}, m->diag));
     return compare(m, config);
 }
 
-Status match_folder(const Plan *plan, const char *folder, bool is_for_export, Diag *diag) {
+Status match_folder(const Plan *plan, const char *folder, const Tensors *weights, bool is_for_export, Diag *diag) {
     if (!plan_is_pretrained(plan) || !path_is_folder(folder))
         return OK;
     char *path = path_join(folder, "config.json");
     Json *config = NULL;
     Status status = !path ? FAIL_MEMORY(diag) : path_exists(path) ? json_read_object(path, &config, diag) : OK;
     if (describes_a_model(config))
-        status = match_config(&(Match){plan, folder, is_for_export, diag}, config);
+        status = match_config(&(Match){plan, folder, is_for_export, diag}, config, weights);
     json_free(config);
     free(path);
     return status;

@@ -23,6 +23,8 @@ typedef struct Observers {
 
     void (*emit)(void *context, const char *kernel, const char *source); /* of each CUDA kernel */
     void *emit_context;
+
+    char **outline; /* if set, it gets the text of f8_outline, and no plan is made */
 } Observers;
 
 typedef struct PassContext {

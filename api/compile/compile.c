@@ -67,11 +67,13 @@ Status read_compile_options(const f8_compile_options *given, CompileRequest *req
     return machine_choose_target(&request->options.target, diag);
 }
 
-/* `spec` is NULL for a folder. */
-static Status compile(const char *path, const Span *spec, const f8_compile_options *given, Plan **plan, Diag *diag) {
+/* `spec` is NULL for a folder. Either `plan` or `outline` is NULL. */
+static Status compile(const char *path, const Span *spec, const f8_compile_options *given, Plan **plan, char **outline,
+                      Diag *diag) {
     CompileRequest request = {path, spec ? *spec : (Span){0}};
     const Tensors *weights = (const Tensors *)given->weights;
     Status status = read_compile_options(given, &request, diag);
+    request.observers.outline = outline;
     if (status == OK)
         status = !spec     ? compile_folder(path, request, weights, plan, diag)
                  : weights ? compile_for_weights(&request, weights, plan, diag)
@@ -92,7 +94,7 @@ static bool is_part_of_a_folder(Span file) {
 
 /* A plan that is compiled again may replace its own file, which is then dropped from `inputs`. */
 static Status compile_file(const char *path, const f8_compile_options *given, FileGuard *inputs, Plan **plan,
-                           Diag *diag) {
+                           char **outline, Diag *diag) {
     f8_compile_options unset = {given->size, .weights = given->weights, .settings = given->settings};
     MappedFile file;
     TRY(file_map_until(path, is_too_long_for_a_spec, &file, diag));
@@ -105,7 +107,9 @@ static Status compile_file(const char *path, const f8_compile_options *given, Fi
         status = FAIL(diag, ERR_FORMAT,
                       "%s is a file of weights or settings, and no spec or plan; give the model's folder", path);
     else if (!is_plan)
-        status = compile(path, &(Span){file.bytes, file.size}, given, plan, diag);
+        status = compile(path, &(Span){file.bytes, file.size}, given, plan, outline, diag);
+    else if (outline)
+        status = FAIL(diag, ERR_UNSUPPORTED, "%s is already compiled, so it has no outline", path);
     else if (memcmp(given, &unset, sizeof unset) != 0)
         status = FAIL(diag, ERR_OPTION, "%s is already compiled, so compile options do not apply to it", path);
     else
@@ -122,9 +126,9 @@ static Status compile_guarded(const char *path, const char *spec, const f8_compi
     FileGuard inputs;
     file_guard_begin(&inputs);
     Plan *made = NULL;
-    Status status = spec                   ? compile(path, &(Span){spec, strlen(spec)}, &given, &made, diag)
-                    : path_is_folder(path) ? compile(path, NULL, &given, &made, diag)
-                                           : compile_file(path, &given, &inputs, &made, diag);
+    Status status = spec                   ? compile(path, &(Span){spec, strlen(spec)}, &given, &made, NULL, diag)
+                    : path_is_folder(path) ? compile(path, NULL, &given, &made, NULL, diag)
+                                           : compile_file(path, &given, &inputs, &made, NULL, diag);
     if (status == OK)
         status = file_guard_keep(&inputs, &made->inputs, diag);
     file_guard_end(&inputs);
@@ -143,4 +147,16 @@ f8_status f8_compile(const char *path, const f8_compile_options *options, f8_pla
 f8_status f8_compile_text(const char *spec, const char *name, const f8_compile_options *options, f8_plan **plan,
                           f8_error *error) {
     RETURN_STATUS(spec && plan, compile_guarded(name ? name : "<spec>", spec, options, (Plan **)plan, diag));
+}
+
+static Status outline(const char *path, const f8_compile_options *theirs, char **json, Diag *diag) {
+    f8_compile_options given;
+    TRY(read_sized(&given, sizeof given, theirs, diag));
+    return path_is_folder(path) ? compile(path, NULL, &given, NULL, json, diag)
+                                : compile_file(path, &given, &(FileGuard){0}, NULL, json, diag);
+}
+
+f8_status f8_outline(const char *path, const f8_compile_options *options, char **json, f8_error *error) {
+    char real[PATH_MAX];
+    RETURN_STATUS(path && json, outline(path_follow_links(path, real), options, json, diag));
 }

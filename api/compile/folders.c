@@ -20,12 +20,12 @@ bool f8_is_hub_id(const char *name) {
     return name && is_hub_id(name);
 }
 
-f8_status f8_plan_check_folder(const f8_plan *plan, const char *folder, f8_error *error) {
-    RETURN_STATUS(plan && folder, match_folder((const Plan *)plan, folder, false, diag));
+f8_status f8_plan_check_folder(const f8_plan *plan, const char *folder, const f8_tensors *weights, f8_error *error) {
+    RETURN_STATUS(plan && folder, match_folder((const Plan *)plan, folder, (const Tensors *)weights, false, diag));
 }
 
 f8_status f8_plan_check_export(const f8_plan *plan, const char *folder, f8_error *error) {
-    RETURN_STATUS(plan && folder, match_folder((const Plan *)plan, folder, true, diag));
+    RETURN_STATUS(plan && folder, match_folder((const Plan *)plan, folder, NULL, true, diag));
 }
 
 f8_status f8_export(const char *folder, const f8_tensors *weights, const char *output, f8_error *error) {

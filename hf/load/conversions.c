@@ -24,7 +24,7 @@ static void squeeze_grid(const Tensors *tensors, NamedTensor *item) {
         return;
     const NamedTensor *owner = checkpoint_owner(tensors, item->name);
     if (owner && owner->tensor.rank == 2 && dtype_is_fp8(owner->tensor.dtype))
-        *scale = (Tensor){scale->data, scale->dtype, 2, {scale->shape[0], scale->shape[2]}};
+        *scale = (Tensor){scale->data, scale->dtype, 2, {scale->shape[0], scale->shape[2]}, scale->on_device};
 }
 
 /* ---- A scale for each part of a fused weight */
@@ -62,7 +62,7 @@ static Status keep_widest(Tensors *tensors, const QuantizedWeight *weight, Diag 
 static bool is_by_parts(const NamedTensor *scale, int64_t rows) {
     const Tensor *type = scale ? &scale->tensor : &(Tensor){0};
     return type->rank == 1 && type->shape[0] > 1 && type->shape[0] <= MOST_PARTS && type->shape[0] < rows &&
-           dtype_is_wide(type->dtype);
+           dtype_is_wide(type->dtype) && !type->on_device;
 }
 
 /* Each row gets that of its part. A scale that does not fit stays, for checkpoint_weight to refuse. */
@@ -116,7 +116,7 @@ static const char *const fused_endings[][2] = {
 static bool find_piece(const Tensor *all, const Tensor *weight, int64_t expert, int part, int parts, Tensor *piece) {
     *piece = *all;
     if (tensor_count(all) == 1 && all != weight) {
-        *piece = (Tensor){all->data, all->dtype};
+        *piece = (Tensor){all->data, all->dtype, .on_device = all->on_device};
         return true;
     }
     if (all->shape[0] != weight->shape[0])

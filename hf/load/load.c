@@ -7,7 +7,9 @@
 #include "hf/load/conversions.h"
 #include "hf/load/folder_guard.h"
 #include "hf/load/quantization.h"
+#include "runtime/tensors/checksums.h"
 #include "runtime/tensors/fp8_layout.h"
+#include "runtime/tensors/overlay.h"
 #include "runtime/tensors/pretrained.h"
 #include "runtime/tensors/safetensors.h"
 
@@ -133,16 +135,28 @@ static Status load_folder(Tensors *tensors, const char *folder, Absence *absence
     return status == OK ? rename_as_params(tensors, tensors->model_config, diag) : status;
 }
 
-/* A file that is named as transformers names it is quantized as the config beside it says. Any other may lie beside
- * the config of something else. */
-static Status load_without_folder(Tensors *tensors, const char *path, Diag *diag) {
-    static const char *const standard_names[] = {"model.safetensors*", "model-*-of-*.safetensors", NULL};
-    TRY(safetensors_load(tensors, path, diag));
+/* A file that is named as transformers names it belongs to the config beside it. Any other may lie beside the config of
+ * something else. */
+static const char *standard_name(const char *path) {
+    static const char *const names[] = {"model.safetensors*", "model-*-of-*.safetensors", NULL};
     const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+    return matches_any(names, name) ? name : NULL;
+}
+
+char *folder_of_weights(const char *path, const char *model) {
+    const char *name = standard_name(path);
+    if (!name || path_is_folder(path) || (model && path_is_folder(model)))
+        return strdup(path);
+    return name > path ? strndup(path, (size_t)(name - path)) : strdup(".");
+}
+
+static Status load_without_folder(Tensors *tensors, const char *path, Diag *diag) {
+    TRY(safetensors_load(tensors, path, diag));
+    const char *name = standard_name(path);
     bool has_codes = false;
     for (size_t i = 0; i < tensors->count; i++)
         has_codes |= dtype_is_fp8(tensors->items[i].tensor.dtype) || tensors->items[i].tensor.dtype == DTYPE_U8;
-    if (!has_codes || !matches_any(standard_names, name))
+    if (!has_codes || !name)
         return OK;
     char *folder = strndup(path, (size_t)(name - path));
     Json *config = NULL;
@@ -154,17 +168,49 @@ static Status load_without_folder(Tensors *tensors, const char *path, Diag *diag
     return status;
 }
 
-/* A scale that comes with a wide weight is that weight's own, and not a leftover of the codes that it has replaced. */
-static void claim_scales(Tensors *tensors, const Tensors *loaded) {
-    for (size_t i = 0; i < loaded->count; i++) {
-        const NamedTensor *owner = checkpoint_owner(loaded, loaded->items[i].name);
-        if (owner)
-            ((NamedTensor *)tensors_find_named(tensors, owner->name))->replaces_codes = false;
+static Status remove_outdated_scales(Tensors *tensors, const Tensors *loaded, Diag *diag) {
+    bool *marks = calloc(tensors->count + 1, sizeof *marks);
+    if (!marks)
+        return FAIL_MEMORY(diag);
+    for (size_t i = 0; i < tensors->count; i++) {
+        const char *name = tensors->items[i].name;
+        marks[i] = !tensors_find(loaded, name) && overlay_outdates(tensors, loaded, name);
     }
+    tensors_remove_marked(tensors, marks);
+    free(marks);
+    return OK;
+}
+
+static Status merge(Tensors *tensors, Tensors *loaded, bool are_given, Diag *diag) {
+    if (naming_of(tensors->model_config))
+        TRY(prepare_overlay(tensors, loaded, diag));
+    TRY(remove_outdated_scales(tensors, loaded, diag));
+    size_t earlier = tensors->count;
+    TRY(tensors_take(tensors, loaded, diag));
+    for (size_t i = 0; i < loaded->count; i++) {
+        NamedTensor *item = (NamedTensor *)tensors_find_named(tensors, loaded->items[i].name);
+        item->replaces_codes = false; /* any scale that is left is its own */
+        item->is_given = are_given;
+        item->is_added = are_given && (item->is_added || item >= tensors->items + earlier);
+    }
+    return OK;
+}
+
+Status overlay_weights(Tensors *tensors, Tensors *given, Diag *diag) {
+    return tensors == given ? FAIL(diag, ERR_ARGUMENT, "a set cannot be put over itself")
+                            : merge(tensors, given, true, diag);
+}
+
+/* It is verified as it comes, since a later file may replace some of its tensors. */
+static Status verify_checkpoint(const Tensors *loaded, const char *path, Diag *diag) {
+    Diag cause;
+    diag_init(&cause);
+    Status status = checkpoint_has_checksums(loaded) ? checksums_verify(loaded, false, &cause) : OK;
+    return status == OK ? OK : FAIL(diag, status, "%s: %s", path, cause.message);
 }
 
 /* `absence` is NULL unless the path is a folder. */
-static Status load(Tensors *tensors, const char *path, Absence *absence, Diag *diag) {
+static Status load(Tensors *tensors, const char *path, Absence *absence, bool are_given, Diag *diag) {
     Tensors *loaded;
     TRY(tensors_create(&loaded, diag));
     FileGuard inputs;
@@ -173,24 +219,27 @@ static Status load(Tensors *tensors, const char *path, Absence *absence, Diag *d
     if (status == OK)
         status = file_guard_keep(&inputs, &tensors->inputs, diag);
     file_guard_end(&inputs);
-    if (status == OK && naming_of(tensors->model_config))
-        status = prepare_overlay(tensors, loaded, diag);
+    if (status == OK && are_given)
+        status = verify_checkpoint(loaded, path, diag);
     if (status == OK)
-        status = tensors_take(tensors, loaded, diag);
-    if (status == OK)
-        claim_scales(tensors, loaded);
+        status = merge(tensors, loaded, are_given, diag);
     tensors_destroy(loaded);
     return status;
 }
 
 Status load_weights(Tensors *tensors, const char *path, Diag *diag) {
     Absence absence;
-    return load(tensors, path, path_is_folder(path) ? &absence : NULL, diag);
+    return load(tensors, path, path_is_folder(path) ? &absence : NULL, false, diag);
+}
+
+Status load_given_weights(Tensors *tensors, const char *path, Diag *diag) {
+    Absence absence;
+    return load(tensors, path, path_is_folder(path) ? &absence : NULL, true, diag);
 }
 
 Status load_folder_weights(Tensors *tensors, const char *folder, Absence *absence, Diag *diag) {
     *absence = ABSENCE_NONE;
-    return load(tensors, folder, absence, diag);
+    return load(tensors, folder, absence, false, diag);
 }
 
 /* A config of an unknown family may have the key of any. */

@@ -9,9 +9,15 @@
  * of its model's params. A bad file adds nothing to the set. */
 MUST_USE Status load_weights(Tensors *tensors, const char *path, Diag *diag);
 
+/* As f8_tensors_load_weights, f8_tensors_overlay and f8_folder_of_weights. The last is NULL when out of memory. */
+MUST_USE Status load_given_weights(Tensors *tensors, const char *path, Diag *diag);
+MUST_USE Status overlay_weights(Tensors *tensors, Tensors *given, Diag *diag);
+char *folder_of_weights(const char *path, const char *model);
+
 typedef enum Absence { ABSENCE_NONE, ABSENCE_OF_WEIGHTS, ABSENCE_OF_SAFETENSORS } Absence;
 
-/* The same for a folder. If it fails for want of weights, or because they are all in another form, `absence` says so.
+/* load_weights for a folder. If it fails for want of weights, or because they are all in another form, `absence` says
+ * so.
  */
 MUST_USE Status load_folder_weights(Tensors *tensors, const char *folder, Absence *absence, Diag *diag);
 

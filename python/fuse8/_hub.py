@@ -107,3 +107,8 @@ def locate(model: PathLike, use: Use = "model") -> str:
     """The local path of a model. For a hub id that is in huggingface_hub's cache, which is brought up to date."""
     is_hub_id = isinstance(model, str) and library().f8_is_hub_id(encode(model))
     return resolve(_fetch(str(model), use) if is_hub_id else model)
+
+
+def locate_model(model: PathLike, family: PathLike | None) -> str:
+    """With a family of the user's own, a model that no bundled one fits is fetched all the same."""
+    return locate(model, "model" if family is None else "weights")

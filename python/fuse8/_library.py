@@ -51,13 +51,21 @@ def call(name: str, *arguments: object) -> None:
         raise error_of(status, error)
 
 
-def call_for_text(name: str, *arguments: object) -> str:
+def _call_for_bytes(name: str, *arguments: object) -> bytes:
     text = ctypes.c_void_p()
     call(name, *arguments, ctypes.byref(text))
     try:
-        return ctypes.string_at(text).decode(errors="replace")
+        return ctypes.string_at(text)
     finally:
         library().f8_text_destroy(text)
+
+
+def call_for_text(name: str, *arguments: object) -> str:
+    return _call_for_bytes(name, *arguments).decode(errors="replace")
+
+
+def call_for_path(name: str, *arguments: object) -> str:
+    return os.fsdecode(_call_for_bytes(name, *arguments))
 
 
 def wrong_type(name: str, wanted: str, value: object) -> TypeError:

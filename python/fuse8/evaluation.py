@@ -13,15 +13,14 @@ from ._evaluation.passes import Spool, divide_into_passes, run_pass
 from ._evaluation.predictor import Predictor, check_is_language_model, longest_window, vocabulary_size
 from ._evaluation.rows import FOREIGN_OPTIONS, list_rows
 from ._evaluation.scores import Estimate, Score, Tally
-from ._hub import locate
+from ._hub import locate_model
 from ._library import PathLike, integer
+from ._overlay import GivenWeights, Overlay
 from ._windows import windows_of_documents
 from .errors import DataError, OptionError, TensorError
-from .generation import compile_to_serve, settings_folders
 from .instance import Instance
 from .options import CompileOptions, check_compile_keywords
 from .plan import Plan, compile
-from .tensor import Tensor, TensorLike, load_tensors
 from .tokenizer import Tokenizer
 from .weights import Weights
 
@@ -65,32 +64,21 @@ def _cells(score: Score) -> list[str]:
     return [score.name, size, *itertools.starmap(shown, figures), shown(score.top1_agreement, ".2%")]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Model:
-    path: str
-    params: Mapping[str, Tensor]
-
-    @property
-    def is_folder(self) -> bool:
-        return Path(self.path).is_dir()
-
-    @property
-    def is_quantized(self) -> bool:
-        return any(each.dtype in ("e4m3", "e5m2") for each in self.params.values())
+class _Model(Overlay):
+    def __init__(self, path: str, weights: "GivenWeights | None") -> None:
+        super().__init__(path, weights, needs_own=True)
+        self.path = path
+        if not self.params:
+            raise TensorError(f"{path} is not a model folder, so it needs weights")
 
     def compile(self, options: CompileOptions, sizes: Mapping[str, int]) -> Plan:
         defines = {**sizes, **options["defines"]}
-        return compile(self.path, mode="serve", weights=self.params, **options | {"defines": defines})
+        plan = compile(self.path, mode="serve", weights=self.merged, **options | {"defines": defines})
+        self.fit(plan._handle)
+        return plan
 
 
-def _open_model(path: str, weights: Mapping[str, TensorLike] | None, options: CompileOptions) -> _Model:
-    _, params = compile_to_serve(path, weights, **options)
-    if not params:
-        raise TensorError(f"{path} is not a model folder, so it needs weights")
-    return _Model(path, params)
-
-
-def _open_reference(model: _Model, reference: PathLike | None) -> tuple[_Model, str]:
+def _open_reference(model: _Model, reference: PathLike | None, family: PathLike | None) -> tuple[_Model, str]:
     """And what it is, in words."""
     if reference is None and model.is_quantized:
         return model, (
@@ -99,8 +87,8 @@ def _open_reference(model: _Model, reference: PathLike | None) -> tuple[_Model, 
         )
     if reference is None:
         return model, "the same model"
-    path = locate(reference, "model" if model.is_folder else "weights")
-    return _Model(path if model.is_folder else model.path, load_tensors(path)), str(reference)
+    original = _Model(locate_model(reference, family), None) if model.is_folder else _Model(model.path, [reference])
+    return original, str(reference)
 
 
 def _default_recipes(model: _Model, reference: _Model, options: CompileOptions) -> list[str]:
@@ -110,8 +98,8 @@ def _default_recipes(model: _Model, reference: _Model, options: CompileOptions) 
     return ["none", *DEFAULT_RECIPES] if has_wide_row else [*DEFAULT_RECIPES]
 
 
-def _find_tokenizer(model: _Model, weights: Mapping[str, TensorLike] | None) -> PathLike:
-    folders = [path for path in settings_folders(model.path, weights) if (path / "tokenizer.json").is_file()]
+def _find_tokenizer(model: _Model) -> PathLike:
+    folders = [path for path in model.settings_folders() if (path / "tokenizer.json").is_file()]
     if not folders and not model.is_folder:
         raise OptionError("a spec needs a tokenizer: name its folder, or give weights that have one in theirs")
     return folders[0] if folders else model.path
@@ -163,7 +151,7 @@ def evaluate(
     recipes: Iterable[str] = (),
     precisions: Iterable[PathLike] = (),
     reference: PathLike | None = None,
-    weights: Mapping[str, TensorLike] | None = None,
+    weights: "GivenWeights | None" = None,
     tokenizer: PathLike | None = None,
     text_format: str | None = None,
     window: int | None = None,
@@ -176,25 +164,26 @@ def evaluate(
     """Scores a folder, a hub id or a spec on the file `text`: unquantized, and with each recipe and precision file.
 
     A recipe can have options, as in "rowwise,weights-only", and "stored" runs a checkpoint as it is. The compile
-    `options` hold for every row, and their target and defines for the reference too. That is the model itself, unless
-    `reference` names another folder or, for a spec, other weights. `progress(done, total)` is called after each step.
+    `options` hold for every row, and their target, family and defines for the reference too. That is the model itself,
+    unless `reference` names another folder or, for a spec, other weights. `progress(done, total)` follows each step.
     """
     _check_arguments(options, window=window, max_tokens=max_tokens)
     options["defines"] = dict(options.get("defines") or {})
     wide_defines = {name: value for name, value in options["defines"].items() if name != "fp8_cache"}
-    unquantized = {"recipe": "none", "target": options.get("target"), "defines": wide_defines}
+    family = options.get("family")
+    unquantized = {"recipe": "none", "target": options.get("target"), "family": family, "defines": wide_defines}
     recipes = [recipes] if isinstance(recipes, str) else recipes
     rows = list_rows(recipes, [precisions] if isinstance(precisions, str | Path) else precisions, options)
 
-    subject = _open_model(locate(model), weights, unquantized)
-    original, origin = _open_reference(subject, reference)
+    subject = _Model(locate_model(model, family), weights)
+    original, origin = _open_reference(subject, reference, family)
     rows = rows or list_rows(_default_recipes(subject, original, options), (), options)
     probe = original.compile(unquantized, {})
     check_is_language_model(probe)
     window, vocabulary = _choose_window(original, probe, window), vocabulary_size(probe)
     sizes = _serving_sizes(window, vocabulary) if subject.is_folder else {}
 
-    encoder = Tokenizer(tokenizer or _find_tokenizer(subject, weights))
+    encoder = Tokenizer(tokenizer or _find_tokenizer(subject))
 
     with tempfile.TemporaryFile() as file:
         all_windows = windows_of_documents(encoder, Path(text), text_format, window)

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from . import _abi
 from ._library import PathLike, call, call_for_text, encode, flag, integer, resolve
+from ._overlay import Overlay
 from .errors import FileError
 from .plan import compile
-from .tensor import TensorLike, as_tensors, named_as, named_for, own_weights, training_plans, weight_set, whole_sources
+from .tensor import TensorLike, as_tensors, named_as, named_for, training_plans, weight_set, whole_sources
 
 
 def bundled_spec(name: str) -> Path:
@@ -72,7 +73,7 @@ def export(
     """
     folder, viewed = resolve(folder), as_tensors(weights)
     plans = training_plans(viewed) if family is None else [compile(folder, family=family, target="cpu")._handle]
-    own = own_weights(folder, required=False) if Path(folder).is_dir() else {}
+    own = Overlay(folder, None).params if Path(folder).is_dir() else {}
     given = named_as(named_for(plans[0], own) if plans else own, viewed)
     replacements = weight_set(given)
     for plan in training_plans(replacements.borrowed):

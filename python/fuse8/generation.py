@@ -10,64 +10,32 @@ from numpy.typing import NDArray
 from typing_extensions import Unpack
 
 from . import _abi
-from ._hub import locate
+from ._hub import locate, locate_model
 from ._library import PathLike, integer
+from ._overlay import GivenWeights, Overlay
 from ._sampling import GenerationConfig, Sampling, given_keywords, id_array, token_ids
 from ._streams import Streams
 from .engine import Engine
 from .errors import FileError, OptionError
 from .instance import Instance
 from .plan import Plan, compile
-from .tensor import (
-    HEAD,
-    Tensor,
-    TensorLike,
-    apart_from_config,
-    check_overlay,
-    check_sources,
-    load_tensors,
-    named_as,
-    replace_weights,
-    whole_sources,
-    with_scales,
-)
 from .tokenizer import Messages, Tokenizer
 
 DEFAULT_NEW_TOKENS = 128
 
 
-def compile_to_serve(
-    model: str | Plan, weights: Mapping[str, TensorLike] | None, **options: Any
-) -> tuple[Plan, dict[str, Tensor]]:
-    """The plan, and its params."""
-    is_folder = isinstance(model, str) and not Path(model).is_file()
-    own = load_tensors(model) if isinstance(model, str) and is_folder else {}
-    replacements = named_as(own, with_scales(weights or {}))
-    if own and HEAD in replacements and HEAD not in own:  # which unties it
-        own = apart_from_config(own)
-    params = replace_weights(own, replacements)
-    if not isinstance(model, Plan):
-        plan = compile(model, mode="serve" if is_folder else None, weights=params if weights else None, **options)
-    elif given := [name for name, value in options.items() if value is not None]:
-        raise OptionError(f"a Plan is already compiled, so {given[0]} does not apply to it")
-    else:
-        plan = model
-    check_sources(plan._handle, weights)
-    check_overlay(plan._handle, own, weights)
-    return plan, params
-
-
-def settings_folders(path: PathLike | None, weights: Mapping[str, TensorLike] | None) -> list[Path]:
-    """Where to look for the generation config and the tokenizer, in order."""
-    return [*(each for each in reversed(whole_sources(weights)) if each.is_dir()), *([Path(path)] if path else [])]
+def serving_options(weights: Overlay, **options: Any) -> dict[str, Any]:
+    """Those for `compile`, with the weights' model as its path."""
+    mode = "serve" if weights.is_folder else None
+    return dict(mode=mode, weights=weights.merged if weights.has_given else None, **options)
 
 
 class LanguageModel:
     """Generates text for any number of threads, whose requests share steps and cached prefixes.
 
     The model is a folder or a hub id, or a spec or a plan that has the serving interface. `weights` replace a folder's
-    own of the same names, and those of a whole folder bring its generation config and tokenizer. The model keeps their
-    present values, until `instance.weights.changed()`.
+    own of the same names: they are tensors, or a list of paths as for `--weights`. Those of a whole folder bring its
+    generation config and tokenizer. The model keeps the present values of tensors, until `instance.weights.changed()`.
     """
 
     def __init__(
@@ -75,7 +43,7 @@ class LanguageModel:
         folder: PathLike | Plan,
         *,
         target: str | None = None,
-        weights: Mapping[str, TensorLike] | None = None,
+        weights: "GivenWeights | Overlay | None" = None,
         tokenizer: PathLike | None = None,
         threads: int = 0,
         cuda_device: int = 0,
@@ -87,11 +55,19 @@ class LanguageModel:
     ) -> None:
         if context_limit is not None and integer("context_limit", context_limit) < 1:
             raise OptionError(f"context_limit must be at least 1, but it is {context_limit}")
-        model = folder if isinstance(folder, Plan) else locate(folder)
-        self.folder = None if isinstance(model, Plan) else Path(model)
-        plan, params = compile_to_serve(model, weights, target=target, **options)
+        if not isinstance(weights, Overlay):
+            path = None if isinstance(folder, Plan) else locate_model(folder, options.get("family"))
+            weights = Overlay(path, weights, needs_own=True)
+        self.folder = None if weights.model is None else Path(weights.model)
+        if not isinstance(folder, Plan):
+            plan = compile(weights.model or folder, **serving_options(weights, target=target, **options))
+        elif given := [name for name, value in {"target": target, **options}.items() if value is not None]:
+            raise OptionError(f"a Plan is already compiled, so {given[0]} does not apply to it")
+        else:
+            plan = folder
+        params = weights.fit(plan._handle)
 
-        sources = settings_folders(self.folder, weights)
+        sources = weights.settings_folders()
         self._tokenizer_folder = next((path for path in sources if (path / "tokenizer.json").is_file()), self.folder)
         if tokenizer is not None:
             self._tokenizer_folder = Path(locate(tokenizer, "tokenizer"))

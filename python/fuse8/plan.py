@@ -136,12 +136,25 @@ class Plan(Resource):
         return decode(name.value or b""), bound.value
 
 
-def _compile(function: str, texts: Sequence[PathLike], options: CompileOptions) -> Plan:
+def _options_struct(options: CompileOptions) -> tuple[_abi.f8_compile_options, TensorSet]:
+    """The set must outlive the struct."""
     check_compile_keywords(options)
-    settings, weights = settings_of(options), weight_set(options.get("weights"))
+    settings, given = settings_of(options), options.get("weights")
+    weights = given if isinstance(given, TensorSet) else weight_set(given)
     struct = _abi.f8_compile_options(settings=(_abi.f8_setting * len(settings))(*settings), setting_count=len(settings))
-    if options.get("weights") is not None:
+    if given is not None:
         struct.weights = weights.handle._as_parameter_
+    return struct, weights
+
+
+def outline(path: PathLike, **options: Any) -> dict[str, Any]:
+    """What f8_outline tells of a spec or a folder."""
+    struct, _weights = _options_struct(options)
+    return dict(json.loads(call_for_text("f8_outline", encode(path), struct)))
+
+
+def _compile(function: str, texts: Sequence[PathLike], options: CompileOptions) -> Plan:
+    struct, _weights = _options_struct(options)
     if options.get("dump_after") is not None:
         struct.dump_after = encode(options["dump_after"], "dump_after")
     # An exception cannot cross C, so the callbacks wait until it has returned.

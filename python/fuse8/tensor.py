@@ -18,7 +18,7 @@ from numpy.typing import DTypeLike, NDArray
 from . import _abi, _dlpack
 from ._abi import DType
 from ._library import Handle, PathLike, call, decode, encode, items, library, resolve, wrong_type
-from .errors import FormatError, TensorError, UnsupportedError
+from .errors import TensorError
 
 if TYPE_CHECKING:
     import torch
@@ -48,9 +48,6 @@ _DLPACK_NAMES = {code: dtype.name.lower() for dtype, code in _dlpack.TYPES.items
 _STAND_INS = {"bf16": "uint16", "e4m3": "uint8", "e5m2": "uint8", "e8m0": "uint8"}
 HEAD = "lm_head.weight"
 _CODES = ("e4m3", "e5m2", "u8")
-# The names in runtime/tensors/fp8_layout.c: after a weight's name, and in place of its last word.
-_WEIGHT_SCALES = ("_scale", "_scale_inv", "_scales", "_scale_2", "_global_scale", "_zero_point", ".input_scale")
-_MODULE_SCALES = ("input_scale", "activation_scale", "input_global_scale", "input_scale_ub", "input_zero_point")
 _Value = TypeVar("_Value")
 _sharing = threading.RLock()  # of every tensor's `_is_exposed` and `_twin`
 
@@ -262,6 +259,11 @@ def with_scales(sources: Mapping[str, TensorLike]) -> dict[str, Tensor]:
     return tensors | {name: scale for name, scale in scales.items() if name not in tensors}
 
 
+def is_torch(tensor: Tensor) -> bool:
+    pytorch = sys.modules.get("torch")
+    return pytorch is not None and isinstance(tensor.owner, pytorch.Tensor)
+
+
 def check_unmoved(tensors: Mapping[str, Tensor]) -> None:
     """PyTorch can give a storage new memory, and free the old, whoever holds it."""
     if pytorch := sys.modules.get("torch"):
@@ -299,8 +301,8 @@ class TensorSet:
         self.borrowed[name] = tensor
 
     def copy_quantization(self, tensors: Mapping[str, Tensor]) -> None:
-        """Takes the quantization_config that the last FP8 ones were loaded with."""
-        for origin in _origins(each for each in tensors.values() if each.dtype in ("e4m3", "e5m2")):
+        """Takes the quantization_config that the last quantized ones were loaded with."""
+        for origin in _origins(each for each in tensors.values() if each.dtype in _CODES):
             if isinstance(origin, _Loaded):
                 call("f8_tensors_copy_quantization", self.handle, origin.handle)
 
@@ -337,13 +339,6 @@ def whole_sources(tensors: Mapping[str, TensorLike] | None) -> list[Path]:
         and origin.names <= given.keys()
         and 2 * count > len(origin.names)
     ]
-
-
-def apart_from_config(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The tensors of one folder, for a model that its config no longer describes."""
-    (origin,) = _origins(tensors.values())
-    assert isinstance(origin, _Loaded)
-    return with_origin(tensors, dataclasses.replace(origin, describes_model=False))
 
 
 def training_plans(tensors: Mapping[str, Tensor]) -> list[Handle]:
@@ -387,9 +382,15 @@ def named_for(plan: Handle, tensors: Mapping[str, _Value]) -> dict[str, _Value]:
 
 
 def check_sources(plan: Handle, weights: Mapping[str, TensorLike] | None) -> None:
-    """Refuses weights from the folder of another model than the plan's."""
-    for path in whole_sources(weights):
-        call("f8_plan_check_folder", plan, encode(path))
+    """Refuses weights from the folder of another model than the plan's.
+
+    A head beside a tied model's weights unties it, unless it is what they have left of another folder's.
+    """
+    given = weights or {}
+    is_left = any(isinstance(each, _Loaded) and each.path.is_dir() for each in _origins([given.get(HEAD)]))
+    for path in whole_sources(given):
+        deciding = TensorSet(given) if HEAD in given and not is_left else None
+        call("f8_plan_check_folder", plan, encode(path), deciding and deciding.handle)
 
 
 def check_overlay(plan: Handle, own: Mapping[str, TensorLike], given: Mapping[str, TensorLike] | None) -> None:
@@ -405,51 +406,13 @@ def load_tensors(path: PathLike) -> dict[str, Tensor]:
     A training checkpoint is refused unless it matches its checksums.
     """
     loaded, path = TensorSet(), resolve(path)
-    call("f8_tensors_load", loaded.handle, encode(path))
-    try:
-        call("f8_checkpoint_verify", loaded.handle)
-    except FormatError as error:
-        raise FormatError(f"{path}: {error}") from None
+    call("f8_tensors_load_weights", loaded.handle, encode(path))
+    return mapped_views(loaded, Path(path))
+
+
+def mapped_views(loaded: TensorSet, path: Path, describes_model: bool = True) -> dict[str, Tensor]:
     views = loaded.views()
-    return with_origin(views, _Loaded(Path(path), frozenset(views), loaded.handle))
-
-
-def replace_weights(own: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A wide weight in place of a quantized one takes that one's scales away too."""
-    dropped = set(given)
-    for name, tensor in given.items():
-        if name in own and own[name].dtype in _CODES and tensor.dtype not in _CODES:
-            dropped.update(name + ending for ending in _WEIGHT_SCALES)
-            dropped.update(name.removesuffix("weight") + scale for scale in _MODULE_SCALES)
-    return {**{name: each for name, each in own.items() if name not in dropped}, **given}  # whose config is the last
-
-
-def load_in_turn(paths: Sequence[PathLike], over: PathLike | None = None) -> dict[str, Tensor]:
-    """The tensors of all paths, where the last wins. `over` is the model folder whose own they are to replace."""
-    weights: dict[str, Tensor] = {}
-    for path in paths:
-        loaded = load_tensors(path)
-        if Path(path).is_dir():  # its names are the model's
-            weights = replace_weights(named_as(loaded, weights), loaded)
-        else:
-            weights = replace_weights(weights, named_as(weights, loaded))
-    if HEAD in weights and HEAD not in loaded:  # the library knows whether a later folder has tied it
-        merged = TensorSet()
-        for path in [over, *paths] if over and own_weights(over, required=False) else paths:
-            call("f8_tensors_load", merged.handle, encode(resolve(path)))
-        if HEAD not in merged.names():
-            weights = {name: each for name, each in weights.items() if not name.startswith(HEAD)}
-    return weights
-
-
-def own_weights(folder: PathLike, required: bool) -> dict[str, Tensor]:
-    """A folder may have only its config.json, or weights in another form."""
-    try:
-        return load_tensors(folder)
-    except (TensorError, UnsupportedError):
-        if required:
-            raise
-        return {}
+    return with_origin(views, _Loaded(path, frozenset(views), loaded.handle, describes_model))
 
 
 def save_tensors(tensors: Mapping[str, TensorLike], path: PathLike) -> None:

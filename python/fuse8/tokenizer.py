@@ -21,6 +21,7 @@ Messages: TypeAlias = Sequence[Mapping[str, Any]]
 # A byte-level vocabulary writes each printable byte as itself, and the others in their order from U+0100.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _BYTE_LEVEL = {0x100 + at: byte for at, byte in enumerate(_UNPRINTABLE)}
+_LOOK_BACK = 32  # the most tokens before a text that are decoded with it
 
 
 class _Backend:
@@ -46,12 +47,18 @@ class _Backend:
 class Decoder:
     """Turns ids into text as they come, in whole characters. It is from `Tokenizer.decoder`.
 
-    The stream of the tokenizers package fails on bytes that form no character, as a model may well give.
+    The stream of the tokenizers package fails on bytes that form no character, as a model may well give. Here the
+    pieces join to what `decode` gives, with one exception. Where bytes are tokens of last resort, as in Llama 2, that
+    gives U+FFFD for all of a run of them that has a bad one; here the characters before the bad one have been shown.
     """
 
     def __init__(self, tokenizer: "Tokenizer", after: Sequence[int]) -> None:
         self._decode = functools.partial(tokenizer._tokenizer.decode, skip_special_tokens=True)  # of checked ids
-        self._shown = token_ids("after", after)
+        # Its shortest end that is whole characters. A run of byte tokens that starts within one is all lost, and so
+        # would those be that continue it.
+        recent = token_ids("after", after[-_LOOK_BACK:])
+        ends = (recent[at:] for at in reversed(range(len(recent))))
+        self._shown = next((end for end in ends if self._decode(end)[:1] not in "\N{REPLACEMENT CHARACTER}"), recent)
         self._waiting: list[int] = []
         self._held = ""
 

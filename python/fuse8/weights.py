@@ -20,6 +20,7 @@ from .tensor import (
     check_overlay,
     check_sources,
     check_unmoved,
+    is_torch,
     weight_set,
     with_scales,
 )
@@ -29,16 +30,11 @@ _memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctype
 )
 
 
-def _is_torch(tensor: Tensor) -> bool:
-    pytorch = sys.modules.get("torch")
-    return pytorch is not None and isinstance(tensor.owner, pytorch.Tensor)
-
-
 def _snapshot(source: Tensor) -> Tensor:
     """A mapped file may be larger than the memory, and only PyTorch can be asked for a copy on a GPU."""
     if source.gpu is None:
         return source._share() or source.copy()
-    if not _is_torch(source):
+    if not is_torch(source):
         return source
     copy = as_tensor(source.torch().clone())
     sys.modules["torch"].cuda.synchronize(copy.gpu)  # an instance may run on another stream

@@ -1,5 +1,6 @@
 """fuse8 chat, how the command finds the package, and the context that a model gets."""
 
+import argparse
 import json
 import os
 import pty
@@ -12,11 +13,15 @@ import sysconfig
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import Mock
 
 import pytest
 
 import fuse8
 from fuse8._commands import context
+from fuse8._commands import model as opening
+from fuse8._commands.chat import add_arguments
+from fuse8.plan import outline
 
 COMMAND = Path(sysconfig.get_path("scripts")) / "fuse8"
 ENDLESS = {"suppress_tokens": [0, 1, 2]}
@@ -190,8 +195,25 @@ def test_the_context_keeps_within_the_memory(
     monkeypatch.setattr(
         "proclimits.get_memory_budget", lambda: SimpleNamespace(available=free) if is_in_cgroup else None
     )
-    sizes = context.choose_sizes(plan, given, limit, sequences=4)
+    cache = context.Cache.of_outline(outline(folder, mode="serve", target="cpu", defines=given))
+    assert cache and cache == context.Cache.of(plan)
+    sizes = context.choose_sizes(cache, context.Room.of(plan), given, limit, sequences=4)
     assert (sizes["max_length"], sizes["cache_tokens"]) == expected
+
+
+@pytest.mark.parametrize(("free", "compilations"), [(2**40, 1), (2**21, 2)])
+def test_it_compiles_again_only_if_the_steps_leave_no_room(
+    folder: Path, monkeypatch: pytest.MonkeyPatch, free: int, compilations: int
+) -> None:
+    monkeypatch.setattr(context, "_free_host_memory", lambda: free)
+    monkeypatch.setattr(opening, "compile", counted := Mock(wraps=fuse8.compile))
+    add_arguments(parser := argparse.ArgumentParser())
+    model = opening.open_model_to_fit(parser.parse_args([str(folder), "--target", "cpu", "-D", "tokens=2048"]))
+    assert (counted.call_count, model.max_length) == (compilations, 4096 // compilations)
+
+
+def test_an_end_token_must_be_the_models(folder: Path) -> None:
+    assert "--end-token 99 is not among the model's 16" in chat(folder, "", "--end-token", 99, status=1).stderr
 
 
 def test_an_option_with_no_effect_is_named(folder: Path) -> None:

@@ -140,6 +140,12 @@ def test_no_window_spans_two_documents(folder: Path, tmp_path: Path) -> None:
         evaluate(folder, renamed)
 
 
+def test_an_fp4_checkpoint_is_known_as_quantized(folder: Path, text: Path, tmp_path: Path) -> None:
+    fuse8.quantize(folder, tmp_path / "fp4", recipe="mxfp4")
+    evaluation = evaluate(tmp_path / "fp4", text, max_tokens=20)
+    assert [row.name for row in evaluation.rows] == ["stored"] and "dequantized" in evaluation.compared_with
+
+
 def test_a_checkpoint_says_what_it_is_compared_with(folder: Path, text: Path, tmp_path: Path) -> None:
     fuse8.quantize(folder, tmp_path / "stored", weights_only=True)
     alone, compared = evaluate(tmp_path / "stored", text), evaluate(tmp_path / "stored", text, reference=folder)

@@ -124,6 +124,13 @@ def test_weights_are_fetched_only_if_they_can_be_used(hub: Hub) -> None:
     assert Path(hub.run(COMMAND, "fetch", "owner/name", "--as", "weights").stdout.strip(), "model.safetensors").exists()
 
 
+@pytest.mark.parametrize("command", ["explain", "chat"])
+def test_a_family_of_the_users_own_may_know_the_model(hub: Hub, command: str) -> None:
+    (hub.folder / "config.json").write_text('{"model_type": "novel"}')
+    assert "mine.jsonc" in hub.run(COMMAND, command, "owner/name", "--family", "mine.jsonc", status=1).stderr
+    assert "model.safetensors" in hub.downloaded
+
+
 def test_a_path_wins_and_a_mistyped_one_asks_nothing(hub: Hub) -> None:
     hub.folder.with_name("owner").mkdir()
     (hub.folder.with_name("owner") / "name").symlink_to(hub.folder)

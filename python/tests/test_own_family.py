@@ -106,6 +106,19 @@ def test_it_serves(folder: Path, family: Path) -> None:
     np.testing.assert_allclose(model.logits(IDS[0].tolist()), expected_logits()[-1], atol=1e-5)
 
 
+def test_it_is_evaluated_beside_a_reference(folder: Path, family: Path, tmp_path: Path) -> None:
+    model = {"type": "WordLevel", "vocab": {str(at): at for at in range(20)}, "unk_token": "0"}
+    definition = {"version": "1.0", "pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model}
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+    (text := tmp_path / "text.txt").write_text(" ".join(map(str, IDS[0])))
+    reference = write_folder(tmp_path / "reference")
+    got = fuse8.evaluate(folder, text, recipes=["none"], reference=reference, family=family, target="cpu")
+    logits = expected_logits()[:-1]
+    losses = np.log(np.exp(logits).sum(-1)) - logits[np.arange(len(logits)), IDS[0, 1:]]
+    for score in (got.reference, *got.rows):
+        assert score.perplexity and score.perplexity.value == pytest.approx(np.exp(losses.mean()), rel=1e-4)
+
+
 def test_it_is_refused_by_its_own_rules(folder: Path, family: Path, tmp_path: Path) -> None:
     with pytest.raises(fuse8.UnsupportedError, match="--family gives another"):
         fuse8.compile(folder)

@@ -275,6 +275,14 @@ def test_an_end_token_within_the_json_is_no_stop(byte_folder: Path) -> None:
     assert (status, reply["error"]["param"]) == (400, "response_format")
 
 
+def test_the_servers_end_tokens_also_end_a_grammar(byte_folder: Path) -> None:
+    end = 2 + ord("z") - ord("!")
+    with served(open_model(byte_folder), sampling={"end_tokens": [end]}) as client:
+        for body, text in (({"logit_bias": {end: 100}}, ""), ({"response_format": schema({"const": "ab"})}, '"ab"')):
+            (choice,) = client.ok(CHAT, messages=HELLO, max_tokens=20, **body)["choices"]
+            assert (choice["message"]["content"], choice["finish_reason"]) == (text, "stop")
+
+
 @pytest.mark.parametrize("own", [{}, {"max_new_tokens": 5}, {"max_length": 12}])
 def test_a_default_length_gives_way_to_min_tokens(folder: Path, own: dict[str, int]) -> None:
     (folder / "generation_config.json").write_text(json.dumps(own))

@@ -1,10 +1,12 @@
 """The settings beside a tokenizer.json."""
 
+import itertools
 import json
 from pathlib import Path
 from typing import Any
 
 import pytest
+import tokenizers
 
 import fuse8
 
@@ -128,6 +130,29 @@ def test_a_stream_of_text_survives_bytes_that_form_no_character(tmp_path, after,
     }
     (tmp_path / "tokenizer.json").write_text(json.dumps(definition))
     assert "".join(fuse8.Tokenizer(tmp_path).decode_stream(ids, after)) == text
+
+
+def test_a_stream_of_any_bytes_joins_to_the_whole_text(tmp_path: Path) -> None:
+    pieces = [b"a", b" ", "é".encode(), "€".encode(), "😀".encode(), "\ufffd".encode(), b"\xff", b"\xe2\x82", b"\x80"]
+    letters = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    model = {"type": "BPE", "vocab": {letter: at for at, letter in enumerate(letters)}, "merges": []}
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"version": "1.0", "decoder": BYTE_LEVEL, "model": model}))
+    by_bytes = fuse8.Tokenizer(tmp_path)
+    id_of = {by_bytes.token_bytes(at)[0]: at for at in range(256)}
+    falling_back = tokenizer(tmp_path, sentencepiece=True, tokenizer_class="LlamaTokenizer")
+    for parts in itertools.product(pieces, repeat=3):
+        ids = [id_of[byte] for byte in b"".join(parts)]
+        assert "".join(by_bytes.decode_stream(ids)) == by_bytes.decode(ids)
+        runs = [[6 + byte for byte in part] for part in parts]  # each of which a letter or a space ends
+        ids = [*runs[0], 0, *runs[1], 4, *runs[2]]
+        assert "".join(falling_back.decode_stream(ids)) == falling_back.decode(ids)
+
+
+def test_a_long_run_of_bytes_before_a_stream_does_not_spoil_it(tmp_path: Path) -> None:
+    opened, euro = tokenizer(tmp_path, sentencepiece=True, tokenizer_class="LlamaTokenizer"), [232, 136, 178]
+    for after in (euro * 20, (euro * 20)[1:]):
+        assert "".join(opened.decode_stream([*euro, 4, 0], after)) == "€ a"
+    assert "".join(opened.decode_stream([*euro, euro[0]])) == "€\ufffd"  # which was shown before the cut was known
 
 
 def test_a_decoder_holds_back_part_of_a_character(tmp_path: Path) -> None:

@@ -1,6 +1,9 @@
 """Every given weight is used or refused, and no answer mixes two models."""
 
+import itertools
 import json
+import subprocess
+import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +12,10 @@ import pytest
 import torch
 
 import fuse8
-from fuse8.tensor import load_in_turn
 from fuse8.torch import Layer
 
 UP, TABLE, HEAD = "model.layers.0.mlp.up_proj.weight", "model.embed_tokens.weight", "lm_head.weight"
+COMMAND = Path(sysconfig.get_path("scripts")) / "fuse8"
 IDS = list(range(3, 14))
 
 
@@ -143,19 +146,78 @@ def test_an_update_from_another_model_is_refused(folder: Path, tmp_path: Path) -
     model.instance.weights.update(fuse8.load_tensors(variant(folder, tmp_path / "same", doubled)))
     assert list(model.logits(IDS)) == logits(folder, doubled)
     assert logits(tied, {HEAD: doubled[HEAD]}) == logits(folder, doubled)
+
+
+def test_a_head_beside_tied_weights_unties_them_unless_it_is_another_folders(folder: Path, tmp_path: Path) -> None:
+    doubled, head = {name: 2 * each for name, each in state_dict(folder).items()}, tmp_path / "head.safetensors"
+    tied = variant(folder, tmp_path / "tied", {n: e for n, e in doubled.items() if n != HEAD}, tie_word_embeddings=True)
+    fuse8.save_tensors({HEAD: -doubled[HEAD]}, head)
+    untied, want = {**fuse8.load_tensors(tied), HEAD: -doubled[HEAD]}, logits(folder, doubled | {HEAD: -doubled[HEAD]})
+    for base in (tied, folder):
+        assert logits(base, untied) == logits(base, [tied, head]) == want
+        assert generated(base, tied, head) == generated(variant(folder, tmp_path / f"{base.name}2", untied))
+    instance = fuse8.Instance(fuse8.compile(tied, target="cpu", weights=untied), untied)
+    instance.forward({"input_ids": np.array([IDS], np.int32)})
+    np.testing.assert_allclose(instance["logits"].numpy()[0, -1], want, rtol=1e-4, atol=1e-4)
     with pytest.raises(fuse8.TensorError, match="under the table's name"):
-        logits(tied, {**fuse8.load_tensors(tied), HEAD: doubled[HEAD]})
+        logits(folder, {**fuse8.load_tensors(folder), **fuse8.load_tensors(tied)})
+
+
+def generated(model: Path, *weights: Path) -> str:
+    """By the command, which is written in C."""
+    given = [word for path in weights for word in ("--weights", path)]
+    words = [COMMAND, "generate", model, *given, "--target", "cpu", "--prompt", "3,4,5", "--generate", "12"]
+    return subprocess.run([*map(str, words)], capture_output=True, text=True, check=True).stdout
+
+
+def test_a_folder_counts_though_later_weights_replace_it(folder: Path, tmp_path: Path) -> None:
+    wide, file = state_dict(folder), folder / "model.safetensors"
+    with pytest.raises(fuse8.TensorError, match="theta"):
+        logits(folder, [variant(folder, tmp_path / "rope", wide, rope_theta=50), file])
+    ending = variant(folder, tmp_path / "ending", wide, eos_token_id=7)
+    assert fuse8.LanguageModel(folder, target="cpu", weights=[ending, file]).end_tokens == [7]
+    plan = fuse8.compile(folder, mode="serve", target="cpu")
+    assert fuse8.LanguageModel(plan, weights=[ending / "model.safetensors"]).end_tokens == [7]
+    (ending / "model.safetensors").unlink()
+    assert logits(ending, [file]) == logits(ending, wide) == logits(folder)
+
+
+def test_codes_with_a_scale_take_away_all_earlier_scales(folder: Path, tmp_path: Path) -> None:
+    recipes = ("rowwise", "blockwise", "nvfp4", "mxfp4")
+    for recipe in recipes:
+        fuse8.quantize(folder, tmp_path / recipe, recipe=recipe, weights_only=recipe == "nvfp4")
+    for below, above in itertools.permutations([tmp_path / recipe for recipe in recipes], 2):
+        assert logits(below, [above]) == logits(below, fuse8.load_tensors(above)) == logits(above)
+    assert generated(tmp_path / "nvfp4", tmp_path / "blockwise") == generated(tmp_path / "blockwise")
+    wide = state_dict(folder)
+    torch.testing.assert_close(dict(Layer(tmp_path / "rowwise", wide).named_parameters()), wide, rtol=0, atol=0)
+
+
+def test_fused_experts_are_divided_however_they_come(folder: Path, tmp_path: Path) -> None:
+    moe = variant(folder, tmp_path / "moe", {}, model_type="mixtral", num_local_experts=2, num_key_value_heads=2)
+    plan = fuse8.compile(moe, target="cpu")
+    fuse8.save_tensors(plan.initial_params(1), moe / "model.safetensors")
+    apart = {name: 20 * each.torch() for name, each in plan.initial_params(2).items()}
+    fused, old, new = dict(apart), "model.layers.0.block_sparse_moe", "model.layers.0.mlp"
+    w1, w2, w3 = (torch.stack([fused.pop(f"{old}.experts.{at}.w{n}.weight") for at in (0, 1)]) for n in (1, 2, 3))
+    fused |= {f"{new}.experts.gate_up_proj": torch.cat([w1, w3], 1), f"{new}.experts.down_proj": w2}
+    fused[f"{new}.gate.weight"] = fused.pop(f"{old}.gate.weight")
+    fuse8.save_tensors(fused, file := tmp_path / "fused.safetensors")
+    for given in (fused, {name: each.numpy() for name, each in fused.items()}, fuse8.load_tensors(file), [file]):
+        assert logits(moe, given) == logits(moe, apart) != logits(moe)
+    assert generated(moe, file) == generated(variant(moe, tmp_path / "apart", apart))
+    torch.testing.assert_close(dict(Layer(moe, fused).named_parameters()), apart, rtol=0, atol=0)
 
 
 def test_later_weights_take_away_earlier_scales_and_a_head_that_they_tie(folder: Path, tmp_path: Path) -> None:
     narrow, head, wide = tmp_path / "fp8", tmp_path / "head.safetensors", state_dict(folder)
     fuse8.quantize(folder, narrow)
-    assert logits(folder, load_in_turn([narrow, folder], folder)) == logits(folder)
-    assert logits(folder, load_in_turn([folder, narrow], folder)) == logits(narrow)
+    assert logits(folder, [narrow, folder]) == logits(folder)
+    assert logits(folder, [folder, narrow]) == logits(narrow)
     fuse8.save_tensors({HEAD: wide.pop(HEAD)}, head)
     tied = variant(folder, tmp_path / "tied", wide, tie_word_embeddings=True)
-    assert logits(tied, load_in_turn([head], tied)) == logits(folder) != logits(tied)
-    assert logits(tied, load_in_turn([head, tied], tied)) == logits(tied)
+    assert logits(tied, [head]) == logits(folder) != logits(tied)
+    assert logits(tied, [head, tied]) == logits(tied)
 
 
 def test_an_update_from_a_tied_models_file_is_refused(folder: Path, tmp_path: Path) -> None:

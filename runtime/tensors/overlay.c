@@ -18,6 +18,12 @@ static bool has_table_or_head(const Tensors *given) {
     return false;
 }
 
+bool overlay_outdates(const Tensors *own, const Tensors *given, const char *name) {
+    const NamedTensor *owner = checkpoint_owner(own, name);
+    const Tensor *replacement = owner && checkpoint_holds_codes(own, owner) ? tensors_find(given, owner->name) : NULL;
+    return replacement && (number_format(replacement->dtype)->bits > 8 || checkpoint_has_scale(given, owner->name));
+}
+
 Status overlay_check(const Plan *plan, const Tensors *own, const Tensors *given, Diag *diag) {
     TRY(pretrained_check_experts(plan, own, given, diag));
     if (tensors_find(given, "checkpoint.format") && !frozen_has_record(given))
@@ -38,4 +44,25 @@ Status overlay_check(const Plan *plan, const Tensors *own, const Tensors *given,
                 "the weights replace %zu of the folder's %zu, but not '%s'%s, so two models would be mixed; use their "
                 "own folder as the model, or to keep the rest on purpose, give the folder's weights too, before them",
                 all - left, all, first, left > 1 ? phrase(" nor %zu more", left - 1).text : "");
+}
+
+static Status check_parts(const Plan *plan, const Tensors *all, Tensors *own, Tensors *given, Diag *diag) {
+    for (const NamedTensor *item = all->items; item && item < all->items + all->count; item++) {
+        if (!item->is_added)
+            TRY(tensors_put(own, item->name, &item->tensor, NULL, diag));
+        if (item->is_given)
+            TRY(tensors_put(given, item->name, &item->tensor, NULL, diag));
+    }
+    return own->count && given->count ? overlay_check(plan, own, given, diag) : OK;
+}
+
+Status overlay_check_merged(const Plan *plan, const Tensors *tensors, Diag *diag) {
+    Tensors *own, *given = NULL;
+    TRY(tensors_create(&own, diag));
+    Status status = tensors_create(&given, diag);
+    if (status == OK)
+        status = check_parts(plan, tensors, own, given, diag);
+    tensors_destroy(given);
+    tensors_destroy(own);
+    return status;
 }

@@ -9,4 +9,9 @@
  * those count as in use. */
 MUST_USE Status overlay_check(const Plan *plan, const Tensors *own, const Tensors *given, Diag *diag);
 
+MUST_USE Status overlay_check_merged(const Plan *plan, const Tensors *tensors, Diag *diag); /* for a set with both */
+
+/* Whether this is a scale of `own` that goes with its weight, as it does unless codes that bring none replace that. */
+bool overlay_outdates(const Tensors *own, const Tensors *given, const char *name);
+
 #endif

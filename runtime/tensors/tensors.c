@@ -225,6 +225,23 @@ void tensors_remove(Tensors *tensors, const char *name) {
     }
 }
 
+void tensors_remove_marked(Tensors *tensors, const bool *marks) {
+    NamedTensor *kept = tensors->items;
+    for (size_t i = 0; i < tensors->count; i++) {
+        NamedTensor *item = &tensors->items[i];
+        if (marks[i]) {
+            lh_table_delete(tensors->index, item->name);
+            free(item->name);
+            block_destroy(item->owned);
+        } else {
+            *kept = *item;
+            lh_table_lookup_entry(tensors->index, kept->name)->v = position_of(tensors, kept);
+            kept++;
+        }
+    }
+    tensors->count = (size_t)(kept - tensors->items);
+}
+
 Status tensors_map_file(Tensors *tensors, const char *path, MappedFile *file, Diag *diag) {
     TRY(file_map(path, file, diag));
     Mapping *mapping = malloc(sizeof *mapping);

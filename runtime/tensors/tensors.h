@@ -23,6 +23,8 @@ typedef struct NamedTensor {
     int64_t owned_bytes;
     char *owned;         /* the block behind the data, if it is not the caller's or a mapped file's */
     bool replaces_codes; /* it is wide and took the place of codes, whose scales are not its own */
+    bool is_given;       /* it came among weights that were given beside a model's own */
+    bool is_added;       /* and the model's own had none of its name */
 } NamedTensor;
 
 /* The scales that every quantized weight is said to have. */
@@ -62,6 +64,7 @@ MUST_USE Status tensors_convert(Tensors *tensors, const char *name, DType dtype,
 /* The set has `name`, and not `new_name`. Neither call moves any data. */
 MUST_USE Status tensors_rename(Tensors *tensors, const char *name, const char *new_name, Diag *diag);
 void tensors_remove(Tensors *tensors, const char *name);
+void tensors_remove_marked(Tensors *tensors, const bool *marks); /* which are by position */
 
 void tensors_copy_quantization(Tensors *tensors, const Tensors *from); /* `config`, if `from` has one */
 

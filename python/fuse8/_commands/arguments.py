@@ -89,7 +89,7 @@ def add_model_arguments(
     add_compile_options(parser, without)
 
 
-def add_sampling_arguments(parser: argparse.ArgumentParser, *, has_end_token: bool = False) -> None:
+def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("to sample, in place of the folder's settings")
     group.add_argument("--generate", dest="max_new_tokens", type=int, metavar="M", help="the most new tokens")
     group.add_argument("--temperature", type=float, metavar="T", help="0 takes the likeliest token")
@@ -103,9 +103,8 @@ def add_sampling_arguments(parser: argparse.ArgumentParser, *, has_end_token: bo
     ):
         group.add_argument(flag, type=float, metavar=operand, help=meaning)
     group.add_argument("--seed", type=int, metavar="N", help="fixes the draws")
-    if has_end_token:
-        meaning = "stop after one of these, or none; can be repeated"
-        group.add_argument("--end-token", dest="end_tokens", action=_EndTokens, metavar="IDS", help=meaning)
+    meaning = "stop after one of these, or none; can be repeated"
+    group.add_argument("--end-token", dest="end_tokens", action=_EndTokens, metavar="IDS", help=meaning)
 
 
 def sampling_of(arguments: argparse.Namespace) -> Sampling:

@@ -25,7 +25,7 @@ _CONTROLS[ord("\r")] = ""
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"In a terminal, {HELP}. From a pipe, each line is a message."
     parser.add_argument("--system", action=Once, metavar="TEXT", help="the system message (default: the template's)")
-    add_sampling_arguments(parser, has_end_token=True)
+    add_sampling_arguments(parser)
     add_model_arguments(parser)
 
 

@@ -9,11 +9,9 @@ import time
 from typing import Any
 
 from .._evaluation.rows import FOREIGN_OPTIONS
-from .._hub import locate
 from ..evaluation import DEFAULT_RECIPES, DEFAULT_WINDOW, evaluate
 from ..token_file import FORMATS
 from .arguments import Once, add_compile_options, compile_options_of
-from .model import load_weights
 
 QUIET_SECONDS, TERMINAL_PAUSE, LOG_PAUSE = 2, 0.1, 5
 
@@ -88,7 +86,7 @@ def run(arguments: argparse.Namespace) -> None:
             recipes=arguments.recipes,
             precisions=arguments.precisions,
             reference=arguments.reference,
-            weights=load_weights(arguments, locate(arguments.model)) if arguments.weights else None,
+            weights=arguments.weights,
             tokenizer=arguments.tokenizer,
             text_format=arguments.text_format,
             window=arguments.window,

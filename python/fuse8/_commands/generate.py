@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompt", action=Once, metavar="TEXT", help="default: standard input")
     parser.add_argument("--chat", action="store_true", help="send it as a user's message, through the chat template")
     parser.add_argument("--text", action="store_true", help="the prompt is text, as it always is here")
-    add_sampling_arguments(parser, has_end_token=True)
+    add_sampling_arguments(parser)
     add_model_arguments(parser, generation_config="default")
 
 

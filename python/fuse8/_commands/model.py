@@ -1,21 +1,20 @@
 """From the command line to a LanguageModel."""
 
 import argparse
-import re
 import sys
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .._hub import locate
+from .._hub import locate_model
+from .._overlay import Overlay, byte_count
 from .._sampling import GenerationConfig
-from ..errors import Error
-from ..generation import LanguageModel, compile_to_serve, settings_folders
-from ..plan import Plan
-from ..tensor import Tensor, load_in_turn
+from ..errors import Error, OptionError
+from ..generation import LanguageModel, serving_options
+from ..plan import Plan, compile, outline
 from .arguments import compile_options_of, sampling_of
-from .context import Cache, choose_sizes, longest_served
+from .context import MOST_SHARE, Cache, Room, choose_sizes
 
 # The settings of sampling that are worth a word, with the values at which they do nothing.
 _IDLE_RULES = {
@@ -31,32 +30,23 @@ def say(line: str) -> None:
     print(f"fuse8: {line}", file=sys.stderr, flush=True)
 
 
-def load_weights(arguments: argparse.Namespace, model: str) -> dict[str, Tensor] | None:
-    """`model` is the local path of the model that they are for."""
-    if not arguments.weights:
-        return None
-    paths = [locate(path, "weights") for path in arguments.weights]
-    return load_in_turn(paths, model if Path(model).is_dir() else None) or None
+def _load(arguments: argparse.Namespace) -> tuple[str, Overlay]:
+    path = locate_model(arguments.model, arguments.family)
+    return path, Overlay(path, arguments.weights, needs_own=True)
 
 
-def _open(
-    arguments: argparse.Namespace,
-    path: str,
-    weights: Mapping[str, Tensor] | None,
-    defines: Mapping[str, object],
-    reuse_prefixes: bool = True,
-) -> LanguageModel:
-    options = compile_options_of(arguments)
-    options["defines"] = {**defines, **options["defines"]}
+def _open(arguments: argparse.Namespace, plan: Plan, weights: Overlay, reuse_prefixes: bool = True) -> LanguageModel:
     model = LanguageModel(
-        path,
+        plan,
         weights=weights,
         threads=arguments.threads,
         generation_config=arguments.generation_config,
         context_limit=arguments.context_limit,
         reuse_prefixes=reuse_prefixes,
-        **options,
     )
+    vocabulary = model.engine.info.vocabulary
+    if (last := max(arguments.end_tokens or [0])) >= vocabulary:
+        raise OptionError(f"--end-token {last} is not among the model's {vocabulary} tokens")
     _warn_of_unused_options(model, arguments)
     say(f"precision: {model.instance.plan.info.precision}")
     return model
@@ -94,8 +84,8 @@ def warn_of_unused_draws(model: LanguageModel, arguments: argparse.Namespace) ->
 
 
 def open_model(arguments: argparse.Namespace) -> LanguageModel:
-    path = locate(arguments.model)
-    return _open(arguments, path, load_weights(arguments, path), {})
+    path, weights = _load(arguments)
+    return _open(arguments, compile(path, **serving_options(weights, **compile_options_of(arguments))), weights)
 
 
 def _is_plan(path: str) -> bool:
@@ -105,9 +95,30 @@ def _is_plan(path: str) -> bool:
         return False
 
 
-def _settable_names(path: str, plan: Plan) -> set[str]:
-    """Those that a define can set. A spec of the user's own need not have the usual ones."""
-    return set() if _is_plan(path) else set(re.findall(r"(?m)^\s*(?:const|dim)\s+(\w+)", plan.info.spec))
+def _compile_to_fit(
+    path: str, weights: Overlay, arguments: argparse.Namespace, sequences: int, defines: Mapping[str, object]
+) -> tuple[Plan, int | None]:
+    """Also gives the longest context in which a cache follows the model exactly, if the spec states one."""
+    options = serving_options(weights, **compile_options_of(arguments))
+    declared = None if _is_plan(path) else outline(path, **options)
+    cache = Cache.of_outline(declared) if declared else None
+    if not declared or not cache:
+        return compile(path, **options), None
+    consts, given = declared["consts"], dict(options["defines"])
+    limit = GenerationConfig(weights.settings_folders(), "none").info.context_limit or declared["context_limit"]
+    if longest := (consts.get("longest_served") or 0) // cache.page_size * cache.page_size:
+        limit = min(limit or longest, longest)
+
+    def sizes_for(room: Room) -> dict[str, object]:
+        wanted = {**choose_sizes(cache, room, given, arguments.context_limit or limit, sequences), **defines}
+        return {name: value for name, value in wanted.items() if name in consts} | given
+
+    sizes = sizes_for(Room.beside(declared["target"], sum(map(byte_count, weights.params.values()))))
+    plan = compile(path, **options | {"defines": sizes})
+    room, made = Room.of(plan), Cache.of(plan)  # only now is it known what the steps need
+    if made and made.bytes > MOST_SHARE * room.bytes and (smaller := sizes_for(room)) != sizes:
+        plan = compile(path, **options | {"defines": smaller})
+    return plan, longest or None
 
 
 def _describe_context(model: LanguageModel) -> str:
@@ -138,17 +149,9 @@ def open_model_to_fit(
 
     `defines` are the command's own, over which -D wins.
     """
-    path = locate(arguments.model)
-    weights, options = load_weights(arguments, path), compile_options_of(arguments)
-    trial, _ = compile_to_serve(path, weights, **options)
-    config = GenerationConfig(settings_folders(path, weights), "none")
-    limit = arguments.context_limit or config.info.context_limit or trial.info.context_limit
-    if (longest := longest_served(trial)) and not arguments.context_limit:
-        limit = min(limit or longest, longest)
-    wanted = {**choose_sizes(trial, options["defines"], limit, sequences), **(defines or {})}
-    settable = _settable_names(path, trial)
-    chosen = {name: value for name, value in wanted.items() if name in settable}
-    model = _open(arguments, path, weights, chosen, reuse_prefixes)
+    path, weights = _load(arguments)
+    plan, longest = _compile_to_fit(path, weights, arguments, sequences, defines or {})
+    model = _open(arguments, plan, weights, reuse_prefixes)
     say(f"context: {_describe_context(model)}")
     if model.max_length == longest:
         say(f"context: a cache follows this model exactly for {longest:,} tokens at most")

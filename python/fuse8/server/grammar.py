@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from collections.abc import Collection
 from typing import Any
 
 import llguidance
@@ -66,10 +67,10 @@ class Grammar:
 
 
 class GrammarCompiler:
-    def __init__(self, model: LanguageModel) -> None:
+    def __init__(self, model: LanguageModel, end_tokens: Collection[int]) -> None:
         """It reads the vocabulary now, since that holds the GIL for up to a second."""
         self._vocabulary = vocabulary = model.engine.info.vocabulary
-        ends = [token for token in model.end_tokens if token < vocabulary]
+        ends = [token for token in end_tokens if token < vocabulary]
         self._tokenizer: llguidance.LLTokenizer | None = None
         self._obstacle = "the model has no end token"
         try:

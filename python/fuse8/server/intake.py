@@ -13,7 +13,6 @@ from .protocol import Body, ChatBody, CompletionBody
 from .worker import Generation
 
 DEFAULT_COMPLETION_TOKENS = 16  # as in OpenAI's API. A chat runs to the end of the context
-_LEAD_IN_TOKENS = 32  # to decode all of a long prompt would stall the event loop
 _AS_THEY_ARE = ("temperature", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
@@ -23,7 +22,8 @@ class Intake:
     def __init__(self, model: LanguageModel, defaults: Sampling) -> None:
         self._tokenizer, self._info, self._defaults = model.tokenizer, model.engine.info, defaults
         model.engine.cancel(model.submit([0], **defaults))  # so that a bad default is refused now
-        self._grammars = GrammarCompiler(model)
+        ends = defaults.get("end_tokens")
+        self._grammars = GrammarCompiler(model, model.end_tokens if ends is None else ends)
         folder = model._config.sampling()
         self._default_temperature = defaults.get("temperature", folder.temperature)
         self._default_tokens = folder.max_new_tokens
@@ -71,11 +71,10 @@ class Intake:
     def _text(self, prompt: str | list[int], body: CompletionBody) -> Prompt:
         ids = self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
         self._check(ids, body, "prompt")
-        lead_in = ids[-_LEAD_IN_TOKENS:]
         if not body.echo:
-            return Prompt(ids, lead_in)
+            return Prompt(ids, ids)
         text = prompt if isinstance(prompt, str) else self._tokenizer.decode(ids)
-        return Prompt(ids, lead_in, text, self._offsets(ids, text) if body.logprobs is not None else ())
+        return Prompt(ids, ids, text, self._offsets(ids, text) if body.logprobs is not None else ())
 
     def _offsets(self, ids: list[int], text: str) -> list[int]:
         decoder, offsets, at = self._tokenizer.decoder(), [], 0

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from .._abi import Events, Role
-from .._library import PathLike, wrong_type
+from .._library import PathLike, resolve, wrong_type
+from .._overlay import Overlay
 from ..errors import TensorError, UnsupportedError
 from ..instance import Health
 from ..options import check_layer_keywords
 from ..plan import Plan, TensorInfo, compile, compile_text
-from ..tensor import TensorLike, as_tensor, check_overlay, check_sources, load_tensors, named_as, named_for, own_weights
+from ..tensor import TensorLike, as_tensor, load_tensors
 from ._caller import Caller
 from ._fp8_state import Fp8State
 from ._ops import autocast_type, run
@@ -64,13 +65,10 @@ class Layer(torch.nn.Module):
         if isinstance(spec, str) and _is_text(spec):
             plan = compile_text(spec, **_AS_COMPILED, **options)
         elif Path(spec).is_dir():
-            own = own_weights(spec, required=params is None)
-            self._folder = Path(spec).resolve() if own else None
-            weights = {**own, **named_as(own, given)}
-            plan = compile(spec, **_AS_COMPILED, weights=weights if params else None, **options)
-            own, weights = named_for(plan._handle, own), named_for(plan._handle, weights)
-            check_sources(plan._handle, params)
-            check_overlay(plan._handle, own, params)
+            overlay = Overlay(resolve(spec), given, needs_own=params is None)
+            self._folder = Path(spec).resolve() if overlay.has_own else None
+            plan = compile(spec, **_AS_COMPILED, weights=overlay.merged if params else None, **options)
+            weights = overlay.fit(plan._handle)
             if weights:
                 plan.initial_params(given=weights)  # which refuses those that are missing or left over
             params = {info.name: weights[info.name] for info in plan.with_role(Role.PARAM) if info.name in weights}
