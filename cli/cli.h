@@ -34,12 +34,18 @@ typedef struct Words {
     size_t count;
 } Words;
 
+typedef struct DataPaths {
+    const char *given;
+    const char *tokens; /* the same, or the token file that was made of its text */
+} DataPaths;
+
 /* A negative number stands for a default that depends on others. */
 typedef struct Training {
-    const char *data, *validation, *token_type, *schedule;
+    DataPaths data, validation;
+    const char *token_type, *schedule;
     Words ignored_tokens;
-    int32_t micro_batches, warmup, validation_batches, validate_every, save_every, resume;
-    double rate, final_rate;
+    int32_t micro_batches, warmup, validation_batches, validate_every, save_every, keep_best, resume;
+    double epochs, rate, final_rate;
     f8_optimizer_options optimizer;
 } Training;
 
@@ -159,6 +165,8 @@ f8_status model_start_engine(Model *model, const Arguments *arguments, f8_engine
 
 /* text_input.c. The text becomes input_ids, and labels if the model takes those. */
 int check_text_options(const char *command, const Arguments *arguments); /* gives an exit status */
+const char *find_tokenizer(const Arguments *arguments);                  /* its folder; NULL if there is none */
+bool has_tokenizer(const char *folder);
 f8_status model_read_text(Model *model, const Arguments *arguments);
 
 /* state.c */

@@ -20,7 +20,7 @@ static const Command commands[] = {
     {"generate", "MODEL", "Continue a prompt of text or of token ids",
      OPTIONS_GENERATE | OPTIONS_EXECUTE | OPTIONS_RANKS | OPTIONS_WEIGHTS | OPTIONS_COMPILE, command_generate},
     {"tokenize", "FOLDER", "Write a token file for fuse8 train"},
-    {"train", "MODEL", "Train or fine-tune a language model on a token file",
+    {"train", "MODEL", "Train or fine-tune a language model on chats, text or tokens",
      OPTIONS_TRAIN | OPTIONS_EXECUTE | OPTIONS_RANKS | OPTIONS_WEIGHTS | OPTIONS_COMPILE, command_train},
     {"explain", "MODEL", "Show the kernels, what was fused and what was not, and the memory",
      OPTIONS_JSON | OPTIONS_HTML | OPTIONS_WEIGHTS | OPTIONS_COMPILE, command_explain},

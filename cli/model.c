@@ -88,9 +88,10 @@ static f8_status load_tensors(Model *model, const Arguments *arguments, WeightsN
         TRY(f8_file_guard_add(arguments->text, error));
     if (arguments->tokenizer && is_folder(arguments->tokenizer))
         TRY(f8_file_guard_add(arguments->tokenizer, error));
-    if (arguments->training.data) /* token files are opened once the vocabulary is known */
-        TRY(f8_file_guard_add(arguments->training.data, error));
-    return arguments->training.validation ? f8_file_guard_add(arguments->training.validation, error) : F8_OK;
+    const char *data = arguments->training.data.given, *validation = arguments->training.validation.given;
+    if (data) /* token files are opened once the vocabulary is known */
+        TRY(f8_file_guard_add(data, error));
+    return validation ? f8_file_guard_add(validation, error) : F8_OK;
 }
 
 /* The compiler looks at the weights and may write sources, so tensors load first; but a mistake in the model is the

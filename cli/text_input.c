@@ -13,16 +13,19 @@ typedef struct Windows {
     const char *ids; /* in decimal */
 } Windows;
 
-/* As for the package's commands, that of a folder of weights comes before the model's. NULL if there is none. */
-static const char *find_tokenizer(const Arguments *arguments) {
+bool has_tokenizer(const char *folder) {
+    char path[PATH_MAX + sizeof "/tokenizer.json"];
+    snprintf(path, sizeof path, "%s/tokenizer.json", folder);
+    return !access(path, F_OK);
+}
+
+/* As for the package's commands, that of a folder of weights comes before the model's. */
+const char *find_tokenizer(const Arguments *arguments) {
     if (arguments->tokenizer)
         return arguments->tokenizer;
-    for (size_t i = arguments->weights.count; i; i--) {
-        char path[PATH_MAX + sizeof "/tokenizer.json"];
-        snprintf(path, sizeof path, "%s/tokenizer.json", arguments->weights.items[i - 1]);
-        if (!access(path, F_OK))
+    for (size_t i = arguments->weights.count; i; i--)
+        if (has_tokenizer(arguments->weights.items[i - 1]))
             return arguments->weights.items[i - 1];
-    }
     return is_folder(arguments->model) ? arguments->model : NULL;
 }
 

@@ -12,6 +12,7 @@
 #include <unistd.h>
 #include <wctype.h>
 
+#include "cli/example_file.h"
 #include "cli/hash.h"
 
 static const char npy_magic[] = "\x93NUMPY";
@@ -24,13 +25,32 @@ enum {
     MOST_SPECIAL_TOKENS = 256    /* by which a vocabulary may pass what its ids' type can hold */
 };
 
-int64_t token_at(const TokenFile *file, int64_t index) {
+enum { LEARNED_BIT = 31 }; /* of a token in an example file */
+
+static int64_t stored_at(const TokenFile *file, int64_t index) {
     const unsigned char *bytes = file->data + index * file->size;
     bool is_negative = file->is_signed && bytes[file->is_big_endian ? 0 : file->size - 1] >= 0x80;
     uint64_t bits = is_negative ? UINT64_MAX : 0;
     for (int i = 0; i < file->size; i++)
         bits = bits << 8 | bytes[file->is_big_endian ? i : file->size - 1 - i];
     return (int64_t)bits;
+}
+
+int64_t token_at(const TokenFile *file, int64_t index) {
+    return file->examples.count ? stored_at(file, index) & INT32_MAX : stored_at(file, index);
+}
+
+bool token_is_learned(const TokenFile *file, int64_t index) {
+    return !file->examples.count || stored_at(file, index) >> LEARNED_BIT;
+}
+
+void token_file_release_pages(const TokenFile *file) {
+    madvise(file->mapping, file->mapped_bytes, MADV_DONTNEED);
+}
+
+void token_file_pass(const TokenFile *file, int64_t index) {
+    if ((index + 1) % (1 << 18) == 0)
+        token_file_release_pages(file);
 }
 
 static f8_status map_file(Model *model, const char *path, TokenFile *file) {
@@ -48,7 +68,7 @@ static f8_status map_file(Model *model, const char *path, TokenFile *file) {
         return model_fail(model, F8_ERROR_FORMAT, "the token file %s is %s", path,
                           S_ISREG(info.st_mode) ? "empty" : "not a regular file");
     *file = (TokenFile){mapping, (size_t)info.st_size, mapping, .path = path, .info = info};
-    return f8_file_guard_add(path, &model->error);
+    return F8_OK;
 }
 
 /* What follows a key of the header's dictionary. */
@@ -148,6 +168,8 @@ static f8_status refuse_other_formats(Model *model, const char *path, const Toke
         if (starts_with(file, formats[i].offset, formats[i].magic, formats[i].size))
             return model_fail(model, F8_ERROR_FORMAT, "%s is %s", path, formats[i].what);
     size_t length = strlen(path);
+    if (length > 7 && !strcasecmp(path + length - 7, ".f8data"))
+        return model_fail(model, F8_ERROR_FORMAT, "the example file %s is truncated or damaged, from its start", path);
     if (length > 4 && !strcasecmp(path + length - 4, ".npy"))
         return model_fail(model, F8_ERROR_FORMAT,
                           "the token file %s is truncated or damaged: it does not start as a .npy does", path);
@@ -198,9 +220,10 @@ static f8_status refuse_text(Model *model, const char *path, int64_t vocabulary,
     if (!found)
         return F8_OK;
     return model_fail(model, F8_ERROR_FORMAT, "%s holds text or JSON, not token ids; %s", path,
-                      reads_bytes ? "--token-type u8 trains this model on its bytes"
-                                  : "'fuse8 tokenize' makes a token file of UTF-8 text, and ids that only "
-                                    "look like text can be given as a .npy");
+                      reads_bytes
+                          ? "--token-type u8 trains this model on its bytes"
+                          : "text must be UTF-8, with no --token-type, and needs a tokenizer.json in the model's "
+                            "folder or --tokenizer. Ids that only look like text can be given as a .npy");
 }
 
 /* Two ids side by side make a number past the vocabulary, so a file that has none such holds wider ids. */
@@ -248,20 +271,48 @@ static f8_status take_as_raw(Model *model, const char *path, const char *type, i
     return F8_OK;
 }
 
+static f8_status refuse_token(Model *model, const TokenFile *file, int64_t index, int64_t vocabulary) {
+    for (int64_t number = 0; number < file->examples.count; number++) {
+        Example example = example_at(file, number);
+        if (index <= example.start + example.length)
+            return model_fail(model, F8_ERROR_DATA,
+                              "%s:%" PRIu32 ": the example has the id %" PRId64
+                              ", and the model's vocabulary has %" PRId64,
+                              example_source(file, example), example.line, token_at(file, index), vocabulary);
+    }
+    return model_fail(model, F8_ERROR_DATA,
+                      "the token file %s has the id %" PRId64 " at position %" PRId64
+                      ", and the model's vocabulary has %" PRId64,
+                      file->path, token_at(file, index), index, vocabulary);
+}
+
 f8_status token_file_open(Model *model, const char *path, const char *raw_type, int64_t vocabulary, TokenFile *file) {
     TRY(map_file(model, path, file));
-    TRY(starts_with(file, 0, npy_magic, MAGIC_BYTES) ? read_npy_header(model, path, file)
-                                                     : take_as_raw(model, path, raw_type, vocabulary, file));
+    TRY(f8_file_guard_add(path, &model->error));
+    if (is_example_file(file))
+        TRY(example_file_read(model, file));
+    else if (starts_with(file, 0, npy_magic, MAGIC_BYTES))
+        TRY(read_npy_header(model, path, file));
+    else
+        TRY(take_as_raw(model, path, raw_type, vocabulary, file));
     for (int64_t index = 0; index < file->count; index++) {
         int64_t token = token_at(file, index);
         if (token < 0 || token >= vocabulary)
-            return model_fail(model, F8_ERROR_DATA,
-                              "the token file %s has the id %" PRId64 " at position %" PRId64
-                              ", and the model's vocabulary has %" PRId64,
-                              path, token, index, vocabulary);
-        file->hash = hash_in(file->hash, (uint64_t)token);
+            return refuse_token(model, file, index, vocabulary);
+        file->hash = hash_in(file->hash, (uint64_t)stored_at(file, index));
+        file->examples.learned += token_is_learned(file, index);
+        token_file_pass(file, index);
     }
     return F8_OK;
+}
+
+int64_t token_file_longest_example(const char *path) {
+    Model unreported = {0};
+    TokenFile file = {0};
+    bool is_sound = map_file(&unreported, path, &file) == F8_OK && is_example_file(&file) &&
+                    example_file_read(&unreported, &file) == F8_OK;
+    token_file_close(&file);
+    return is_sound ? file.examples.longest : 0;
 }
 
 bool token_file_is_raw(const TokenFile *file) {

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "cli/stop.h"
+#include "cli/train_data.h"
 #include "cli/train_files.h"
 
 enum {
@@ -20,13 +21,13 @@ typedef struct Trainer {
     const Arguments *arguments;
     const Training *options;
     Batches batches;
-    TokenFile data, validation;
+    Dataset data, validation;
     RunFolder folder;
     RunRecord run;
     int64_t steps, windows_a_step, skipped_in_a_row;
     int64_t applied_before; /* the updates of a finished run that this one extends */
     f8_progress progress;
-    double mean_ms; /* of the latest steps */
+    double mean_ms, mean_tokens; /* of the latest steps */
     bool is_terminal;
 } Trainer;
 
@@ -62,22 +63,33 @@ static f8_status evaluate(const Trainer *t, double *loss) {
     return F8_OK;
 }
 
-/* Every replica takes the same batches. */
-static f8_status validate(const Trainer *t, LogEntry *entry) {
-    int64_t batches = batches_windows(&t->batches, &t->validation) / t->batches.sequences;
-    int64_t most = t->options->validation_batches ? t->options->validation_batches : DEFAULT_VALIDATION_BATCHES;
-    if (batches > most)
-        batches = most;
-    if (!batches)
-        batches = 1; /* a short file wraps around */
-    double total = 0, labels = 0;
-    for (int64_t batch = 0; batch < batches; batch++) {
-        double counted = (double)batches_fill(&t->batches, &t->validation, batch * t->batches.sequences, NULL), loss;
-        TRY(evaluate(t, &loss));
-        total += counted * loss;
-        labels += counted;
+/* A stream that is shorter than a batch wraps around. */
+static int64_t count_validation_batches(const Trainer *t) {
+    int64_t rows = t->validation.rows, sequences = t->batches.sequences, most = t->options->validation_batches;
+    int64_t batches = (rows + sequences - 1) / sequences;
+    if (!dataset_has_examples(&t->validation)) {
+        batches = rows < sequences ? 1 : rows / sequences;
+        most = most ? most : DEFAULT_VALIDATION_BATCHES;
     }
-    entry->is_validated = !token_file_has_changed(&t->validation);
+    return most && most < batches ? most : batches;
+}
+
+/* Every replica takes the same batches. Packing has sorted examples by their length, so a fair part of those needs a
+ * shuffle. */
+static f8_status validate(const Trainer *t, LogEntry *entry) {
+    static const uint64_t fixed_seed = 0;
+    bool has_examples = dataset_has_examples(&t->validation);
+    Selection selection = {.seed = has_examples ? &fixed_seed : NULL, .replicas = 1, .is_one_pass = has_examples};
+    double total = 0, labels = 0;
+    for (int64_t left = count_validation_batches(t); left; left--, selection.first += t->batches.sequences) {
+        BatchCounts counts;
+        double loss;
+        TRY(batches_fill(t->model, &t->batches, &t->validation, selection, &counts));
+        TRY(evaluate(t, &loss));
+        total += (double)counts.labels * loss;
+        labels += (double)counts.labels;
+    }
+    entry->is_validated = !token_file_has_changed(&t->validation.file);
     entry->validation_loss = total / fmax(labels, 1);
     return F8_OK;
 }
@@ -87,9 +99,13 @@ static f8_status take_step(Trainer *t, LogEntry *entry) {
     double start = now_ms();
     *entry = (LogEntry){t->run.position.step + 1, rate_at(t, t->run.position.step), t->progress.loss_scale,
                         .progress = &t->progress};
+    Selection selection = {t->run.position.window, &t->arguments->seed, model_replica(model), model->info.dp};
+    double tokens = 0;
     for (int64_t micro = 0, last = t->options->micro_batches - 1; micro <= last; micro++) {
-        int64_t first = t->run.position.window + (micro * model->info.dp + model_replica(model)) * t->batches.sequences;
-        batches_fill(&t->batches, &t->data, first, &t->arguments->seed);
+        BatchCounts counts;
+        TRY(batches_fill(model, &t->batches, &t->data, selection, &counts));
+        selection.first += selection.replicas * t->batches.sequences;
+        tokens += (double)counts.tokens;
         uint32_t flags = micro ? F8_ACCUMULATE : 0;
         TRY(micro < last ? f8_step(model->instance, flags | F8_DEFER_REDUCTION, &model->error)
                          : f8_train_step(model->instance, flags, entry->rate, &t->options->optimizer, &model->error));
@@ -99,7 +115,8 @@ static f8_status take_step(Trainer *t, LogEntry *entry) {
     t->run.position = (Position){entry->step, t->run.position.window + t->windows_a_step};
     t->skipped_in_a_row = t->progress.verdict == F8_APPLIED ? 0 : t->skipped_in_a_row + 1;
     double ms = now_ms() - start;
-    entry->tokens_per_s = (double)(t->windows_a_step * t->batches.stride) / ms * 1e3;
+    entry->tokens_per_s = tokens / ms * 1e3;
+    t->mean_tokens = t->mean_ms > 0 ? 0.9 * t->mean_tokens + 0.1 * tokens : tokens;
     t->mean_ms = t->mean_ms > 0 ? 0.9 * t->mean_ms + 0.1 * ms : ms;
     return F8_OK;
 }
@@ -120,8 +137,7 @@ static void show(const Trainer *t, const LogEntry *entry) {
     int64_t left = (int64_t)((double)(t->steps - entry->step) * t->mean_ms / 1e3 + 0.5);
     if (p)
         fprintf(stderr, "  loss %.4f  %.0f tokens/s  %" PRId64 ":%02d:%02d left", p->loss,
-                (double)(t->windows_a_step * t->batches.stride) / t->mean_ms * 1e3, left / 3600, (int)(left / 60 % 60),
-                (int)(left % 60));
+                t->mean_tokens / t->mean_ms * 1e3, left / 3600, (int)(left / 60 % 60), (int)(left % 60));
     if (entry->is_validated)
         fprintf(stderr, "  validation loss %.4f", entry->validation_loss);
     if (is_skipped)
@@ -133,7 +149,7 @@ static void show(const Trainer *t, const LogEntry *entry) {
 
 static f8_status review(const Trainer *t, LogEntry *entry) {
     int32_t every = t->options->validate_every;
-    if (t->validation.count && (!entry->step || entry->step == t->steps || (every && entry->step % every == 0)))
+    if (t->validation.rows && (!entry->step || entry->step == t->steps || (every && entry->step % every == 0)))
         TRY(validate(t, entry));
     show(t, entry);
     return F8_OK;
@@ -155,8 +171,9 @@ static f8_status check_token_file(Model *model, const TokenFile *file) {
  * read: both save first. */
 static f8_status log_and_agree(const Trainer *t, LogEntry entry, int32_t *stops) {
     Model *model = t->model;
-    bool is_sound = run_folder_log(model, &t->folder, entry) == F8_OK && check_token_file(model, &t->data) == F8_OK &&
-                    check_token_file(model, &t->validation) == F8_OK;
+    bool is_sound = run_folder_log(model, &t->folder, entry) == F8_OK &&
+                    check_token_file(model, &t->data.file) == F8_OK &&
+                    check_token_file(model, &t->validation.file) == F8_OK;
     *stops = is_sound ? stop_signal() : STOP_FOR_FAILURE;
     f8_error error;
     f8_status status = f8_instance_agree(t->model->instance, stops, &error);
@@ -227,9 +244,11 @@ static f8_status evaluate_without_histories(const Trainer *t, f8_tensors *histor
  * on. Delayed scales are those of earlier params, and would hide an overflow by saturating. */
 static f8_status try_params(const Trainer *t, int64_t window, int32_t *has_diverged) {
     Model *model = t->model;
-    for (int64_t batch = 0; batch < DEFAULT_VALIDATION_BATCHES; batch++)
-        if (batches_fill(&t->batches, &t->data, window + batch * t->batches.sequences, &t->arguments->seed))
-            break;
+    BatchCounts counts = {0};
+    for (int64_t batch = 0; batch < DEFAULT_VALIDATION_BATCHES && !counts.labels; batch++) {
+        Selection selection = {window + batch * t->batches.sequences, &t->arguments->seed, .replicas = 1};
+        TRY(batches_fill(model, &t->batches, &t->data, selection, &counts));
+    }
     f8_tensors *histories;
     TRY(f8_tensors_create(&histories, &model->error));
     double loss = 0;
@@ -241,7 +260,7 @@ static f8_status try_params(const Trainer *t, int64_t window, int32_t *has_diver
 }
 
 static f8_status find_divergence(const Trainer *t, LogEntry last, int32_t *has_diverged) {
-    if (t->validation.count && !last.is_validated)
+    if (t->validation.rows && !last.is_validated)
         TRY(validate(t, &last));
     TRY(try_params(t, 0, has_diverged));
     if (!*has_diverged) /* params may overflow on all but the tokens that they were updated for */
@@ -287,7 +306,7 @@ static f8_status finish(Trainer *t, LogEntry last) {
 static f8_status run_steps(Trainer *t) {
     Model *model = t->model;
     LogEntry entry = {0};
-    if (!t->run.position.step && t->validation.count) {
+    if (!t->run.position.step && t->validation.rows) {
         TRY(review(t, &entry));
         TRY(run_folder_log(model, &t->folder, entry));
     }
@@ -311,11 +330,12 @@ static f8_status run_steps(Trainer *t) {
     return finish(t, entry);
 }
 
-/* By default, to the end of one pass, however many windows the steps so far have taken. */
+/* By default, to the end of the last pass, however many windows the steps so far have taken. */
 static int64_t count_steps(const Trainer *t) {
     if (t->arguments->steps)
         return t->arguments->steps;
-    int64_t windows_left = batches_windows(&t->batches, &t->data) - t->run.position.window;
+    double windows = ceil((t->options->epochs > 0 ? t->options->epochs : 1) * (double)t->data.rows);
+    int64_t windows_left = (int64_t)fmin(windows, 0x1p62) - t->run.position.window;
     return t->run.position.step + (windows_left > 0 ? (windows_left - 1) / t->windows_a_step + 1 : 0);
 }
 
@@ -324,10 +344,9 @@ static f8_status check_resumable(const Trainer *t, const RunRecord *saved) {
     if (done > t->steps)
         return model_fail(t->model, F8_ERROR_DATA, "it is at step %" PRId64 ", past --steps %" PRId64, done, t->steps);
     if (!t->arguments->steps && done == t->steps && done < planned)
-        return model_fail(t->model, F8_ERROR_DATA,
-                          "the run was to take %" PRId64 " steps, and is past the default of one pass; give --steps",
-                          planned);
-    return run_record_compare(t->model, saved, &t->run);
+        return model_fail(t->model, F8_ERROR_DATA, "the run was to take %" PRId64 " steps, and is past %s", planned,
+                          t->options->epochs > 0 ? "--epochs" : "the default of one pass; give --steps or --epochs");
+    return run_record_compare(t->model, saved, &t->run, t->options->data.given);
 }
 
 /* Leaves the run where its checkpoint is, if it resumes. Nothing is written until that has been accepted. */
@@ -359,9 +378,11 @@ static void introduce(const Trainer *t) {
         return;
     Position done = t->run.position;
     double windows = (double)done.window + (double)(t->steps - done.step) * (double)t->windows_a_step;
-    fprintf(stderr, "Training with the recipe %s on %s: %" PRId64 " steps of %" PRId64 " tokens, %.3g passes over %s\n",
-            model->info.recipe, model->info.target, t->steps, t->windows_a_step * t->batches.stride,
-            windows / (double)batches_windows(&t->batches, &t->data), t->options->data);
+    fprintf(
+        stderr, "Training with the recipe %s on %s: %" PRId64 " steps of %s%" PRId64 " tokens, %.3g passes over %s\n",
+        model->info.recipe, model->info.target, t->steps, dataset_has_examples(&t->data) ? "up to " : "",
+        t->windows_a_step * t->batches.format.limits.tokens, windows / (double)t->data.rows, t->options->data.given);
+    dataset_introduce(&t->data, t->batches.format);
     if (done.step)
         fprintf(stderr, "Resuming after step %" PRId64 "\n", done.step);
 }
@@ -369,13 +390,16 @@ static void introduce(const Trainer *t) {
 /* The option is for raw files, so it may be meant for only one of the two. */
 static void warn_of_unused_token_type(const Trainer *t) {
     const char *stated = t->options->token_type;
-    if (!stated || t->model->place.rank || token_file_is_raw(&t->data) || token_file_is_raw(&t->validation))
+    const TokenFile *file = &t->data.file;
+    if (!stated || t->model->place.rank || token_file_is_raw(file) || token_file_is_raw(&t->validation.file))
         return;
     char own[16];
-    snprintf(own, sizeof own, "%c%d", t->data.is_signed ? 'i' : 'u', 8 * t->data.size);
-    if (strcmp(stated, own) != 0)
+    snprintf(own, sizeof own, "%c%d", file->is_signed ? 'i' : 'u', 8 * file->size);
+    if (dataset_has_examples(&t->data))
+        warn_of_unused(true, "--token-type", "the data are examples");
+    else if (strcmp(stated, own) != 0)
         fprintf(stderr, "fuse8: warning: --token-type %s is not used: %s is a .npy, and its header says %s\n", stated,
-                t->data.path, own);
+                file->path, own);
 }
 
 static void warn_of_unused_options(const Trainer *t) {
@@ -395,9 +419,9 @@ static f8_status set_up(Trainer *t) {
     TRY(f8_plan_check_export(model->plan, t->arguments->model, &model->error));
     TRY(model_join_ranks(model, t->arguments));
     TRY(batches_open(model, o->ignored_tokens, &t->batches));
-    TRY(batches_open_file(model, &t->batches, o->data, o->token_type, &t->data));
-    if (o->validation)
-        TRY(batches_open_file(model, &t->batches, o->validation, o->token_type, &t->validation));
+    TRY(dataset_open(model, o->data.tokens, o->token_type, t->batches.format, &t->data));
+    if (o->validation.tokens)
+        TRY(dataset_open(model, o->validation.tokens, o->token_type, t->batches.format, &t->validation));
     t->windows_a_step = t->batches.sequences * o->micro_batches * model->info.dp;
     TRY(model_instantiate(model, t->arguments));
     return model_bind_inputs(model);
@@ -412,7 +436,9 @@ static f8_status conduct(Trainer *t) {
         return F8_OK;
     }
     catch_stop_signals();
-    model_warn_of_long_sequences(t->model);
+    dataset_warn_of_length(t->model, &t->data);
+    if (dataset_has_examples(&t->validation))
+        dataset_warn_of_length(t->model, &t->validation);
     warn_of_other_settings(t->model, t->arguments);
     warn_of_unused_token_type(t);
     warn_of_unused_options(t);
@@ -425,8 +451,8 @@ static f8_status train(Model *model, const Arguments *arguments) {
                  .is_terminal = isatty(STDERR_FILENO)};
     f8_status status = conduct(&t);
     run_folder_close(&t.folder);
-    token_file_close(&t.validation);
-    token_file_close(&t.data);
+    dataset_close(&t.validation);
+    dataset_close(&t.data);
     batches_close(&t.batches);
     return status;
 }
@@ -434,8 +460,10 @@ static f8_status train(Model *model, const Arguments *arguments) {
 int command_train(const Arguments *arguments) {
     Arguments full = *arguments;
     Training *o = &full.training;
-    if (!o->data)
-        return usage_error("train", "train needs a token file: give it with --data");
+    if (!o->data.given)
+        return usage_error("train", "train needs chats, text or tokens: give their file with --data");
+    if (o->epochs > 0 && full.steps)
+        return usage_error("train", "give --epochs or --steps, but not both");
     if (strcmp(o->schedule, "cosine") != 0 && strcmp(o->schedule, "linear") != 0 &&
         strcmp(o->schedule, "constant") != 0)
         return usage_error("train", "--lr-schedule must be cosine, linear or constant, but it is '%s'", o->schedule);
@@ -447,13 +475,19 @@ int command_train(const Arguments *arguments) {
         return usage_error("train", "--beta1 and --beta2 must be below 1");
     o->optimizer.beta1 = fmax(o->optimizer.beta1, F8_TRUE_ZERO);
     o->optimizer.beta2 = fmax(o->optimizer.beta2, F8_TRUE_ZERO);
-    if ((o->validate_every || o->validation_batches) && !o->validation)
-        return usage_error("train", "%s needs a token file: give it with --validation",
-                           o->validate_every ? "--validate-every" : "--validation-batches");
+    if ((o->keep_best || o->validate_every || o->validation_batches) && !o->validation.given)
+        return usage_error("train", "%s needs data to validate on: give their file with --validation",
+                           o->keep_best        ? "--keep-best"
+                           : o->validate_every ? "--validate-every"
+                                               : "--validation-batches");
     if (!is_plan(full.model)) {
         full.compile.mode = "train";
         full.compile.optimizer = "adamw";
     }
-    int status = with_model(&full, WEIGHTS_REQUIRED, train);
+    PreparedData prepared = {0};
+    int status = prepare_data(&full, &prepared);
+    if (status == EXIT_DONE)
+        status = with_model(&full, WEIGHTS_REQUIRED, train);
+    prepared_data_destroy(&prepared);
     return status == EXIT_DONE && stopped_by ? EXIT_SIGNALLED + stopped_by : status;
 }

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #define LOG_HEADER "step,loss,validation_loss,learning_rate,gradient_norm,loss_scale,labels,skipped,tokens_per_s\n"
+#define PREPARED_NAME "prepared"
 
 enum { ROOM_FOR_NAMES = 64 }; /* after the folder's path */
 
@@ -27,6 +28,7 @@ static f8_status name_files(Model *model, const char *path, RunFolder *folder) {
         return model_fail(model, F8_ERROR_IO, "cannot write %s: %s", path, strerror(ENAMETOOLONG));
     snprintf(folder->path, PATH_MAX, "%s", path);
     snprintf(folder->checkpoint, PATH_MAX, "%s/checkpoint.safetensors", path);
+    snprintf(folder->best, PATH_MAX, "%s/best.safetensors", path);
     snprintf(folder->log_path, PATH_MAX, "%s/log.csv", path);
     snprintf(folder->model, PATH_MAX, "%s/%s", path, folder->model_is_folder ? "model" : "weights.safetensors");
     return F8_OK;
@@ -51,7 +53,8 @@ static f8_status lock(Model *model, const RunFolder *folder, int descriptor) {
 
 /* The log is written in place, so a hard link would pass that on too. */
 static f8_status refuse_links(Model *model, const RunFolder *folder) {
-    for (const char *const *path = (const char *const[]){folder->checkpoint, folder->log_path, folder->model, NULL};
+    for (const char *const *path =
+             (const char *const[]){folder->checkpoint, folder->best, folder->log_path, folder->model, NULL};
          *path; path++) {
         struct stat info;
         if (lstat(*path, &info))
@@ -118,10 +121,10 @@ bool holds_run(const char *folder) {
     return is_present(checkpoint) || (!stat(log, &info) && S_ISREG(info.st_mode) && kind_of_log(log) == LOG_OF_A_RUN);
 }
 
-/* The root of a disk counts as empty. */
+/* The root of a disk counts as empty, and so does the folder of a run that ended before its first step. */
 static const char *find_foreign_name(DIR *listing) {
     const char *name = next_name(listing);
-    while (name && (!strcmp(name, "lost+found") || !strcmp(name, "log.csv")))
+    while (name && (!strcmp(name, "lost+found") || !strcmp(name, "log.csv") || !strcmp(name, PREPARED_NAME)))
         name = next_name(listing);
     return name;
 }
@@ -177,6 +180,19 @@ f8_status run_folder_open(Model *model, const Arguments *arguments, RunFolder *f
     TRY(refuse_inputs(model, folder));
     TRY(check_owner(model, folder, arguments->training.resume));
     return is_present(folder->log_path) ? open_log(model, folder) : F8_OK;
+}
+
+f8_status run_folder_for_data(Model *model, const Arguments *arguments, char path[PATH_MAX]) {
+    RunFolder folder = {0};
+    TRY(name_files(model, arguments->output, &folder));
+    snprintf(path, PATH_MAX, "%s/" PREPARED_NAME, arguments->output);
+    folder.listing = opendir(folder.path);
+    if (!folder.listing)
+        return errno == ENOENT ? F8_OK : fail_to_write(model, folder.path);
+    f8_status status =
+        is_folder(path) && holds_run(folder.path) ? F8_OK : check_owner(model, &folder, arguments->training.resume);
+    run_folder_close(&folder);
+    return status;
 }
 
 static bool leads_to(const char *path, int descriptor) {

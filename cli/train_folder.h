@@ -10,7 +10,7 @@
 #include "cli/cli.h"
 
 typedef struct RunFolder {
-    char path[PATH_MAX], checkpoint[PATH_MAX], log_path[PATH_MAX], model[PATH_MAX];
+    char path[PATH_MAX], checkpoint[PATH_MAX], best[PATH_MAX], log_path[PATH_MAX], model[PATH_MAX];
     bool model_is_folder;
     struct stat source; /* the folder that the model is to be a copy of */
     DIR *listing;       /* these two hold the lock */
@@ -29,6 +29,9 @@ typedef struct LogEntry {
  * even if this fails. */
 f8_status run_folder_open(Model *model, const Arguments *arguments, RunFolder *folder);
 void run_folder_close(RunFolder *folder);
+
+/* Names the folder within the run's that takes token files, unless the run's is someone else's. It makes neither. */
+f8_status run_folder_for_data(Model *model, const Arguments *arguments, char path[PATH_MAX]);
 
 /* Before a write: if the folder that was locked has been moved, its paths become those that it has now. */
 f8_status run_folder_follow(Model *model, RunFolder *folder);

@@ -36,6 +36,8 @@ static const Name names[FIRST_COMPILE_OPTION] = {
     [SETTING_CLIP] = {"clip", "--clip"},
     [SETTING_SPEC] = {"spec", "the model's spec or config"},
     [SETTING_BASE] = {"base", "the model that the run started from"},
+    [SETTING_VALIDATION] = {"validation", "--validation"},
+    [SETTING_VALIDATION_LOSS] = {"validation-loss", "the validation loss"},
 };
 
 /* The compile options that only say where a step runs, which a run may change in silence. */
@@ -129,12 +131,17 @@ static uint64_t hash_params(const Model *model, bool frozen) {
 }
 
 void run_record_describe(RunRecord *record, const Model *model, const Arguments *arguments, const Batches *batches,
-                         const TokenFile *data, int64_t steps) {
+                         const Dataset *data, int64_t steps) {
     const Training *o = &arguments->training;
     assert(!name_of(SETTING_COUNT).key); /* or MOST_COMPILE_OPTIONS must grow */
     memset(record->settings, 0, sizeof record->settings);
-    SET(SETTING_DATA, "%" PRId64 " tokens with the hash %016" PRIx64, data->count, data->hash);
-    SET(SETTING_LENGTH, "%" PRId64, batches->stride);
+    if (dataset_has_examples(data))
+        SET(SETTING_DATA, "%" PRId64 " examples of ", data->file.examples.count);
+    SET(SETTING_DATA, "%" PRId64 " tokens with the hash %016" PRIx64, data->file.count, data->file.hash);
+    RowLimits limits = batches->format.limits;
+    SET(SETTING_LENGTH, "%" PRId64, limits.tokens);
+    if (dataset_has_examples(data) && limits.examples < limits.tokens) /* so that it can decide the packing */
+        SET(SETTING_LENGTH, " for at most %" PRId64 " examples", limits.examples);
     SET(SETTING_SEED, "%" PRIu64, arguments->seed);
     set_ignored_tokens(record, batches);
     SET(SETTING_FROZEN, "one with the hash %016" PRIx64, hash_params(model, true));
@@ -160,15 +167,17 @@ int64_t run_record_steps(const RunRecord *record) {
 }
 
 static bool differs(const RunRecord *saved, const RunRecord *now, Setting setting) {
-    return *saved->settings[setting] && strcmp(saved->settings[setting], now->settings[setting]) != 0;
+    return *saved->settings[setting] && *now->settings[setting] &&
+           strcmp(saved->settings[setting], now->settings[setting]) != 0;
 }
 
-f8_status run_record_compare(Model *model, const RunRecord *saved, const RunRecord *now) {
+f8_status run_record_compare(Model *model, const RunRecord *saved, const RunRecord *now, const char *data_path) {
     char changes[sizeof model->error.message / 2] = "";
     for (Setting setting = 0; setting < FIRST_FREE_SETTING; setting++)
         if (differs(saved, now, setting))
-            append(changes, sizeof changes, "%s was %s, and is now %s; ", name_of(setting).words,
-                   saved->settings[setting], now->settings[setting]);
+            append(changes, sizeof changes, "%s was %s, and %s%sis now %s; ", name_of(setting).words,
+                   saved->settings[setting], setting == SETTING_DATA ? data_path : "",
+                   setting == SETTING_DATA ? " " : "", now->settings[setting]);
     if (*changes)
         return model_fail(model, F8_ERROR_DATA, "%sfor a new run from it, give it as --weights with another -o",
                           changes);

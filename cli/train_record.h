@@ -32,6 +32,9 @@ typedef enum Setting {
     SETTING_CLIP,
     SETTING_SPEC,
     SETTING_BASE,
+    /* Only the best checkpoint has these. */
+    SETTING_VALIDATION,
+    SETTING_VALIDATION_LOSS,
     FIRST_COMPILE_OPTION, /* and the others follow, in the order of f8_option_describe */
     SETTING_COUNT = FIRST_COMPILE_OPTION + MOST_COMPILE_OPTIONS
 } Setting;
@@ -43,11 +46,11 @@ typedef struct RunRecord {
 
 /* Fills in the settings of this run. */
 void run_record_describe(RunRecord *record, const Model *model, const Arguments *arguments, const Batches *batches,
-                         const TokenFile *data, int64_t steps);
+                         const Dataset *data, int64_t steps);
 int64_t run_record_steps(const RunRecord *record); /* that the run was to take; 0 if that is not known */
 
 /* Fails, or for the free settings warns, with the name and both values of each that differs. */
-f8_status run_record_compare(Model *model, const RunRecord *saved, const RunRecord *now);
+f8_status run_record_compare(Model *model, const RunRecord *saved, const RunRecord *now, const char *data_path);
 
 f8_status run_record_store(Model *model, const RunRecord *record, f8_tensors *checkpoint);
 f8_status run_record_load(Model *model, const f8_tensors *checkpoint, RunRecord *record);

@@ -3,7 +3,7 @@
 #include <string.h>
 
 typedef struct Traits {
-    bool has_experts, has_histories, has_transients, has_shards;
+    bool has_experts, has_histories, has_transients, has_shards, has_offsets;
 } Traits;
 
 static Traits find_traits(const Graph *g, const Plan *plan) {
@@ -13,6 +13,7 @@ static Traits find_traits(const Graph *g, const Plan *plan) {
     for (const PlanTensor *tensor = plan->tensors.items; tensor < plan->tensors.items + plan->tensors.count; tensor++) {
         traits.has_histories |= tensor->role == ROLE_STATE;
         traits.has_transients |= tensor->transient;
+        traits.has_offsets |= tensor->index_use == INDEX_OFFSETS_TO_LIMIT;
         traits.has_shards |= tensor->sharded != 0;
     }
     return traits;
@@ -63,6 +64,7 @@ Phrase list_unused_options(const Options *given, const char *const *unread_defin
         {"overlap_chunks", traits.has_shards},
         {"ep", traits.has_experts},
         {"loss_chunks", given->loss_chunks == 1 || forward->sizes->loss_chunks.count},
+        {"packed", traits.has_offsets && given->optimizer != OPTIMIZER_NONE},
         {"health", casts},
     };
     Phrase list = {""};

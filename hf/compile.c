@@ -116,7 +116,9 @@ static Status load_own_weights(const char *folder, Promised promised, Tensors **
 static const char *entry_for(const Options *options) {
     if (options->mode == MODE_SERVE)
         return "serving.f8";
-    return options->optimizer != OPTIMIZER_NONE ? "training.f8" : NULL;
+    if (options->optimizer == OPTIMIZER_NONE)
+        return NULL;
+    return options->packed ? "packed_training.f8" : "training.f8";
 }
 
 Status compile_folder(const char *folder, CompileRequest request, const Tensors *weights, Plan **plan, Diag *diag) {

@@ -22,6 +22,7 @@ from .errors import (
     UnsupportedError,
 )
 from .evaluation import Estimate, Evaluation, Score, evaluate
+from .example_file import write_example_file
 from .folders import bundled_spec, export, import_spec, quantize
 from .generation import LanguageModel
 from .instance import AdamW, Choice, Health, Instance, Progress, Tape
@@ -94,6 +95,7 @@ __all__ = [
     "quantize",
     "save_tensors",
     "version",
+    "write_example_file",
     "write_token_file",
 ]
 

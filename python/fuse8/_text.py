@@ -2,11 +2,14 @@
 
 import contextlib
 import importlib
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from .errors import FileError, FormatError
+
+_UNDECODED = re.compile("[\udc80-\udcff]")  # as surrogateescape has such bytes
 
 
 def missing_package(user: str, problem: ImportError, extra: str) -> ImportError:
@@ -30,9 +33,11 @@ def _checked(lines: Iterable[str], name: object) -> Iterator[str]:
                 raise FormatError(f"{name} is a Git LFS pointer, not the data; fetch it with 'git lfs pull'")
             if "\0" in line:
                 raise FormatError(f"{name} is not UTF-8 text: line {number} has a NUL, as UTF-16 and binary files do")
+            if not line.isascii() and _UNDECODED.search(line):
+                raise FormatError(
+                    f"{name} is not UTF-8 text at line {number}; it may be compressed, or saved in another encoding"
+                )
             yield line
-    except UnicodeDecodeError:
-        raise FormatError(f"{name} is not UTF-8 text; it may be compressed, or saved in another encoding") from None
     except OSError as problem:
         raise FileError(f"cannot read {name}: {problem.strerror}") from None
 
@@ -43,7 +48,9 @@ def open_text(path: Path | None) -> Iterator[Iterator[str]]:
     name = path or "standard input"
     with contextlib.ExitStack() as stack:
         try:
-            file = stack.enter_context(open(path or 0, encoding="utf-8-sig", closefd=bool(path)))
+            file = stack.enter_context(
+                open(path or 0, encoding="utf-8-sig", errors="surrogateescape", closefd=bool(path))
+            )
         except OSError as problem:
             raise FileError(f"cannot read {name}: {problem.strerror}") from None
         yield _checked(file, name)

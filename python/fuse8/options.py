@@ -31,6 +31,7 @@ _RUN_KEYWORDS = {
     "sequence_parallel",
     "overlap_chunks",
     "optimizer",
+    "packed",
     "freeze",
     "functional",
 }

@@ -41,9 +41,12 @@ def _pieces(lines: Iterable[str]) -> Iterator[str]:
 
 def _text_of_record(line: str, place: str) -> str:
     try:
-        text = json.loads(line)["text"]
-    except (ValueError, KeyError, TypeError, RecursionError):
-        text = None
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        record = None
+    text = record.get("text") if isinstance(record, dict) else None
+    if text is None and isinstance(record, dict) and ("messages" in record or "completion" in record):
+        raise FormatError(f'{place} has answers and no "text"; only a file that ends in .f8data can mark those')
     if not isinstance(text, str):
         raise FormatError(f'{place} is not a JSON object with a string "text"; JSON Lines have one on each line')
     try:
@@ -53,15 +56,26 @@ def _text_of_record(line: str, place: str) -> str:
     return text
 
 
-def _documents(path: Path, format: str | None) -> Iterator[Iterable[str]]:
+def _is_jsonl(path: Path, format: str | None) -> bool:
     if format is not None and format not in FORMATS:
         raise OptionError(f"the format must be {' or '.join(FORMATS)}, but it is {format!r}")
+    return format == "jsonl" or (format is None and path.suffix.lower() in _JSON_ENDINGS)
+
+
+def _record_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, with their numbers. Files that were joined keep their byte-order marks."""
     with open_text(path) as lines:
-        if format == "jsonl" or (format is None and path.suffix.lower() in _JSON_ENDINGS):
-            for number, line in enumerate(lines, 1):
-                if line.strip():
-                    yield _text_of_record(line, f"{path}:{number}").splitlines(keepends=True)
-            return
+        for number, line in enumerate(lines, 1):
+            if record := line.removeprefix("\ufeff").strip():
+                yield number, record
+
+
+def _documents(path: Path, format: str | None) -> Iterator[Iterable[str]]:
+    if _is_jsonl(path, format):
+        for number, line in _record_lines(path):
+            yield _text_of_record(line, f"{path}:{number}").splitlines(keepends=True)
+        return
+    with open_text(path) as lines:
         first = list(itertools.islice(lines, 64))
         if format is None and _JSON_START.match("".join(first)):
             raise FormatError(f"{path} looks like JSON, which its name does not say; give its format, jsonl or text")
@@ -87,12 +101,16 @@ def _write_header(file: BinaryIO, dtype: DTypeLike, count: int) -> None:
 
 
 @contextlib.contextmanager
-def _replacing(output: Path) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `output`, or of what that links to, once it is complete."""
+def _replacing(output: Path, mark: str | None = None) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `output`, or of what that links to, once it is complete.
+
+    Until then its name has the `mark`, which no other writer may be using.
+    """
     if output.exists() and not output.is_file():
         raise FileError(f"cannot write {output}: it is not a regular file")
     final = Path(os.path.realpath(output))
-    temporary = final.with_name(f"{final.name}.{uuid.uuid4().hex}.tmp")
+    temporary = final.with_name(f"{final.name}.{mark or uuid.uuid4().hex}.tmp")
+    temporary.unlink(missing_ok=True)  # from a writer that was killed
     file = temporary.open("xb")
     try:
         with file:
@@ -102,6 +120,20 @@ def _replacing(output: Path) -> Iterator[BinaryIO]:
         temporary.replace(final)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _failing_to_write(output: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except FileError:  # which is an OSError too
+        raise
+    except OSError as problem:
+        raise FileError(f"cannot write {output}: {problem.strerror}") from None
+
+
+def _paths(texts: Iterable[PathLike] | PathLike) -> list[Path]:
+    return [Path(texts)] if isinstance(texts, str | os.PathLike) else [Path(text) for text in texts]
 
 
 def _is_token_file(path: Path) -> bool:
@@ -140,12 +172,7 @@ def write_token_file(
     A text file is one document, and so is the "text" of each line of JSON Lines. The end token follows each
     that has tokens and does not already end in it. `format` is "text" or "jsonl"; by default each file's ending tells.
     """
-    paths = [Path(texts)] if isinstance(texts, str | os.PathLike) else [Path(text) for text in texts]
-    try:
+    with _failing_to_write(output):
         _check_replaceable(Path(output))
         with _replacing(Path(output)) as file:
-            return _write_tokens(tokenizer, paths, format, file)
-    except FileError:  # which is an OSError too
-        raise
-    except OSError as problem:
-        raise FileError(f"cannot write {output}: {problem.strerror}") from None
+            return _write_tokens(tokenizer, _paths(texts), format, file)

@@ -1,6 +1,7 @@
 """A model folder's own tokenizer and chat template."""
 
 import functools
+import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -92,6 +93,7 @@ class Tokenizer:
         self.definition = json.dumps(settings.definition)  # tokenizer.json, with the settings applied
         self._templates = settings.templates
         self._special_tokens = settings.special_tokens
+        self._splits_special_tokens = settings.splits_special_tokens
         self._added_tokens = {token["id"]: token for token in settings.definition["added_tokens"]}
         self._decoder_steps = settings.decoder_steps
         try:
@@ -111,6 +113,14 @@ class Tokenizer:
         named = self._special_tokens.get("eos_token")
         found: int | None = self._tokenizer.token_to_id(named) if named else None
         return found if found is not None else next(iter(GenerationConfig([self.folder], "none").end_tokens), None)
+
+    def is_special(self, token: int) -> bool:
+        return token in self._added_tokens and bool(self._added_tokens[token]["special"])
+
+    def fingerprint(self) -> str:
+        """A hash of all that decides the ids of a text or a chat."""
+        parts = [self.definition, self._templates, self._special_tokens, self._splits_special_tokens]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         return self._backend.encode(text, add_special_tokens)

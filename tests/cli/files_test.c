@@ -295,7 +295,7 @@ Test(files, a_model_after_two_dashes_can_have_any_name) {
 Test(files, an_option_that_would_do_nothing_says_so) {
     Outcome outcome = shell(TRAIN "m -o out --validation-batches 2");
     cr_expect_eq(outcome.status, 2);
-    EXPECT_HAS(outcome.err, "--validation-batches needs a token file");
+    EXPECT_HAS(outcome.err, "--validation-batches needs data to validate on");
     EXPECT_HAS(succeed("fuse8 explain m --target cpu --emit-cuda sources").err, "without --emit-cuda\n");
     write_text("c.f8", "const a = 1\nconst b = a\nconst c = 2\nconst d = c\nconst e = 3\nconst f = e\n"
                        "layer g(x: f32[2]) -> y { y = x * b * d }\n");

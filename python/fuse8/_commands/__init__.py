@@ -29,6 +29,7 @@ COMMANDS = {
     "eval": Command("Measure on a text what quantization costs a model", "text"),
     "tokenize": Command("Write a token file for fuse8 train", "text"),
     "fetch": Command("Download a model from the Hugging Face Hub, and print its folder", "text"),
+    "prepare": Command("", "text"),
     "windows": Command("", "text"),
 }
 
