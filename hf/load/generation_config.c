@@ -304,8 +304,10 @@ static Status read_context_limit(Reader *r, const Json *root) {
 static Status read_object(Reader *r, Json *root, bool is_models, Follow follow) {
     r->config->was_found = true;
     TRY(read_end_tokens(r, root));
-    if (is_models)
+    if (is_models) {
+        TRY(read_end_tokens(r, json_get(root, "text_config"))); /* of a model that also takes images */
         TRY(read_context_limit(r, root));
+    }
     if (r->config->has_settings || follow == FOLLOW_NONE)
         return OK;
     r->config->has_settings = true;

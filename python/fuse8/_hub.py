@@ -13,7 +13,7 @@ from .errors import Error, FileError, UnsupportedError
 Use = Literal["model", "weights", "tokenizer"]
 
 _INDEX = "model.safetensors.index.json"
-# What fuse8 reads beside the weights, and the tokenizer's other files, which an export needs.
+# What fuse8 reads beside the weights, and the other files of the tokenizer and the processor, which an export needs.
 _SETTINGS = (
     "config.json",
     "generation_config.json",
@@ -27,6 +27,9 @@ _SETTINGS = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "additional_chat_templates/*.jinja",
     _INDEX,
 )

@@ -36,11 +36,21 @@ _CLASS_TOKENS: dict[str, Mapping[str, str | None]] = {
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>") | {"pad_token": None},
     "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
+    "GemmaTokenizer": {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")},
 }
 _PLAIN_CLASSES = ("", "PreTrainedTokenizer", "TokenizersBackend")
 # By model type: the class if the settings name none, and the class whatever they name.
-_DEFAULT_CLASSES = {"gpt2": "GPT2Tokenizer", "qwen3": "Qwen2Tokenizer"}
-_FIXED_CLASSES = {"qwen2": "Qwen2Tokenizer", "mistral": "", "mixtral": ""}
+_DEFAULT_CLASSES = {
+    "gpt2": "GPT2Tokenizer",
+    **dict.fromkeys(("qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
+}
+_FIXED_CLASSES = {"qwen2": "Qwen2Tokenizer", **dict.fromkeys(("mistral", "mixtral", "phi3", "deepseek_v3"), "")}
+_PIECE_DECODERS = (
+    {"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "},
+    {"type": "ByteFallback"},
+    {"type": "Fuse"},
+)
 
 
 def _content(token: Any) -> str:
@@ -137,6 +147,12 @@ class TokenizerSettings:
             self._model["dropout"] = None
         if kind == "LlamaTokenizer" and self._model.get("byte_fallback") and not byte_levels:
             self._use_metaspace(adds_space is not False)
+        elif kind == "GemmaTokenizer" and self._model.get("byte_fallback") and not byte_levels:
+            self.definition |= {
+                "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK},
+                "pre_tokenizer": None,
+                "decoder": {"type": "Sequence", "decoders": [*_PIECE_DECODERS]},
+            }
         elif byte_levels and (kind == "Qwen2Tokenizer" or (kind == "GPT2Tokenizer" and len(steps) == 1)):
             byte_levels[-1]["add_prefix_space"] = bool(adds_space)
         elif adds_space and kind not in _PLAIN_CLASSES and not any(step["add_prefix_space"] for step in byte_levels):
@@ -145,13 +161,11 @@ class TokenizerSettings:
     def _use_metaspace(self, adds_space: bool) -> None:
         """SentencePiece's spaces. A legacy tokenizer also puts one after each special token."""
         scheme = ("always" if self._settings.get("legacy") else "first") if adds_space else "never"
-        decoders: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "}]
-        decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
-        decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] if adds_space else []
+        strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] if adds_space else []
         self.definition |= {
             "normalizer": None,
             "pre_tokenizer": {"type": "Metaspace", "replacement": SPACE_MARK, "prepend_scheme": scheme, "split": False},
-            "decoder": {"type": "Sequence", "decoders": decoders},
+            "decoder": {"type": "Sequence", "decoders": [*_PIECE_DECODERS, *strip]},
         }
 
     def _special_tokens(self, defaults: Mapping[str, str | None]) -> tuple[dict[str, Any], list[Any]]:

@@ -384,12 +384,13 @@ def named_for(plan: Handle, tensors: Mapping[str, _Value]) -> dict[str, _Value]:
 def check_sources(plan: Handle, weights: Mapping[str, TensorLike] | None) -> None:
     """Refuses weights from the folder of another model than the plan's.
 
-    A head beside a tied model's weights unties it, unless it is what they have left of another folder's.
+    A head beside a tied model's weights unties it, unless it may be what they have left of another folder's.
     """
     given = weights or {}
-    is_left = any(isinstance(each, _Loaded) and each.path.is_dir() for each in _origins([given.get(HEAD)]))
+    loads = [each for each in _origins(given.values()) if isinstance(each, _Loaded) and each.describes_model]
+    folders = [each for each in loads if each.path.is_dir()]
+    deciding = TensorSet(given) if len(folders) == 1 and given.keys() > folders[0].names else None
     for path in whole_sources(given):
-        deciding = TensorSet(given) if HEAD in given and not is_left else None
         call("f8_plan_check_folder", plan, encode(path), deciding and deciding.handle)
 
 

@@ -134,8 +134,9 @@ class Weights(Resource):
 
     def _check_update(self, viewed: Mapping[str, Tensor]) -> None:
         # A tied model's weights leave the head. So do frozen ones, rightly, beside an optimizer that trains it.
-        is_kept = any(HEAD in trained and trained.isdisjoint(viewed) for trained in self._users.values())
-        leaves_head = HEAD in self._sources and HEAD not in viewed and not is_kept
+        head = next((name for name in self._sources if name.endswith(HEAD)), None)  # Gemma 3's has a prefix
+        is_kept = any(head in trained and trained.isdisjoint(viewed) for trained in self._users.values())
+        leaves_head = head is not None and head not in viewed and not is_kept
         plans, replacements = set(self._plans.values()), weight_set(viewed)
         for plan in plans:
             check_sources(plan, viewed)

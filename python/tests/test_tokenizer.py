@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-import tokenizers
 
 import fuse8
 
@@ -134,7 +133,7 @@ def test_a_stream_of_text_survives_bytes_that_form_no_character(tmp_path, after,
 
 def test_a_stream_of_any_bytes_joins_to_the_whole_text(tmp_path: Path) -> None:
     pieces = [b"a", b" ", "é".encode(), "€".encode(), "😀".encode(), "\ufffd".encode(), b"\xff", b"\xe2\x82", b"\x80"]
-    letters = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    letters = map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)])
     model = {"type": "BPE", "vocab": {letter: at for at, letter in enumerate(letters)}, "merges": []}
     (tmp_path / "tokenizer.json").write_text(json.dumps({"version": "1.0", "decoder": BYTE_LEVEL, "model": model}))
     by_bytes = fuse8.Tokenizer(tmp_path)

@@ -182,6 +182,13 @@ def test_a_folder_counts_though_later_weights_replace_it(folder: Path, tmp_path:
     assert logits(ending, [file]) == logits(ending, wide) == logits(folder)
 
 
+def test_the_end_token_of_a_text_config_counts_last(folder: Path, tmp_path: Path) -> None:
+    plan = fuse8.compile(folder, mode="serve", target="cpu")
+    for outer, ends in ((None, [7]), (5, [5])):
+        settings = variant(folder, tmp_path / str(outer), {}, eos_token_id=outer, text_config={"eos_token_id": 7})
+        assert fuse8.LanguageModel(plan, weights=state_dict(folder), tokenizer=settings).end_tokens == ends
+
+
 def test_codes_with_a_scale_take_away_all_earlier_scales(folder: Path, tmp_path: Path) -> None:
     recipes = ("rowwise", "blockwise", "nvfp4", "mxfp4")
     for recipe in recipes:

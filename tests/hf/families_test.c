@@ -97,6 +97,7 @@ Test(families, settings_reach_the_consts) {
         {"gpt2", "'num_attention_heads': 2, 'num_hidden_layers': 1, 'max_position_embeddings': 9",
          "depth = 1\nconst heads = 2\nconst context = 9 "},
         {"llama", "'pad_token_id': -1", "padding_row = 30 "},
+        {"phi3", "'vocab_size': 32064", "padding_row = 32000 "},
         {"qwen2", "'pad_token_id': 31, 'attention_dropout': 0.5", "attention_dropout = 0.5\n"},
         {"gpt2", "'embd_pdrop': 0.25", "embedding_dropout = 0.25\nconst residual_dropout = 0.1\n"},
         {"mixtral", "'router_aux_loss_coef': 0.5", "router_aux_loss_coef = 0.0 "},
