@@ -126,11 +126,11 @@ static Status check_formats(const Search *s) {
 }
 
 /* A checkpoint has no partial blocks of inputs, none of MX or FP4 at all, and no FP4 in a transposed weight. Of
- * experts, transformers drops the scales if they are transposed, and any global ones. */
+ * experts that differ in their recipes, transformers reads only those that have no blocks and are not transposed. */
 static bool is_storable(const Audit *audit, const Site *site, Recipe recipe, int64_t depth) {
     if (is_fp4(recipe) && site->is_transposed)
         return false;
-    if (site->groups && (site->is_transposed || recipe_format(recipe, PART_WEIGHT)->has_tensor_scale))
+    if (site->groups && (site->is_transposed || recipe_format(recipe, PART_WEIGHT)->block.depth))
         return false;
     int block = recipe_format(recipe, PART_INPUT)->block.depth;
     return !block || depth % block == 0 || (block == LARGE_BLOCK && audit->model.plan->options.weights_only);

@@ -206,6 +206,45 @@ static bool is_wide_in_transformers(const ModelParam *param, Method method) {
     return method == METHOD_MXFP4 ? !is_mxfp4_stack(param) : is_transposed_stack(param) && !is_fp4(&param->scheme);
 }
 
+/* On a CPU it divides a weight into equal blocks under "fp8", and fails only if it cannot. */
+static bool seems_evenly_divided(int64_t size, int block) {
+    return block > 1 && size > block && size % block && size % ceil_div(size, block) == 0;
+}
+
+/* What transformers would load without an error, and get wrong; NULL for nothing. It joins a layer's experts as it
+ * loads them, and decodes those of all layers by one scheme, which is that of `first_expert`. */
+static const char *why_misread(const ModelParam *param, Method method, const ModelParam *first_expert) {
+    bool joins = param->is_stacked && method == METHOD_COMPRESSED_TENSORS;
+    if (joins && first_expert && is_fp4(&first_expert->scheme) != (is_cast(param) && is_fp4(&param->scheme)))
+        return "it takes either all experts to be FP4, or none; give mxfp4 to all of them, or to none";
+    if (!is_cast(param))
+        return NULL;
+    Block block = param->scheme.weight.stored;
+    if (joins && param->scheme.weight.format.has_tensor_scale)
+        return "it drops the global scale of an expert in nvfp4; use mxfp4 or an FP8 recipe";
+    if (joins && block.depth && !is_fp4(&param->scheme))
+        return "beside other recipes, it takes an FP8 expert to have no blocks; use rowwise, or one recipe throughout";
+    if (is_transposed_stack(param) && !is_fp4(&param->scheme))
+        return "it drops the scales of transposed experts in FP8; leave them wide, or use mxfp4 for them alone";
+    Stack stack = stack_of(&param->type);
+    if (method == METHOD_FP8 &&
+        (seems_evenly_divided(stack.rows, block.lines) || seems_evenly_divided(stack.columns, block.depth)))
+        return "on a CPU, it takes the last block to be as large as the others; use rowwise";
+    return NULL;
+}
+
+static Status refuse_misreadings(const Job *job, ModelParams params, Method method) {
+    const ModelParam *first_expert = NULL;
+    for (int i = 0; i < params.count && !first_expert; i++)
+        first_expert = is_cast(&params.items[i]) && params.items[i].is_stacked ? &params.items[i] : NULL;
+    for (const ModelParam *param = params.items; param < params.items + params.count; param++) {
+        const char *problem = why_misread(param, method, first_expert);
+        if (problem)
+            return FAIL(job->diag, ERR_UNSUPPORTED, "transformers would misread '%s': %s", param->name, problem);
+    }
+    return OK;
+}
+
 static Status fit_to_method(const Job *job, ModelParams params, Method method) {
     bool dequantizes = has_transposed_matrix(params);
     if (method == METHOD_COMPRESSED_TENSORS)
@@ -220,14 +259,8 @@ static Status fit_to_method(const Job *job, ModelParams params, Method method) {
         if (problem)
             return FAIL(job->diag, ERR_UNSUPPORTED, "cannot store '%s', which is %s, in %s: %s", param->name,
                         tensor_type(&param->type).text, is_fp4(&param->scheme) ? "FP4" : "FP8", problem);
-        if (is_cast(param) && !was_asked_for && param->is_stacked && param->scheme.weight.format.has_tensor_scale)
-            return FAIL(
-                job->diag, ERR_UNSUPPORTED,
-                "transformers would drop the global scale of the expert '%s' in nvfp4, and compute wrongly; use "
-                "mxfp4 or an FP8 recipe, or for other readers ask for nvfp4 in a --precision file",
-                param->name);
     }
-    return OK;
+    return refuse_misreadings(job, params, method);
 }
 
 static bool has_transposed_experts(const Graph *g) {

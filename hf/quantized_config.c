@@ -4,6 +4,7 @@
 
 #include "hf/model_folder.h"
 #include "hf/quantized_folder.h"
+#include "passes/recipes.h"
 #include "runtime/tensors/pretrained.h"
 
 Phrase module_name(const char *param) {
@@ -99,6 +100,23 @@ static Json *describe_groups(const Group *groups, int count, Json *ignored) {
                        {"ignore", ignored});
 }
 
+/* Wide experts are ignored, but transformers looks for packed ones unless the first group is FP8. */
+static int add_group_of_wide_experts(const QuantizedFolder *job, const Scheme *fp8, Group *groups) {
+    bool has_wide_expert = false, has_cast_expert = false, has_fp4 = false;
+    for (const ModelParam *param = job->params; param < job->params + job->param_count; param++) {
+        has_wide_expert |= param->is_stacked && !is_cast(param);
+        has_cast_expert |= param->is_stacked && is_cast(param);
+        has_fp4 |= is_cast(param) && is_fp4(&param->scheme);
+    }
+    if (!has_wide_expert || has_cast_expert || !has_fp4)
+        return 0;
+    *groups = (Group){fp8, json_empty_array()};
+    for (const ModelParam *param = job->params; param < job->params + job->param_count; param++)
+        if (param->is_stacked)
+            groups->modules = append_module(groups->modules, job->naming, param->name);
+    return 1;
+}
+
 /* transformers takes the first group for that of the experts. */
 static Json *describe_compressed_tensors(const QuantizedFolder *job, Json *wide) {
     Group *groups = calloc((size_t)job->param_count, sizeof *groups);
@@ -106,7 +124,8 @@ static Json *describe_compressed_tensors(const QuantizedFolder *job, Json *wide)
         json_free(wide);
         return NULL;
     }
-    int count = 0;
+    const Scheme by_row = {weight_cast(recipe_rules[RECIPE_ROWWISE].weights)};
+    int count = add_group_of_wide_experts(job, &by_row, groups);
     for (int turn = 0; turn < 2; turn++)
         for (const ModelParam *param = job->params; param < job->params + job->param_count; param++) {
             if (!is_cast(param) || param->is_stacked == turn)

@@ -28,6 +28,7 @@ FAMILIES["gpt_oss"] = DECODER | {
     "head_dim": 32,
     "intermediate_size": 64,
 }
+FAMILIES["qwen3_moe"] = DECODER | {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 192}
 FAMILIES["phi3"] = DECODER | {"original_max_position_embeddings": 4096}
 
 
@@ -238,14 +239,9 @@ def test_quantize_stores_the_codes_that_a_plan_would_cast(family: str, recipe: s
             fuse8.quantize(wide, narrow, recipe=recipe)
         return
     precision = None
-    if (family, recipe) == ("mixtral", "nvfp4"):
-        with pytest.raises(fuse8.UnsupportedError, match=r"drop the global scale of the expert .* use mxfp4"):
-            fuse8.quantize(wide, narrow, recipe=recipe)
+    if (family, recipe) == ("mixtral", "nvfp4") or family == "gpt_oss":
         precision = tmp_path / "precision"
-        precision.write_text("*.experts.* nvfp4")
-    if family == "gpt_oss":  # whose experts are stored in FP8 only if they are named, and in MXFP4 only alone
-        precision = tmp_path / "precision"
-        precision.write_text(f"*.self_attn.* none\n*.experts.* {recipe}")
+        precision.write_text("*.self_attn.* none" if recipe == "mxfp4" else "*.experts.* none")
     fuse8.quantize(wide, narrow, recipe=recipe, weights_only=True, precision=precision)
     got, line = run(narrow)
     assert ", as stored" in line
@@ -255,12 +251,31 @@ def test_quantize_stores_the_codes_that_a_plan_would_cast(family: str, recipe: s
         assert distance(got, theirs(IDS).logits.detach()) < 1e-5
 
 
-def test_a_storable_budget_gives_no_expert_a_global_scale(tmp_path: Path) -> None:
+@pytest.mark.parametrize(
+    ("family", "rules", "words"),
+    [
+        ("mixtral", "*.experts.* nvfp4", "global scale"),
+        ("mixtral", "*.w1.* mxfp4", "all experts to be FP4"),
+        ("mixtral", "*.w1.* rowwise\n*.w2.* mxfp4", "all experts to be FP4"),
+        ("mixtral", "*.experts.* mxfp8\n*.self_attn.* rowwise", "to have no blocks"),
+        ("gpt_oss", "*.experts.* rowwise", "transposed experts in FP8"),
+        ("qwen3_moe", "*_proj* blockwise", "as large as the others"),
+    ],
+)
+def test_quantize_refuses_what_transformers_would_misread(family: str, rules: str, words: str, tmp_path: Path) -> None:
+    new_model(family).save_pretrained(tmp_path / "wide")
+    (precision := tmp_path / "precision").write_text(rules)
+    with pytest.raises(fuse8.UnsupportedError, match=f"would misread '.*experts.*{words}"):
+        fuse8.quantize(tmp_path / "wide", tmp_path / "narrow", weights_only=family == "qwen3_moe", precision=precision)
+    assert not (tmp_path / "narrow").exists()
+
+
+def test_a_storable_budget_gives_experts_what_quantize_can_write(tmp_path: Path) -> None:
     new_model("mixtral").save_pretrained(folder := tmp_path / "model")
     plan = fuse8.compile(folder, target="cpu", weights_only=True, defines={"batch": 1, "seq": 16})
     weights, inputs, file = fuse8.load_tensors(folder), plan.random_inputs(0), tmp_path / "chosen.precision"
     for storable in (False, True):
         budget = plan.info.weight_bytes * 4 // 5
         fuse8.Audit(plan, weights, inputs, budget_bytes=budget, storable=storable).save_precision(file)
-        lines = [line for line in file.read_text().splitlines() if "moe" in line and "fp4" in line]
-        assert lines and any("nvfp4" in line for line in lines) != storable
+        assert any("moe" in line and "fp4" in line for line in file.read_text().splitlines()) != storable
+    fuse8.quantize(folder, tmp_path / "narrow", weights_only=True, precision=file)
