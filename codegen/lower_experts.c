@@ -28,19 +28,24 @@ LOWERING(spread) {
     return (Unrounded){body_load_by_group(b, buffer_of(b->buffers, node->operands[0]), node->columns)};
 }
 
-/* A NaN goes first, so that it reaches the weights. One that is taken goes last, even after one that was -inf. */
+/* A NaN goes first, so that it reaches the weights. One that is taken goes last, even after one that was -inf. What is
+ * left follows from the latest choice alone, so a GPU, which computes it again in each pass, needs no earlier one. */
 LOWERING(top_k) {
     Val shares = OPERAND(0), above = body_constant(b, INFINITY), lowest = body_constant(b, -FLT_MAX), chosen = 0;
+    Val taken = body_constant(b, -INFINITY);
     Extent width = width_of(b, shares);
     Val falling = apply(b, TILE_NEG, body_emit(b, (Primitive){.op = TILE_COLUMNS, .width = width, .shared = true}));
     shares = choose(b, shares, TILE_LESS, above, shares, above);
     shares = choose(b, shares, TILE_LESS, lowest, lowest, shares);
+    Val left = shares;
     FOR_CHOICES(node->columns) {
-        Val best =
-            choose(b, shares, TILE_LESS, reduce(b, TILE_ROW_MAX, shares, 0), body_constant(b, -INFINITY), falling);
-        Val column = apply(b, TILE_TO_INT, apply(b, TILE_NEG, reduce(b, TILE_ROW_MAX, best, 0)));
-        chosen = append(b, chosen, column);
-        shares = select_if(b, one_hot(b, column, width), body_constant(b, -INFINITY), shares);
+        Val top = reduce(b, TILE_ROW_MAX, left, 0);
+        Val place = reduce(b, TILE_ROW_MAX, choose(b, left, TILE_LESS, top, taken, falling), 0);
+        chosen = append(b, chosen, apply(b, TILE_TO_INT, apply(b, TILE_NEG, place)));
+        if (choice + 1 == choices)
+            break;
+        Val if_level = choose(b, falling, TILE_LESS, place, shares, taken);
+        left = choose(b, shares, TILE_LESS, top, shares, choose(b, top, TILE_LESS, shares, taken, if_level));
     }
     return (Unrounded){chosen};
 }

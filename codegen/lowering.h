@@ -75,8 +75,14 @@ static inline Val slice(Body *b, Val x, Extent start, Extent width) {
     builder_extent(b->buffers->plan, start);
     if (width == from.width)
         return x;
-    if (from.op == TILE_CONCAT && start == EXTENT_ZERO && width == width_of(b, from.operands[0]))
-        return from.operands[0];
+    if (from.op == TILE_CONCAT) {
+        Extent split = width_of(b, from.operands[0]), past = extent_sub(sizes, start, split);
+        Extent short_of = extent_sub(sizes, split, extent_add(sizes, start, width));
+        if (extent_is_constant(sizes, short_of) && extent_bound(sizes, short_of) >= 0)
+            return slice(b, from.operands[0], start, width);
+        if (extent_is_constant(sizes, past) && extent_bound(sizes, past) >= 0)
+            return slice(b, from.operands[1], past, width);
+    }
     if (from.op != TILE_LOAD)
         return body_emit(b, (Primitive){.op = TILE_SLICE, .operands = {x}, .width = width, .start = start});
     from.start = extent_add(sizes, from.start, start);

@@ -39,8 +39,9 @@ static Ref keep_top_groups(Call *c, Ref ranking, int32_t k) {
     Ref chosen = top_k(g, worth, kept);
     if (!chosen)
         return 0;
-    Ref ones = build_broadcast(g, build_constant(g, 1), node_of(c, chosen).shape, DTYPE_F32);
-    Ref is_kept = graph_add(g, (Node){OP_TAKE_GRAD, DTYPE_F32, {ones, chosen}, .attrs.size = group_count});
+    /* Any number but zero marks a group. Constants would be shared by all layers, and so pass through memory. */
+    Ref marks = build_binary(g, OP_ADD, DTYPE_F32, build_cast(g, chosen, DTYPE_F32), build_constant(g, 1));
+    Ref is_kept = graph_add(g, (Node){OP_TAKE_GRAD, DTYPE_F32, {marks, chosen}, .attrs.size = group_count});
     is_kept = graph_add(g, (Node){OP_REPEAT_COLUMNS, DTYPE_F32, {is_kept}, .attrs.inner = group_size});
     return build_pointwise(g, (Node){OP_WHERE, DTYPE_F32, {is_kept, ranking, build_constant(g, -INFINITY)}});
 }

@@ -100,18 +100,6 @@ static Status check_cache_sizes(const Options *options, Diag *diag) {
     return OK;
 }
 
-/* A folder compiles without its weights, and even with damaged ones unless its config says that they are FP8. */
-static Status load_own_weights(const char *folder, Promised promised, Tensors **own, Diag *diag) {
-    TRY(tensors_create(own, diag));
-    Diag attempt;
-    diag_init(&attempt);
-    Absence absence;
-    Status status = load_folder_weights(*own, folder, &absence, &attempt);
-    if (status == ERR_MEMORY || (promised.scales && status != OK && absence != ABSENCE_OF_WEIGHTS))
-        return FAIL(diag, status, "%s", attempt.message);
-    return OK;
-}
-
 /* The bundled spec whose entry takes the place of the family's; NULL for none. */
 static const char *entry_for(const Options *options) {
     if (options->mode == MODE_SERVE)
@@ -121,28 +109,39 @@ static const char *entry_for(const Options *options) {
     return options->packed ? "packed_training.f8" : "training.f8";
 }
 
+/* A folder compiles without its weights, and even with damaged ones unless its config says that they are FP8. */
+static Status import_with_own_weights(const char *folder, Import import, Job *job, char **spec) {
+    TRY(tensors_create(&job->own, job->diag));
+    Diag attempt;
+    diag_init(&attempt);
+    Absence absence;
+    Status status = load_folder_weights(job->own, folder, &absence, &attempt);
+    job->weights = import.weights = job->own;
+    TRY(import_folder(folder, import, spec, &job->promised, job->diag));
+    if (status == ERR_MEMORY || (job->promised.scales && status != OK && absence != ABSENCE_OF_WEIGHTS))
+        return FAIL(job->diag, status, "%s", attempt.message);
+    return OK;
+}
+
 Status compile_folder(const char *folder, CompileRequest request, const Tensors *weights, Plan **plan, Diag *diag) {
     Job job = {&request, weights, plan, diag};
     if (request.options.mode == MODE_SERVE)
         TRY(check_cache_sizes(&request.options, diag));
     TRY(guard_model_folder(folder, diag));
     SourceFile family = request.options.family;
-    char *spec;
-    TRY(import_folder(folder, (Import){.weights = weights, family, .entry = entry_for(&request.options)}, &spec,
-                      &job.promised, diag));
+    Import import = {.weights = weights, family, .entry = entry_for(&request.options)};
+    char *spec = NULL;
+    Status status = weights ? import_folder(folder, import, &spec, &job.promised, diag)
+                            : import_with_own_weights(folder, import, &job, &spec);
     request.file = IMPORTED_SPEC;
-    request.spec = (Span){spec, strlen(spec)};
-    Tensors *own = NULL;
-    Status status = weights ? OK : load_own_weights(folder, job.promised, &own, diag);
-    if (own)
-        job.weights = job.own = own;
+    request.spec = (Span){spec, spec ? strlen(spec) : 0};
     if (status == OK)
         status = model_folder_read_config(folder, &job.config, diag);
     if (status == OK)
         status = family.name ? with_mapping(family, compile_for_family, &job, diag)
                              : arena_run(compile_in_arena, &job, diag);
     json_free(job.config);
-    tensors_destroy(own);
+    tensors_destroy(job.own);
     free(spec);
     return status;
 }

@@ -96,11 +96,17 @@ static int run_nvrtc(const Nvrtc *nvrtc, Job *job, const char *const *options, i
     return error ? error : refusal;
 }
 
-/* From the last, since a warm-up variant's modules are the slowest, and no core should be left with one at the end. */
-static void run_jobs(const Nvrtc *nvrtc, Job *jobs, int count, const char *const *options, int option_count) {
+static int longest_first(const void *a, const void *b) {
+    size_t left = strlen((*(Job *const *)a)->source), right = strlen((*(Job *const *)b)->source);
+    return (left < right) - (left > right);
+}
+
+/* The longest sources go first, so that no core is left with a slow one at the end. */
+static void run_jobs(const Nvrtc *nvrtc, Job **queue, int count, const char *const *options, int option_count) {
+    qsort(queue, (size_t)count, sizeof(Job *), longest_first);
 #pragma omp parallel for schedule(dynamic)
     for (int i = 0; i < count; i++) {
-        Job *job = &jobs[count - 1 - i];
+        Job *job = queue[i];
         if (cache_read(job->key, &job->image, &job->size))
             continue;
         job->error = run_nvrtc(nvrtc, job, options, option_count);
@@ -148,12 +154,13 @@ Status nvrtc_compile_modules(PlanBuilder *b, const Target *target, Diag *diag) {
                                         nvrtc.minor, nvrtc.file_size);
     for (int i = 0; i < COUNT_OF(options); i++)
         settings = arena_format(b->arena, "%s %s", settings, options[i]);
-    Job *jobs = NEW(b->arena, Job, b->modules.count);
+    Job *jobs = NEW(b->arena, Job, b->modules.count), **queue = NEW(b->arena, Job *, b->modules.count + 1);
     for (int i = 0; i < b->modules.count; i++) {
         jobs[i] = (Job){b->sources.items[i], b->strings.items + b->modules.items[i].name};
         jobs[i].key = arena_format(b->arena, "%s\n%s", settings, jobs[i].source);
+        queue[i] = &jobs[i];
     }
-    run_jobs(&nvrtc, jobs, b->modules.count, options, COUNT_OF(options));
+    run_jobs(&nvrtc, queue, b->modules.count, options, COUNT_OF(options));
     Status status = gather_images(b, jobs, target, diag);
     for (int i = 0; i < b->modules.count; i++) {
         free(jobs[i].image);

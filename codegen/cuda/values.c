@@ -466,10 +466,15 @@ int places_at_once(const Writer *w, const Val *users, int count) {
 
 STATEMENTS(fold) {
     Val val = (Val)(p - w->body->primitives.items);
-    int lane = lane_of_fold(w, p), outer = w->known.count;
+    /* A router takes two maxima of a short row for each expert that it chooses, so those get the least code. */
+    int64_t width =
+        p->op == TILE_ROW_MAX ? extent_bound(w->body->g->sizes, primitive_at(w, p->operands[0])->width) : INT64_MAX;
+    int lane = width <= WARP ? 1 : lane_of_fold(w, p), outer = w->known.count;
     w->lanes = (Lanes){.run = WARP * WIDE_LANE};
     const char *place = new_variable(w, 'c');
-    const char *loads = TEXT("%d, IN_FLIGHT<%d>", lane, lane == WIDE_LANE ? places_at_once(w, &val, 1) : 1);
+    const char *loads = width <= (int64_t)WARP * lane
+                            ? TEXT("%d, 0", lane)
+                            : TEXT("%d, IN_FLIGHT<%d>", lane, lane == WIDE_LANE ? places_at_once(w, &val, 1) : 1);
     bool of_all_rows = p->op == TILE_FEW_ROWS_AMAX;
     const char *call = of_all_rows || (w->shares_rows && p->op == TILE_ROW_AMAX)
                            ? TEXT("shared_amax<%d, %s>(%s, ", of_all_rows, loads, size_text(w, w->body->rows))

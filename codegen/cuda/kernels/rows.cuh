@@ -27,16 +27,19 @@ struct Place {
 };
 
 // Folds term(column) over a row. The whole warp calls this, and all of it gets the result. The loads of AT_ONCE terms
-// are in flight together.
+// are in flight together. With 0 there is only the loop for the row's end, and NVRTC has the term to compile once.
 template <class Fold, int N, int AT_ONCE, class Term> DEVICE Values<1> fold_row(Index width, Term term) {
     constexpr int STEP = WARP * N;
-    const Index batched = width / (AT_ONCE * STEP) * (AT_ONCE * STEP);
+    Index batched = 0;
     float total = Fold::start();
+    if constexpr (AT_ONCE > 0 && !ONLY_WARMS_UP) {
+        batched = width / (AT_ONCE * STEP) * (AT_ONCE * STEP);
 #pragma unroll 1
-    for (Index first = 0; first < batched; first += AT_ONCE * STEP)
+        for (Index first = 0; first < batched; first += AT_ONCE * STEP)
 #pragma unroll
-        for (int i = 0; i < AT_ONCE; i++)
-            fold_all_into<Fold>(total, term(first + i * STEP + lane_index() * N));
+            for (int i = 0; i < AT_ONCE; i++)
+                fold_all_into<Fold>(total, term(first + i * STEP + lane_index() * N));
+    }
 #pragma unroll 1
     for (Index first = batched; first < width; first += STEP)
         if (first + lane_index() * N < width)
