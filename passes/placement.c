@@ -1,12 +1,14 @@
 /* A column linear gives values that are split by columns, and they stay so through every op that treats columns or
  * heads alike. Which columns a rank has follows from how they are used: where `split` or a gated activation cuts them,
- * each segment is split by itself, which is what makes a merged weight come out right. */
+ * each segment is split by itself, which is what makes a merged weight come out right. A reshape can move the split to
+ * an axis of heads, and back. */
 #include "passes/placement.h"
 
 #include <string.h>
 
 #include "ir/shapes.h"
 #include "passes/recipes.h"
+#include "passes/split_axes.h"
 
 typedef struct Placer {
     Graph *g;
@@ -14,18 +16,12 @@ typedef struct Placer {
     Placement *of;
     Indices *cuts; /* by node: where its segments start, but for the first; rising */
     bool changed;
-    bool *cuts_heads; /* by node: a norm of heads that the ranks cannot share */
+    bool *cuts_heads; /* by node: a norm of heads, or a reshape, that the ranks cannot share */
+    int32_t *axes;
 } Placer;
 
 static bool is_parallel(const Node *node, Parallel how) {
     return node->op == OP_MATMUL && node->attrs.parallel == (int32_t)how;
-}
-
-static bool is_elementwise(const Graph *g, const Node *node) {
-    if (node_class(node) == CLASS_VIEW)
-        return node->columns == node_at(g, node->operands[0])->columns &&
-               node->rows == node_at(g, node->operands[0])->rows;
-    return node_class(node) == CLASS_POINTWISE && !has_trait(node, HAS_EFFECT) && node->op != OP_BROADCAST;
 }
 
 static bool norms_heads(const Node *node) {
@@ -43,12 +39,22 @@ static bool keeps_columns(const Placer *p, const Node *node) {
            has_trait(node, KEEPS_COLUMNS | REGROUPS_HEADS);
 }
 
-static bool keeps_tokens(const Graph *g, const Node *node) {
-    return is_elementwise(g, node) || has_trait(node, KEEPS_TOKENS);
-}
-
 static bool can_shard_tokens(const Placer *p, const Node *node) {
     return p->cx->options.sequence_parallel && extent_bound(p->g->sizes, node->rows) > 1;
+}
+
+/* The axis of the result to which the op carries the split of an operand; NONE if there is none. */
+static int follow_split_axis(const Placer *p, const Node *node) {
+    for (int i = 0; i < MAX_OPERANDS && !p->cuts_heads[node - p->g->nodes.items]; i++) {
+        Ref from = node->operands[i];
+        int given = p->of[from] == PLACED_HEADS     ? p->axes[from]
+                    : p->of[from] == PLACED_COLUMNS ? node_at(p->g, from)->shape.rank - 1
+                                                    : NONE;
+        for (int axis = 0; given != NONE && axis < node->shape.rank; axis++)
+            if (can_split_axis(p->g, node, axis, tp_of(p->g)) && operand_split_axis(p->g, node, i, axis) == given)
+                return axis;
+    }
+    return NONE;
 }
 
 static Placement follow_operands(const Placer *p, const Node *node) {
@@ -64,7 +70,29 @@ static Placement follow_operands(const Placer *p, const Node *node) {
         if (theirs == PLACED_TOKENS && keeps_tokens(p->g, node))
             placement = PLACED_TOKENS;
     }
-    return placement;
+    int axis = p->axes[node - p->g->nodes.items] = follow_split_axis(p, node);
+    return axis == NONE ? placement : axis == node->shape.rank - 1 ? PLACED_COLUMNS : PLACED_HEADS;
+}
+
+/* A param or a rearrangement of which all readers need only their own heads is not held whole. */
+static void split_heads_backwards(Placer *p) {
+    const Graph *g = p->g;
+    int32_t *wanted = NEW(g->arena, int32_t, g->nodes.count); /* the axis of the readers so far, or NONE */
+    bool *is_read = NEW(g->arena, bool, g->nodes.count);
+    for (Ref ref = g->nodes.count - 1; ref > 0; ref--) {
+        const Node *node = node_at(g, ref);
+        if (p->of[ref] == PLACED_WHOLE && is_read[ref] && wanted[ref] != NONE && wanted[ref] < node->shape.rank - 1 &&
+            only_rearranges(node) && can_split_axis(g, node, wanted[ref], tp_of(g))) {
+            p->of[ref] = PLACED_HEADS;
+            p->axes[ref] = wanted[ref];
+        }
+        for (int i = 0; i < MAX_OPERANDS; i++) {
+            Ref from = node->operands[i];
+            int axis = from && p->of[ref] == PLACED_HEADS ? operand_split_axis(g, node, i, p->axes[ref]) : NONE;
+            wanted[from] = !is_read[from] || wanted[from] == axis ? axis : NONE;
+            is_read[from] = true;
+        }
+    }
 }
 
 /* What only feeds sharded tokens or a column linear, as a first norm does, need not be computed whole on every rank. */
@@ -213,6 +241,7 @@ static void place_and_cut(Placer *p) {
     for (Ref ref = 1; ref < g->nodes.count; ref++)
         p->of[ref] = follow_operands(p, node_at(g, ref));
     shard_tokens_backwards(p);
+    split_heads_backwards(p);
     do {
         p->changed = false;
         for (Ref ref = g->nodes.count - 1; ref > 0; ref--)
@@ -220,11 +249,22 @@ static void place_and_cut(Placer *p) {
     } while (p->changed);
 }
 
-/* Marks the norms of which a rank would get part of a head, so that they gather their operand. False if none is new. */
+/* Between heads and columns that are cut into segments, a reshape would put a rank's heads in the wrong places. */
+static bool reshapes_segments(const Placer *p, Ref ref) {
+    Ref from = node_at(p->g, ref)->operands[0];
+    bool is_split = p->of[ref] == PLACED_HEADS || (p->of[ref] == PLACED_COLUMNS && p->of[from] == PLACED_HEADS);
+    return node_at(p->g, ref)->op == OP_RESHAPE && is_split && !p->cuts_heads[ref] &&
+           p->cuts[ref].count + p->cuts[from].count > 0;
+}
+
+/* Marks those, and the norms of which a rank would get part of a head, so that they gather their operand. False if none
+ * is new. */
 static bool find_cut_heads(Placer *p) {
     bool found = false;
     for (Ref ref = 1; ref < p->g->nodes.count; ref++) {
         const Node *node = node_at(p->g, ref);
+        if (reshapes_segments(p, ref))
+            found = p->cuts_heads[ref] = true;
         if (!norms_heads(node) || p->of[ref] != PLACED_COLUMNS)
             continue;
         Indices segments = segments_of(p, ref);
@@ -237,7 +277,8 @@ static bool find_cut_heads(Placer *p) {
 
 bool place_values(Graph *g, const PassContext *cx, Placements *placements) {
     int count = g->nodes.count;
-    Placer p = {g, cx, NEW(g->arena, Placement, count), .cuts_heads = NEW(g->arena, bool, count)};
+    Placer p = {g, cx, NEW(g->arena, Placement, count), .cuts_heads = NEW(g->arena, bool, count),
+                .axes = NEW(g->arena, int32_t, count)};
     do
         place_and_cut(&p);
     while (find_cut_heads(&p));
@@ -245,7 +286,7 @@ bool place_values(Graph *g, const PassContext *cx, Placements *placements) {
         if (p.of[ref] == PLACED_COLUMNS &&
             (node_class(node_at(g, ref)) == CLASS_ATTENTION || node_at(g, ref)->op == OP_ROPE))
             check_heads(&p, ref);
-    *placements = (Placements){p.of, NEW(g->arena, int32_t, count)};
+    *placements = (Placements){p.of, NEW(g->arena, int32_t, count), p.axes};
     for (Ref ref = 1; ref < count && !g->diag->errors; ref++)
         if (p.of[ref] == PLACED_COLUMNS)
             placements->segments[ref] = intern_checked(g, node_at(g, ref), segments_of(&p, ref), node_at(g, ref)->loc);

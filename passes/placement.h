@@ -8,11 +8,13 @@ typedef enum Placement {
     PLACED_WHOLE,   /* on every rank */
     PLACED_COLUMNS, /* each rank has its part of each segment of the last axis */
     PLACED_TOKENS,  /* each rank has its shard of the rows */
+    PLACED_HEADS,   /* each rank has its part of an axis before the last, as of the heads that a reshape has made */
 } Placement;
 
 typedef struct Placements {
     Placement *of;     /* by node */
     int32_t *segments; /* the same, for those placed by columns */
+    int32_t *axes;     /* the same, for those placed by heads */
 } Placements;
 
 static inline int tp_of(const Graph *g) {

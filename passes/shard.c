@@ -11,6 +11,7 @@
 #include "ir/build.h"
 #include "ir/shapes.h"
 #include "passes/placement.h"
+#include "passes/split_axes.h"
 
 /* The new nodes that stand for an old one. */
 typedef struct Forms {
@@ -54,6 +55,25 @@ static Ref to_shard(const Sharder *s, Op op, Ref x) {
     return sharding ? add_move(s, op, x, (Attrs){.size = sharding->shard}) : 0;
 }
 
+static Shape with_own_part(const Sharder *s, Shape shape, int axis) {
+    shape.axes[axis] = extent_div(s->g->sizes, shape.axes[axis], extent_of(s->g->sizes, tp_of(s->g)));
+    return shape;
+}
+
+/* Takes or gathers along any axis, which it makes the last meanwhile. `whole` is the shape on one device. */
+static Ref move_along(const Sharder *s, Op op, Ref x, Shape whole, int axis) {
+    Graph *g = s->g;
+    Shape part = with_own_part(s, whole, axis), from = op == OP_TAKE_COLUMNS ? whole : part;
+    Shape around = {3,
+                    {shape_product(g->sizes, &from, 0, axis), from.axes[axis],
+                     shape_product(g->sizes, &from, axis + 1, from.rank)}};
+    int32_t segments = place_one_segment(g, &(Node){.columns = whole.axes[axis]}, g->cursor.loc);
+    x = x && segments ? build_reshape(g, x, around) : 0;
+    x = x ? add_transpose(s, x) : 0;
+    x = x ? add_move(s, op, x, (Attrs){.segments = segments}) : 0;
+    return x ? build_reshape(g, add_transpose(s, x), op == OP_TAKE_COLUMNS ? part : whole) : 0;
+}
+
 static Ref as_whole(Sharder *s, Ref ref) {
     Forms *forms = &s->forms[ref];
     Placement placement = s->placements.of[ref];
@@ -63,6 +83,9 @@ static Ref as_whole(Sharder *s, Ref ref) {
                   node_label(node_at(s->g, graph_storage(s->g, ref))), line_text(s->g, old(s, ref).loc).text,
                   s->g->cursor.label ? s->g->cursor.label : "a result",
                   placement == PLACED_COLUMNS ? "columns" : "rows");
+    if (placement == PLACED_HEADS)
+        return forms->whole =
+                   move_along(s, OP_GATHER_COLUMNS, forms->placed, old(s, ref).shape, s->placements.axes[ref]);
     Ref gathered = placement == PLACED_TOKENS ? add_move(s, OP_ALL_GATHER, forms->placed, (Attrs){0})
                                               : add_move(s, OP_GATHER_COLUMNS, forms->placed,
                                                          (Attrs){.segments = s->placements.segments[ref]});
@@ -91,21 +114,23 @@ static Ref as_tokens(Sharder *s, Ref ref) {
     return forms->tokens = forms->tokens ? forms->tokens : to_shard(s, OP_TAKE_ROWS, as_whole(s, ref));
 }
 
+static void declare_split(const Sharder *s, Node *param, int axis, int32_t segments) {
+    param->attrs.sharded = AXES_TP;
+    param->attrs.segments = segments;
+    param->attrs.split_axis = axis;
+    param->shape = with_own_part(s, param->shape, axis);
+}
+
 /* Gives each rank only its shard of a param that nothing else reads. `back` counts axes from the last. */
 static bool split_param(Sharder *s, Ref ref, int back, int32_t segments) {
     Node *node = node_at(s->g, s->forms[ref].placed);
     Op op = old(s, ref).op;
     bool is_stored = op_has(op, IS_DECLARED);
-    if (s->forms[ref].uses > 1 ||
+    if (s->forms[ref].uses > 1 || s->placements.of[ref] == PLACED_HEADS ||
         (!is_stored && (op != OP_TRANSPOSE || !split_param(s, old(s, ref).operands[0], 1 - back, segments))))
         return false;
-    if (is_stored) {
-        node->attrs.sharded = AXES_TP;
-        node->attrs.segments = segments;
-        node->attrs.split_axis = node->shape.rank - 1 - back;
-        Extent *axis = &node->shape.axes[node->attrs.split_axis];
-        *axis = extent_div(s->g->sizes, *axis, extent_of(s->g->sizes, tp_of(s->g)));
-    }
+    if (is_stored)
+        declare_split(s, node, node->shape.rank - 1 - back, segments);
     return infer_shape(s->g, node);
 }
 
@@ -157,18 +182,32 @@ static Ref shard_row_linear(Sharder *s, Node node, bool scatters) {
 
 /* A mask or a bias of attention: the rank's own heads, or all of it where the heads share it. */
 static Ref as_own_heads(Sharder *s, Ref ref) {
-    Graph *g = s->g;
     Node node = old(s, ref);
     Shape shape = shape_with_rank(&node.shape, SCORE_RANK);
-    Extent *heads = &shape.axes[SCORE_HEADS], pairs = shape_product(g->sizes, &shape, SCORE_QUERIES, SCORE_RANK);
-    if (*heads == EXTENT_ONE)
+    if (shape.axes[SCORE_HEADS] == EXTENT_ONE)
         return node.dtype == DTYPE_I32 ? as_whole(s, ref) : as_fanned_out(s, ref);
-    Ref x = add_transpose(s, build_reshape(g, as_whole(s, ref), (Shape){3, {shape.axes[SCORE_BATCH], *heads, pairs}}));
-    if (!x)
-        return 0;
-    x = add_move(s, OP_TAKE_COLUMNS, x, (Attrs){.segments = place_one_segment(g, node_at(g, x), g->cursor.loc)});
-    *heads = extent_div(g->sizes, *heads, extent_of(g->sizes, tp_of(g)));
-    return build_reshape(g, add_transpose(s, x), shape);
+    return move_along(s, OP_TAKE_COLUMNS, as_whole(s, ref), shape, SCORE_HEADS);
+}
+
+static Ref as_split_along(Sharder *s, Ref ref, int axis) {
+    Node node = old(s, ref);
+    if (axis == NONE)
+        return node.dtype == DTYPE_I32 ? as_whole(s, ref) : as_fanned_out(s, ref);
+    if (axis == node.shape.rank - 1)
+        return as_split(s, ref, 0, place_one_segment(s->g, &node, s->g->cursor.loc));
+    if (s->placements.of[ref] == PLACED_HEADS && s->placements.axes[ref] == axis)
+        return s->forms[ref].placed;
+    return move_along(s, OP_TAKE_COLUMNS, as_whole(s, ref), node.shape, axis);
+}
+
+static Ref shard_along(Sharder *s, Node node, int axis) {
+    for (int i = 0; i < MAX_OPERANDS && node.operands[i]; i++)
+        node.operands[i] = as_split_along(s, node.operands[i], operand_split_axis(s->g, &node, i, axis));
+    if (node.op == OP_PARAM)
+        declare_split(s, &node, axis, place_one_segment(s->g, &(Node){.columns = node.shape.axes[axis]}, node.loc));
+    else
+        node.shape = with_own_part(s, node.shape, axis);
+    return graph_add(s->g, node);
 }
 
 static Ref shard_by_columns(Sharder *s, Node node, int32_t segments) {
@@ -217,6 +256,9 @@ static Ref shard_node(Sharder *s, Ref ref) {
     if (node.op == OP_MATMUL && node.attrs.parallel)
         return node.attrs.parallel == PARALLEL_COLUMN ? shard_column_linear(s, node, s->placements.segments[ref])
                                                       : shard_row_linear(s, node, placement == PLACED_TOKENS);
+    if (placement == PLACED_HEADS ||
+        (placement == PLACED_COLUMNS && node.op == OP_RESHAPE && !is_elementwise(s->g, &node)))
+        return shard_along(s, node, s->placements.axes[ref]);
     if (placement != PLACED_WHOLE)
         return placement == PLACED_COLUMNS ? shard_by_columns(s, node, s->placements.segments[ref])
                                            : shard_by_tokens(s, node);

@@ -100,6 +100,26 @@ Test(conformance, ranks_split_a_cache_by_heads_or_share_its_only_one, .fini = re
     expect_close_files("got", "want", 2e-5, "--tp 2");
 }
 
+/* `scaled` is taken from a whole value, and `cut` cannot keep the split. */
+Test(conformance, a_split_follows_heads_through_reshapes, .fini = remove_scratch) {
+    write_model("dim seq <= 9\n"
+                "layer m(x: f32[seq, 16]) -> (y, by_head, cut) {\n"
+                "  param w: f32[24, 16] = normal(0.3)\n"
+                "  param merged: f32[32, 16] = normal(0.3)\n"
+                "  param each: f32[4, 6, 3] = normal(0.3)\n"
+                "  param gain: f32[3] = normal(1)\n"
+                "  scaled = reshape(slice(x, 0, 12), [-1, 4, 3]) * 2\n"
+                "  q = permute(reshape(linear(x, w, parallel = column), [-1, 4, 6]), [1, 0, 2])\n"
+                "  by_head = matmul(softmax(matmul(q, transpose(q))), matmul(q, each))\n"
+                "  y = reshape(rmsnorm(permute(by_head, [1, 0, 2]), gain) + scaled, [-1, 12])\n"
+                "  both = linear(x, merged, parallel = column)\n"
+                "  cut = reshape(softmax(reshape(both, [-1, 4, 8])), [-1, 32]) * concat(swiglu(both), x)\n"
+                "}\n",
+                "seq=7");
+    succeed(EXACT "--input in0 -o want");
+    expect_as_on_one_rank(2, "--tp 2");
+}
+
 Test(conformance, attention_drops_the_same_weights_at_any_tp, .fini = remove_scratch) {
     write_model("layer m(x: f32[2, 9, 16]) -> y {\n"
                 "  param w: f32[32, 16] = normal(0.3)\n"
