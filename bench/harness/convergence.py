@@ -87,7 +87,8 @@ def plot(path: Path, logs: dict[str, list[Log]], ours: list[float], theirs: list
     edges = ([100 * (edge(c[step] for c in curves["none"]) / bf16[step] - 1) for step in steps] for edge in (min, max))
     right.fill_between(steps, *edges, color="0.88", label="seeds of BF16")
     for recipe, curve in means.items():
-        right.plot(steps, [100 * (curve[step] / bf16[step] - 1) for step in steps], marker=".", label=recipe)
+        gaps = [100 * (curve[step] / bf16[step] - 1) for step in steps]
+        right.plot(steps, gaps, "--" if recipe in fuse8.FP4_RECIPES else "-", marker=".", label=recipe)
     right.set(title="Recipes against BF16, mean of the seeds", xlabel="step", ylabel="validation loss, % above BF16")
     left.legend()
     right.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))

@@ -34,7 +34,7 @@ FP8 = Precision("FP8", ("--fp8-recipe", "rowwise", "--quantize-head"), ("Q8_0",)
 WEIGHTS_ONLY = Precision("FP8 weights", ("--weights-only", "--quantize-head"), ("Q8_0",), 1)
 BF16 = Precision("BF16", (), ("BF16", "F16"), 2)
 FP4 = tuple(
-    Precision(recipe.upper() + suffix, ("--recipe", recipe, "--quantize-head", *more), ("Q4_0",), bits / 8, 4)
+    Precision(recipe.upper() + suffix, ("--recipe", recipe, "--quantize-head", *more), ("Q4_0",), bits / 8, 0.5)
     for recipe, bits in (("nvfp4", 4.5), ("mxfp4", 4.25))
     for suffix, more in ((" weights", ("--weights-only",)), ("", ()))
 )
