@@ -255,7 +255,9 @@ static double attention_slack(const Eval *e, const Node *node, bool on_gpu) {
     double scores = 1 + (node->attrs.scale * q * k + largest_bias(e->reference, node)) / 8;
     if (node->op == OP_ATTENTION && e->node != node)
         return several_roundings * 8 * scores;
-    double drift = several_roundings * 8 * scores; /* of a score from the saved log-sum-exp; a weight errs by its exp */
+    /* A weight is exp(score - lse), from the saved lse. The reference's exact score differs from the kernel's by up to
+     * `drift`, and so its weight by a factor of exp(drift). The kernel's own scores are the ones that match the lse. */
+    double drift = several_roundings * 8 * scores;
     if (node->op == OP_ATTENTION_GRAD && drift > 1)
         scores *= expm1(drift) / drift;
     bool is_of_score = e->node != node && e->attrs->index >= ATTENDED_BIAS_TERMS; /* or of a sink */

@@ -53,10 +53,39 @@ Test(heads, values_can_be_narrower_than_keys) {
     expect_agreement(packed_spec_with_sinks, "dtype=f16 heads=2 kv=1 key=192 value=128", "tokens=50", F16);
 }
 
+/* A sink's gradient sums weight * (dy . y) over the queries, in which y has been rounded to 16 bits. The error is a
+ * share of the terms, and for one head and a random dy those can cancel to any degree. With dy = y they have one sign.
+ */
 Test(heads, can_be_256_wide) {
     expect_agreement(batched_spec, "dtype=bf16 heads=2 kv=1 key=256 softcap=5 window=40", "batch=1 seq=70", BF16);
-    expect_agreement(batched_spec, "dtype=f16 heads=4 kv=1 key=256 masked=true sunk=true causal=false",
-                     "batch=1 seq=37", F16);
+    Run *run = open_on_back_end(batched_spec, "train dtype=f16 heads=1 kv=1 key=256 masked=true sunk=true causal=false",
+                                "batch=1 seq=37");
+    run_step(run);
+    set_values(run, "y.grad", values_named(run, "y"));
+    expect_step_agrees(run, F16);
+    run_close(run);
+}
+
+/* Here one rounding of a score changes its exponential many times over, so no bound on single weights says anything.
+ * Backward must find the very scores that forward did, for a query's weights to sum to 1 and pass all of dy on to v. */
+Test(heads, weights_still_sum_to_one_in_backward_at_huge_scores) {
+    enum { TOKENS = 40, SIZE = 32 };
+    const char *const dtypes[] = {"f32", "bf16"};
+    for (int i = 0; i < COUNT_OF(dtypes); i++) {
+        Run *run = open_on_back_end(batched_spec, text_of("train dtype=%s heads=1 kv=1 key=%d", dtypes[i], SIZE),
+                                    text_of("batch=1 seq=%d", TOKENS));
+        scale_values(run, "q", 3e4);
+        scale_values(run, "k", 3e4);
+        run_step(run);
+        const double *dv = values_named(run, "v.grad"), *dy = values_named(run, "y.grad");
+        double received[SIZE] = {0}, given[SIZE] = {0};
+        for (int at = 0; at < TOKENS * SIZE; at++) {
+            received[at % SIZE] += dv[at];
+            given[at % SIZE] += dy[at];
+        }
+        cr_expect_lt(relative_distance(received, given, SIZE), i ? BF16 : F32, "%s", dtypes[i]);
+        run_close(run);
+    }
 }
 
 /* As gpt-oss defines it: one more column in the softmax, which is then dropped. */
