@@ -65,8 +65,40 @@ static Launch *gather_regions(const Graph *g) {
     return regions;
 }
 
+/* Light work on what a collective has brought, such as adding a residual or copying to a result's tensor. */
+static bool completes_collective(const Graph *g, const Launch *regions, const Launch *region) {
+    bool reads_collective = false;
+    for (int n = 0; n < region->nodes.count; n++) {
+        const Node *node = node_at(g, region->nodes.items[n]);
+        if (node->op != OP_OUTPUT && (node_class(node) != CLASS_POINTWISE || node->phase != PHASE_ROWS))
+            return false;
+        for (int i = 0; i < MAX_OPERANDS; i++)
+            reads_collective |= regions[operand_storage(g, node, i)->region].communicates;
+    }
+    return reads_collective;
+}
+
+/* A region trails if all its readers do. Nothing can where forward ends in a barrier, as for faults. */
+static void mark_trailing(const Graph *g, Launch *regions) {
+    bool has_backward = false, *is_awaited = NEW(g->arena, bool, g->region_count + 1);
+    for (Launch *region = regions + g->region_count; region > regions; region--) {
+        has_backward |= region->stage == STAGE_BACKWARD;
+        if (region->stage == STAGE_FORWARD && (region->is_barrier || !has_backward))
+            return;
+        region->trails = region->stage == STAGE_FORWARD && !is_awaited[region->region] &&
+                         (region->communicates || completes_collective(g, regions, region));
+        for (int n = 0; n < region->nodes.count && !region->trails; n++)
+            for (int i = 0; i < MAX_OPERANDS; i++) {
+                const Node *node = node_at(g, region->nodes.items[n]);
+                is_awaited[node_at(g, node->operands[i])->region] = true;
+                is_awaited[operand_storage(g, node, i)->region] = true;
+            }
+    }
+}
+
 void list_launches(const Graph *g, Schedule *schedule) {
     Launch *regions = gather_regions(g);
+    mark_trailing(g, regions);
     Lister l = {g, schedule, NEW(g->arena, int32_t, g->region_count + 1)};
     for (Launch *region = regions + 1; region <= regions + g->region_count; region++) {
         l.first_launch[region->region] = schedule->launches.count;

@@ -2,7 +2,8 @@
  *
  * A collective starts as soon as it can. Work that leads to one goes first, chunk by chunk, and the rest, such as a
  * Wgrad, fills the waits. The link's speed is not known here, so it is taken to be the one at which order matters most:
- * all of a stage's transfers take as long as all of its work. */
+ * all of a stage's transfers take as long as all of its work. Where results trail, forward and backward count as one.
+ */
 #include <math.h>
 
 #include "codegen/schedule.h"
@@ -16,7 +17,7 @@ enum {
 
 typedef struct Simulation {
     const Launch *launches;
-    int first, end;        /* of the stage */
+    int first, end;        /* of the stages that are weighed together */
     double *cost, *finish; /* by launch, as a fraction of the stage's time */
     bool *leads_to_collective;
     int32_t *place; /* in the new order; NONE until it has started */
@@ -81,7 +82,7 @@ static double earliest_start(const Simulation *s, int index) {
 }
 
 static void start(Simulation *s, int index) {
-    double *clock = s->launches[index].communicates ? &s->link_free : &s->now;
+    double *clock = is_on_link(&s->launches[index]) ? &s->link_free : &s->now;
     *clock = fmax(*clock, earliest_start(s, index)) + s->cost[index];
     s->finish[index] = *clock;
     s->place[index] = s->next_place++;
@@ -96,24 +97,30 @@ static bool goes_before(const Simulation *s, int a, int b) {
     return s->launches[a].chunk < s->launches[b].chunk;
 }
 
-/* Such as gathering for a Wgrad what forward has saved. It could start at any time, so it takes only an idle link. */
+/* Such as gathering for a Wgrad what forward has saved. It could start at any time, so it takes an idle link, and
+ * otherwise waits for its turn in the order of the regions. */
 static bool is_prefetch(const Launch *launch) {
     int earlier_chunks = launch->chunk > 0 ? 1 : 0; /* among its producers */
     return launch->communicates && launch->producers.count == earlier_chunks;
 }
 
 static int choose_next(const Simulation *s, int oldest) {
-    int work = NONE, prefetch = NONE;
-    for (int i = oldest; i < s->end && s->launches[i].region < s->launches[oldest].region + WINDOW; i++) {
+    const Launch *first = &s->launches[oldest];
+    int work = NONE, prefetch = NONE, transfer = NONE;
+    for (int i = oldest; i < s->end && s->launches[i].stage == first->stage; i++) {
+        if (s->launches[i].region >= first->region + WINDOW)
+            break;
         if (s->place[i] != NONE || ready_at(s, i) < 0)
             continue;
         if (is_prefetch(&s->launches[i]))
             prefetch = prefetch == NONE ? i : prefetch;
-        else if (s->launches[i].communicates)
-            return i;
-        else if (work == NONE || goes_before(s, i, work))
-            work = i;
+        else if (!is_on_link(&s->launches[i]))
+            work = work == NONE || goes_before(s, i, work) ? i : work;
+        else if (transfer == NONE || s->launches[i].chunk < s->launches[transfer].chunk)
+            transfer = i; /* so that a chunk's scales follow its codes, and not those of all chunks */
     }
+    if (transfer != NONE)
+        return prefetch != NONE && prefetch < transfer ? prefetch : transfer;
     if (prefetch == NONE || work == NONE)
         return work == NONE ? prefetch : work;
     return s->link_free < earliest_start(s, work) + s->cost[work] ? prefetch : work;
@@ -125,8 +132,8 @@ void order_for_overlap(const Graph *g, Schedule *schedule) {
                     .finish = NEW(g->arena, double, count), .leads_to_collective = NEW(g->arena, bool, count),
                     .place = arena_indices(g->arena, count)};
     for (; s.first < count; s.first = s.end) {
-        while (s.end < count && s.launches[s.end].stage == s.launches[s.first].stage)
-            s.end++;
+        for (Stage last = s.launches[s.first].stage; s.end < count && s.launches[s.end].stage <= last; s.end++)
+            last = s.launches[s.end].trails ? STAGE_BACKWARD : last;
         weigh(g, &s);
         s.now = s.link_free = 0;
         for (int oldest = s.first; oldest < s.end; oldest++)

@@ -12,6 +12,7 @@ typedef struct Launch {
     int32_t chunk, chunks;
     bool communicates;
     bool is_barrier;   /* it needs all launches that come before it in its stage, whatever its operands */
+    bool trails;       /* it only delivers a result of forward, so backward need not wait for it */
     Indices nodes;     /* in order */
     Indices producers; /* the earlier launches of its stage that it needs */
 
@@ -22,6 +23,10 @@ typedef struct Launch {
     int32_t concurrent_until;
 } Launch;
 
+static inline bool is_on_link(const Launch *launch) {
+    return launch->communicates || launch->trails;
+}
+
 /* From a region's first launch, to the last that may run beside any of its own. */
 typedef struct Lifetime {
     int32_t first, last;
@@ -30,9 +35,11 @@ typedef struct Lifetime {
 typedef struct Schedule {
     VEC(Launch) launches;
     Lifetime *lifetimes; /* by region */
+    bool results_trail;  /* see PlanVariant */
 } Schedule;
 
-/* Collectives get a stream of their own, after the others. All streams join at the end of a stage. */
+/* Collectives, and launches that trail, get a stream of their own, after the others. All streams join at the end of a
+ * stage, but for that one if the results trail. */
 Schedule schedule_regions(const Graph *g, int streams);
 
 /* launches.c. In the order of the regions. */

@@ -71,7 +71,7 @@ Status codegen_variant(PlanBuilder *b, const Graph *g, const Target *target, Gua
     TRY(buffers_assign(&buffers, b, g, target, &schedule));
     buffers.is_warm_up = guard.cold && node_at(g, g->nodes.count - 1)->stage >= STAGE_BACKWARD;
 
-    PlanVariant variant = {.guard = guard};
+    PlanVariant variant = {.guard = guard, .results_trail = schedule.results_trail};
     Emitter e = {
         {&buffers, g, .arena = arena_open_for_tables(g->arena), .values = NEW(g->arena, Unrounded, g->nodes.count)},
         NEW(g->arena, RegionKernels *, g->region_count + 1),

@@ -305,10 +305,10 @@ static int shard_unit(const Graph *g, const PassContext *cx) {
     return MX_BLOCK;
 }
 
-/* Four chunks leave a quarter of a transfer in the open, and more gain little. A chunk must still make a GEMM that runs
- * at full speed. */
+/* The first and last chunk's transfers are in the open, so eight chunks can hide seven eighths. A chunk must still make
+ * a GEMM that runs at full speed. */
 static int default_chunks(const Graph *g, const PassContext *cx, Extent tokens) {
-    enum { MOST_CHUNKS = 4, CPU_CHUNK_ROWS = 256, GPU_CHUNK_ROWS = 2048 };
+    enum { MOST_CHUNKS = 8, CPU_CHUNK_ROWS = 128, GPU_CHUNK_ROWS = 2048 };
     int64_t fit = extent_bound(g->sizes, tokens) / (cx->target->architecture ? GPU_CHUNK_ROWS : CPU_CHUNK_ROWS);
     return (int)max64(min64(fit, MOST_CHUNKS), 1);
 }

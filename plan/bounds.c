@@ -299,11 +299,17 @@ static void bounds_collective(BoundsCheck *c, const PlanKernel *kernel) {
         bounds_transfer(c, kernel);
 }
 
-/* The collectives from `pending` on may be writing while the kernel runs. */
+/* The other stream's kernels from `pending` on may be writing while this one runs. */
 static void end_launch(BoundsCheck *c, const PlanKernel *pending) {
-    for (; c->index_buffer_count && pending < c->kernel; pending++)
-        if (pending->kind == KERNEL_COLLECTIVE)
-            bounds_collective(c, pending);
+    const PlanKernel *own = c->kernel;
+    if (c->index_buffer_count && own->stream == COMM_STREAM && !c->problem)
+        c->problem = "reads indices on the stream for collectives";
+    for (c->kernel = pending; c->index_buffer_count && c->kernel < own; c->kernel++)
+        if (c->kernel->kind == KERNEL_COLLECTIVE)
+            bounds_collective(c, c->kernel);
+        else if (c->kernel->stream == COMM_STREAM)
+            bounds_rows(c, &c->plan->programs.items[c->kernel->rows]);
+    c->kernel = own;
     c->index_buffer_count = 0;
 }
 
@@ -332,11 +338,12 @@ Flaw bounds_check_stage(const Plan *plan, const PlanVariant *variant, Stage stag
         if (dims[dim] > plan->dims.items[dim].bound)
             return (Flaw){"dim", dim, "comes out above its bound"};
     BoundsCheck c = {plan, dims, extents, .trains = plan_trains(plan)};
-    for (int i = variant->stage_start[stage], pending = i; i < variant->stage_start[stage + 1]; i++) {
+    Stage joined = stage == STAGE_BACKWARD && variant->results_trail ? STAGE_FORWARD : stage;
+    for (int i = variant->stage_start[joined], pending = i; i < variant->stage_start[stage + 1]; i++) {
         c.kernel = &plan->kernels.items[i];
-        if (c.kernel->kind != KERNEL_COLLECTIVE)
+        if (c.kernel->stream != COMM_STREAM)
             pending = (int)max64(pending, c.kernel->waits[COMM_STREAM] + 1);
-        while (pending < i && plan->kernels.items[pending].kind != KERNEL_COLLECTIVE)
+        while (pending < i && plan->kernels.items[pending].stream != COMM_STREAM)
             pending++;
         bounds_kernel(&c, &plan->kernels.items[pending]);
         if (c.problem)

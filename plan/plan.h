@@ -368,6 +368,7 @@ typedef struct PlanVariant {
     int64_t bytes[SPACE_COUNT];
     int64_t first_amax[SPACE_COUNT], cleared[SPACE_COUNT]; /* those bytes are zeroed before prepare or forward */
     int64_t before_backward; /* of the cleared ones that are saved: the rest are backward's own */
+    int64_t results_trail;   /* forward's last kernels on the collectives' stream may run beside backward */
     Guard guard;
     int32_t stage_start[STAGE_COUNT + 1]; /* kernels */
 } PlanVariant;

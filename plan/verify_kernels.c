@@ -174,11 +174,14 @@ static bool check_schedule(const Verifier *v, const PlanKernel *kernel) {
     const Plan *plan = v->plan;
     REQUIRE(is_below(kernel->stage, STAGE_COUNT) && is_below(kernel->stream, MAX_STREAMS),
             "has no valid stage or stream");
+    bool is_copy = kernel->kind == KERNEL_ROWS && kernel->finish == NONE && plan_ranks(plan, AXES_ALL) > 1;
+    REQUIRE(!v->is_cpu || is_copy || (kernel->stream == COMM_STREAM) == (kernel->kind == KERNEL_COLLECTIVE),
+            "is on a stream that cannot run it");
     for (int s = 0; s < MAX_STREAMS; s++) {
         int32_t awaited = kernel->waits[s];
         REQUIRE(awaited == NONE ||
                     (is_below(awaited, kernel - plan->kernels.items) &&
-                     (!v->is_cpu || s != COMM_STREAM || plan->kernels.items[awaited].kind == KERNEL_COLLECTIVE)),
+                     (!v->is_cpu || s != COMM_STREAM || plan->kernels.items[awaited].stream == COMM_STREAM)),
                 "waits for a kernel that never comes");
     }
     REQUIRE(HAS_RANGE(arguments, kernel->first_transient, kernel->transient_count),

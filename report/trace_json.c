@@ -60,7 +60,7 @@ static void print_kernel(Events *e, const Slice *slice) {
                 kernel->kind == KERNEL_COLLECTIVE ? "collective" : "kernel", slice, args);
 }
 
-/* The streams join at the end of a stage, so its slices lie together. */
+/* The streams join at the end of a stage, so its slices lie together, but for results that trail into backward. */
 static void print_rank(Events *e, const Slice *slices, int64_t count, int64_t dropped) {
     const PlanKernel *kernels = e->plan->kernels.items;
     print_name(e, "process_name", 0,
@@ -71,13 +71,15 @@ static void print_rank(Events *e, const Slice *slices, int64_t count, int64_t dr
     for (int64_t first = 0, at = 0; first < count; first = at) {
         Slice whole = slices[first];
         Stage stage = kernels[whole.kernel].stage;
-        for (; at < count && slices[at].call == whole.call && kernels[slices[at].kernel].stage == (int32_t)stage;
+        for (; at < count && slices[at].call == whole.call && kernels[slices[at].kernel].stage <= (int32_t)stage;
              at++) {
             const PlanKernel *kernel = &kernels[slices[at].kernel];
             if (!named[kernel->stream])
                 print_name(e, "thread_name", kernel->stream + 1, stream_title(kernel));
             named[kernel->stream] = true;
             print_kernel(e, &slices[at]);
+            if (kernel->stage != (int32_t)stage)
+                continue;
             whole.start = slices[at].start < whole.start ? slices[at].start : whole.start;
             whole.end = slices[at].end > whole.end ? slices[at].end : whole.end;
         }

@@ -394,6 +394,17 @@ for tp in (1, 2):
     results.append(instance["y"].numpy())
 numpy.testing.assert_allclose(*results, atol=1e-5)
 assert instance.agree(ranks.rank) == 1
+
+# Backward must wait for a result whose buffer is also its gradient.
+gradients = []
+for tp in (1, 2):
+    plan = fuse8.compile(fuse8.bundled_spec("mlp.f8"), mode="train", target="cpu", recipe="none", tp=tp,
+                         sequence_parallel=tp > 1, defines={"dtype": "f32", "hidden": 64, "tokens": 256})
+    instance = fuse8.Instance(plan, plan.initial_params(), communicator=ranks if tp > 1 else None)
+    y = numpy.zeros((256, 64), numpy.float32)
+    instance.step({"x": plan.random_inputs()["x"], "y": y, "y.grad": y})
+    gradients.append(instance["x.grad"].numpy())
+numpy.testing.assert_allclose(*gradients, atol=1e-4)
 """
 
 

@@ -1,6 +1,7 @@
 /* Joining and leaving MPI, and waiting for it. A call that has no non-blocking form comes after a barrier that has, so
  * a rank that never arrives is an error. Only MPI_Init_thread can have nothing before it. */
 #define _GNU_SOURCE // NOLINT(bugprone-reserved-identifier): for sched_getaffinity
+#include <math.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,7 +9,12 @@
 
 #include "runtime/comm/mpi.h"
 
-enum { PAUSE_NANOSECONDS = 100000 }; /* Linux adds its timer slack, of about half that */
+/* Each poll takes a core from the GEMM beside it. So a transfer that has lasted long is polled less often, which can
+ * lengthen it by only a small part. Linux adds its timer slack, of about 50 microseconds. */
+static void pause_between_polls(double waited) {
+    const double shortest = 100e-6, longest = 1e-3, part = 1. / 16;
+    nanosleep(&(struct timespec){0, (long)(1e9 * fmin(fmax(waited * part, shortest), longest))}, NULL);
+}
 
 static Status status_of(MpiGroup *group, int result, const char *call, Diag *diag) {
     if (!result)
@@ -24,17 +30,18 @@ static Status status_of(MpiGroup *group, int result, const char *call, Diag *dia
 Status mpi_await(MpiGroup *group, const char *call, int result, MpiRequest *request, const atomic_bool *awaited,
                  Diag *diag) {
     TRY(status_of(group, result, call, diag));
-    for (double deadline = seconds_now() + group->timeout;;) {
+    for (double began = seconds_now();;) {
         int done;
         TRY(status_of(group, group->mpi.MPI_Test(request, &done, NULL), call, diag));
         if (done)
             return OK;
-        if (seconds_now() > deadline)
+        double waited = seconds_now() - began;
+        if (waited > group->timeout)
             break;
         if (awaited && atomic_load_explicit(awaited, memory_order_relaxed))
             sched_yield();
         else
-            nanosleep(&(struct timespec){0, PAUSE_NANOSECONDS}, NULL);
+            pause_between_polls(waited);
     }
     group->failed = true;
     return FAIL(diag, ERR_DEVICE, "%s did not finish within the time limit of %g s: another rank has stalled or died",

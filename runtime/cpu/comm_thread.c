@@ -3,32 +3,30 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "plan/bounds.h"
+
 struct CommThread {
     Device *device;
-    Transfer *transfers;
+    RunKernel *run;
     pthread_t thread;
     bool has_thread;
 
     pthread_mutex_t lock; /* of all below */
     pthread_cond_t changed;
-    const Call *call;
-    const int64_t *dims;
     int next, end; /* kernels: those before `next` are done, and those before `end` sent */
     bool stops;
     Diag diag;
 };
 
-/* Is called with the lock, and does the transfers without it. */
+/* Is called with the lock, and runs the kernels without it. */
 static void run_next(CommThread *c) {
     while (c->next < c->end) {
-        const PlanKernel *kernel = &c->device->plan->kernels.items[c->next];
-        if (kernel->kind == KERNEL_COLLECTIVE && c->diag.status == OK) {
+        int kernel = c->next;
+        if (c->device->plan->kernels.items[kernel].stream == COMM_STREAM && c->diag.status == OK) {
             Diag diag;
             diag_init(&diag);
             pthread_mutex_unlock(&c->lock);
-            double entered = trace_enter(c->device->trace);
-            Status status = run_collective(c->device, c->call, kernel, c->dims, c->transfers, NULL, &diag);
-            trace_leave(c->device->trace, (int)(kernel - c->device->plan->kernels.items), entered);
+            Status status = c->run(c->device, kernel, &diag);
             pthread_mutex_lock(&c->lock);
             if (status != OK)
                 c->diag = diag;
@@ -47,14 +45,11 @@ static void *serve(void *context) {
     return NULL;
 }
 
-Status comm_thread_create(Device *device, CommThread **comm_thread, Diag *diag) {
+Status comm_thread_create(Device *device, RunKernel *run, CommThread **comm_thread, Diag *diag) {
     CommThread *c = *comm_thread = malloc(sizeof *c);
     if (!c)
         return FAIL_MEMORY(diag);
-    *c = (CommThread){device, calloc((size_t)plan_most_transfers(device->plan), sizeof(Transfer)),
-                      .lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
-    if (!c->transfers)
-        return FAIL_MEMORY(diag);
+    *c = (CommThread){device, run, .lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
     if (!device->link->any_thread)
         return OK;
     if (pthread_create(&c->thread, NULL, serve, c))
@@ -74,14 +69,11 @@ void comm_thread_destroy(CommThread *c) {
         pthread_join(c->thread, NULL);
     pthread_cond_destroy(&c->changed);
     pthread_mutex_destroy(&c->lock);
-    free(c->transfers);
     free(c);
 }
 
-void comm_thread_begin(CommThread *c, const Call *call, const int64_t *dims, int first) {
+void comm_thread_begin(CommThread *c, int first) {
     pthread_mutex_lock(&c->lock);
-    c->call = call;
-    c->dims = dims;
     c->next = c->end = first;
     pthread_mutex_unlock(&c->lock);
 }

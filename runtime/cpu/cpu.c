@@ -83,24 +83,41 @@ static Status backend_exchange(Device *device, const Collective *collective, Dia
 }
 
 /* After a fault no kernel runs, but the collectives do, since the other ranks are waiting in them. */
-static Status run_kernels(Cpu *cpu, Frame *frame, int first, int end, Diag *diag) {
-    if (cpu->comm_thread)
-        comm_thread_begin(cpu->comm_thread, frame->call, frame->dims, first);
+static Status run_kernel(Device *device, int index, Diag *diag) {
+    Cpu *cpu = (Cpu *)device;
+    Frame *frame = cpu->frame;
+    const PlanKernel *kernel = &device->plan->kernels.items[index];
+    Status status = OK;
+    double entered = trace_enter(device->trace);
+    if (kernel->kind == KERNEL_COLLECTIVE)
+        status = run_collective(device, frame->call, kernel, frame->dims, cpu->transfers, NULL, diag);
+    else if (!frame_has_fault(frame))
+        launch(&(Job){kernel->stream == COMM_STREAM ? &cpu->comm_cores : &cpu->cores, frame, kernel});
+    trace_leave(device->trace, index, entered);
+    return status;
+}
+
+static Status run_stage(Cpu *cpu, const PlanVariant *variant, Stage stage, Diag *diag) {
+    Frame *frame = cpu->frame;
+    const Call *call = frame->call;
+    int first = call->one_kernel ? call->kernel : variant->stage_start[stage];
+    int end = call->one_kernel ? first + 1 : variant->stage_start[stage + 1];
+    if (cpu->comm_thread && stage == call->first)
+        comm_thread_begin(cpu->comm_thread, first);
     for (int i = first; i < end; i++) {
         const PlanKernel *kernel = &frame->plan->kernels.items[i];
-        if (kernel->kind == KERNEL_COLLECTIVE) {
-            if (kernel->collective.moves == MOVES_FAULT)
+        if (kernel->stream == COMM_STREAM) {
+            if (kernel->kind == KERNEL_COLLECTIVE && kernel->collective.moves == MOVES_FAULT)
                 cpu->fault = frame_has_fault(frame);
             comm_thread_submit(cpu->comm_thread, i);
             continue;
         }
         if (kernel->waits[COMM_STREAM] != NONE)
             TRY(comm_thread_wait(cpu->comm_thread, kernel->waits[COMM_STREAM], diag));
-        double entered = trace_enter(cpu->device.trace);
-        if (!frame_has_fault(frame))
-            launch(&(Job){&cpu->cores, frame, kernel});
-        trace_leave(cpu->device.trace, i, entered);
+        TRY(run_kernel(&cpu->device, i, diag));
     }
+    if (stage == STAGE_FORWARD && call->results_trail && !frame_has_fault(frame))
+        return OK;
     if (cpu->comm_thread)
         TRY(comm_thread_wait(cpu->comm_thread, NONE, diag));
     if (cpu->any_fault)
@@ -162,13 +179,13 @@ static Status run_stages(Cpu *cpu, const Call *call, Diag *diag) {
     Device *device = &cpu->device;
     const PlanVariant *variant = &device->plan->variants.items[call->variant];
     Frame frame = {device->plan, call, call->dims, call->extents};
+    cpu->frame = &frame;
     TRY(link_require_whole(device->link, diag));
     if (plan_given_dims(device->plan) < device->plan->dims.count)
         derive_sizes(cpu, &frame);
     TRY(check_bounds(cpu, &frame, diag));
     for (Stage stage = call->first; stage <= call->last && !call->rehearse && !frame_has_fault(&frame); stage++) {
-        int first = call->one_kernel ? call->kernel : variant->stage_start[stage];
-        TRY(run_kernels(cpu, &frame, first, call->one_kernel ? first + 1 : variant->stage_start[stage + 1], diag));
+        TRY(run_stage(cpu, variant, stage, diag));
         cpu->alarm |= frame_has_fault(&frame) || atomic_load(&frame.met_nonfinite);
     }
     cpu->met_nonfinite |= atomic_load(&frame.met_nonfinite);
@@ -277,6 +294,8 @@ static void backend_close(Device *device) {
         device->link->transport->close(device->link);
     block_destroy(cpu->cores.scratch);
     block_destroy(cpu->sample_scratch.block);
+    block_destroy((char *)cpu->comm_cores.scratch);
+    free(cpu->transfers);
     free(cpu->extents);
     free(cpu->checked.extents);
     free(cpu);
@@ -301,9 +320,15 @@ static const Backend backend = {
 
 static Status join_ranks(Cpu *cpu, Communicator *communicator, Diag *diag) {
     const Plan *plan = cpu->device.plan;
+    cpu->transfers = calloc((size_t)plan_most_transfers(plan), sizeof *cpu->transfers);
+    if (!cpu->transfers)
+        return FAIL_MEMORY(diag);
+    char *scratch;
+    TRY(block_create(cpu_scratch_bytes(plan), "the threads' scratch", &scratch, diag));
+    cpu->comm_cores = (Cores){cpu->cores.set, cpu->cores.simd, 1, (float *)scratch, cpu->cores.scratch_floats};
     cpu->device.fault = (Transfer){(char *)&cpu->fault, (char *)&cpu->any_fault, 1};
     TRY(link_open(communicator, plan, &cpu->device.link, diag));
-    return comm_thread_create(&cpu->device, &cpu->comm_thread, diag);
+    return comm_thread_create(&cpu->device, run_kernel, &cpu->comm_thread, diag);
 }
 
 static Status set_up(Cpu *cpu, const DeviceOptions *options, Diag *diag) {

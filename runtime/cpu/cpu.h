@@ -4,6 +4,7 @@
 
 #include "runtime/cpu/comm_thread.h"
 #include "runtime/cpu/launch.h"
+#include "runtime/device/collectives.h"
 
 enum { MAX_THREADS = 1024 };
 
@@ -24,6 +25,9 @@ typedef struct Cpu {
 
     /* With several ranks. */
     CommThread *comm_thread;
+    Cores comm_cores; /* that thread alone */
+    Transfer *transfers;
+    Frame *frame; /* during a call */
     int64_t dims[MAX_DIMS], *extents;
 } Cpu;
 

@@ -16,7 +16,7 @@ typedef enum Fullness { BUCKETS_EMPTY, BUCKETS_PARTLY_FULL, BUCKETS_FULL } Fulln
 /* All that a graph has frozen and a later call can change, but for addresses. Has no padding. */
 typedef struct GraphKey {
     int64_t buckets[MAX_DIMS];
-    int32_t variant, first, last, accumulate, defer_reduction, repeats, fullness, unused;
+    int32_t variant, first, last, accumulate, defer_reduction, repeats, results_trail, fullness;
 } GraphKey;
 
 typedef struct CachedGraph {

@@ -41,6 +41,7 @@ static CachedGraph describe(Cuda *cuda, const Issue *issue) {
                                   .accumulate = call->accumulate,
                                   .defer_reduction = call->defer_reduction,
                                   .repeats = call->repeats,
+                                  .results_trail = call->results_trail,
                                   .fullness = issue->fullness},
                           .addresses = cuda->addresses};
     memcpy(wanted.key.buckets, issue->buckets, sizeof wanted.key.buckets);

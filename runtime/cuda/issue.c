@@ -165,16 +165,16 @@ Status cuda_order(Cuda *cuda, Stream earlier, Event event, Stream later, Diag *d
 
 static Status issue_stage(Cuda *cuda, const Issue *issue, Stage stage, const Stream *streams, Diag *diag) {
     const PlanVariant *variant = &cuda->device.plan->variants.items[issue->call->variant];
-    TRY(clear_amaxes(cuda, issue->call, stage, streams[0], diag));
-    for (int s = 1; s < cuda->lane_count; s++)
-        TRY(cuda_order(cuda, streams[0], cuda->joins[0], streams[s], diag));
-    Status status = OK;
+    Status status = clear_amaxes(cuda, issue->call, stage, streams[0], diag);
+    for (int s = 1; s < cuda->lane_count && status == OK; s++)
+        status = cuda_order(cuda, streams[0], cuda->joins[0], streams[s], diag);
     for (int index = variant->stage_start[stage]; index < variant->stage_start[stage + 1] && status == OK; index++)
         status = issue_kernel(cuda, issue, index, streams, diag);
     /* Also after a failure, or the caller could not end a capture of their own. */
     Diag ignored;
     diag_init(&ignored);
-    for (int s = 1; s < cuda->lane_count; s++) {
+    bool leaves_last = status == OK && stage == STAGE_FORWARD && issue->call->results_trail; /* the collectives' */
+    for (int s = 1; s < cuda->lane_count - leaves_last; s++) {
         Status joined = cuda_order(cuda, streams[s], cuda->joins[s], streams[0], status == OK ? diag : &ignored);
         status = status == OK ? joined : status;
     }

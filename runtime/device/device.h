@@ -38,6 +38,7 @@ typedef struct Call {
     Stage first, last;
     bool accumulate;      /* add to the gradients of params */
     bool defer_reduction; /* more micro-batches are to come, so the replicas keep their gradients apart */
+    bool results_trail;   /* backward starts while they are still on their way; see PlanVariant */
     bool rehearse;        /* only get ready, so that the same call is quick later */
     bool is_functional;   /* the FP8 state is the caller's */
     bool repeats;         /* a backward has run on this tape before */

@@ -29,7 +29,21 @@ static int choose_variant(const Instance *instance) {
     return instance_choose_variant(instance, needs_cold_schedule(instance));
 }
 
+/* Not where backward touches a result's buffer, as when that is also bound as the result's gradient. */
+static bool can_results_trail(const Instance *instance, const Call *call) {
+    if (!instance->plan->variants.items[call->variant].results_trail || call->first != STAGE_FORWARD ||
+        call->last == STAGE_FORWARD)
+        return false;
+    Diag overlap;
+    diag_init(&overlap);
+    for (TensorRole role = ROLE_RESULT_GRAD; role <= ROLE_PARAM_GRAD; role++)
+        if (instance_check_overlap(instance, ROLE_RESULT, role, &overlap) != OK)
+            return false;
+    return true;
+}
+
 static Status run_stages(Instance *instance, const Tape *tape, Call call, Diag *diag) {
+    call.results_trail = can_results_trail(instance, &call);
     call.dims = instance->dims;
     call.extents = instance->extents;
     call.tensors = instance->addresses;

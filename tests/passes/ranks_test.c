@@ -1,4 +1,5 @@
 /* How a graph is split over ranks, and where its collectives go. */
+#include "plan/plan.h"
 #include "tests/support/support.h"
 
 static const char attention_spec[] =
@@ -60,7 +61,31 @@ Test(rank_passes, a_chunk_is_sent_before_the_next_is_multiplied) {
 
 Test(rank_passes, the_default_chunks_follow_the_tokens) {
     cr_expect_eq(count_words(kernels_of(parallel_mlp_spec, "none tp:2", NULL), "all_reduce"), 1);
-    cr_expect_eq(count_words(kernels_of(parallel_mlp_spec, "none tp:2 tokens=4096", NULL), "all_reduce"), 4);
+    cr_expect_eq(count_words(kernels_of(parallel_mlp_spec, "none tp:2 tokens=4096", NULL), "all_reduce"), 8);
+}
+
+Test(rank_passes, the_first_gemm_waits_only_for_the_codes_and_scales_of_its_chunk) {
+    const char *text = explain_spec(parallel_mlp_spec, "rowwise tokens=1024 tp:2 sequence chunks:4");
+    EXPECT_HAS(text, "linear  [chunk 1 of 4]  (waits for 3)");
+}
+
+static bool results_trail(const char *spec, const char *options) {
+    f8_plan *plan = compile_spec(spec, options);
+    bool trail = plan_steady_variant((Plan *)plan)->results_trail;
+    f8_plan_destroy(plan);
+    return trail;
+}
+
+Test(rank_passes, backward_waits_for_a_result_only_if_it_reads_it_or_the_step_can_fault) {
+    const char *head = "layer f(x: f32[64, 32], ids: i32[64]) -> y {\n"
+                       "  param w: f32[32, 32]\n"
+                       "  y = %s\n"
+                       "}\n";
+    cr_expect(results_trail(parallel_mlp_spec, "train tp:2 sequence"));
+    cr_expect(results_trail(text_of(head, "linear(x, w, parallel = row)"), "train tp:2"));
+    cr_expect_not(results_trail(parallel_mlp_spec, "tp:2 sequence"));
+    cr_expect_not(results_trail(text_of(head, "tanh(linear(x, w, parallel = row))"), "train tp:2"));
+    cr_expect_not(results_trail(text_of(head, "linear(x + embedding(ids, w), w, parallel = row)"), "train tp:2"));
 }
 
 Test(rank_passes, a_wgrad_runs_beside_the_sum_of_its_dgrad) {
