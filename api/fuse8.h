@@ -422,7 +422,7 @@ typedef struct f8_tensor_info {
     bool varies[F8_MAX_RANK];   /* whether an axis depends on a dim */
     int64_t shape[F8_MAX_RANK]; /* at the dims' bounds */
     int32_t is_share;           /* if not 0, `shape` is that of one rank's shard of a param or of its gradient */
-    int32_t split_axis;         /* of a shard: the whole is tp times as long there */
+    int32_t split_axis;         /* along which the ranks divide it; slices of --shard-optimizer have 0 */
     int64_t index_limit;        /* if not 0, this input holds ids or labels, which must be below that */
     int64_t last_read;          /* of an input or a param: an f8_last_read */
 } f8_tensor_info;
@@ -813,11 +813,21 @@ typedef struct f8_progress {
 F8_API f8_status f8_instance_progress(f8_instance *instance, f8_progress *progress, f8_error *error);
 
 /* All that a run needs to go on: trained params, moments, counters, FP8 state and the dropout seed, as whole tensors,
- * so a checkpoint serves any tp and dp. The first is collective, and `into` is NULL on ranks that want no copy. It adds
+ * so a checkpoint serves any division. The first is collective, and `into` is NULL on ranks that want no copy. It adds
  * checksums, and fails with F8_ERROR_DATA if a value is not finite: `into` is then not fit to be saved. The second
  * refuses a checkpoint that is damaged, not finite or of another model, and passes over tensors of the caller's own. */
 F8_API f8_status f8_instance_read_checkpoint(f8_instance *instance, f8_tensors *into, f8_error *error);
 F8_API f8_status f8_instance_write_checkpoint(f8_instance *instance, const f8_tensors *from, f8_error *error);
+
+typedef enum f8_save_flags {
+    F8_ONLY_PARAMS = 1 /* the trained params, which serve as weights, and no checkpoint to go on from */
+} f8_save_flags;
+
+/* Collective. Replaces a safetensors file with that checkpoint, atomically, and never holds more than one of its
+ * tensors. One rank gives `path`, and only it learns of a failure to write; the others give NULL. `extras` are NULL, or
+ * tensors of the caller's own for the same file. */
+F8_API f8_status f8_instance_save_checkpoint(f8_instance *instance, const f8_tensors *extras, uint32_t flags,
+                                             const char *path, f8_error *error);
 
 /* For a checkpoint that is to serve as weights: holds the tensors that the set has against their checksums. Any other
  * set passes. */

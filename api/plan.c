@@ -4,6 +4,7 @@
 
 #include "api/boundary.h"
 #include "hf/load/folder_guard.h"
+#include "plan/plan_tensor.h"
 #include "report/explain.h"
 
 static Status save(const Plan *plan, const char *path, Diag *diag) {
@@ -86,8 +87,8 @@ static Status describe_tensor(const Plan *plan, size_t index, f8_tensor_info *th
         .rank = tensor->rank,
         .frozen = tensor->frozen,
         .optional = tensor->role == ROLE_RESULT_GRAD && tensor->fill != FILL_NONE,
-        .is_share = tensor->segment_count > 0,
-        .split_axis = tensor->segment_count ? tensor->split_axis : 0,
+        .is_share = plan_tensor_divided(tensor) != 0,
+        .split_axis = tensor->segment_count && !tensor->sliced ? tensor->split_axis : 0,
         .index_limit = tensor->index_use == INDEX_BELOW_LIMIT ? plan_extent_bound(plan, tensor->index_limit) : 0,
         .last_read = min64(tensor->last_stage, STAGE_BACKWARD)};
     for (int axis = 0; axis < tensor->rank; axis++) {

@@ -104,6 +104,17 @@ f8_status f8_instance_read_checkpoint(f8_instance *instance, f8_tensors *into, f
     RETURN_FROM_INSTANCE(instance, instance_read_checkpoint((Instance *)instance, (Tensors *)into, diag));
 }
 
+static Status save_checkpoint(Instance *instance, const Tensors *extras, uint32_t flags, const char *path, Diag *diag) {
+    if (flags & ~(uint32_t)F8_ONLY_PARAMS)
+        return FAIL(diag, ERR_ARGUMENT, "f8_instance_save_checkpoint takes only the flag F8_ONLY_PARAMS");
+    return instance_save_checkpoint(instance, extras, flags, path, diag);
+}
+
+f8_status f8_instance_save_checkpoint(f8_instance *instance, const f8_tensors *extras, uint32_t flags, const char *path,
+                                      f8_error *error) {
+    RETURN_FROM_INSTANCE(instance, save_checkpoint((Instance *)instance, (const Tensors *)extras, flags, path, diag));
+}
+
 f8_status f8_instance_write_checkpoint(f8_instance *instance, const f8_tensors *from, f8_error *error) {
     RETURN_FROM_INSTANCE(instance && from,
                          instance_write_checkpoint((Instance *)instance, (const Tensors *)from, diag));

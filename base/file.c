@@ -97,15 +97,18 @@ void file_evict(const MappedFile *file) {
         (void)madvise(file->bytes, file->size, MADV_DONTNEED);
 }
 
-static bool write_parts(int descriptor, const Span *parts, size_t count) {
-    for (size_t i = 0; i < count; i++)
-        for (size_t done = 0; done < parts[i].size;) {
-            ssize_t written = write(descriptor, (const char *)parts[i].bytes + done, parts[i].size - done);
-            if (written < 0 && errno != EINTR)
-                return false;
-            done += (size_t)max64(written, 0);
-        }
-    return true;
+Status file_write(OpenFile file, Span span, Diag *diag) {
+    for (size_t done = 0; done < span.size;) {
+        ssize_t written = write(file.descriptor, (const char *)span.bytes + done, span.size - done);
+        if (written < 0 && errno != EINTR)
+            return fail_errno(diag, "write", file.path);
+        done += (size_t)max64(written, 0);
+    }
+    return OK;
+}
+
+Status file_seek(OpenFile file, int64_t offset, Diag *diag) {
+    return lseek(file.descriptor, offset, SEEK_SET) < 0 ? fail_errno(diag, "write", file.path) : OK;
 }
 
 /* Spelled in the one way that lets two destinations be compared. */
@@ -120,30 +123,48 @@ static char *canonical_new_path(const char *path) {
 }
 
 /* A rename would replace a device or a pipe. */
-static Status write_directly(const char *path, const Span *parts, size_t count, Diag *diag) {
+static Status write_directly(const char *path, FileWriter *writer, const void *context, Diag *diag) {
     int descriptor = open(path, O_WRONLY | O_CLOEXEC);
-    Status status = descriptor >= 0 && write_parts(descriptor, parts, count) ? OK : fail_errno(diag, "write", path);
-    if (descriptor >= 0 && close(descriptor) && status == OK)
-        status = fail_errno(diag, "write", path);
-    return status;
+    if (descriptor < 0)
+        return fail_errno(diag, "write", path);
+    Status status = writer(context, (OpenFile){descriptor, path}, diag);
+    return close(descriptor) && status == OK ? fail_errno(diag, "write", path) : status;
 }
 
 /* A link to a file stays a link. */
-Status file_stage(const char *path, const Span *parts, size_t count, StagedFile *staged, Diag *diag) {
+Status file_stage_by(const char *path, FileWriter *writer, const void *context, StagedFile *staged, Diag *diag) {
     *staged = (StagedFile){0};
     TRY(file_guard_check(path, diag));
     struct stat old;
     bool exists = !stat(path, &old);
     if (exists && !S_ISREG(old.st_mode))
-        return write_directly(path, parts, count, diag);
+        return write_directly(path, writer, context, diag);
     bool is_open = temporary_create_file(exists ? realpath(path, NULL) : canonical_new_path(path), staged);
     if (is_open && exists)
         (void)fchmod(staged->descriptor, old.st_mode & 0777);
-    if (is_open && write_parts(staged->descriptor, parts, count) && !fsync(staged->descriptor))
-        return OK;
-    Status status = fail_errno(diag, "write", path);
-    file_discard(staged);
+    Status status =
+        is_open ? writer(context, (OpenFile){staged->descriptor, path}, diag) : fail_errno(diag, "write", path);
+    if (status == OK && fsync(staged->descriptor))
+        status = fail_errno(diag, "write", path);
+    if (status != OK)
+        file_discard(staged);
     return status;
+}
+
+typedef struct Parts {
+    const Span *items;
+    size_t count;
+} Parts;
+
+static Status write_parts(const void *context, OpenFile file, Diag *diag) {
+    const Parts *parts = context;
+    for (size_t i = 0; i < parts->count; i++)
+        TRY(file_write(file, parts->items[i], diag));
+    return OK;
+}
+
+Status file_stage(const char *path, const Span *parts, size_t count, StagedFile *staged, Diag *diag) {
+    return file_stage_by(path, write_parts, &(Parts){parts, count}, staged, diag);
 }
 
 Status file_commit(StagedFile *staged, Diag *diag) {

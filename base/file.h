@@ -42,6 +42,18 @@ MUST_USE Status file_stage(const char *path, const Span *parts, size_t count, St
 MUST_USE Status file_commit(StagedFile *staged, Diag *diag);
 void file_discard(StagedFile *staged); /* harmless after a commit */
 
+/* Stages a file whose contents are never all in memory. */
+typedef struct OpenFile {
+    int descriptor;
+    const char *path;
+} OpenFile;
+
+typedef Status FileWriter(const void *context, OpenFile file, Diag *diag);
+MUST_USE Status file_stage_by(const char *path, FileWriter *writer, const void *context, StagedFile *staged,
+                              Diag *diag);
+MUST_USE Status file_write(OpenFile file, Span span, Diag *diag);
+MUST_USE Status file_seek(OpenFile file, int64_t offset, Diag *diag);
+
 MUST_USE Status file_replace(const char *path, const Span *parts, size_t count, Diag *diag);
 
 #endif

@@ -9,6 +9,7 @@ const char *const mode_names[] = {"infer", "train", "serve", NULL};
 const char *const amax_rule_names[] = {"max", "most_recent", NULL};
 const char *const mx_rounding_names[] = {"up", "floor", NULL};
 const char *const optimizer_names[] = {"none", "adamw", NULL};
+const char *const moment_type_names[] = {"f32", "bf16", NULL};
 
 #define WORDS(...) ((const char *const[]){__VA_ARGS__, NULL})
 #define ROW(name, flag, operand, help, type, ...) \

@@ -16,11 +16,13 @@ typedef enum Mode { MODE_INFER, MODE_TRAIN, MODE_SERVE } Mode; /* a plan that se
 typedef enum AmaxRule { AMAX_MAX, AMAX_MOST_RECENT } AmaxRule;
 typedef enum MxRounding { MX_ROUND_UP, MX_ROUND_FLOOR } MxRounding;
 typedef enum OptimizerKind { OPTIMIZER_NONE, OPTIMIZER_ADAMW } OptimizerKind;
+typedef enum MomentType { MOMENTS_F32, MOMENTS_BF16 } MomentType;
 
 extern const char *const mode_names[];
 extern const char *const amax_rule_names[];
 extern const char *const mx_rounding_names[];
 extern const char *const optimizer_names[];
+extern const char *const moment_type_names[];
 
 static inline ScaleRule rounded_as(ScaleRule rule, MxRounding rounding) {
     return rule == SCALE_MX_UP && rounding == MX_ROUND_FLOOR ? SCALE_MX_FLOOR : rule;

@@ -54,53 +54,62 @@ static void keep_checkpoint(const RunFolder *folder) {
         fprintf(stderr, "The last step overflowed, so the earlier checkpoint is kept as %s\n", name);
 }
 
-static f8_status save_params(const Model *model, const f8_tensors *checkpoint, f8_tensors *params, const char *path) {
-    f8_tensor_info info = F8_TENSOR_INFO_INIT;
-    f8_tensor master;
-    for (size_t i = 0; f8_plan_tensor(model->plan, i, &info, NULL) == F8_OK; i++)
-        if (info.role == F8_PARAM && f8_tensors_get(checkpoint, info.name, &master, NULL) == F8_OK)
-            TRY(f8_tensors_put(params, info.name, &master, NULL));
-    return f8_tensors_save(params, path, NULL);
-}
-
 /* They are a third of a checkpoint, so a disk that is nearly full may still take them. */
-static f8_status fail_but_save_params(Model *model, const RunFolder *folder, const f8_tensors *checkpoint) {
+static f8_status fail_but_save_params(Model *model, const RunFolder *folder) {
     char name[PATH_MAX];
     run_folder_new_name(folder, "params", ".safetensors", name);
-    f8_tensors *params = NULL;
-    bool is_saved = f8_tensors_create(&params, NULL) == F8_OK && save_params(model, checkpoint, params, name) == F8_OK;
-    f8_tensors_destroy(params);
     f8_error cause = model->error;
-    return is_saved ? model_fail(model, cause.status, "%s; the trained params alone are saved as %s, for --weights",
-                                 cause.message, name)
-                    : cause.status;
+    if (f8_instance_save_checkpoint(model->instance, NULL, F8_ONLY_PARAMS, model->place.rank ? NULL : name, NULL))
+        return cause.status;
+    return model->place.rank
+               ? F8_OK
+               : model_fail(model, cause.status, "%s; the trained params alone are saved as %s, for --weights",
+                            cause.message, name);
 }
 
-static f8_status save_checkpoint(Model *model, RunFolder *folder, const RunRecord *record, SaveKind kind,
-                                 f8_tensors *checkpoint) {
-    if (f8_instance_read_checkpoint(model->instance, model->place.rank ? NULL : checkpoint, &model->error) != F8_OK) {
-        f8_error cause = model->error;
-        return model_fail(model, cause.status, "step %lld is not saved: %s", (long long)record->position.step,
-                          cause.message);
-    }
-    if (model->place.rank)
-        return F8_OK;
-    TRY(run_record_store(model, record, checkpoint));
+static f8_status fail_to_save(Model *model, const RunRecord *record) {
+    f8_error cause = model->error;
+    return model_fail(model, cause.status, "step %lld is not saved: %s", (long long)record->position.step,
+                      cause.message);
+}
+
+/* What an earlier run has left is moved only once a rehearsal has shown that the checkpoint is fit to be saved. */
+static f8_status make_way_for_checkpoint(Model *model, RunFolder *folder, const RunRecord *record, SaveKind kind) {
+    bool writes = !model->place.rank;
     TRY(run_folder_follow(model, folder));
+    int32_t moves =
+        writes && kind != SAVE_ONLY && is_present(kind == SAVE_IN_DOUBT ? folder->checkpoint : folder->model);
+    TRY(f8_instance_agree(model->instance, &moves, &model->error));
+    if (moves && f8_instance_save_checkpoint(model->instance, NULL, 0, writes ? "/dev/null" : NULL, &model->error))
+        return fail_to_save(model, record);
+    if (!writes)
+        return F8_OK;
     if (kind == SAVE_BEFORE_EXPORT)
         TRY(run_folder_keep_model(model, folder));
     TRY(remove_link(model, folder->checkpoint));
     if (kind == SAVE_IN_DOUBT)
         keep_checkpoint(folder);
-    f8_status status = f8_tensors_save(checkpoint, folder->checkpoint, &model->error);
-    return status == F8_OK ? F8_OK : fail_but_save_params(model, folder, checkpoint);
+    return F8_OK;
+}
+
+static f8_status save_checkpoint(Model *model, RunFolder *folder, const RunRecord *record, SaveKind kind,
+                                 f8_tensors *extras) {
+    TRY(run_record_store(model, record, extras));
+    TRY(make_way_for_checkpoint(model, folder, record, kind));
+    const char *path = model->place.rank ? NULL : folder->checkpoint;
+    f8_status status = f8_instance_save_checkpoint(model->instance, extras, 0, path, &model->error);
+    if (status != F8_OK && status != F8_ERROR_IO)
+        return fail_to_save(model, record);
+    int32_t is_unwritten = status != F8_OK;
+    TRY(f8_instance_agree(model->instance, &is_unwritten, is_unwritten ? NULL : &model->error));
+    return is_unwritten ? fail_but_save_params(model, folder) : F8_OK;
 }
 
 f8_status run_folder_save(Model *model, RunFolder *folder, const RunRecord *record, SaveKind kind) {
-    f8_tensors *checkpoint;
-    TRY(f8_tensors_create(&checkpoint, &model->error));
-    f8_status status = save_checkpoint(model, folder, record, kind, checkpoint);
-    f8_tensors_destroy(checkpoint);
+    f8_tensors *extras;
+    TRY(f8_tensors_create(&extras, &model->error));
+    f8_status status = save_checkpoint(model, folder, record, kind, extras);
+    f8_tensors_destroy(extras);
     TRY(status);
     int32_t saved = 0; /* a rank that fails ends the others, so none goes on until rank 0 has saved */
     return f8_instance_agree(model->instance, &saved, &model->error);

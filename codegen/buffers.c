@@ -67,6 +67,11 @@ Payload payload_of(const Graph *g, const Node *node) {
         const TokenSharding *sharding = sizes_find_sharding(g->sizes, node->rows);
         payload.most_rows = sharding->chunks * extent_bound(g->sizes, sharding->chunk);
     }
+    if (has_trait(node, IN_SLICES)) {
+        const Node *slice = slice_moved(g, node);
+        payload.most_rows = graph_ranks(g, node->attrs.over) * extent_bound(g->sizes, slice->rows);
+        payload.width = slice->columns;
+    }
     if (blocking.down)
         payload.step = blocking.block.depth;
     else if (node_has_blocks(node))
@@ -77,7 +82,8 @@ Payload payload_of(const Graph *g, const Node *node) {
 static void make_room_for_payload(const Graph *g, Ref ref, Usage *usage) {
     const Node *node = node_at(g, ref);
     Payload payload = payload_of(g, node);
-    Usage *larger = &usage[node->op == OP_ALL_GATHER ? ref : graph_storage(g, node->operands[0])];
+    bool gathers = node->op == OP_ALL_GATHER || node->op == OP_GATHER_SLICES;
+    Usage *larger = &usage[gathers ? ref : graph_storage(g, node->operands[0])];
     int64_t bytes = dtype_bytes(node->dtype, payload.most_rows / payload.step * extent_bound(g->sizes, payload.width));
     larger->moved_bytes = max64(larger->moved_bytes, bytes);
 }

@@ -54,6 +54,11 @@ typedef struct Payload {
 
 Payload payload_of(const Graph *g, const Node *node);
 
+/* Of a collective that works IN_SLICES: the rank's own. */
+static inline const Node *slice_moved(const Graph *g, const Node *node) {
+    return node->op == OP_GATHER_SLICES ? node_operand(g, node, 0) : node;
+}
+
 /* Gives the workspace buffers their offsets, once all are known. */
 void buffers_place(Buffers *buffers);
 

@@ -91,6 +91,11 @@ int32_t builder_tensor(PlanBuilder *b, const Node *node) {
     }
     tensor.sharded = node->attrs.sharded;
     tensor.split_axis = node->attrs.split_axis;
+    tensor.sliced = node->attrs.sliced;
+    Indices unsliced = sizes_segments(b->sizes, node->attrs.unsliced);
+    tensor.unsliced_rank = unsliced.count;
+    for (int axis = 0; axis < unsliced.count; axis++)
+        tensor.unsliced_shape[axis] = builder_extent(b, unsliced.items[axis]);
     tensor.first_segment = b->arguments.count;
     tensor.segment_count = segments.count;
     for (int i = 0; i < segments.count; i++)

@@ -7,6 +7,8 @@ static void move_rows(const Buffers *buffers, Ref ref, PlanCollective *collectiv
     Extent rows = node->op == OP_STACK_RANKS ? node->attrs.size : node->rows;
     if (has_trait(node, IN_SHARDS))
         rows = sizes_find_sharding(buffers->g->sizes, rows)->chunk_shard;
+    if (has_trait(node, IN_SLICES))
+        rows = slice_moved(buffers->g, node)->rows;
     collective->from = buffer_of(buffers, node->operands[0]);
     collective->to = buffer_of(buffers, ref);
     collective->rows = builder_extent(buffers->plan, rows);

@@ -93,6 +93,12 @@ LOWERING(moment) {
     return (Unrounded){select_if(b, column(b, node, PROGRESS, PROGRESS_VERDICT), old, next)};
 }
 
+LOWERING(round_moment) {
+    Val next = OPERAND(0), stored = OPERAND(1), step = column(b, node, 2, PROGRESS_APPLIED);
+    Val key = body_map(b, TILE_HASH, step, body_constant(b, 0), 0);
+    return (Unrounded){body_map(b, TILE_DRAW_BF16, next, body_map(b, TILE_HASH, key, stored, 0), 0)};
+}
+
 LOWERING(adamw) {
     enum { PROGRESS = 3, SETTINGS };
     Val old = OPERAND(0), first = OPERAND(1), second = OPERAND(2), rate = column(b, node, SETTINGS, SETTING_RATE);

@@ -27,7 +27,7 @@ typedef struct Simulation {
 
 /* A sum that every rank gets is a scatter and a gather. */
 static double bytes_moved(const Graph *g, const Node *node) {
-    double bytes = (double)node_bytes(g, node->op == OP_REDUCE_SCATTER ? node_at(g, node->operands[0]) : node);
+    double bytes = (double)node_bytes(g, has_trait(node, TAKES_SHARD) ? node_at(g, node->operands[0]) : node);
     if (node_has_blocks(node))
         return bytes / node->attrs.blocking.block.depth;
     return node->op == OP_ALL_REDUCE ? 2 * bytes : bytes;

@@ -65,6 +65,8 @@ Phrase list_unused_options(const Options *given, const char *const *unread_defin
         {"ep", traits.has_experts},
         {"loss_chunks", given->loss_chunks == 1 || forward->sizes->loss_chunks.count},
         {"packed", traits.has_offsets && given->optimizer != OPTIMIZER_NONE},
+        {"moment_type", given->optimizer != OPTIMIZER_NONE},
+        {"shard_optimizer", shards_optimizer(cx)},
         {"health", casts},
     };
     Phrase list = {""};

@@ -196,7 +196,7 @@ static Status write_files(const Export *x, Json *config) {
     TRY(export_check_output(x->folder, x->loaded, config, x->output, &mark, x->diag));
     char *weights_path = path_join(x->output, "model.safetensors");
     StagedFile staged = {0};
-    Status status = weights_path ? safetensors_stage_marked(x->written, mark.text, weights_path, &staged, x->diag)
+    Status status = weights_path ? safetensors_stage_from(x->written, NULL, mark.text, weights_path, &staged, x->diag)
                                  : FAIL_MEMORY(x->diag);
     if (status == OK)
         status = model_folder_copy_companions(x->folder, x->output, x->diag);

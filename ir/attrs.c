@@ -59,6 +59,8 @@ const AttrField attr_fields[] = {
     {FIELD(deferred), ATTR_INTEGER},
     {FIELD(segments), ATTR_INTEGER},
     {FIELD(split_axis), ATTR_INTEGER},
+    {FIELD(sliced), ATTR_AXES},
+    {FIELD(unsliced), ATTR_INTEGER},
     {FIELD(chunk), ATTR_EXTENT},
     {FIELD(recomputed), ATTR_INTEGER},
     {FIELD(power), ATTR_INTEGER},

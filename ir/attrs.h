@@ -60,6 +60,8 @@ typedef struct Attrs {
     int32_t deferred; /* all_reduce: it runs only after the last micro-batch */
     int32_t segments; /* of a split axis: one more than their place among the graph's sizes */
     int32_t split_axis; /* param, and its gradient */
+    MeshAxes sliced;    /* a named tensor: along these axes each rank has only a slice of its shard, as in PlanTensor */
+    int32_t unsliced;   /* the shape of that shard, as sizes_intern_segments numbers it */
     Extent chunk;       /* the rows that its kernel takes at a time, between collectives */
     Extent start, size, inner;
     int32_t recomputed; /* a second copy of a node, which fusion leaves for its reader to take */

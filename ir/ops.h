@@ -68,6 +68,8 @@ typedef enum OpTrait {
     COPIES_ROWS = 1 << 26,   /* its rows are rows of its first operand, unchanged, from other places */
     IS_INLINED = 1 << 27,    /* it is only a way to load its operand, so each reader that can gets a copy */
     IS_COMPARISON = 1 << 28, /* it gives 1 or 0 */
+
+    IN_SLICES = 1 << 30, /* a collective between the replicas' slices of a weight, or of its gradient, and all of it */
 } OpTrait;
 
 typedef struct OpInfo {

@@ -43,3 +43,23 @@ bool shape_join_columns(const Check *c) {
     return need_group(c) && keep_dtype(c) &&
            take_shape(c, shape_2d(c->node->attrs.size, extent_mul(c->sizes, c->in[0]->columns, ranks_of(c))));
 }
+
+static int64_t count_elements(const Check *c, const Node *node) {
+    return extent_bound(c->sizes, shape_product(c->sizes, &node->shape, 0, node->shape.rank));
+}
+
+static bool need_slices(const Check *c, const Node *slice, const Node *whole, bool may_be_padded) {
+    int64_t all = count_elements(c, slice) * graph_ranks(c->g, c->node->attrs.over), count = count_elements(c, whole);
+    REQUIRE(shape_is_constant(c->sizes, &slice->shape) && shape_is_constant(c->sizes, &whole->shape) &&
+                (all == count || (may_be_padded && all > count)),
+            "%s is no slice of %s", TYPE(slice), TYPE(whole));
+    return need_group(c) && keep_dtype(c);
+}
+
+bool shape_gather_slices(const Check *c) {
+    return need_slices(c, c->in[0], c->node, true);
+}
+
+bool shape_scatter_slices(const Check *c) {
+    return need_slices(c, c->node, c->in[0], false);
+}

@@ -43,10 +43,18 @@ bool shape_optimizer(const Check *c) {
         if (!need_same_shape(c, c->in[0], c->in[i]))
             return false;
     return need_floats(c) && need_numbers(c, c->in[progress], PROGRESS_COLUMNS) &&
-           need_numbers(c, c->in[progress + 1], SETTING_COLUMNS) && shape_alike(c);
+           need_numbers(c, c->in[progress + 1], SETTING_COLUMNS) && take_shape(c, c->in[0]->shape);
+}
+
+static bool need_twins_and_progress(const Check *c) {
+    return need_floats(c) && need_same_shape(c, c->in[0], c->in[1]) && need_numbers(c, c->in[2], PROGRESS_COLUMNS);
 }
 
 bool shape_commit(const Check *c) {
-    return need_floats(c) && need_same_shape(c, c->in[0], c->in[1]) && need_numbers(c, c->in[2], PROGRESS_COLUMNS) &&
-           shape_alike(c);
+    return need_twins_and_progress(c) && shape_alike(c);
+}
+
+bool shape_round_moment(const Check *c) {
+    REQUIRE(c->node->dtype == DTYPE_BF16, "gives bf16");
+    return need_twins_and_progress(c) && take_shape(c, c->in[0]->shape);
 }

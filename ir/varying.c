@@ -4,7 +4,7 @@ MeshAxes tensor_varies_over(const Node *tensor) {
     TensorRole role = tensor->attrs.role;
     bool is_passed = tensor->op == OP_INPUT || tensor->op == OP_OUTPUT;
     bool is_data = tensor->op == OP_LAYER_STATE || (is_passed && role != ROLE_PARAM_GRAD && role != ROLE_SETTING);
-    return tensor->attrs.sharded | tensor->attrs.partial | (is_data ? AXES_DP : 0);
+    return tensor->attrs.sharded | tensor->attrs.sliced | tensor->attrs.partial | (is_data ? AXES_DP : 0);
 }
 
 static MeshAxes varies_over(const Node *node, MeshAxes of_operands) {

@@ -10,7 +10,11 @@ MeshAxes tensor_varies_over(const Node *tensor);
 /* The attrs of a tensor that is sharded as this one is, such as its gradient. */
 static inline Attrs sharded_like(const Node *tensor) {
     const Attrs *own = &tensor->attrs;
-    return (Attrs){.sharded = own->sharded, .segments = own->segments, .split_axis = own->split_axis};
+    return (Attrs){.sharded = own->sharded,
+                   .segments = own->segments,
+                   .split_axis = own->split_axis,
+                   .sliced = own->sliced,
+                   .unsliced = own->unsliced};
 }
 
 /* Along these axes ranks hold the same part of a param and see different data, so its gradient is partial over them. */

@@ -119,7 +119,7 @@ static void lay_out_scales(Rewrite *r) {
                         "has no GEMM with scales for blocks of 128, so each is repeated, exactly, as four MX scales");
     for (int side = r->first_side; side <= MATMUL_B; side++) {
         Node gathered = *operand(r, MATMUL_A_SCALE + side);
-        if (gathered.op == OP_ALL_GATHER)
+        if (node_class(&gathered) == CLASS_COLLECTIVE)
             wrap_operand(r, MATMUL_A_SCALE + side,
                          (Node){OP_LAY_SCALES,
                                 gathered.dtype,

@@ -122,7 +122,7 @@ static bool list_latecomers(const Graph *g, Ref ref, Ref first, Indices *late) {
         if (operand < first || node->stage != node_at(g, first)->stage || (node->before && node->before <= first))
             continue;
         PUSH(g->scratch, *late, operand);
-        bool is_light = node_class(node) < CLASS_CONTRACTION || node->op == OP_ALL_MAX;
+        bool is_light = node_class(node) < CLASS_CONTRACTION || node->op == OP_ALL_MAX || node->op == OP_GATHER_SLICES;
         if (!is_light || node->before || late->count > MOST_LATECOMERS || !list_latecomers(g, operand, first, late))
             return false;
     }

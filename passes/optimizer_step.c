@@ -119,38 +119,43 @@ static void weigh_micro_batch(Optimizer *o) {
         }
 }
 
-static Ref add_twin(Graph *g, Ref master, Op op, TensorRole role, const char *ending) {
+static Ref add_twin(Graph *g, Ref master, Op op, TensorRole role, const char *ending, DType dtype) {
     Node param = *node_at(g, master);
     Attrs attrs = sharded_like(&param);
     attrs.role = role;
-    return graph_add(
-        g, (Node){op, DTYPE_F32, {0}, param.shape, attrs, arena_format(g->arena, "%s%s", param.name, ending)});
+    return graph_add(g, (Node){op, dtype, {0}, param.shape, attrs, arena_format(g->arena, "%s%s", param.name, ending)});
 }
 
 static Ref plus(Graph *g, Ref total, Ref term) {
     return total ? build_binary(g, OP_ADD, DTYPE_F32, total, term) : term;
 }
 
-/* The ranks' sum covers what each has whole too, so that all get the same bits, and clip alike. */
+/* The ranks' sum covers what several have alike too, as a share of it, so that all get the same bits, and clip alike.
+ */
 static Ref sum_squares(const Optimizer *o, const Ref *gradients) {
     Graph *g = o->g;
-    Ref *sums = NEW(g->scratch, Ref, o->masters.count), of_shards = 0, of_wholes = 0;
+    Ref *sums = NEW(g->scratch, Ref, o->masters.count), by_axes[AXES_SETS] = {0}, own = 0;
     for (int i = 0; i < o->masters.count; i++) {
         g->cursor.loc = node_at(g, o->masters.items[i])->loc;
         sums[i] =
             build_sum_to(g, build_binary(g, OP_MUL, DTYPE_F32, gradients[i], gradients[i]), (Shape){0}, DTYPE_F32);
     }
+    MeshAxes over = AXES_TP;
     for (int i = 0; i < o->masters.count; i++) {
-        Ref *total = node_at(g, gradients[i])->attrs.sharded ? &of_shards : &of_wholes;
-        *total = plus(g, *total, build_unary(g, OP_SETTLED, DTYPE_F32, sums[i]));
+        MeshAxes divided = tensor_varies_over(node_at(g, gradients[i]));
+        by_axes[divided] = plus(g, by_axes[divided], build_unary(g, OP_SETTLED, DTYPE_F32, sums[i]));
+        over |= divided;
     }
-    int tp = graph_ranks(g, AXES_TP);
-    if (tp == 1)
-        return of_wholes;
-    Ref own = of_wholes ? plus(g, of_shards, build_binary(g, OP_DIV, DTYPE_F32, of_wholes, build_constant(g, tp)))
-                        : of_shards;
+    for (MeshAxes divided = AXES_ALL; divided >= 0; divided--) {
+        Ref term = by_axes[divided];
+        int copies = graph_ranks(g, over & ~divided);
+        if (term)
+            own = plus(g, own, copies > 1 ? build_binary(g, OP_DIV, DTYPE_F32, term, build_constant(g, copies)) : term);
+    }
+    if (graph_ranks(g, over) == 1)
+        return own;
     g->cursor.label = NULL;
-    return build_over(g, OP_ALL_REDUCE, own, AXES_TP);
+    return build_over(g, OP_ALL_REDUCE, own, mesh_spanned(g->sizes->mesh, over));
 }
 
 static Ref read_alarm(const Optimizer *o) {
@@ -162,18 +167,23 @@ static Ref read_alarm(const Optimizer *o) {
     return attrs.partial ? build_over(g, OP_ALL_MAX, alarm, AXES_ALL) : alarm;
 }
 
-static void update_param(Graph *g, Ref master, Ref gradient, Ref progress, Ref settings) {
+/* The step goes by the moments before they are rounded. */
+static void update_param(const Optimizer *o, Ref master, Ref gradient, Ref progress, Ref settings) {
     static const char *const endings[] = {FIRST_MOMENT_ENDING, SECOND_MOMENT_ENDING};
+    Graph *g = o->g;
+    DType dtype = o->cx->options.moment_type == MOMENTS_BF16 ? DTYPE_BF16 : DTYPE_F32;
     g->cursor = (Cursor){node_at(g, master)->loc, "adamw", STAGE_OPTIMIZE};
     Ref stored[3] = {[2] = master}, next[3];
     for (int i = 0; i < 2; i++) {
-        stored[i] = add_twin(g, master, OP_OPTIMIZER_STATE, ROLE_OPTIMIZER_STATE, endings[i]);
+        stored[i] = add_twin(g, master, OP_OPTIMIZER_STATE, ROLE_OPTIMIZER_STATE, endings[i], dtype);
         next[i] =
             graph_add(g, (Node){OP_MOMENT, DTYPE_F32, {stored[i], gradient, progress, settings}, .attrs.power = i + 1});
     }
     next[2] = graph_add(g, (Node){OP_ADAMW, DTYPE_F32, {master, next[0], next[1], progress, settings}});
+    for (int i = 0; i < 2 && dtype != DTYPE_F32; i++)
+        next[i] = graph_add(g, (Node){OP_ROUND_MOMENT, dtype, {next[i], stored[i], progress}});
     for (int i = 0; i < COUNT_OF(next); i++)
-        graph_add(g, (Node){OP_ASSIGN, DTYPE_F32, {stored[i], next[i]}});
+        graph_add(g, (Node){OP_ASSIGN, node_at(g, stored[i])->dtype, {stored[i], next[i]}});
 }
 
 static void add_stage(const Optimizer *o) {
@@ -181,7 +191,7 @@ static void add_stage(const Optimizer *o) {
     g->cursor = (Cursor){.label = "gradient_norm", STAGE_OPTIMIZE};
     Ref *gradients = NEW(g->scratch, Ref, o->masters.count);
     for (int i = 0; i < o->masters.count; i++)
-        gradients[i] = add_twin(g, o->masters.items[i], OP_INPUT, ROLE_PARAM_GRAD, ".grad");
+        gradients[i] = add_twin(g, o->masters.items[i], OP_INPUT, ROLE_PARAM_GRAD, ".grad", DTYPE_F32);
     Node judge = {OP_PROGRESS, DTYPE_F32, .attrs = {.value = o->most_labels, .scale = o->first_loss_scale}};
     judge.operands[JUDGED_SQUARES] = sum_squares(o, gradients);
     judge.operands[JUDGED_ALARM] = read_alarm(o);
@@ -195,7 +205,7 @@ static void add_stage(const Optimizer *o) {
                         DTYPE_F32,
                         {judge.operands[JUDGED_PROGRESS], build_unary(g, OP_SETTLED, DTYPE_F32, progress)}});
     for (int i = 0; i < o->masters.count; i++)
-        update_param(g, o->masters.items[i], gradients[i], progress, judge.operands[JUDGED_SETTINGS]);
+        update_param(o, o->masters.items[i], gradients[i], progress, judge.operands[JUDGED_SETTINGS]);
 }
 
 void pass_optimizer_step(Graph *g, PassContext *cx) {

@@ -76,6 +76,10 @@ static inline bool is_training(const PassContext *cx) {
     return cx->options.mode == MODE_TRAIN;
 }
 
+static inline bool shards_optimizer(const PassContext *cx) {
+    return cx->options.shard_optimizer && cx->options.optimizer != OPTIMIZER_NONE && cx->options.dp > 1;
+}
+
 void pass_precision(Graph *g, PassContext *cx);
 void pass_cse(Graph *g, PassContext *cx);
 void pass_stack_params(Graph *g, PassContext *cx);
@@ -84,11 +88,14 @@ void pass_dce(Graph *g, PassContext *cx);
 void pass_freeze(Graph *g, PassContext *cx);
 void pass_shard(Graph *g, PassContext *cx);
 void pass_differentiate(Graph *g, PassContext *cx);
+void pass_slice_params(Graph *g, PassContext *cx);
 void pass_optimizer_step(Graph *g, PassContext *cx);
 void pass_loss_chunks(Graph *g, PassContext *cx);
 void pass_adopt(Graph *g, PassContext *cx);
 void pass_stage_collectives(Graph *g, PassContext *cx);
 void pass_quantize(Graph *g, PassContext *cx);
+void pass_gather_codes(Graph *g, PassContext *cx);
+void pass_gather_again(Graph *g, PassContext *cx);
 void pass_accumulate(Graph *g, PassContext *cx);
 void pass_hoist(Graph *g, PassContext *cx);
 void pass_layout(Graph *g, PassContext *cx);

@@ -57,6 +57,13 @@ typedef struct PlanTensor {
      * whole sizes. */
     MeshAxes sharded;
     int32_t split_axis, first_segment, segment_count; /* the count is 0 for a tensor that every rank has whole */
+
+    /* Along these axes the ranks have only a slice of that shard, or of the whole. The slices follow each other in its
+     * memory, and are equally long: what lies past its end is zeros. */
+    MeshAxes sliced;
+    int32_t unsliced_rank;
+    Extent unsliced_shape[MAX_RANK];
+
     int32_t last_stage; /* of an input or a param: no later one reads it, in any variant */
     int32_t rank;
     Extent shape[MAX_RANK];

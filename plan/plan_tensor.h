@@ -10,5 +10,11 @@ Tensor plan_tensor_at(const Plan *plan, const PlanTensor *tensor, const int64_t 
 
 /* With all ranks' shards put together, at the dims' bounds. */
 Tensor plan_whole_type(const Plan *plan, const PlanTensor *tensor);
+Tensor plan_unsliced_type(const Plan *plan, const PlanTensor *tensor); /* the shard, of which it may have a slice */
+
+/* The axes along which ranks have different parts of it. */
+static inline MeshAxes plan_tensor_divided(const PlanTensor *tensor) {
+    return tensor->sharded | tensor->sliced;
+}
 
 #endif

@@ -92,13 +92,27 @@ static bool can_vary(const PlanTensor *tensor) {
     return tensor->role != ROLE_PARAM && tensor->role <= ROLE_INPUT_GRAD;
 }
 
+static bool check_slices(const Verifier *v, const PlanTensor *tensor, int64_t count) {
+    if (!tensor->sliced)
+        return true;
+    REQUIRE(is_group(v, tensor->sliced) && !(tensor->sliced & tensor->sharded) && !can_vary(tensor) && count &&
+                dtype_is_wide(tensor->dtype) && is_below(tensor->unsliced_rank, MAX_RANK + 1),
+            "cannot be sliced");
+    if (!has_extents(v, tensor->unsliced_shape, tensor->unsliced_rank))
+        return false;
+    Tensor shard = plan_unsliced_type(v->plan, tensor);
+    REQUIRE(is_below(tensor_count(&shard) - 1, count * plan_ranks(v->plan, tensor->sliced)),
+            "is more than its slices hold");
+    return true;
+}
+
 static bool check_segments(const Verifier *v, const PlanTensor *tensor, Tensor type) {
     REQUIRE(HAS_RANGE(arguments, tensor->first_segment, tensor->segment_count), "names a segment that the plan lacks");
     REQUIRE(tensor->segment_count ? is_group(v, tensor->sharded) : !tensor->sharded, "is sharded over no ranks");
     if (!tensor->segment_count)
         return true;
     int ranks = plan_ranks(v->plan, tensor->sharded);
-    REQUIRE(is_below(tensor->split_axis, tensor->rank) && !can_vary(tensor), "cannot be split");
+    REQUIRE(is_below(tensor->split_axis, type.rank) && !can_vary(tensor), "cannot be split");
     int64_t total = 0;
     for (int i = 0; i < tensor->segment_count; i++) {
         int32_t segment = v->plan->arguments.items[tensor->first_segment + i];
@@ -155,7 +169,8 @@ static bool check_tensor(Verifier *v, const PlanTensor *tensor) {
                 (tensor->dtype == DTYPE_F32 && is_below(tensor->rank - 1, 2) && tensor_count(&type)),
             "is no amax history");
     REQUIRE(!plan_is_alarm(v->plan, tensor) || tensor_bytes(&type) == sizeof(int32_t), "must be one word");
-    return check_stack(v, tensor) && check_segments(v, tensor, type);
+    return check_stack(v, tensor) && check_slices(v, tensor, tensor_count(&type)) &&
+           check_segments(v, tensor, plan_unsliced_type(v->plan, tensor));
 }
 
 /* Rising names are also distinct. */

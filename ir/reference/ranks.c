@@ -83,6 +83,21 @@ void ref_reduce_scatter(Eval *e) {
     }
 }
 
+void ref_gather_slices(Eval *e) {
+    int64_t each = e->in[0].rows * e->in[0].columns;
+    for (int64_t i = 0; i < e->out.rows * e->out.columns; i++)
+        e->out.data[i] = operand_at(e, (int)(i / each)).data[i % each];
+}
+
+void ref_scatter_slices(Eval *e) {
+    int64_t each = e->out.rows * e->out.columns;
+    for (int index = 0; index < group_size(e); index++) {
+        const double *terms = operand_at(e, index).data + own_index(e) * each;
+        for (int64_t i = 0; i < each; i++)
+            e->out.data[i] += terms[i];
+    }
+}
+
 void ref_all_reduce(Eval *e) {
     for (int index = 0; index < group_size(e); index++) {
         Matrix terms = operand_at(e, index);

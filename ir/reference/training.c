@@ -1,5 +1,6 @@
 /* Reference loops for dropout and the optimizer. */
 #include <float.h>
+#include <string.h>
 
 #include "base/training.h"
 #include "ir/reference/ops.h"
@@ -62,6 +63,21 @@ void ref_moment(Eval *e) {
     FOR_ELEMENTS(e->out, r, c) {
         double old = *at(e->in[0], r, c), term = pow(*at(e->in[1], r, c) * progress[PROGRESS_FACTOR], e->attrs->power);
         *at(e->out, r, c) = progress[PROGRESS_VERDICT] != VERDICT_APPLIED ? old : old + uptake * (term - old);
+    }
+}
+
+static int32_t bits_of(double value) {
+    int32_t bits;
+    memcpy(&bits, &(float){(float)value}, sizeof bits);
+    return bits;
+}
+
+void ref_round_moment(Eval *e) {
+    int32_t key = hash_pair(bits_of(e->in[2].data[PROGRESS_APPLIED]), 0);
+    FOR_ELEMENTS(e->out, r, c) {
+        uint32_t draw = (uint32_t)hash_pair(key, bits_of(*at(e->in[1], r, c))) & 0xFFFF;
+        uint16_t code = (uint16_t)(((uint32_t)bits_of(*at(e->in[0], r, c)) + draw) >> 16);
+        *at(e->out, r, c) = dtype_load(DTYPE_BF16, &code, 0);
     }
 }
 

@@ -421,6 +421,7 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
     "f8_train_step": (_HANDLE, c_uint32, c_double, POINTER(f8_optimizer_options)),
     "f8_instance_progress": (_HANDLE, POINTER(f8_progress)),
     "f8_instance_read_checkpoint": (_HANDLE, _HANDLE),
+    "f8_instance_save_checkpoint": (_HANDLE, _HANDLE, c_uint32, _TEXT),
     "f8_instance_write_checkpoint": (_HANDLE, _HANDLE),
     "f8_instance_gather": (_HANDLE, _TEXT, _TENSOR, _HANDLE),
     "f8_instance_health": (_HANDLE, POINTER(f8_health), c_size_t, POINTER(c_size_t)),

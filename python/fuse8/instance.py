@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import operator
+import os
 import threading
 import warnings
 import weakref
@@ -409,6 +410,10 @@ class Instance(Resource):
         into = TensorSet()
         self._run("f8_instance_read_checkpoint", into.handle)
         return with_origin(into.views(), self._compiled)
+
+    def save_checkpoint(self, path: str | os.PathLike[str] | None) -> None:
+        """Writes the same to a file, one tensor at a time. All ranks call this together, and one gives the path."""
+        self._run("f8_instance_save_checkpoint", None, 0, None if path is None else encode(path))
 
     def load_checkpoint(self, checkpoint: Mapping[str, TensorLike]) -> None:
         given = TensorSet(checkpoint)

@@ -28,7 +28,8 @@ static void store_scales(const Caster *c, int64_t row, int64_t rows, int64_t col
         return;
     }
     if (c->instr->cast.blocking.layout == SCALES_BY_ROW) {
-        c->simd->encode(c->scales + (row * c->steps + column / c->width) * size, c->decode, c->scale_type, blocks);
+        for (int64_t r = row; r < row + rows; r++)
+            c->simd->encode(c->scales + (r * c->steps + column / c->width) * size, c->decode, c->scale_type, blocks);
         return;
     }
     c->simd->encode(c->amaxes, c->decode, c->scale_type, blocks); /* the amaxes have served, so their room is free */

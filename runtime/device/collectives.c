@@ -1,5 +1,7 @@
 #include "runtime/device/collectives.h"
 
+#include "plan/plan_tensor.h"
+
 int plan_most_transfers(const Plan *plan) {
     int64_t most = 1;
     for (const PlanKernel *kernel = plan->kernels.items; kernel < plan->kernels.items + plan->kernels.count; kernel++)
@@ -53,7 +55,7 @@ Status connect_groups(Device *device, Diag *diag) {
     const Plan *plan = device->plan;
     bool is_used[AXES_SETS] = {[AXES_DP] = true};
     for (int i = 0; i < plan->tensors.count; i++)
-        is_used[plan->tensors.items[i].sharded] = true;
+        is_used[plan_tensor_divided(&plan->tensors.items[i])] = true;
     for (int i = 0; i < plan->kernels.count; i++)
         if (plan->kernels.items[i].kind == KERNEL_COLLECTIVE)
             is_used[plan->kernels.items[i].collective.over] = true;

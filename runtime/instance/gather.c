@@ -140,20 +140,38 @@ static Status check_all_bring_the_same(const Gathering *g, Diag *diag) {
                 tensor_type(&g->own).text, dissenters.text);
 }
 
-static Status gather_shards(Gathering *g, Tensors *into, Diag *diag) {
+/* `whole` is NULL on ranks that want no copy. */
+static Status gather_piece(Gathering *g, int64_t first, int64_t count, const Tensor *whole, Diag *diag) {
     const Plan *plan = g->device->plan;
-    int64_t bytes = tensor_bytes(&g->own);
-    TRY(gather_bytes(g->device, g->wanted->sharded, g->own.data, bytes, &g->gathered, diag));
-    if (!into)
-        return OK;
-    Tensor whole = plan_whole_type(plan, g->wanted);
-    whole.dtype = g->own.dtype;
-    TRY(tensors_allocate(into, g->name, &whole, diag));
-    for (int index = 0, size = plan_ranks(plan, g->wanted->sharded); index < size; index++) {
-        int rank = mesh_member(plan_mesh(plan), g->wanted->sharded, g->device->link->rank, index);
-        shard_put((Shard){plan, g->wanted, rank}, g->gathered + index * bytes, &whole);
+    MeshAxes over = plan_tensor_divided(g->wanted);
+    int64_t size = dtype_size(g->own.dtype);
+    block_destroy(g->gathered);
+    g->gathered = NULL;
+    TRY(gather_bytes(g->device, over, (char *)g->own.data + first * size, count * size, &g->gathered, diag));
+    for (int index = 0; whole && index < plan_ranks(plan, over); index++) {
+        int rank = mesh_member(plan_mesh(plan), over, g->device->link->rank, index);
+        shard_put((Shard){plan, g->wanted, rank}, g->gathered + index * count * size, first, count, whole);
     }
     return OK;
+}
+
+/* Piece by piece, so that a rank that wants no copy never holds the whole. */
+static Status gather_shards(Gathering *g, Tensors *into, Diag *diag) {
+    const Plan *plan = g->device->plan;
+    Tensor whole = plan_whole_type(plan, g->wanted);
+    whole.dtype = g->own.dtype;
+    char *block = NULL;
+    if (into)
+        TRY(block_create(tensor_bytes(&whole), g->name, &block, diag));
+    whole.data = block;
+    int64_t piece = STAGED_BYTES / plan_ranks(plan, plan_tensor_divided(g->wanted)) / dtype_size(whole.dtype);
+    Status status = OK;
+    for (int64_t first = 0, count = tensor_count(&g->own); first < count && status == OK; first += piece)
+        status = gather_piece(g, first, min64(piece, count - first), into ? &whole : NULL, diag);
+    if (status == OK && into)
+        return tensors_put(into, g->name, &whole, block, diag);
+    block_destroy(block);
+    return status;
 }
 
 static Status gather_replicas(Gathering *g, Tensors *into, Diag *diag) {
@@ -183,7 +201,7 @@ static Status gather(Gathering *g, Tensors *into, Diag *diag) {
     if (is_like_a_param(g->wanted) && !is_packed)
         TRY(cut_to_shard(g, diag));
     TRY(check_all_bring_the_same(g, diag));
-    if (g->wanted->sharded && !is_packed)
+    if (plan_tensor_divided(g->wanted) && !is_packed)
         return gather_shards(g, into, diag);
     if (!is_like_a_param(g->wanted) && g->wanted->role != ROLE_STATE && plan_ranks(g->device->plan, AXES_DP) > 1)
         return gather_replicas(g, into, diag);

@@ -153,6 +153,8 @@ MUST_USE Status instance_require_optimizer(const Instance *instance, Diag *diag)
 MUST_USE Status instance_set_masks(Instance *instance, Masks masks, Diag *diag);
 MUST_USE Status instance_read_progress(Instance *instance, float progress[PROGRESS_COLUMNS], Diag *diag);
 MUST_USE Status instance_read_checkpoint(Instance *instance, Tensors *into, Diag *diag);
+MUST_USE Status instance_save_checkpoint(Instance *instance, const Tensors *extras, bool only_params, const char *path,
+                                         Diag *diag);
 MUST_USE Status instance_write_checkpoint(Instance *instance, const Tensors *from, Diag *diag);
 MUST_USE Status checkpoint_verify(const Tensors *tensors, Diag *diag); /* as for f8_checkpoint_verify */
 

@@ -90,12 +90,19 @@ static Status copy_by_way_of_host(Device *device, Source source, char *to, Diag 
     return status;
 }
 
+static void evict(const Tensor *tensor) {
+    if (!tensor->on_device)
+        file_watch_evict(tensor->data, tensor_bytes(tensor));
+}
+
 Status device_write_shard(Device *device, const PlanTensor *wanted, const Tensor *given, char *to, Diag *diag) {
     const Plan *plan = device->plan;
     Source source = {plan_text(plan, wanted->name), *given, plan_tensor_at(plan, wanted, NULL),
                      .shard = shard_on(device, wanted)};
     TRY(shard_check(plan, wanted, given, &source.is_whole, diag));
-    return copy_param(device, &source, to, diag);
+    TRY(copy_param(device, &source, to, diag));
+    evict(given);
+    return OK;
 }
 
 /* A plan that reads codes as they are stored must also read their scale, or it would be wrong by that much. */
@@ -141,11 +148,6 @@ Status param_check_source(const Checkpoint *checkpoint, const Plan *plan, int in
     if (source.given.dtype == source.wanted.dtype || source.given.on_device)
         return OK;
     return tensor_check_conversion(&source.given, source.wanted.dtype, source.name, diag);
-}
-
-static void evict(const Tensor *tensor) {
-    if (!tensor->on_device)
-        file_watch_evict(tensor->data, tensor_bytes(tensor));
 }
 
 Status param_resolve(Resident *resident, Device *device, int index, Diag *diag) {

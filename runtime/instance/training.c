@@ -2,10 +2,13 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/block.h"
+#include "base/file_watch.h"
 #include "runtime/instance/instance.h"
 #include "runtime/instance/params.h"
 #include "runtime/tensors/checksums.h"
 #include "runtime/tensors/frozen.h"
+#include "runtime/tensors/safetensors.h"
 #include "runtime/tensors/shards.h"
 
 #define DRAWS_NAME "dropout.draws"
@@ -63,11 +66,20 @@ static Status check_values(const char *name, const Tensor *tensor, Diag *diag) {
     bool is_progress = !strcmp(name, PROGRESS_NAME);
     bool has_sign = !is_progress && !length_before(name, SECOND_MOMENT_ENDING);
     int64_t count = is_progress ? min64(PROGRESS_LOSS, tensor_count(tensor)) : tensor_count(tensor);
-    const float *values = tensor->data;
-    for (int64_t i = 0; tensor->dtype == DTYPE_F32 && i < count; i++)
-        if (!isfinite(values[i]) || (values[i] < 0 && !has_sign))
-            return FAIL(diag, ERR_DATA, "the checkpoint's '%s' holds %g at element %lld, so no run can go on from it",
-                        name, values[i], (long long)i);
+    float values[1024];
+    for (int64_t at = 0; at < count && dtype_is_wide(tensor->dtype); at += COUNT_OF(values)) {
+        Tensor part = {(char *)tensor->data + dtype_bytes(tensor->dtype, at),
+                       tensor->dtype,
+                       1,
+                       {min64(COUNT_OF(values), count - at)}};
+        TRY(tensor_convert(&part, DTYPE_F32, values, name, diag));
+        for (int64_t i = 0; i < part.shape[0]; i++)
+            if (!isfinite(values[i]) || (values[i] < 0 && !has_sign))
+                return FAIL(diag, ERR_DATA,
+                            "the checkpoint's '%s' holds %g at element %lld, so no run can go on from it", name,
+                            values[i], (long long)(at + i));
+    }
+    file_watch_evict(tensor->data, tensor_bytes(tensor));
     return OK;
 }
 
@@ -128,6 +140,17 @@ static Status refresh_unless_files_changed(Instance *instance, Diag *diag) {
     return have_changed ? OK : instance_refresh_weights(instance, diag);
 }
 
+/* Adds what is small, and then the checksums. */
+static Status complete_checkpoint(Instance *instance, Tensors *into, Diag *diag) {
+    Tensor format = {NULL, DTYPE_I32}, draws = {NULL, DTYPE_I64, 1, {2}};
+    TRY(tensors_allocate(into, FORMAT_NAME, &format, diag));
+    TRY(tensors_allocate(into, DRAWS_NAME, &draws, diag));
+    *(int32_t *)format.data = CHECKPOINT_FORMAT;
+    memcpy(draws.data, (uint64_t[]){instance->seed, instance->draws}, 2 * sizeof(uint64_t));
+    TRY(instance_read_state(instance, into, diag));
+    return checksums_add(into, has_checksum, instance->plan, diag);
+}
+
 Status instance_read_checkpoint(Instance *instance, Tensors *into, Diag *diag) {
     const Plan *plan = instance->plan;
     TRY(instance_require_optimizer(instance, diag));
@@ -139,13 +162,100 @@ Status instance_read_checkpoint(Instance *instance, Tensors *into, Diag *diag) {
     if (!into)
         return OK;
     TRY(check_all_values(plan, into, diag));
-    Tensor format = {NULL, DTYPE_I32}, draws = {NULL, DTYPE_I64, 1, {2}};
-    TRY(tensors_allocate(into, FORMAT_NAME, &format, diag));
-    TRY(tensors_allocate(into, DRAWS_NAME, &draws, diag));
-    *(int32_t *)format.data = CHECKPOINT_FORMAT;
-    memcpy(draws.data, (uint64_t[]){instance->seed, instance->draws}, 2 * sizeof(uint64_t));
-    TRY(instance_read_state(instance, into, diag));
-    return checksums_add(into, has_checksum, plan, diag);
+    return complete_checkpoint(instance, into, diag);
+}
+
+/* The rank that writes a checkpoint asks the others for one tensor after another, by its index, and at the end for
+ * NONE. So it can stop at any failure of its own, and none is left waiting. */
+typedef struct Saver {
+    Instance *instance;
+    Tensors *outline; /* all that the file will hold; what is gathered has no data */
+    Tensors *current;
+    bool only_params;
+} Saver;
+
+static Status ask_for_tensor(void *context, const NamedTensor *item, const void **data, Diag *diag) {
+    Saver *s = context;
+    int32_t index = plan_find_tensor(s->instance->plan, item->name);
+    if (!tensor_count(&item->tensor))
+        return OK;
+    if (s->current->count)
+        tensors_remove(s->current, s->current->items[0].name);
+    TRY(instance_agree(s->instance, &index, diag));
+    TRY(instance_gather(s->instance, item->name, NULL, s->current, diag));
+    const NamedTensor *whole = s->current->items;
+    *data = whole->tensor.data;
+    if (!s->only_params)
+        checksums_update(s->outline, whole);
+    return check_values(item->name, &whole->tensor, diag);
+}
+
+static Status serve_tensors(Instance *instance, Diag *diag) {
+    for (const Plan *plan = instance->plan;;) {
+        int32_t index = NONE;
+        TRY(instance_agree(instance, &index, diag));
+        if (index == NONE)
+            return OK;
+        TRY(instance_gather(instance, plan_text(plan, plan->tensors.items[index].name), NULL, NULL, diag));
+    }
+}
+
+static Status write_outline(Saver *s, const Tensors *extras, const char *path, Diag *diag) {
+    const Plan *plan = s->instance->plan;
+    if (extras)
+        TRY(tensors_borrow(s->outline, extras, diag));
+    for (const PlanTensor *tensor = plan->tensors.items; tensor < plan->tensors.items + plan->tensors.count; tensor++)
+        if (s->only_params ? plan_trains_tensor(plan, tensor) : is_in_checkpoint(plan, tensor))
+            TRY(tensors_put(s->outline, plan_text(plan, tensor->name), (Tensor[]){plan_whole_type(plan, tensor)}, NULL,
+                            diag));
+    if (!s->only_params)
+        TRY(complete_checkpoint(s->instance, s->outline, diag));
+    TensorSource source = {ask_for_tensor, s, s->only_params ? NULL : tensors_find_named(s->outline, CHECKSUMS_NAME)};
+    StagedFile staged = {0};
+    TRY(safetensors_stage_from(s->outline, &source, NULL, path, &staged, diag));
+    Status status = file_commit(&staged, diag);
+    file_discard(&staged);
+    return status;
+}
+
+static Status lead_saving(Saver *s, const Tensors *extras, const char *path, Diag *diag) {
+    TRY(tensors_create(&s->outline, diag));
+    TRY(tensors_create(&s->current, diag));
+    if (!s->only_params)
+        TRY(record_frozen(s->instance, s->outline, diag));
+    Status status = write_outline(s, extras, path, diag);
+    Diag later;
+    diag_init(&later);
+    Status ending = instance_agree(s->instance, &(int32_t){NONE}, status == OK ? diag : &later);
+    return status == OK ? ending : status;
+}
+
+static Status check_one_rank_writes(Instance *instance, bool writes, Diag *diag) {
+    char *gathered = NULL;
+    Status status = gather_bytes(instance->device, AXES_ALL, &(char){writes}, 1, &gathered, diag);
+    int writers = 0;
+    for (int rank = 0; status == OK && rank < plan_ranks(instance->plan, AXES_ALL); rank++)
+        writers += gathered[rank];
+    block_destroy(gathered);
+    if (status == OK && writers != 1)
+        return FAIL(diag, ERR_ARGUMENT, "one rank must give the checkpoint's path, but %d did", writers);
+    return status;
+}
+
+Status instance_save_checkpoint(Instance *instance, const Tensors *extras, bool only_params, const char *path,
+                                Diag *diag) {
+    TRY(instance_require_optimizer(instance, diag));
+    TRY(check_one_rank_writes(instance, path != NULL, diag));
+    TRY(refresh_unless_files_changed(instance, diag));
+    if (!path) {
+        TRY(only_params ? OK : record_frozen(instance, NULL, diag));
+        return serve_tensors(instance, diag);
+    }
+    Saver s = {instance, .only_params = only_params};
+    Status status = lead_saving(&s, extras, path, diag);
+    tensors_destroy(s.current);
+    tensors_destroy(s.outline);
+    return status;
 }
 
 static const Tensor *find_numbers(const Tensors *from, const char *name, DType dtype, int64_t count) {
@@ -177,7 +287,9 @@ static Status check_tensor(const Plan *plan, const PlanTensor *wanted, const Ten
     if (!given)
         return FAIL(diag, ERR_TENSOR, "the checkpoint is of another model, or of other frozen params: it has no '%s'",
                     name);
-    if (given->on_device || given->dtype != whole.dtype || !tensor_same_shape(given, &whole))
+    bool is_moment = length_before(name, FIRST_MOMENT_ENDING) || length_before(name, SECOND_MOMENT_ENDING);
+    bool converts = is_moment && (given->dtype == DTYPE_F32 || given->dtype == DTYPE_BF16);
+    if (given->on_device || (given->dtype != whole.dtype && !converts) || !tensor_same_shape(given, &whole))
         return FAIL(diag, ERR_TENSOR,
                     "the checkpoint is of another model: its '%s' is %s, and this one needs %s on the host", name,
                     tensor_type(given).text, tensor_type(&whole).text);

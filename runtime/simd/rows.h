@@ -69,6 +69,7 @@ FORMULA(round_f16, round_to_f16(a))
 FORMULA(to_float, to_float((I32)a))
 FORMULA(hash_pair, hash_pairs((U32)a, (U32)b))
 FORMULA(to_int, truncate_to_int(a))
+FORMULA(draw_bf16, (F32)(((U32)a + ((U32)b & 0xFFFF)) & 0xFFFF0000))
 
 #undef FORMULA
 

@@ -4,8 +4,7 @@
 #include <string.h>
 
 #include "base/checksum.h"
-
-#define TABLE_NAME "checkpoint.checksums"
+#include "base/file_watch.h"
 
 /* The table is sorted by name. */
 typedef struct Row {
@@ -30,14 +29,20 @@ static uint64_t checksum_of_name(const NamedTensor *item) {
 }
 
 static uint64_t checksum_of_data(const NamedTensor *item) {
-    return crc64(item->tensor.data, (size_t)tensor_bytes(&item->tensor));
+    uint64_t checksum = item->tensor.data ? crc64(item->tensor.data, (size_t)tensor_bytes(&item->tensor)) : 0;
+    file_watch_evict(item->tensor.data, tensor_bytes(&item->tensor));
+    return checksum;
+}
+
+static Row *find_row(const Tensor *table, const NamedTensor *item) {
+    return bsearch(&(Row){checksum_of_name(item)}, table->data, (size_t)table->shape[0], sizeof(Row), by_name);
 }
 
 Status checksums_add(Tensors *tensors, Covers *covers, const void *context, Diag *diag) {
     Tensor table = {NULL, DTYPE_I64, 2, {0, COLUMNS}};
     for (size_t i = 0; i < tensors->count; i++)
         table.shape[0] += covers(context, tensors->items[i].name);
-    TRY(tensors_allocate(tensors, TABLE_NAME, &table, diag));
+    TRY(tensors_allocate(tensors, CHECKSUMS_NAME, &table, diag));
     Row *row = table.data;
     for (const NamedTensor *item = tensors->items; item < tensors->items + tensors->count; item++)
         if (covers(context, item->name))
@@ -46,15 +51,18 @@ Status checksums_add(Tensors *tensors, Covers *covers, const void *context, Diag
     return OK;
 }
 
+void checksums_update(Tensors *tensors, const NamedTensor *item) {
+    find_row(tensors_find(tensors, CHECKSUMS_NAME), item)->data = checksum_of_data(item);
+}
+
 Status checksums_verify(const Tensors *tensors, bool must_be_whole, Diag *diag) {
-    const Tensor *table = tensors_find(tensors, TABLE_NAME);
+    const Tensor *table = tensors_find(tensors, CHECKSUMS_NAME);
     if (!table || table->on_device || table->dtype != DTYPE_I64 || table->rank != 2 || !table->shape[0] ||
         table->shape[1] != COLUMNS)
-        return FAIL(diag, ERR_FORMAT, "the checkpoint is damaged: it has no valid '" TABLE_NAME "'");
+        return FAIL(diag, ERR_FORMAT, "the checkpoint is damaged: it has no valid '" CHECKSUMS_NAME "'");
     int64_t missing = table->shape[0];
     for (const NamedTensor *item = tensors->items; item < tensors->items + tensors->count; item++) {
-        const Row *row =
-            bsearch(&(Row){checksum_of_name(item)}, table->data, (size_t)table->shape[0], sizeof(Row), by_name);
+        const Row *row = find_row(table, item);
         if (!row)
             continue;
         if (item->tensor.on_device)

@@ -14,9 +14,17 @@ bool is_safetensors(const char *path);
 /* Writes the file beside `path`, for file_commit to put in place. */
 MUST_USE Status safetensors_stage(const Tensors *tensors, const char *path, StagedFile *staged, Diag *diag);
 
-/* The same, with a mark in the file's metadata: a short word, which needs no escape in JSON. */
-MUST_USE Status safetensors_stage_marked(const Tensors *tensors, const char *mark, const char *path, StagedFile *staged,
-                                         Diag *diag);
+/* Makes those tensors of a set that have no data, when their turn comes. What it gives lasts until the next call. */
+typedef struct TensorSource {
+    Status (*make)(void *context, const NamedTensor *item, const void **data, Diag *diag);
+    void *context;
+    const NamedTensor *finished_last; /* or NULL: it changes as the others are made, and is written again after them */
+} TensorSource;
+
+/* The same, with a source, and a mark in the file's metadata: a short word, which needs no escape in JSON. Either may
+ * be NULL. */
+MUST_USE Status safetensors_stage_from(const Tensors *tensors, const TensorSource *source, const char *mark,
+                                       const char *path, StagedFile *staged, Diag *diag);
 bool safetensors_has_mark(const MappedFile *file, const char *mark);
 
 #endif

@@ -1,15 +1,23 @@
-/* Writes a set of tensors as a safetensors file, straight from their memory. */
+/* Writes a set of tensors as a safetensors file, straight from their memory, or one at a time as they are made. */
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/file_watch.h"
 #include "base/json.h"
 #include "base/text.h"
 #include "runtime/tensors/safetensors.h"
 
-enum { HEADER_PARTS = 3, WIDEST_ELEMENT = 8 }; /* the parts are the header's size, its text and its padding */
+enum { WIDEST_ELEMENT = 8 };
+
+typedef struct Contents {
+    const Tensors *tensors;
+    const TensorSource *source; /* or NULL */
+    const NamedTensor **order;
+    Span header;
+} Contents;
 
 static Json *describe(const Tensor *tensor, int64_t begin) {
     Json *shape = json_empty_array();
@@ -34,7 +42,7 @@ static Status check_storable(const NamedTensor *item, Diag *diag) {
 }
 
 /* Wider types go first, so that every tensor is aligned in the file. */
-static Status list_tensors(const Tensors *tensors, Json **header, Span *data, Diag *diag) {
+static Status list_tensors(const Tensors *tensors, Json **header, const NamedTensor **order, Diag *diag) {
     int64_t offset = 0;
     for (int size = WIDEST_ELEMENT; size; size /= 2)
         for (size_t i = 0; i < tensors->count; i++) {
@@ -43,26 +51,50 @@ static Status list_tensors(const Tensors *tensors, Json **header, Span *data, Di
                 continue;
             TRY(check_storable(item, diag));
             *header = json_with(*header, item->name, describe(&item->tensor, offset));
-            *data++ = (Span){item->tensor.data, (size_t)tensor_bytes(&item->tensor)};
+            *order++ = item;
             offset += tensor_bytes(&item->tensor);
         }
     return OK;
 }
 
-static Status stage_parts(const Tensors *tensors, const char *path, Json **header, Span *parts, StagedFile *staged,
-                          Diag *diag) {
-    TRY(list_tensors(tensors, header, parts + HEADER_PARTS, diag));
+/* A file that the tensor lies in gets its pages back, so that a copy needs no memory for all of it. */
+static Status write_tensor(const Contents *c, const NamedTensor *item, OpenFile file, Diag *diag) {
+    Span span = {item->tensor.data, (size_t)tensor_bytes(&item->tensor)};
+    if (!span.bytes && c->source)
+        TRY(c->source->make(c->source->context, item, &span.bytes, diag));
+    TRY(file_write(file, span, diag));
+    file_watch_evict(span.bytes, (int64_t)span.size);
+    return OK;
+}
+
+static Status write_contents(const void *context, OpenFile file, Diag *diag) {
+    const Contents *c = context;
+    uint64_t padded = (uint64_t)round_up((int64_t)c->header.size, WIDEST_ELEMENT);
+    TRY(file_write(file, (Span){&padded, sizeof padded}, diag));
+    TRY(file_write(file, c->header, diag));
+    TRY(file_write(file, (Span){"        ", padded - c->header.size}, diag));
+    const NamedTensor *last = c->source ? c->source->finished_last : NULL;
+    int64_t offset = (int64_t)(sizeof padded + padded), place_of_last = 0;
+    for (size_t i = 0; i < c->tensors->count; offset += tensor_bytes(&c->order[i++]->tensor)) {
+        TRY(write_tensor(c, c->order[i], file, diag));
+        place_of_last = c->order[i] == last ? offset : place_of_last;
+    }
+    if (!last)
+        return OK;
+    TRY(file_seek(file, place_of_last, diag));
+    return write_tensor(c, last, file, diag);
+}
+
+static Status stage_contents(Contents c, const char *path, Json **header, StagedFile *staged, Diag *diag) {
+    TRY(list_tensors(c.tensors, header, c.order, diag));
     char *text = json_print(*header, JSON_COMPACT);
     if (!text)
         return FAIL_MEMORY(diag);
-    uint64_t length = strlen(text), padded = (uint64_t)round_up((int64_t)length, WIDEST_ELEMENT);
-    parts[0] = (Span){&padded, sizeof padded};
-    parts[1] = (Span){text, length};
-    parts[2] = (Span){"        ", padded - length};
-    const char *limit = json_limit_passed(parts[1]);
+    c.header = (Span){text, strlen(text)};
+    const char *limit = json_limit_passed(c.header);
     Status status =
         limit ? FAIL(diag, ERR_TENSOR, "cannot write %s: the header would be past the limit of %s", path, limit)
-              : file_stage(path, parts, HEADER_PARTS + tensors->count, staged, diag);
+              : file_stage_by(path, write_contents, &c, staged, diag);
     free(text);
     return status;
 }
@@ -78,23 +110,23 @@ bool is_safetensors(const char *path) {
     return matches;
 }
 
-Status safetensors_stage_marked(const Tensors *tensors, const char *mark, const char *path, StagedFile *staged,
-                                Diag *diag) {
+Status safetensors_stage_from(const Tensors *tensors, const TensorSource *source, const char *mark, const char *path,
+                              StagedFile *staged, Diag *diag) {
     TRY(tensors_check_files(tensors, diag));
     if (!is_safetensors(path)) /* tensors may replace tensors, as in a loop of checkpoints */
         TRY(file_guard_check_kept(&tensors->inputs, path, diag));
     /* transformers asks for the format. */
     Json *metadata = JSON_OBJECT({"format", json_text("pt")});
     Json *header = JSON_OBJECT({"__metadata__", mark ? json_with(metadata, "fuse8", json_text(mark)) : metadata});
-    Span *parts = calloc(HEADER_PARTS + tensors->count, sizeof *parts);
-    Status status = parts ? stage_parts(tensors, path, &header, parts, staged, diag) : FAIL_MEMORY(diag);
-    free(parts);
+    Contents c = {tensors, source, calloc(tensors->count + 1, sizeof(NamedTensor *))};
+    Status status = c.order ? stage_contents(c, path, &header, staged, diag) : FAIL_MEMORY(diag);
+    free(c.order);
     json_free(header);
     return status;
 }
 
 Status safetensors_stage(const Tensors *tensors, const char *path, StagedFile *staged, Diag *diag) {
-    return safetensors_stage_marked(tensors, NULL, path, staged, diag);
+    return safetensors_stage_from(tensors, NULL, NULL, path, staged, diag);
 }
 
 bool safetensors_has_mark(const MappedFile *file, const char *mark) {

@@ -8,7 +8,7 @@ Status shard_check(const Plan *plan, const PlanTensor *tensor, const Tensor *giv
     const char *name = plan_text(plan, tensor->name);
     Tensor shard = plan_tensor_at(plan, tensor, NULL), whole = plan_whole_type(plan, tensor);
     *is_whole = !tensor_same_shape(given, &shard);
-    if (!tensor->segment_count)
+    if (!plan_tensor_divided(tensor))
         return tensor_check_weight(given, &shard, name, diag);
     if (!*is_whole || tensor_same_shape(given, &whole))
         return OK;
@@ -16,38 +16,54 @@ Status shard_check(const Plan *plan, const PlanTensor *tensor, const Tensor *giv
                 tensor_type(given).text, tensor_type(&whole).text, tensor_type(&shard).text);
 }
 
-/* Walks the runs of elements that are adjacent both in the shard and in the whole: one for each segment, for each index
- * of the axes before the split one. */
+/* Walks the runs of elements that are adjacent both in the rank's part and in the whole. A shard has one for each
+ * segment, for each index of the axes before the split one, and a slice has those of a range of the shard. */
 typedef struct Runs {
     const int32_t *segments;
     int64_t segment_count, ranks, rank;
-    int64_t inner, total; /* elements for each index of the split axis, and in the shard */
-    int64_t next;
-    int64_t in_shard, in_whole, count; /* the current run */
+    int64_t inner;                    /* elements for each index of the split axis */
+    int64_t first, end;               /* the range that is walked, in the shard */
+    int64_t next, start;              /* the next segment, and where it starts in the shard */
+    int64_t in_part, in_whole, count; /* the current run; the first counts from the range's start */
 } Runs;
 
-static Runs runs_of(Shard shard) {
+/* Of `count` elements of the part, from `first` on. */
+static Runs runs_of(Shard shard, int64_t first, int64_t count) {
     const PlanTensor *tensor = shard.tensor;
-    Tensor type = plan_tensor_at(shard.plan, tensor, NULL);
-    int ranks = plan_ranks(shard.plan, tensor->sharded);
+    Mesh mesh = plan_mesh(shard.plan);
+    Tensor part = plan_tensor_at(shard.plan, tensor, NULL), type = plan_unsliced_type(shard.plan, tensor);
+    first += mesh_index(mesh, tensor->sliced, shard.rank) * tensor_count(&part);
     Runs runs = {
         .segments = shard.plan->arguments.items + tensor->first_segment,
         .segment_count = tensor->segment_count,
-        .ranks = ranks,
-        .rank = mesh_index(plan_mesh(shard.plan), tensor->sharded, shard.rank),
+        .ranks = mesh_size(mesh, tensor->sharded),
+        .rank = mesh_index(mesh, tensor->sharded, shard.rank),
         .inner = 1,
-        .total = tensor_count(&type),
+        .first = first,
+        .end = min64(first + count, tensor_count(&type)),
     };
+    if (!runs.segment_count || runs.first >= runs.end)
+        return runs;
     for (int axis = tensor->split_axis + 1; axis < type.rank; axis++)
         runs.inner *= type.shape[axis];
+    runs.start = first - first % (runs.inner * type.shape[tensor->split_axis]);
     return runs;
 }
 
 static bool next_run(Runs *runs) {
-    runs->in_shard += runs->count;
-    runs->count = runs->segments[runs->next++ % runs->segment_count] / runs->ranks * runs->inner;
-    runs->in_whole = runs->in_shard * runs->ranks + runs->rank * runs->count;
-    return runs->in_shard < runs->total;
+    for (runs->count = 0; runs->count <= 0;) {
+        int64_t start = runs->start, from = max64(start, runs->first);
+        if (from >= runs->end)
+            return false;
+        int64_t length = runs->segment_count
+                             ? runs->segments[runs->next++ % runs->segment_count] / runs->ranks * runs->inner
+                             : runs->end;
+        runs->start += length;
+        runs->in_part = from - runs->first;
+        runs->in_whole = start * runs->ranks + runs->rank * length + from - start;
+        runs->count = min64(runs->start, runs->end) - from;
+    }
+    return true;
 }
 
 Status shard_take(Shard shard, const Tensor *whole, const QuantizedWeight *quantized, DType dtype, char *to,
@@ -58,9 +74,13 @@ Status shard_take(Shard shard, const Tensor *whole, const QuantizedWeight *quant
     bool dequantizes = quantized && quantized->scale && dtype_is_float(dtype);
     if (whole->dtype != dtype)
         TRY(dequantizes ? weight_check_on_host(quantized, diag) : tensor_check_conversion(whole, dtype, name, diag));
-    for (Runs runs = runs_of(shard); next_run(&runs);) {
+    Tensor part = plan_tensor_at(shard.plan, shard.tensor, NULL);
+    Runs runs = runs_of(shard, 0, tensor_count(&part));
+    int64_t filled = max64(runs.end - runs.first, 0);
+    memset(to + filled * dtype_size(dtype), 0, (size_t)((tensor_count(&part) - filled) * dtype_size(dtype)));
+    while (next_run(&runs)) {
         Tensor run = {(char *)whole->data + dtype_bytes(whole->dtype, runs.in_whole), whole->dtype, 1, {runs.count}};
-        char *place = to + runs.in_shard * dtype_size(dtype);
+        char *place = to + runs.in_part * dtype_size(dtype);
         if (whole->dtype == dtype)
             memcpy(place, run.data, (size_t)tensor_bytes(&run));
         else if (dequantizes)
@@ -71,10 +91,10 @@ Status shard_take(Shard shard, const Tensor *whole, const QuantizedWeight *quant
     return OK;
 }
 
-void shard_put(Shard shard, const char *from, const Tensor *whole) {
+void shard_put(Shard shard, const char *from, int64_t first, int64_t count, const Tensor *whole) {
     int64_t size = dtype_size(whole->dtype);
-    for (Runs runs = runs_of(shard); next_run(&runs);)
-        memcpy((char *)whole->data + runs.in_whole * size, from + runs.in_shard * size, (size_t)(runs.count * size));
+    for (Runs runs = runs_of(shard, first, count); next_run(&runs);)
+        memcpy((char *)whole->data + runs.in_whole * size, from + runs.in_part * size, (size_t)(runs.count * size));
 }
 
 /* Whether the plan has the whole of scales that differ from shard to shard. Those fit only the whole of the codes. */
@@ -119,7 +139,7 @@ Status tensors_shard(Tensors *tensors, const Plan *plan, int rank, Diag *diag) {
     Checkpoint checkpoint = checkpoint_survey(tensors, (Promised){0});
     Status status = OK;
     for (int i = 0; i < plan->tensors.count && status == OK; i++)
-        if (plan->tensors.items[i].role == ROLE_PARAM && plan->tensors.items[i].segment_count)
+        if (plan->tensors.items[i].role == ROLE_PARAM && plan_tensor_divided(&plan->tensors.items[i]))
             status = add_shard(&checkpoint, (Shard){plan, &plan->tensors.items[i], rank}, shards, diag);
     if (status == OK)
         status = tensors_take(tensors, shards, diag);

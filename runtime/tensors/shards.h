@@ -1,4 +1,5 @@
-/* Where a rank's shard of a param lies in the whole. */
+/* Where a rank's shard of a param lies in the whole. If the plan slices the param, the shard here is the rank's slice.
+ */
 #ifndef FUSE8_RUNTIME_TENSORS_SHARDS_H
 #define FUSE8_RUNTIME_TENSORS_SHARDS_H
 
@@ -20,7 +21,9 @@ typedef struct Shard {
  * is dequantized. Allocates nothing. */
 MUST_USE Status shard_take(Shard shard, const Tensor *whole, const QuantizedWeight *quantized, DType dtype, char *to,
                            Diag *diag);
-void shard_put(Shard shard, const char *from, const Tensor *whole);
+
+/* The other way, for `count` elements of the shard from `first` on, which `from` starts with. */
+void shard_put(Shard shard, const char *from, int64_t first, int64_t count, const Tensor *whole);
 
 /* Replaces each whole param that the plan splits by a copy of one rank's shard. */
 MUST_USE Status tensors_shard(Tensors *tensors, const Plan *plan, int rank, Diag *diag);

@@ -168,6 +168,7 @@ UNARY(cosine, cosf(a))
 UNARY(to_float, (float)__float_as_int(a))
 BINARY(hash_pair, hash_bits(__float_as_uint(a), __float_as_uint(b)))
 UNARY(to_int, __int_as_float(a != a ? 0 : __float2int_rz(a)))
+BINARY(draw_bf16, __uint_as_float((__float_as_uint(a) + (__float_as_uint(b) & 0xFFFF)) & 0xFFFF0000))
 
 #undef UNARY
 #undef BINARY
