@@ -6,10 +6,11 @@
 
 #include "cli/stop.h"
 #include "cli/train_data.h"
-#include "cli/train_files.h"
+#include "cli/train_validation.h"
 
 enum {
-    DEFAULT_VALIDATION_BATCHES = 16,
+    MOST_BATCHES_TRIED = 16,    /* in search of one with labels */
+    VALIDATIONS_FOR_BEST = 10,  /* in a run, by default */
     LASTING_LINES = 20,         /* of progress, in a run; a terminal also shows every step in between */
     MOST_SKIPPED_IN_A_ROW = 50, /* far more than a loss scale takes to settle */
     EXIT_SIGNALLED = 128,       /* plus the number of the signal, as in a shell */
@@ -21,7 +22,8 @@ typedef struct Trainer {
     const Arguments *arguments;
     const Training *options;
     Batches batches;
-    Dataset data, validation;
+    Dataset data;
+    Validation validation;
     RunFolder folder;
     RunRecord run;
     int64_t steps, windows_a_step, skipped_in_a_row;
@@ -48,50 +50,6 @@ static double rate_at(const Trainer *t, int64_t step) {
     double last = o->final_rate < 0 ? o->rate / 10 : o->final_rate;
     double done = (double)(step - warmup) / fmax((double)(t->steps - 1 - warmup), 1);
     return last + (o->rate - last) * share_left(o->schedule, done);
-}
-
-static f8_status evaluate(const Trainer *t, double *loss) {
-    Model *model = t->model;
-    TRY(f8_evaluate(model->instance, NULL, &model->error));
-    TRY(f8_wait(model->instance, NULL, &model->error));
-    f8_tensor result;
-    TRY(f8_instance_get(model->instance, t->batches.loss, &result, &model->error));
-    TRY(f8_tensors_put(model->state, t->batches.loss, &result, &model->error));
-    TRY(f8_tensors_convert(model->state, t->batches.loss, F8_F32, &model->error));
-    TRY(f8_tensors_get(model->state, t->batches.loss, &result, &model->error));
-    *loss = *(const float *)result.data;
-    return F8_OK;
-}
-
-/* A stream that is shorter than a batch wraps around. */
-static int64_t count_validation_batches(const Trainer *t) {
-    int64_t rows = t->validation.rows, sequences = t->batches.sequences, most = t->options->validation_batches;
-    int64_t batches = (rows + sequences - 1) / sequences;
-    if (!dataset_has_examples(&t->validation)) {
-        batches = rows < sequences ? 1 : rows / sequences;
-        most = most ? most : DEFAULT_VALIDATION_BATCHES;
-    }
-    return most && most < batches ? most : batches;
-}
-
-/* Every replica takes the same batches. Packing has sorted examples by their length, so a fair part of those needs a
- * shuffle. */
-static f8_status validate(const Trainer *t, LogEntry *entry) {
-    static const uint64_t fixed_seed = 0;
-    bool has_examples = dataset_has_examples(&t->validation);
-    Selection selection = {.seed = has_examples ? &fixed_seed : NULL, .replicas = 1, .is_one_pass = has_examples};
-    double total = 0, labels = 0;
-    for (int64_t left = count_validation_batches(t); left; left--, selection.first += t->batches.sequences) {
-        BatchCounts counts;
-        double loss;
-        TRY(batches_fill(t->model, &t->batches, &t->validation, selection, &counts));
-        TRY(evaluate(t, &loss));
-        total += (double)counts.labels * loss;
-        labels += (double)counts.labels;
-    }
-    entry->is_validated = !token_file_has_changed(&t->validation.file);
-    entry->validation_loss = total / fmax(labels, 1);
-    return F8_OK;
 }
 
 static f8_status take_step(Trainer *t, LogEntry *entry) {
@@ -147,10 +105,16 @@ static void show(const Trainer *t, const LogEntry *entry) {
     fputs(lasts ? "\n" : "", stderr);
 }
 
+static bool is_validation_due(const Trainer *t, int64_t step) {
+    int64_t every = t->options->validate_every;
+    if (!every && t->options->keep_best)
+        every = (t->steps - 1) / VALIDATIONS_FOR_BEST + 1;
+    return t->validation.batches && (!step || step == t->steps || (every && step % every == 0));
+}
+
 static f8_status review(const Trainer *t, LogEntry *entry) {
-    int32_t every = t->options->validate_every;
-    if (t->validation.rows && (!entry->step || entry->step == t->steps || (every && entry->step % every == 0)))
-        TRY(validate(t, entry));
+    if (is_validation_due(t, entry->step))
+        TRY(validate(t->model, &t->batches, &t->validation, entry));
     show(t, entry);
     return F8_OK;
 }
@@ -173,7 +137,7 @@ static f8_status log_and_agree(const Trainer *t, LogEntry entry, int32_t *stops)
     Model *model = t->model;
     bool is_sound = run_folder_log(model, &t->folder, entry) == F8_OK &&
                     check_token_file(model, &t->data.file) == F8_OK &&
-                    check_token_file(model, &t->validation.file) == F8_OK;
+                    check_token_file(model, &t->validation.data.file) == F8_OK;
     *stops = is_sound ? stop_signal() : STOP_FOR_FAILURE;
     f8_error error;
     f8_status status = f8_instance_agree(t->model->instance, stops, &error);
@@ -235,7 +199,7 @@ static f8_status evaluate_without_histories(const Trainer *t, f8_tensors *histor
     Model *model = t->model;
     TRY(f8_instance_read_state(model->instance, histories, &model->error));
     TRY(f8_instance_write_state(model->instance, NULL, &model->error));
-    f8_status status = evaluate(t, loss);
+    f8_status status = evaluate_batch(model, &t->batches, loss);
     TRY(f8_instance_write_state(model->instance, histories, &model->error));
     return status;
 }
@@ -245,7 +209,7 @@ static f8_status evaluate_without_histories(const Trainer *t, f8_tensors *histor
 static f8_status try_params(const Trainer *t, int64_t window, int32_t *has_diverged) {
     Model *model = t->model;
     BatchCounts counts = {0};
-    for (int64_t batch = 0; batch < DEFAULT_VALIDATION_BATCHES && !counts.labels; batch++) {
+    for (int64_t batch = 0; batch < MOST_BATCHES_TRIED && !counts.labels; batch++) {
         Selection selection = {window + batch * t->batches.sequences, &t->arguments->seed, .replicas = 1};
         TRY(batches_fill(model, &t->batches, &t->data, selection, &counts));
     }
@@ -260,8 +224,8 @@ static f8_status try_params(const Trainer *t, int64_t window, int32_t *has_diver
 }
 
 static f8_status find_divergence(const Trainer *t, LogEntry last, int32_t *has_diverged) {
-    if (t->validation.rows && !last.is_validated)
-        TRY(validate(t, &last));
+    if (t->validation.batches && !last.is_validated)
+        TRY(validate(t->model, &t->batches, &t->validation, &last));
     TRY(try_params(t, 0, has_diverged));
     if (!*has_diverged) /* params may overflow on all but the tokens that they were updated for */
         TRY(try_params(t, t->run.position.window, has_diverged));
@@ -294,19 +258,24 @@ static f8_status finish(Trainer *t, LogEntry last) {
     if (has_diverged)
         return fail_when_diverged(t);
     TRY(run_folder_save(t->model, &t->folder, &t->run, SAVE_BEFORE_EXPORT));
-    if (run_folder_export(t->model, t->arguments, &t->folder) != F8_OK) {
+    if (best_restore(t->model, &t->folder, &t->validation) != F8_OK ||
+        run_folder_export(t->model, t->arguments, &t->folder) != F8_OK) {
         f8_error cause = t->model->error;
         return model_fail(t->model, cause.status,
                           "%s; the training is saved, and --resume tries again to write the model", cause.message);
     }
-    announce(t, "The trained model is", t->folder.model);
+    char what[128] = "The trained model is";
+    if (t->validation.best_step)
+        snprintf(what, sizeof what, "The model of step %" PRId64 ", which had the lowest validation loss, %.4f, is",
+                 t->validation.best_step, t->validation.best_loss);
+    announce(t, what, t->folder.model);
     return F8_OK;
 }
 
 static f8_status run_steps(Trainer *t) {
     Model *model = t->model;
     LogEntry entry = {0};
-    if (!t->run.position.step && t->validation.rows) {
+    if (!t->run.position.step && t->validation.batches) {
         TRY(review(t, &entry));
         TRY(run_folder_log(model, &t->folder, entry));
     }
@@ -316,6 +285,8 @@ static f8_status run_steps(Trainer *t) {
         TRY(save_if_unreadable(t, take_step(t, &entry)));
         TRY(save_if_unreadable(t, review(t, &entry)));
         TRY(log_and_agree(t, entry, &stops));
+        if (t->options->keep_best && is_validation_due(t, entry.step))
+            TRY(best_offer(model, &t->folder, &t->run, entry, &t->validation));
         if (t->skipped_in_a_row == MOST_SKIPPED_IN_A_ROW)
             return fail_when_stuck(t);
         bool is_last = entry.step == t->steps;
@@ -360,7 +331,7 @@ static f8_status open_run(Trainer *t, bool *is_finished) {
     t->steps = count_steps(t);
     run_record_describe(&t->run, model, t->arguments, &t->batches, &t->data, t->steps);
     if (check_resumable(t, &saved) != F8_OK)
-        return fail_to_resume(model, &t->folder);
+        return fail_to_resume(model, t->folder.checkpoint);
     TRY(f8_instance_progress(model->instance, &t->progress, &model->error));
 
     bool had_ended = saved.position.step && saved.position.step == run_record_steps(&saved);
@@ -391,7 +362,7 @@ static void introduce(const Trainer *t) {
 static void warn_of_unused_token_type(const Trainer *t) {
     const char *stated = t->options->token_type;
     const TokenFile *file = &t->data.file;
-    if (!stated || t->model->place.rank || token_file_is_raw(file) || token_file_is_raw(&t->validation.file))
+    if (!stated || t->model->place.rank || token_file_is_raw(file) || token_file_is_raw(&t->validation.data.file))
         return;
     char own[16];
     snprintf(own, sizeof own, "%c%d", file->is_signed ? 'i' : 'u', 8 * file->size);
@@ -420,8 +391,7 @@ static f8_status set_up(Trainer *t) {
     TRY(model_join_ranks(model, t->arguments));
     TRY(batches_open(model, o->ignored_tokens, &t->batches));
     TRY(dataset_open(model, o->data.tokens, o->token_type, t->batches.format, &t->data));
-    if (o->validation.tokens)
-        TRY(dataset_open(model, o->validation.tokens, o->token_type, t->batches.format, &t->validation));
+    TRY(validation_open(model, o, &t->batches, &t->validation));
     t->windows_a_step = t->batches.sequences * o->micro_batches * model->info.dp;
     TRY(model_instantiate(model, t->arguments));
     return model_bind_inputs(model);
@@ -435,10 +405,12 @@ static f8_status conduct(Trainer *t) {
         announce(t, "The run has already finished. Its model is", t->folder.model);
         return F8_OK;
     }
+    if (t->options->keep_best)
+        TRY(best_open(t->model, &t->folder, &t->run, &t->validation));
     catch_stop_signals();
     dataset_warn_of_length(t->model, &t->data);
-    if (dataset_has_examples(&t->validation))
-        dataset_warn_of_length(t->model, &t->validation);
+    if (dataset_has_examples(&t->validation.data))
+        dataset_warn_of_length(t->model, &t->validation.data);
     warn_of_other_settings(t->model, t->arguments);
     warn_of_unused_token_type(t);
     warn_of_unused_options(t);
@@ -451,7 +423,7 @@ static f8_status train(Model *model, const Arguments *arguments) {
                  .is_terminal = isatty(STDERR_FILENO)};
     f8_status status = conduct(&t);
     run_folder_close(&t.folder);
-    dataset_close(&t.validation);
+    dataset_close(&t.validation.data);
     dataset_close(&t.data);
     batches_close(&t.batches);
     return status;

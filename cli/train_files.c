@@ -7,27 +7,31 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-f8_status fail_to_resume(Model *model, const RunFolder *folder) {
+f8_status fail_to_resume(Model *model, const char *checkpoint) {
     f8_error cause = model->error;
-    return model_fail(model, cause.status, "cannot resume from %s: %s", folder->checkpoint, cause.message);
+    return model_fail(model, cause.status, "cannot resume from %s: %s", checkpoint, cause.message);
 }
 
-static f8_status restore(Model *model, const RunFolder *folder, f8_tensors *checkpoint, RunRecord *saved) {
-    TRY(f8_tensors_load(checkpoint, folder->checkpoint, &model->error));
-    f8_file_guard_remove(folder->checkpoint); /* the one input that is meant to be replaced */
-    if (f8_instance_write_checkpoint(model->instance, checkpoint, &model->error) != F8_OK ||
+static f8_status restore(Model *model, const char *path, ReadKind kind, f8_tensors *checkpoint, RunRecord *saved) {
+    TRY(f8_tensors_load(checkpoint, path, &model->error));
+    f8_file_guard_remove(path); /* the one kind of input that is meant to be replaced */
+    if ((kind == READ_ALL && f8_instance_write_checkpoint(model->instance, checkpoint, &model->error) != F8_OK) ||
         run_record_load(model, checkpoint, saved) != F8_OK)
-        return fail_to_resume(model, folder);
+        return fail_to_resume(model, path);
     return F8_OK;
+}
+
+f8_status checkpoint_read(Model *model, const char *path, ReadKind kind, RunRecord *record) {
+    f8_tensors *checkpoint;
+    TRY(f8_tensors_create(&checkpoint, &model->error));
+    f8_status status = restore(model, path, kind, checkpoint, record);
+    f8_tensors_destroy(checkpoint);
+    return status;
 }
 
 f8_status run_folder_resume(Model *model, const RunFolder *folder, RunRecord *saved) {
     if (is_present(folder->checkpoint)) {
-        f8_tensors *checkpoint;
-        TRY(f8_tensors_create(&checkpoint, &model->error));
-        f8_status status = restore(model, folder, checkpoint, saved);
-        f8_tensors_destroy(checkpoint);
-        TRY(status);
+        TRY(checkpoint_read(model, folder->checkpoint, READ_ALL, saved));
     } else if (!model->place.rank) {
         fprintf(stderr, "fuse8: warning: there is no %s to resume from, so this run starts afresh\n",
                 folder->checkpoint);
@@ -44,6 +48,10 @@ f8_status run_folder_resume(Model *model, const RunFolder *folder, RunRecord *sa
 static f8_status remove_link(Model *model, const char *path) {
     struct stat info;
     return !lstat(path, &info) && S_ISLNK(info.st_mode) && unlink(path) ? fail_to_write(model, path) : F8_OK;
+}
+
+static const char *path_for(const RunFolder *folder, SaveKind kind) {
+    return kind == SAVE_AS_BEST ? folder->best : folder->checkpoint;
 }
 
 /* Linked where the file system can, so that there is always one to resume from. */
@@ -77,8 +85,8 @@ static f8_status fail_to_save(Model *model, const RunRecord *record) {
 static f8_status make_way_for_checkpoint(Model *model, RunFolder *folder, const RunRecord *record, SaveKind kind) {
     bool writes = !model->place.rank;
     TRY(run_folder_follow(model, folder));
-    int32_t moves =
-        writes && kind != SAVE_ONLY && is_present(kind == SAVE_IN_DOUBT ? folder->checkpoint : folder->model);
+    int32_t moves = writes && ((kind == SAVE_IN_DOUBT && is_present(folder->checkpoint)) ||
+                               (kind == SAVE_BEFORE_EXPORT && is_present(folder->model)));
     TRY(f8_instance_agree(model->instance, &moves, &model->error));
     if (moves && f8_instance_save_checkpoint(model->instance, NULL, 0, writes ? "/dev/null" : NULL, &model->error))
         return fail_to_save(model, record);
@@ -86,7 +94,7 @@ static f8_status make_way_for_checkpoint(Model *model, RunFolder *folder, const 
         return F8_OK;
     if (kind == SAVE_BEFORE_EXPORT)
         TRY(run_folder_keep_model(model, folder));
-    TRY(remove_link(model, folder->checkpoint));
+    TRY(remove_link(model, path_for(folder, kind)));
     if (kind == SAVE_IN_DOUBT)
         keep_checkpoint(folder);
     return F8_OK;
@@ -96,7 +104,7 @@ static f8_status save_checkpoint(Model *model, RunFolder *folder, const RunRecor
                                  f8_tensors *extras) {
     TRY(run_record_store(model, record, extras));
     TRY(make_way_for_checkpoint(model, folder, record, kind));
-    const char *path = model->place.rank ? NULL : folder->checkpoint;
+    const char *path = model->place.rank ? NULL : path_for(folder, kind);
     f8_status status = f8_instance_save_checkpoint(model->instance, extras, 0, path, &model->error);
     if (status != F8_OK && status != F8_ERROR_IO)
         return fail_to_save(model, record);

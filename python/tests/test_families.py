@@ -1,4 +1,4 @@
-"""Each model family against transformers, on small random models: logits, cached decoding and gradients.
+"""Each model family against transformers, on small random models: logits, cached decoding, and gradients, also packed.
 
 Both sides compute in FP32, and differ only in how they round. A sum of n terms is off by about sqrt(n) roundings, and
 independent errors add as squares. Here a sum has at most 64 terms, and a value passes at most 64 ops on its way forward
@@ -8,6 +8,7 @@ tolerance is three times that, since softmax and the norms amplify an error some
 
 import copy
 import dataclasses
+import functools
 import json
 import math
 import re
@@ -215,6 +216,7 @@ CASES = {
 
 # Every token that a case pads with is among them.
 IDS = torch.randperm(BATCH * LENGTH, generator=torch.Generator().manual_seed(0)).reshape(BATCH, LENGTH)
+EXAMPLES, PROMPT_LENGTH = [IDS[0], IDS[1, :5], IDS[1, 5:]], 3  # the same rows, as packed examples
 
 
 def random_model(case: Case) -> Any:
@@ -240,6 +242,22 @@ def is_trained(name: str) -> bool:
     return not name.endswith(SELECTION_BIAS) and not name.startswith(("vision_tower.", "multi_modal_projector."))
 
 
+def answer_of(example: torch.Tensor) -> torch.Tensor:
+    return example.masked_fill(torch.arange(len(example)) < PROMPT_LENGTH, -100)
+
+
+def their_gradients(original: Any, scratch: Path, **inputs: torch.Tensor) -> Results:
+    model = copy.deepcopy(original).train()
+    loss = model(**inputs).loss
+    loss.backward()
+    # Saved as weights, the gradients get the names and layouts of a checkpoint, which for experts are not the model's.
+    for param in model.parameters():
+        param.data = torch.zeros_like(param) if param.grad is None else param.grad
+    model.save_pretrained(scratch)
+    saved = fuse8.load_tensors(scratch).items()
+    return {name: tensor.torch().clone() for name, tensor in saved if is_trained(name)} | {"loss": loss.detach()}
+
+
 def their_results(model: Any, scratch: Path) -> dict[str, Results]:
     model.eval()
     with torch.no_grad():
@@ -249,20 +267,18 @@ def their_results(model: Any, scratch: Path) -> dict[str, Results]:
             step = model(IDS[:1, start:end], past_key_values=cache, use_cache=True, output_router_logits=False)
             steps[f"after {end} tokens"], cache = step.logits[0, -1], step.past_key_values
 
-    loss = model.train()(IDS, labels=IDS).loss
-    loss.backward()
-    # Saved as weights, the gradients get the names and layouts of a checkpoint, which for experts are not the model's.
-    for param in model.parameters():
-        param.data = torch.zeros_like(param) if param.grad is None else param.grad
-    model.save_pretrained(scratch)
-    gradients = {
-        name: tensor.torch().clone() for name, tensor in fuse8.load_tensors(scratch).items() if is_trained(name)
+    padded = functools.partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
+    examples = {
+        "input_ids": padded(EXAMPLES),
+        "attention_mask": padded([torch.ones_like(each) for each in EXAMPLES]),
+        "labels": padded([answer_of(each) for each in EXAMPLES], padding_value=-100),
     }
     return {
         "logits": {"logits": logits},
         "decoding": steps,
         "serving": steps,
-        "gradients": gradients | {"loss": loss.detach()},
+        "gradients": their_gradients(model, scratch / "whole", input_ids=IDS, labels=IDS),
+        "packed": their_gradients(model, scratch / "examples", **examples),
     }
 
 
@@ -295,18 +311,36 @@ def our_serving(folder: Path) -> Results:
     return {f"after {end} tokens": torch.tensor(model.logits(IDS[0, :end].tolist())) for _, end in STEPS}
 
 
-def our_gradients(folder: Path) -> Results:
-    spec = fuse8.import_spec(folder) + '\nimport "fuse8:training.f8"'
+def our_step(folder: Path, entry: str, inputs: Results) -> Results:
+    spec = fuse8.import_spec(folder) + f'\nimport "fuse8:{entry}"'
     params = fuse8.load_tensors(folder)
     instance = fuse8.Instance(fuse8.compile_text(spec, mode="train", recipe="none", target="cpu"), params)
-    labels = np.pad(IDS.int().numpy()[:, 1:], ((0, 0), (0, 1)), constant_values=-100)
-    instance.step({"input_ids": IDS.int(), "labels": labels})
+    instance.step({name: each.int() for name, each in inputs.items()})
     return {name: instance[f"{name}.grad"].torch() for name in params if is_trained(name)} | {
         "loss": instance["loss"].torch()
     }
 
 
-OUR_RESULTS = {"logits": our_logits, "decoding": our_decoding, "serving": our_serving, "gradients": our_gradients}
+def shifted(labels: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.pad(labels[..., 1:], (0, 1), value=-100)
+
+
+def our_gradients(folder: Path) -> Results:
+    return our_step(folder, "training.f8", {"input_ids": IDS, "labels": shifted(IDS)})
+
+
+def our_packed_gradients(folder: Path) -> Results:
+    inputs = {
+        "input_ids": IDS,
+        "labels": torch.cat([shifted(answer_of(each)) for each in EXAMPLES]).reshape(IDS.shape),
+        "positions": torch.cat([torch.arange(len(each)) for each in EXAMPLES]).reshape(IDS.shape),
+        "offsets": torch.tensor([0, *map(len, EXAMPLES)]).cumsum(0),
+    }
+    return our_step(folder, "packed_training.f8", inputs)
+
+
+OUR_RESULTS = {"logits": our_logits, "decoding": our_decoding, "serving": our_serving}
+OUR_RESULTS |= {"gradients": our_gradients, "packed": our_packed_gradients}
 
 
 def worst_distance(ours: Results, theirs: Results) -> tuple[float, str]:

@@ -171,6 +171,17 @@ void expect_close_files(const char *got_file, const char *want_file, double tole
 /* Makes it one of format 1, which has no checksums, so that a test can edit it. */
 void unseal_checkpoint(const f8_tensors *checkpoint);
 
+/* ---- training.c */
+
+/* Writes an example file, as if from "chats.jsonl". Each line of the text is an example and each byte a token, of which
+ * those that are no capital letters are learned. */
+const char *write_examples(const char *name, const char *text);
+
+/* Runs a `fuse8 train` command, which must lack -o, into "unbroken". Then runs it into "broken", where all its ranks
+ * are killed at `kills` random times and it resumes. Each file and folder that it leaves must have the same bytes, but
+ * for the log's speeds. Give it --save-every, so that kills also fall within saves. */
+void expect_resumes_after_kills(int ranks, const char *command, int kills);
+
 /* ---- specs.c */
 
 /* Its const `tag` names a layer. This name means something in HTML, DOT, JSON, C and printf, and is not UTF-8. */
