@@ -169,6 +169,9 @@ F8_API f8_status f8_tensors_allocate(f8_tensors *tensors, const char *name, f8_t
  * gives its plain values: a scale beside it is not applied. */
 F8_API f8_status f8_tensors_convert(f8_tensors *tensors, const char *name, f8_dtype dtype, f8_error *error);
 
+/* Frees the memory of a tensor that lies in a mapped file, which is read again if it is needed. Leaves any other. */
+F8_API void f8_tensors_evict(const f8_tensors *tensors, const char *name);
+
 F8_API f8_status f8_tensors_get(const f8_tensors *tensors, const char *name, f8_tensor *tensor, f8_error *error);
 F8_API size_t f8_tensors_count(const f8_tensors *tensors);
 F8_API const char *f8_tensors_name(const f8_tensors *tensors, size_t index); /* NULL past the last */

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "api/boundary.h"
+#include "base/file_watch.h"
 #include "hf/load/folder_guard.h"
 #include "hf/load/load.h"
 #include "runtime/tensors/fill.h"
@@ -160,6 +161,12 @@ static Status get(const Tensors *tensors, const char *name, f8_tensor *tensor, D
 
 f8_status f8_tensors_get(const f8_tensors *tensors, const char *name, f8_tensor *tensor, f8_error *error) {
     RETURN_STATUS(tensors && name && tensor, get((const Tensors *)tensors, name, tensor, diag));
+}
+
+void f8_tensors_evict(const f8_tensors *tensors, const char *name) {
+    const Tensor *tensor = tensors && name ? tensors_find((const Tensors *)tensors, name) : NULL;
+    if (tensor && !tensor->on_device)
+        file_watch_evict(tensor->data, tensor_bytes(tensor));
 }
 
 size_t f8_tensors_count(const f8_tensors *tensors) {

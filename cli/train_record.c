@@ -125,9 +125,11 @@ static uint64_t hash_params(const Model *model, bool frozen) {
     f8_tensor param;
     for (size_t i = 0; f8_plan_tensor(model->plan, i, &info, NULL) == F8_OK; i++)
         if (info.role == F8_PARAM && (bool)info.frozen == frozen &&
-            f8_tensors_get(model->params, info.name, &param, NULL) == F8_OK)
+            f8_tensors_get(model->params, info.name, &param, NULL) == F8_OK) {
             sum += hash_bytes(hash_bytes(0, info.name, strlen(info.name)), param.data,
                               (size_t)f8_tensor_count(&param) * f8_dtype_size(param.dtype));
+            f8_tensors_evict(model->params, info.name);
+        }
     return sum;
 }
 

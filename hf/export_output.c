@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "base/checksum.h"
+#include "base/file_watch.h"
 #include "hf/model_folder.h"
 #include "runtime/tensors/safetensors.h"
 
@@ -38,6 +39,7 @@ static Status identify_source(Output o, const Tensors *own, uint64_t *crc) {
         const NamedTensor *item = &own->items[i];
         *crc +=
             crc64_extend(crc64(item->name, strlen(item->name)), item->tensor.data, (size_t)tensor_bytes(&item->tensor));
+        file_watch_evict(item->tensor.data, tensor_bytes(&item->tensor));
     }
     if (own->count)
         return OK;

@@ -12,7 +12,7 @@
 
 /* In elements. For less, the collectives of a param cost more than its memory is worth. A slice that is not made of
  * rows is one long row, which kernels take slowly. */
-enum { LEAST_SLICED_BY_ROWS = 1 << 10, LEAST_SLICED = 1 << 16 };
+enum { LEAST_SLICED_BY_ROWS = 1 << 10, LEAST_SLICED = 1 << 16, LEAST_SCATTERED_BY_TERMS = 1 << 20 };
 
 typedef struct Slicer {
     Graph *g;
@@ -69,12 +69,32 @@ static Ref pad_gradient(Graph *g, Ref gradient, const Node *slice) {
     return graph_add(g, (Node){OP_PLACE_ROWS, DTYPE_F32, {rows}, .attrs.size = extent_of(g->sizes, padded / width)});
 }
 
-/* As soon as the gradient is whole. */
+/* As soon as the terms are whole. */
+static Ref scatter(Graph *g, Ref terms, const Node *slice) {
+    g->cursor.before = terms + 1;
+    Ref padded = pad_gradient(g, terms, slice);
+    return graph_add(g, (Node){OP_SCATTER_SLICES, DTYPE_F32, {padded}, slice->shape, {.over = slice->attrs.sliced}});
+}
+
+/* A tied table gets one term as backward starts and one as it ends. If each travels by itself, neither waits whole. */
+static Ref scatter_by_terms(Graph *g, Ref gradient, const Node *slice) {
+    Node sum = *node_at(g, gradient);
+    bool splits = sum.op == OP_ADD && count_elements(g, &sum) >= LEAST_SCATTERED_BY_TERMS;
+    for (int i = 0; i < 2 && splits; i++) {
+        const Node *term = node_operand(g, &sum, i);
+        splits = term->dtype == DTYPE_F32 && term->stage == STAGE_BACKWARD && shape_equal(&term->shape, &sum.shape);
+    }
+    if (!splits)
+        return scatter(g, gradient, slice);
+    Ref first = scatter(g, sum.operands[0], slice), second = scatter(g, sum.operands[1], slice);
+    g->cursor.before = gradient + 1;
+    return build_binary(g, OP_ADD, DTYPE_F32, first, second);
+}
+
 static void slice_gradient(Graph *g, Ref output, Node slice) {
     Node whole = *node_at(g, output);
-    g->cursor = (Cursor){whole.loc, NULL, STAGE_BACKWARD, whole.operands[0] + 1};
-    Ref terms = pad_gradient(g, whole.operands[0], &slice);
-    Ref sum = graph_add(g, (Node){OP_SCATTER_SLICES, DTYPE_F32, {terms}, slice.shape, {.over = slice.attrs.sliced}});
+    g->cursor = (Cursor){whole.loc, NULL, STAGE_BACKWARD};
+    Ref sum = scatter_by_terms(g, whole.operands[0], &slice);
     Attrs attrs = sharded_like(&slice);
     attrs.role = ROLE_PARAM_GRAD;
     attrs.partial = whole.attrs.partial & ~slice.attrs.sliced;

@@ -458,6 +458,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "f8_plan_accounts_for": (c_bool, _HANDLE, _HANDLE, c_char_p),
     "f8_tensors_are_quantized": (c_bool, _HANDLE),
     "f8_tensors_count": (c_size_t, _HANDLE),
+    "f8_tensors_evict": (None, _HANDLE, _TEXT),
     "f8_tensors_name": (_TEXT, _HANDLE, c_size_t),
     "f8_plan_option": (_TEXT, _HANDLE, _TEXT, c_size_t),
     "f8_plan_bytes": (c_void_p, _HANDLE, POINTER(c_size_t)),
