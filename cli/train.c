@@ -259,7 +259,7 @@ static f8_status finish(Trainer *t, LogEntry last) {
         return fail_when_diverged(t);
     TRY(run_folder_save(t->model, &t->folder, &t->run, SAVE_BEFORE_EXPORT));
     if (best_restore(t->model, &t->folder, &t->validation) != F8_OK ||
-        run_folder_export(t->model, t->arguments, &t->folder) != F8_OK) {
+        run_folder_export(t->model, t->arguments, &t->folder, t->validation.best_step > 0) != F8_OK) {
         f8_error cause = t->model->error;
         return model_fail(t->model, cause.status,
                           "%s; the training is saved, and --resume tries again to write the model", cause.message);

@@ -197,18 +197,45 @@ static f8_status export_folder(Model *model, const char *source, const f8_tensor
     return status;
 }
 
-f8_status run_folder_export(Model *model, const Arguments *arguments, RunFolder *folder) {
-    f8_tensors *weights = model->place.rank ? NULL : model->outputs;
+/* The trained params are read where the checkpoint has them, so that they are never all in memory. `weights` is NULL on
+ * all ranks but the one that has saved it. */
+static f8_status collect_params(Model *model, const char *path, f8_tensors *checkpoint, f8_tensors *weights) {
+    if (weights)
+        TRY(f8_tensors_load(checkpoint, path, &model->error));
     f8_tensor_info info = F8_TENSOR_INFO_INIT;
-    for (size_t i = 0; f8_plan_tensor(model->plan, i, &info, NULL) == F8_OK; i++)
-        if (info.role == F8_PARAM)
+    for (size_t i = 0; f8_plan_tensor(model->plan, i, &info, NULL) == F8_OK; i++) {
+        f8_tensor master;
+        if (info.role != F8_PARAM)
+            continue;
+        if (info.frozen || info.dtype != F8_F32) {
             TRY(f8_instance_gather(model->instance, info.name, NULL, weights, &model->error));
+        } else if (weights) {
+            TRY(f8_tensors_get(checkpoint, info.name, &master, &model->error));
+            TRY(f8_tensors_put(weights, info.name, &master, &model->error));
+        }
+    }
+    return F8_OK;
+}
+
+static f8_status export_model(Model *model, const Arguments *arguments, RunFolder *folder, bool is_of_best,
+                              f8_tensors *checkpoint) {
+    f8_tensors *weights = model->place.rank ? NULL : model->outputs;
+    TRY(run_folder_follow(model, folder));
+    TRY(collect_params(model, is_of_best ? folder->best : folder->checkpoint, checkpoint, weights));
     if (!weights)
         return F8_OK;
-    TRY(run_folder_follow(model, folder));
     TRY(remove_link(model, folder->model));
     if (!folder->model_is_folder)
         return f8_tensors_save(weights, folder->model, &model->error);
     TRY(check_not_replaced(model, arguments->model, &folder->source));
+    TRY(f8_plan_check_export(model->plan, arguments->model, &model->error));
     return export_folder(model, arguments->model, weights, folder->model);
+}
+
+f8_status run_folder_export(Model *model, const Arguments *arguments, RunFolder *folder, bool is_of_best) {
+    f8_tensors *checkpoint;
+    TRY(f8_tensors_create(&checkpoint, &model->error));
+    f8_status status = export_model(model, arguments, folder, is_of_best, checkpoint);
+    f8_tensors_destroy(checkpoint);
+    return status;
 }

@@ -12,7 +12,7 @@ typedef enum SaveKind { SAVE_ONLY, SAVE_IN_DOUBT, SAVE_BEFORE_EXPORT, SAVE_AS_BE
 /* All are collective. The first puts the checkpoint into the instance; if there is none, `saved` stays. */
 f8_status run_folder_resume(Model *model, const RunFolder *folder, RunRecord *saved);
 f8_status run_folder_save(Model *model, RunFolder *folder, const RunRecord *record, SaveKind kind);
-f8_status run_folder_export(Model *model, const Arguments *arguments, RunFolder *folder);
+f8_status run_folder_export(Model *model, const Arguments *arguments, RunFolder *folder, bool is_of_best);
 
 /* Reads a checkpoint's record, or also puts the rest into the instance. */
 typedef enum ReadKind { READ_RECORD, READ_ALL } ReadKind;

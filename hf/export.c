@@ -2,7 +2,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/block.h"
 #include "base/file_guard.h"
+#include "base/file_watch.h"
 #include "base/folder.h"
 #include "hf/compile.h"
 #include "hf/export_output.h"
@@ -24,6 +26,7 @@ typedef struct Export {
     Tensors *loaded; /* the folder's own */
     Tensors *merged; /* those, and the given ones in their place */
     Tensors *written;
+    Tensors *types;   /* with no data: for those of `written` that are converted only as their turn in the file comes */
     const Plan *plan; /* only for a family of the user's own */
     Diag *diag;
 } Export;
@@ -40,6 +43,15 @@ static Status find_weight(const Export *x, const Checkpoint *checkpoint, const N
     return checkpoint_holds_codes(checkpoint->tensors, item)
                ? checkpoint_weight(checkpoint, item->name, weight, x->diag)
                : OK;
+}
+
+/* It has passed its checks, and is made again when it is written, so that the whole model is never in memory. */
+static Status drop_copy(const Export *x, const char *name, Tensor copy, const Tensor *values) {
+    copy.data = NULL;
+    file_watch_evict(values->data, tensor_bytes(values));
+    if (copy.dtype != values->dtype && tensor_count(values))
+        TRY(tensors_put(x->types, name, &copy, NULL, x->diag));
+    return tensor_count(values) ? tensors_put(x->written, name, values, NULL, x->diag) : OK;
 }
 
 /* Writes the values of `source` with the name, the shape and the type of `slot`; for codes, in bf16. */
@@ -63,7 +75,7 @@ static Status add_converted(const Export *x, const NamedTensor *slot, const Tens
     if (dtype_is_float(copy.dtype) && !pretrained_is_harmless(x->written, slot->name) && !weight_is_finite(&copy))
         return FAIL(x->diag, ERR_TENSOR, "the weight '%s' holds a NaN, or a value that is too large for %s", slot->name,
                     dtype_names[copy.dtype]);
-    return OK;
+    return source->scale || dtype_is_code(values->dtype) ? OK : drop_copy(x, slot->name, copy, values);
 }
 
 static Status add_own(const Export *x, const Checkpoint *merged, const NamedTensor *item) {
@@ -167,6 +179,7 @@ static Status collect_tensors(Export *x) {
     TRY(tensors_create(&x->loaded, x->diag));
     TRY(tensors_create(&x->merged, x->diag));
     TRY(tensors_create(&x->written, x->diag));
+    TRY(tensors_create(&x->types, x->diag));
     Diag attempt;
     diag_init(&attempt);
     Absence absence;
@@ -189,6 +202,41 @@ static Status collect_tensors(Export *x) {
     return OK;
 }
 
+typedef struct Converter {
+    const Tensors *values;
+    char *block;
+} Converter;
+
+static Status convert_for_file(void *context, const NamedTensor *item, const void **data, Diag *diag) {
+    Converter *c = context;
+    const Tensor *values = tensors_find(c->values, item->name);
+    if (!tensor_count(values))
+        return OK;
+    block_destroy(c->block);
+    c->block = NULL;
+    TRY(block_create(tensor_bytes(&item->tensor), item->name, &c->block, diag));
+    *data = c->block;
+    TRY(tensor_convert(values, item->tensor.dtype, c->block, item->name, diag));
+    file_watch_evict(values->data, tensor_bytes(values));
+    return OK;
+}
+
+static Status stage_weights(const Export *x, const char *mark, const char *path, StagedFile *staged) {
+    TRY(tensors_check_files(x->written, x->diag));
+    Tensors *outline;
+    TRY(tensors_create(&outline, x->diag));
+    Converter converter = {x->written};
+    Status status = tensors_borrow(outline, x->written, x->diag);
+    if (status == OK)
+        status = tensors_borrow(outline, x->types, x->diag);
+    if (status == OK)
+        status =
+            safetensors_stage_from(outline, &(TensorSource){convert_for_file, &converter}, mark, path, staged, x->diag);
+    block_destroy(converter.block);
+    tensors_destroy(outline);
+    return status;
+}
+
 static Status write_files(const Export *x, Json *config) {
     json_remove(config, "quantization_config");
     Phrase mark;
@@ -196,8 +244,7 @@ static Status write_files(const Export *x, Json *config) {
     TRY(export_check_output(x->folder, x->loaded, config, x->output, &mark, x->diag));
     char *weights_path = path_join(x->output, "model.safetensors");
     StagedFile staged = {0};
-    Status status = weights_path ? safetensors_stage_from(x->written, NULL, mark.text, weights_path, &staged, x->diag)
-                                 : FAIL_MEMORY(x->diag);
+    Status status = weights_path ? stage_weights(x, mark.text, weights_path, &staged) : FAIL_MEMORY(x->diag);
     if (status == OK)
         status = model_folder_copy_companions(x->folder, x->output, x->diag);
     if (status == OK)
@@ -220,6 +267,7 @@ static Status write_export(Export x) {
         status = add_extras(&x, config);
     if (status == OK)
         status = write_files(&x, config);
+    tensors_destroy(x.types);
     tensors_destroy(x.written);
     tensors_destroy(x.merged);
     tensors_destroy(x.loaded);

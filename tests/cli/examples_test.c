@@ -151,3 +151,8 @@ Test(examples, a_run_that_is_killed_at_random_resumes_bit_for_bit) {
 Test(examples, so_does_one_of_several_ranks) {
     expect_resumes_after_kills(2, KEEP_BEST "--steps 30 --save-every 3 --dp 2", 1);
 }
+
+Test(examples, so_does_one_with_a_sharded_optimizer_and_bf16_moments) {
+    expect_resumes_after_kills(2, OVERFIT "--steps 30 --save-every 3 --dp 2 --shard-optimizer --moment-type bf16",
+                               getenv("FUSE8_THOROUGH") ? 8 : 1);
+}
