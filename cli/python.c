@@ -1,4 +1,5 @@
 /* The way to the commands of the Python package. */
+#define _GNU_SOURCE // NOLINT(bugprone-reserved-identifier): for program_invocation_name
 #include <errno.h>
 #include <limits.h>
 #include <signal.h>
@@ -23,14 +24,17 @@ static const char start_package[] = "import sys\n"
                                     "main()";
 
 /* A wheel puts this script beside the command, and whatever installs it writes its own interpreter into the script. */
-static bool find_script(char path[PATH_MAX]) {
+static bool has_script_beside(const char *command, char path[PATH_MAX]) {
     static const char name[] = "/fuse8-python";
-    ssize_t length = readlink("/proc/self/exe", path, PATH_MAX - sizeof name);
-    if (length <= 0)
+    if (!strchr(command, '/') || !realpath(command, path) || strlen(path) + sizeof name > PATH_MAX)
         return false;
-    path[length] = '\0';
     memcpy(strrchr(path, '/'), name, sizeof name);
     return !access(path, X_OK);
+}
+
+/* auditwheel moves the command away, and leaves in its place a launcher whose path is then the first argument. */
+static bool find_script(char path[PATH_MAX]) {
+    return has_script_beside("/proc/self/exe", path) || has_script_beside(program_invocation_name, path);
 }
 
 int python_exec(const char *const *words) {
