@@ -170,7 +170,8 @@ static PlanSlots emit_slots(const Buffers *buffers, Ref core) {
                        buffer_of(buffers, core),
                        .page_size = (int32_t)extent_bound(g->sizes, node->attrs.inner),
                        .page_count = (int32_t)extent_bound(g->sizes, node->attrs.size),
-                       .window = node->attrs.window};
+                       .window = node->attrs.window,
+                       .refill_after = (int32_t)extent_bound(g->sizes, node->attrs.start)};
     slots.rows = builder_extent(buffers->plan, node->columns);
     slots.offset_count = builder_extent(buffers->plan, node_at(g, node->operands[SLOTTED_OFFSETS])->columns);
     slots.table_width = builder_extent(buffers->plan, node_at(g, node->operands[SLOTTED_PAGES])->columns);

@@ -24,6 +24,7 @@ static Status start(Engine *e, Instance *instance, EngineOptions options, Diag *
     e->scheduler = (Scheduler){.max_running = (int32_t)min64(runner->most_sequences, step_tokens),
                                .step_tokens = (int32_t)step_tokens,
                                .step_rows = runner->most_rows,
+                               .refill_after = runner->refill_after,
                                .reuses_prefixes = options.reuses_prefixes && !runner->has_other_state,
                                .scales_span_tokens = plan_scales_span_tokens(instance->plan)};
     int64_t room = min64(min64(runner->table_width, runner->page_count) * runner->page_size, INT32_MAX - 1);

@@ -11,6 +11,7 @@
 #include "base/diag.h"
 
 enum { EMPTY_PREFIX = 0 };
+#define EMPTY_LONG_PREFIX UINT64_MAX /* of sequences whose length gives the same tokens other keys */
 
 typedef struct Page {
     uint64_t before,

@@ -44,6 +44,7 @@ typedef struct Request {
     int32_t indexed;   /* how many of the pages have been offered to others, or came from them */
     uint64_t prefix;   /* the name of what those hold */
     int64_t last_step; /* that it was part of */
+    bool is_long;      /* past the scheduler's refill_after, as its cached tokens know */
     bool is_isolated;  /* it shares no step and no page, so an overflow would be its own */
 } Request;
 

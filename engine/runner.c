@@ -78,6 +78,9 @@ static Status add_cache(Runner *runner, const Plan *plan, const PlanSlots *slots
                     CANNOT "each paged_attention must get the inputs positions, pages and offsets as they are");
     if (runner->page_size && runner->page_size != slots->page_size)
         return FAIL(diag, ERR_UNSUPPORTED, CANNOT "its caches have pages of different sizes");
+    if (runner->refill_after && slots->refill_after && runner->refill_after != slots->refill_after)
+        return FAIL(diag, ERR_UNSUPPORTED, CANNOT "its caches differ in refill_after");
+    runner->refill_after = slots->refill_after ? slots->refill_after : runner->refill_after;
     if (!runner->page_size || slots->page_count < runner->page_count)
         runner->page_count = slots->page_count;
     runner->page_size = slots->page_size;
@@ -188,7 +191,9 @@ static void pack_inputs(Runner *runner, const Batch *batch) {
                 values[INPUT_LOGIT_ROWS][row++] = token;
         }
         values[INPUT_OFFSETS][i + 1] = token;
-        memcpy(values[INPUT_PAGES] + i * runner->table_width, r->pages, (size_t)r->page_count * sizeof *r->pages);
+        int32_t *listed = values[INPUT_PAGES] + i * runner->table_width;
+        for (int32_t place = 0; place < runner->table_width; place++)
+            listed[place] = place < r->page_count ? r->pages[place] : NONE; /* which tells a model the length */
     }
 }
 

@@ -24,6 +24,7 @@ typedef struct Runner {
     int inputs[SERVING_INPUTS], logits;             /* among the plan's tensors */
     int32_t most_tokens, most_sequences, most_rows; /* of a step */
     int32_t vocabulary, page_count, page_size, table_width;
+    int32_t refill_after; /* as in PlanSlots */
     bool has_other_state; /* than paged caches, which all sequences would share */
     CacheVersion version; /* after the last step */
 

@@ -54,7 +54,7 @@ void scheduler_restart(Scheduler *s, Request *request) {
     while (request->page_count)
         pages_release(&s->pages, request->pages[--request->page_count]);
     request->cached = request->indexed = 0;
-    request->prefix = EMPTY_PREFIX;
+    request->prefix = request->is_long ? EMPTY_LONG_PREFIX : EMPTY_PREFIX;
     if (request->length == request->prompt_length)
         request->reused = 0;
 }
@@ -98,6 +98,10 @@ static void reuse_pages(Scheduler *s, Request *r) {
 /* If even the pages of all later requests are not enough, it gives up its own too. */
 static bool find_pages(Scheduler *s, int64_t index) {
     Request *r = s->queue[index];
+    if (s->refill_after && r->length > s->refill_after && !r->is_long) {
+        r->is_long = true;
+        scheduler_restart(s, r);
+    }
     if (shares_pages(s, r))
         reuse_pages(s, r);
     int64_t missing = ceil_div(r->length, s->pages.size) - r->page_count;

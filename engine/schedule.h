@@ -22,6 +22,7 @@ typedef struct Batch {
 
 typedef struct Scheduler {
     int32_t max_running, step_tokens, step_rows; /* the first is at most the others */
+    int32_t refill_after;                        /* unless 0, a request that grows past it starts again */
     bool reuses_prefixes;
     bool scales_span_tokens; /* so a request has its steps to itself, and always the same ones */
 

@@ -77,7 +77,7 @@ static const Builtin builtins[] = {
      8,
      8,
      {"q", "k", "v", "cache", "positions", "pages", "offsets", "heads", "scale", "window", "softcap", "cache_scale",
-      "sinks", "value_size"}},
+      "sinks", "value_size", "refill_after"}},
     {"dropout", call_dropout, OP_DROPOUT, 2, 2, {"x", "p"}},
     {"jitter", call_jitter, OP_MUL, 2, 2, {"x", "amount"}},
     {"embedding", call_embedding, OP_EMBEDDING, 2, 2, {"ids", "table", "padding"}},

@@ -5,7 +5,7 @@
 #include "frontend/elaborator.h"
 #include "ir/build.h"
 
-enum { MAX_PARAMETERS = 14 };
+enum { MAX_PARAMETERS = 15 };
 enum { NODES_PER_STEP = 16 }; /* what a search among them costs */
 
 typedef struct Call {

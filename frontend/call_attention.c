@@ -195,6 +195,7 @@ Value call_paged_attention(Call *c) {
     Ref positions = tensor(c, "positions"), pages = tensor(c, "pages"), offsets = tensor(c, "offsets");
     Attrs attrs = attention_options(c, q);
     attrs.value_size = count(c, "value_size");
+    int32_t refill_after = count(c, "refill_after");
     factor(c, "cache_scale", 1); /* for specs from before the cache scaled itself */
     if (c->failed || !check_cached(c, k, v, cache))
         return tensor_value(0);
@@ -204,6 +205,7 @@ Value call_paged_attention(Call *c) {
     Node table = node_of(c, cache);
     attrs.inner = table.shape.axes[1];
     Attrs placing = {.window = attrs.window, .size = table.shape.axes[0], .inner = attrs.inner};
+    placing.start = extent_of(c->g->sizes, refill_after);
     Ref slots = graph_add(c->g, (Node){OP_CACHE_SLOTS, DTYPE_I32, {positions, pages, offsets}, .attrs = placing});
     Ref joined = build_concat(c->g, cached.tensors, cached.count, node_of(c, k).dtype);
     CacheRows rows = dtype_is_fp8(table.dtype) ? quantize_heads(c->g, &cached, joined, table.dtype)

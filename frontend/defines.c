@@ -51,6 +51,21 @@ static Value read_literal(Elaborator *e, const char *text) {
     return (Value){VALUE_STRING, .string = arena_string(e->arena, text + quoted, length - 2 * quoted)};
 }
 
+/* Of literals, and not of lists. */
+static Value read_list(Elaborator *e, const char *text, Loc loc) {
+    VEC(Value) items = {0};
+    for (const char *at = text + 1; *(at += strspn(at, ", ")) && *at != ']'; at += strcspn(at, ", ]")) {
+        Value item = read_literal(e, arena_string(e->arena, at, strcspn(at, ", ]")));
+        item.loc = loc;
+        PUSH(e->arena, items, item);
+    }
+    return (Value){VALUE_LIST, .items = items.items, .count = items.count};
+}
+
+static bool is_flat_list(const char *text) {
+    return *text == '[' && !strcmp(text + 1 + strcspn(text + 1, "[]"), "]");
+}
+
 /* The default says what kind of value is wanted, or VALUE_ERROR for any: `none` stands in for a value of any kind, and
  * other overrides may have made the default invalid, which is no error. */
 static ValueKind kind_of_default(Elaborator *e, const Expr *value) {
@@ -70,7 +85,8 @@ Value evaluate_declared(Elaborator *e, const Spec *spec, const Stmt *stmt) {
     if (!override)
         return evaluate(e, stmt->value);
     ValueKind wanted = kind_of_default(e, stmt->value);
-    Value value = read_literal(e, override);
+    Value value = wanted == VALUE_LIST && is_flat_list(override) ? read_list(e, override, stmt->name->loc)
+                                                                 : read_literal(e, override);
     if (wanted == VALUE_FLOAT && value.kind == VALUE_INTEGER)
         value = (Value){VALUE_FLOAT, .number = (double)value.integer};
     if (wanted == VALUE_STRING && value.kind != VALUE_STRING)

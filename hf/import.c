@@ -65,18 +65,10 @@ static const char *with_value(Arena *arena, const char *spec, const char *old, c
     return arena_format(arena, "%.*s%s%s", (int)(old - spec), spec, text, old + value_length(old));
 }
 
-static long long declared_integer(const char *spec, const char *name) {
-    const char *value = find_value(spec, name);
-    return value ? strtoll(value, NULL, 10) : 0;
-}
-
-/* A cache may follow a model for fewer tokens than the serving spec would give it. */
-static const char *with_servable_length(Arena *arena, const char *spec) {
-    long long longest = declared_integer(spec, "longest_served");
-    if (longest <= 0 || longest < declared_integer(spec, "page_size") ||
-        longest >= declared_integer(spec, "max_length"))
-        return spec;
-    return with_value(arena, spec, find_value(spec, "max_length"), "longest_served - longest_served % page_size");
+/* The serving spec does not know whether a family has rope. */
+static const char *with_refill(Arena *arena, const char *spec) {
+    const char *refill = find_value(spec, "refill_after");
+    return refill && find_value(spec, "short_length") ? with_value(arena, spec, refill, "short_length") : spec;
 }
 
 static Status apply_setting(Arena *arena, const Mapping *mapping, Setting setting, const char **spec, Diag *diag) {
@@ -109,7 +101,7 @@ static Status write_spec(Arena *arena, const Mapping *mapping, void *context) {
         TRY(link_family(arena, mapping, import->entry, &spec, im->diag));
     for (int i = 0; i < settings.count; i++)
         TRY(apply_setting(arena, mapping, settings.items[i], &spec, im->diag));
-    *im->spec = strdup(import->entry ? with_servable_length(arena, spec) : spec);
+    *im->spec = strdup(import->entry ? with_refill(arena, spec) : spec);
     return *im->spec ? OK : FAIL_MEMORY(im->diag);
 }
 

@@ -241,6 +241,7 @@ typedef struct PlanSlots {
     int32_t positions, pages, offsets, slots; /* buffers */
     Extent rows, offset_count, table_width;
     int32_t page_size, page_count, window;
+    int32_t refill_after; /* unless 0, a longer sequence has other keys for all its tokens */
 } PlanSlots;
 
 /* table[ids[r]] += rows[r], into zeros. */

@@ -62,16 +62,13 @@ def test_each_line_of_a_pipe_is_answered_after_those_before(folder: Path) -> Non
     assert "cut off at its limit" in outcome.stderr
 
 
-@pytest.mark.parametrize(("original", "length"), [(70, "64"), (3072, "3,072")])
-def test_longrope_gets_the_longest_context_that_is_exact(folder: Path, original: int, length: str) -> None:
+def test_longrope_gets_the_whole_context(folder: Path) -> None:
     config = json.loads((folder / "config.json").read_text())
     ones = [1.0] * (config.get("head_dim", config["hidden_size"] // config["num_attention_heads"]) // 2)
     rope = {"rope_type": "longrope", "short_factor": ones, "long_factor": ones}
-    configure(folder / "config.json", rope_parameters=rope | {"original_max_position_embeddings": original})
+    configure(folder / "config.json", rope_parameters=rope | {"original_max_position_embeddings": 64})
     outcome = chat(folder, "the cat", "--generate", 6)
-    assert f"context: {length} tokens of the model's 4,096" in outcome.stderr
-    assert f"follows this model exactly for {length} tokens at most" in outcome.stderr
-    assert "rope_factors=long" in chat(folder, "", "--context-limit", 4096, status=1).stderr
+    assert "context: 4,096 tokens, in a cache" in outcome.stderr
 
 
 def test_end_tokens_are_gathered_from_every_option(folder: Path) -> None:

@@ -389,6 +389,23 @@ def test_a_planted_change_is_noticed(saved: Saved, tmp_path: Path) -> None:
         assert distance > 2 * TOLERANCE, what
 
 
+def test_longrope_serves_short_and_long_sequences_together(tmp_path: Path) -> None:
+    """One grows past the original length, and all have the same start, whose keys differ with the length."""
+    settings = DECODER | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 8}
+    model = random_model(Case("phi3", settings, {})).eval()
+    model.save_pretrained(tmp_path)
+    served = fuse8.LanguageModel(tmp_path, target="cpu", defines={"page_size": 2, "max_length": 16, "tokens": 5})
+    assert served.context_limit == DECODER["max_position_embeddings"]
+    prompts = [IDS[0, :length].tolist() for length in (6, 12, 3)]
+    texts = {served.engine.submit(each, max_new_tokens=5, wants_logits=True): each for each in prompts}
+    while served.engine.info.running or served.engine.info.waiting:
+        for output in served.engine.step():
+            theirs = model(torch.tensor([texts[output.request]])).logits[0, -1].detach()
+            assert worst_distance({"last": torch.tensor(output.logits)}, {"last": theirs})[0] < TOLERANCE
+            texts[output.request].append(output.token)
+    assert [len(each) for each in prompts] == [11, 17, 8]
+
+
 def test_longrope_serves_a_long_sequence_when_told_its_factors(tmp_path: Path) -> None:
     model = random_model(CASES["phi3-long"]).eval()
     model.save_pretrained(tmp_path)

@@ -7,8 +7,10 @@
 
 static const char qwen3_moe[] = HEADS EXPERTS "depth=1 expert_ffn=16",
                   gemma2[] = HEADS "depth=2 window=3 query_scalar=12 score_cap=2 logit_cap=5",
-                  gemma3[] = HEADS "depth=6 window=3 query_scalar=12",
-                  phi3[] = HEADS "depth=1 window=3 rotary_share=0.5", gpt_oss[] = HEADS EXPERTS "depth=2 window=3",
+                  gemma3[] = HEADS "depth=2 window=3 query_scalar=12 sliding_layers=[true,false]",
+                  phi3[] = HEADS "depth=1 window=3 rotary_share=0.25 rope_scaling=longrope rope_short_factors=[1,2] "
+                                 "rope_long_factors=[3,9] rope_context=4",
+                  gpt_oss[] = HEADS EXPERTS "depth=2 window=3",
                   deepseek_v3[] = "depth=1 first_sparse_layer=0 q_rank=16 kv_rank=16 plain_size=8 rotated_size=8 "
                                   "value_size=8 experts=4 top_k=2 expert_groups=2 top_groups=1 expert_ffn=16";
 
@@ -29,11 +31,12 @@ static void expect_training_agrees(const char *family, const char *sizes) {
     run_close(run);
 }
 
-/* The prompt takes two steps. */
+/* The sequence outgrows refill_after, and is then fed again in two steps. */
 static Answer *answer_on(const char *target, const char *family, const char *sizes) {
-    Run *run = run_open((Run){spec_of(family, "serving"),
-                              text_of("none tokens=4 page_size=4 max_length=16 " SMALL "%s %s", sizes, target)});
-    Answer *answer = answer_alone(run, "123456", (f8_sampling){.max_new_tokens = 3}, (f8_request){.logprobs = 1});
+    Run *run = run_open(
+        (Run){spec_of(family, "serving"),
+              text_of("none tokens=4 page_size=4 max_length=16 refill_after=4 " SMALL "%s %s", sizes, target)});
+    Answer *answer = answer_alone(run, "1234", (f8_sampling){.max_new_tokens = 3}, (f8_request){.logprobs = 1});
     run_close(run);
     return answer;
 }

@@ -97,17 +97,14 @@ def _is_plan(path: str) -> bool:
 
 def _compile_to_fit(
     path: str, weights: Overlay, arguments: argparse.Namespace, sequences: int, defines: Mapping[str, object]
-) -> tuple[Plan, int | None]:
-    """Also gives the longest context in which a cache follows the model exactly, if the spec states one."""
+) -> Plan:
     options = serving_options(weights, **compile_options_of(arguments))
     declared = None if _is_plan(path) else outline(path, **options)
     cache = Cache.of_outline(declared) if declared else None
     if not declared or not cache:
-        return compile(path, **options), None
+        return compile(path, **options)
     consts, given = declared["consts"], dict(options["defines"])
     limit = GenerationConfig(weights.settings_folders(), "none").info.context_limit or declared["context_limit"]
-    if longest := (consts.get("longest_served") or 0) // cache.page_size * cache.page_size:
-        limit = min(limit or longest, longest)
 
     def sizes_for(room: Room) -> dict[str, object]:
         wanted = {**choose_sizes(cache, room, given, arguments.context_limit or limit, sequences), **defines}
@@ -118,7 +115,7 @@ def _compile_to_fit(
     room, made = Room.of(plan), Cache.of(plan)  # only now is it known what the steps need
     if made and made.bytes > MOST_SHARE * room.bytes and (smaller := sizes_for(room)) != sizes:
         plan = compile(path, **options | {"defines": smaller})
-    return plan, longest or None
+    return plan
 
 
 def _describe_context(model: LanguageModel) -> str:
@@ -150,10 +147,8 @@ def open_model_to_fit(
     `defines` are the command's own, over which -D wins.
     """
     path, weights = _load(arguments)
-    plan, longest = _compile_to_fit(path, weights, arguments, sequences, defines or {})
+    plan = _compile_to_fit(path, weights, arguments, sequences, defines or {})
     model = _open(arguments, plan, weights, reuse_prefixes)
     say(f"context: {_describe_context(model)}")
-    if model.max_length == longest:
-        say(f"context: a cache follows this model exactly for {longest:,} tokens at most")
     say(f"sampling: {_describe_sampling(model, arguments)}")
     return model

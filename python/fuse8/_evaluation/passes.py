@@ -86,7 +86,7 @@ def run_pass(predictors: Sequence[Predictor], tallies: Sequence[Tally], windows:
         for start in range(0, len(window) - 1, step):
             ids, targets = window[:-1][start : start + step], window[1:][start : start + step]
             pairs = zip(predictors, tallies, strict=True)
-            logits = [None if tally.overflow else each.logits(ids, start) for each, tally in pairs]
+            logits = [None if tally.overflow else each.logits(ids, start, len(window) - 1) for each, tally in pairs]
             for index in _score_step(logits, targets, tallies):
                 tallies[index].overflow = tallies[index].overflow or number
             yield (done := done + len(ids))

@@ -50,25 +50,27 @@ class Predictor:
         self.instance = instance
         self._inputs = self._paged_inputs if is_paged(instance.plan) else self._whole_inputs
 
-    def logits(self, ids: NDArray[np.int32], start: int) -> NDArray[Any] | None:
-        """A row for each of the ids, which follow `start` others, until the next call. None if a cast overflowed."""
-        self.instance.forward(self._inputs(ids, start))
+    def logits(self, ids: NDArray[np.int32], start: int, length: int) -> NDArray[Any] | None:
+        """A row for each of the ids, which follow `start` others of `length`, until the next call. None on overflow."""
+        self.instance.forward(self._inputs(ids, start, length))
         if self.instance.wait() & Events.NONFINITE_CAST:
             return None
         logits = self.instance["logits"].numpy()
         return logits.reshape(-1, logits.shape[-1])[: len(ids)]
 
-    def _paged_inputs(self, ids: NDArray[np.int32], start: int) -> dict[str, NDArray[np.int32]]:
-        rows = np.arange(len(ids), dtype=np.int32)
+    def _paged_inputs(self, ids: NDArray[np.int32], start: int, length: int) -> dict[str, NDArray[np.int32]]:
+        plan, rows = self.instance.plan, np.arange(len(ids), dtype=np.int32)
+        pages = np.arange(plan.tensors["pages"].shape[1], dtype=np.int32)
+        pages[math.ceil(length / plan.with_role(Role.LAYER_STATE)[0].shape[1]) :] = -1  # LongRoPE goes by the listed
         return {
             "input_ids": ids,
             "positions": rows + np.int32(start),
             "offsets": np.array([0, len(ids)], np.int32),
-            "pages": np.arange(self.instance.plan.tensors["pages"].shape[1], dtype=np.int32)[None],
+            "pages": pages[None],
             "logit_rows": rows,
         }
 
-    def _whole_inputs(self, ids: NDArray[np.int32], _start: int) -> dict[str, NDArray[np.int32]]:
+    def _whole_inputs(self, ids: NDArray[np.int32], _start: int, _length: int) -> dict[str, NDArray[np.int32]]:
         """An axis of a fixed size is filled with repeats, which a causal model's first rows do not see."""
         wanted = self.instance.plan.tensors["input_ids"]
         least = [1] * (len(wanted.shape) - 1) + [len(ids)]
