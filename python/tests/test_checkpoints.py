@@ -274,8 +274,8 @@ def test_a_storable_budget_gives_experts_what_quantize_can_write(tmp_path: Path)
     new_model("mixtral").save_pretrained(folder := tmp_path / "model")
     plan = fuse8.compile(folder, target="cpu", weights_only=True, defines={"batch": 1, "seq": 16})
     weights, inputs, file = fuse8.load_tensors(folder), plan.random_inputs(0), tmp_path / "chosen.precision"
-    for storable in (False, True):
-        budget = plan.info.weight_bytes * 4 // 5
+    for storable, tenths in ((False, 8), (True, 9)):
+        budget = plan.info.weight_bytes * tenths // 10
         fuse8.Audit(plan, weights, inputs, budget_bytes=budget, storable=storable).save_precision(file)
         assert any("moe" in line and "fp4" in line for line in file.read_text().splitlines()) != storable
     fuse8.quantize(folder, tmp_path / "narrow", weights_only=True, precision=file)

@@ -22,3 +22,8 @@ void expect_fault(Run *run, const char *words) {
               f8_wait(run->instance, NULL, &error) == F8_ERROR_DATA);
     EXPECT_HAS(error.message, words);
 }
+
+void skip_unless_quick(bool is_quick) {
+    if (strcmp(BACK_END, "cpu") != 0 && !on_real_gpu() && !getenv("FUSE8_THOROUGH") && !is_quick)
+        cr_skip_test("the simulated device runs this under FUSE8_THOROUGH");
+}

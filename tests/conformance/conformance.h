@@ -14,4 +14,7 @@ double with_fp8_sums(double tolerance, int64_t terms);
 /* A fault in the data comes from the step on a CPU, and from the wait on a GPU. */
 void expect_fault(Run *run, const char *words);
 
+/* On the simulated device, a test that gives NVRTC much to do runs only under FUSE8_THOROUGH. */
+void skip_unless_quick(bool is_quick);
+
 #endif

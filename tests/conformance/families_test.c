@@ -14,12 +14,6 @@ static const char qwen3_moe[] = HEADS EXPERTS "depth=1 expert_ffn=16",
                   deepseek_v3[] = "depth=1 first_sparse_layer=0 q_rank=16 kv_rank=16 plain_size=8 rotated_size=8 "
                                   "value_size=8 experts=4 top_k=2 expert_groups=2 top_groups=1 expert_ffn=16";
 
-/* Most of the time is NVRTC's. */
-static void skip_unless_quick(bool is_quick) {
-    if (strcmp(BACK_END, "cpu") != 0 && !on_real_gpu() && !getenv("FUSE8_THOROUGH") && !is_quick)
-        cr_skip_test("the simulated device runs this under FUSE8_THOROUGH");
-}
-
 static const char *spec_of(const char *family, const char *entry) {
     return text_of("import \"fuse8:%s.f8\"\nimport \"fuse8:%s.f8\"\n", family, entry);
 }
@@ -48,22 +42,22 @@ static void expect_serving_agrees(const char *family, const char *sizes) {
     cr_expect_lt(relative_distance(got->logprobs, want->logprobs, 3), 1e-4);
 }
 
-#define FAMILY_TESTS(family, trains_quickly, serves_quickly) \
-    Test(conformance, family_##family##_trains) {            \
-        skip_unless_quick(trains_quickly);                   \
-        expect_training_agrees(#family, family);             \
-    }                                                        \
-    Test(conformance, family_##family##_serves) {            \
-        skip_unless_quick(serves_quickly);                   \
-        expect_serving_agrees(#family, family);              \
+#define FAMILY_TESTS(family, serves_quickly)      \
+    Test(conformance, family_##family##_trains) { \
+        skip_unless_quick(false);                 \
+        expect_training_agrees(#family, family);  \
+    }                                             \
+    Test(conformance, family_##family##_serves) { \
+        skip_unless_quick(serves_quickly);        \
+        expect_serving_agrees(#family, family);   \
     }
 
-FAMILY_TESTS(qwen3_moe, false, false)
-FAMILY_TESTS(gemma2, false, false)
-FAMILY_TESTS(gemma3, false, false)
-FAMILY_TESTS(phi3, false, false)
-FAMILY_TESTS(gpt_oss, true, false)
-FAMILY_TESTS(deepseek_v3, false, true)
+FAMILY_TESTS(qwen3_moe, false)
+FAMILY_TESTS(gemma2, false)
+FAMILY_TESTS(gemma3, false)
+FAMILY_TESTS(phi3, true)
+FAMILY_TESTS(gpt_oss, false)
+FAMILY_TESTS(deepseek_v3, true)
 
 Test(conformance, family_deepseek_v3_has_its_latent_attention_split_by_heads, .fini = remove_scratch) {
     skip_unless_quick(false);

@@ -37,11 +37,15 @@ APART_TEST(with_a_wide_wgrad, linear_spec, "delayed", "delayed", "none", "")
 APART_TEST(with_a_wide_fprop, linear_spec, "none", "mxfp8", "delayed", "health")
 APART_TEST(with_weights_cast_once, linear_spec, "blockwise", "delayed", "rowwise", "zero_redundancy")
 APART_TEST(with_fp4_forward, linear_spec, "nvfp4", "mxfp8", "none", "")
-/* A stochastic cast draws by its place among those of the plan, so only Dgrad's has the same draws alone. */
-APART_TEST(with_fp4_backward, linear_spec, "rowwise", "nvfp4", "mxfp4", "")
-APART_TEST(in_groups_with_fp4, grouped_spec, "mxfp4", "nvfp4", "tensorwise", "")
 APART_TEST(in_groups, grouped_spec, "rowwise", "none", "delayed", "zero_redundancy")
 APART_TEST(in_groups_with_a_wide_wgrad, grouped_spec, "mxfp8", "tensorwise", "none", "")
+
+/* A stochastic cast draws by its place among those of the plan, so only Dgrad's has the same draws alone. */
+Test(conformance, gemms_apart_with_fp4_backward) {
+    skip_unless_quick(false);
+    expect_each_as_alone(linear_spec, (const char *const[]){"rowwise", "nvfp4", "mxfp4"}, "");
+    expect_each_as_alone(grouped_spec, (const char *const[]){"mxfp4", "nvfp4", "tensorwise"}, "");
+}
 
 /* Backward is the first to ask for their one history, yet forward reads it. */
 Test(conformance, gemms_apart_share_the_history_of_one_tensor) {
