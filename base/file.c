@@ -87,11 +87,6 @@ void file_unmap(MappedFile *file) {
     *file = (MappedFile){0};
 }
 
-void file_set_read_ahead(const MappedFile *file, bool reads_ahead) {
-    if (file->bytes && !file->on_heap)
-        (void)madvise(file->bytes, file->size, reads_ahead ? MADV_NORMAL : MADV_RANDOM);
-}
-
 void file_evict(const MappedFile *file) {
     if (file->bytes && !file->on_heap)
         (void)madvise(file->bytes, file->size, MADV_DONTNEED);

@@ -19,9 +19,6 @@ MUST_USE Status file_map(const char *path, MappedFile *file, Diag *diag);
 void file_unmap(MappedFile *file);
 void file_evict(const MappedFile *file); /* frees the memory of the pages read so far, and forgets writes to them */
 
-/* Whether touching a page also reads those around it from the disk, as it does at first. */
-void file_set_read_ahead(const MappedFile *file, bool reads_ahead);
-
 /* The same, but reads a pipe only until there is enough of it to refuse. */
 typedef bool HasEnough(const MappedFile *so_far);
 MUST_USE Status file_map_until(const char *path, HasEnough *has_enough, MappedFile *file, Diag *diag);

@@ -127,11 +127,9 @@ static Status load_file(Tensors *tensors, const char *path, Shard shard, Diag *d
     MappedFile file;
     uint64_t size;
     TRY(tensors_map_file(tensors, path, &file, diag));
-    file_set_read_ahead(&file, false); /* it would read megabytes of weights with each header */
     TRY(read_header_size(path, &file, &size, diag));
     Json *header;
     TRY(json_parse(phrase("the header of %s", path).text, (Span){file.bytes + sizeof size, size}, &header, diag));
-    file_set_read_ahead(&file, true);
     Entry *entries = calloc(json_member_count(header) + 1, sizeof *entries);
     Span data = {file.bytes + sizeof size + size, file.size - sizeof size - size};
     Status status = entries ? add_entries(tensors, path, shard, header, entries, data, diag) : FAIL_MEMORY(diag);
