@@ -170,11 +170,20 @@ class ExampleEncoder:
         rest = self._spell(spanning[len(tail) :]) if spanning != tail else []
         return (whole, end - 1) if rest is None else (prompt + rest + whole[end:], len(prompt))
 
+    def _after_last_special(self, prompt: list[int], whole: list[int]) -> tuple[list[int], int] | None:
+        """For a template that writes a prompt differently once it has an answer, as Mistral's does."""
+        special = next(filter(self._tokenizer.is_special, reversed(prompt)), None)
+        ours, theirs = ([at for at, token in enumerate(ids) if token == special] for ids in (prompt, whole))
+        if not ours or len(ours) != len(theirs):
+            return None
+        joined = self._after_prompt(prompt[ours[-1] :], whole[theirs[-1] :])
+        return (prompt[: ours[-1]] + joined[0], ours[-1] + joined[1]) if joined else None
+
     def _turn(self, messages: list[Message], variables: dict[str, Any]) -> tuple[list[int], int]:
         """The ids of a chat that ends in an answer, and where that starts."""
         prompt = self._tokenizer.encode_chat(messages[:-1], **variables)
         whole = self._tokenizer.encode_chat(messages, add_generation_prompt=False, **variables)
-        if joined := self._after_prompt(prompt, whole):
+        if joined := self._after_prompt(prompt, whole) or self._after_last_special(prompt, whole):
             return joined
         # A generation prompt may open the answer, as with <think>, in a way that no finished answer is written.
         history = self._tokenizer.encode_chat(messages[:-1], add_generation_prompt=False, **variables)

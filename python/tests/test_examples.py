@@ -107,10 +107,11 @@ def test_templates_that_open_or_end_an_answer_in_other_ways(tmp_path: Path) -> N
 
     assert example(PLAIN.replace("assistant\n", "assistant\n<think>")).endswith("assistant\n[b<end>]")
     assert example("{% for m in messages %}{{ m.content }};{% endfor %}") == "a;[b;<end>]"
+    assert example("{{ messages | length }}" + PLAIN) == "1<turn>user\na<end>\n<turn>assistant\n[b<end>]"
     with pytest.warns(UserWarning, match="ends answers with <other>, at which generation does not stop"):
         assert example(PLAIN.replace("<end>", "<other>")).endswith("assistant\n[b<other>]")
     with pytest.raises(fuse8.DataError, match=r"data\.jsonl:1: the chat template changes the earlier messages"):
-        example("{{ messages | length }}" + PLAIN)
+        example("{{ messages | length }}{% for m in messages %}{{ m.content }}<end>{% endfor %}")
 
 
 def test_tools_and_their_calls_reach_the_template(tmp_path: Path) -> None:
