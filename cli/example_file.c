@@ -78,7 +78,7 @@ static f8_status read_header(Model *model, TokenFile *file, Header *header) {
 }
 
 f8_status example_file_read(Model *model, TokenFile *file) {
-    Header header;
+    Header header = {0};
     TRY(read_header(model, file, &header));
     uint64_t start = 0;
     for (int64_t index = 0; index < file->examples.count; index++) {
