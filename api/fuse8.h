@@ -5,7 +5,8 @@
  * Ownership  Each handle has a destroy function, which accepts NULL. All other pointers are borrowed.
  * Threads    Threads share no hidden state. Plans, weights and unchanging tensor sets can be shared by any threads; an
  *            instance and its tapes belong to one thread at a time. A call that overlaps another on the same
- *            instance fails with F8_ERROR_ORDER, and changes nothing.
+ *            instance fails with F8_ERROR_ORDER, and changes nothing. Threads that take turns must hold their lock from
+ *            binding the inputs to reading the results. Audits and generation configs can be shared too.
  * Libraries  The runtime-only library has no compiler: it cannot compile, import, quantize, export, draw, audit or
  *            check.
  * Growth     A struct that starts with `size` may gain fields. Start it from its _INIT macro: zero always means the
@@ -61,7 +62,9 @@ F8_API const char *f8_version(void);
 /* Frees text that the library returned through a `char **`. */
 F8_API void f8_text_destroy(char *text);
 
-/* Writes a file atomically. It replaces no safetensors, and no file of a model folder. */
+/* Writes a file atomically. It replaces no safetensors, and no file of a model folder, which is known by a
+ * tokenizer.json or by a config.json with a model_type. There, any save may still replace an empty file, or one of
+ * fuse8's own plans, pages, traces, precision files and CUDA sources. */
 F8_API f8_status f8_text_save(const char *text, const char *path, f8_error *error);
 /* Fails if that call would refuse to replace what is there, for a check before the work. */
 F8_API f8_status f8_text_check_output(const char *path, f8_error *error);
@@ -69,7 +72,8 @@ F8_API f8_status f8_text_check_output(const char *path, f8_error *error);
 /* ---- File guards */
 
 /* While a guard exists, the library records each file that it reads for the thread that created the guard, and on that
- * thread refuses to write to one, by any name or link, with F8_ERROR_IO. Destroy it on the same thread. */
+ * thread refuses to write to one, by any name or link, with F8_ERROR_IO. Of a model folder it also covers the files
+ * that were not opened. Destroy it on the same thread. f8_export always has a guard of its own. */
 typedef struct f8_file_guard f8_file_guard;
 
 F8_API f8_status f8_file_guard_create(f8_file_guard **guard, f8_error *error);
@@ -503,14 +507,17 @@ F8_API f8_status f8_weights_create(const f8_tensors *tensors, f8_weights **weigh
 F8_API void f8_weights_destroy(f8_weights *weights);
 
 /* Call this after writing to a weight. One that is replaced in the set, as by a load, is noticed without it, unless the
- * instance trains its own copy. Neither may happen while a step is under way: on a GPU, until f8_wait. */
+ * instance trains its own copy. Neither may happen while a step is under way: on a GPU, until f8_wait. If a replacement
+ * does not fit, the next call says why. A bound input is not replaced with its tensor, so bind that again. */
 F8_API void f8_weights_changed(f8_weights *weights);
 
 /* ---- Communicators */
 
 /* The processes that run a plan of several ranks. Rank r has shard r % tp of replica r / tp. A *collective* call is one
  * that all ranks make, in the same order: for such a plan, f8_instance_create, f8_instance_prepare and the steps too.
- * After F8_ERROR_DEVICE from one, all that is left is to destroy the handles and end the process. */
+ * After F8_ERROR_DEVICE from one, all that is left is to destroy the handles and end the process. MPI cannot cancel a
+ * transfer, so it then keeps 8 MiB for each instance. MPI_Init_thread has no timeout. Nor have MPI_Comm_split and
+ * MPI_Finalize, so a barrier that has one comes first. */
 typedef struct f8_communicator f8_communicator;
 
 #define F8_DEFAULT_TIMEOUT 600
@@ -525,7 +532,9 @@ typedef struct f8_communicator_options {
 #define F8_COMMUNICATOR_OPTIONS_INIT F8_SIZED(f8_communicator_options)
 
 /* Collective. With neither of the caller's, it takes MPI's world, and if nobody has initialized MPI it does so, and
- * finalizes it when destroyed. From MPI, the first instance on a GPU makes what NCCL needs. `options` may be NULL. */
+ * finalizes it when destroyed. From MPI, the first instance on a GPU makes what NCCL needs. On the CPU, transfers
+ * overlap GEMMs only with MPI_THREAD_SERIALIZED or more. With an ncclComm_t, MPI is not loaded. `options` may be
+ * NULL. */
 F8_API f8_status f8_communicator_create(const f8_communicator_options *options, f8_communicator **communicator,
                                         f8_error *error);
 
@@ -639,9 +648,28 @@ F8_API f8_status f8_instance_prepare(f8_instance *instance, f8_error *error);
 F8_API f8_status f8_instance_read_state(const f8_instance *instance, f8_tensors *into, f8_error *error);
 F8_API f8_status f8_instance_write_state(f8_instance *instance, const f8_tensors *from, f8_error *error);
 
+/* ---- Paged caches. A plan lists each layer's as an F8_LAYER_STATE, such as "model.layers.0.self_attn.cache". Under tp
+ * a rank's holds its own heads. An FP8 cache has a second state, "NAME.scales", of f32[pages, page_size, 2 * kv_heads],
+ * or with one scale for each head if it is latent. Bind and copy both or neither.
+ *
+ * A step fails with F8_ERROR_DATA if it would write two tokens to one slot, overwrite a token that its sequence still
+ * attends to, pass the instance's context_limit, or read keys from before a change of weights. To keep such keys on
+ * purpose, or pages that another instance has filled since, bind the cache again, to NULL if it is the instance's own.
+ * A spec that computes its positions, offsets or pages must always do so after a change.
+ *
+ * The last two checks run on the host, and not at all in a CUDA Graph of the caller's. So if those three inputs are in
+ * device memory, a step waits to read them: from a change of weights until the cache is bound, and always if the plan's
+ * max_length is above the limit. */
+
 /* ---- Steps. On the CPU these allocate nothing; on a GPU, nothing once their sizes and buffers have settled. After
  * F8_ERROR_DATA the results and, on a GPU, the gradients are undefined; the FP8 state is untouched, and the instance is
- * ready for the next step. */
+ * ready for the next step.
+ *
+ * Two kinds of step do allocate on the CPU, besides MPI's own small allocations. One is the first from another thread,
+ * for which OpenMP starts a team. The other follows a change to a weight that must be converted, if the plan keeps no
+ * copy of it yet. It never keeps one with zero_redundancy_weights, nor in inference of a checkpoint's codes or of the
+ * params of a `stack`. Zero-redundancy weights are read again only after f8_weights_changed or f8_instance_write_state,
+ * and only then does the delayed scale of one follow its history. */
 
 /* What a forward call saves for its backward. Each instance has one, which NULL stands for. More of them let several
  * forwards precede their backwards. Destroy them before their instance. */
@@ -686,7 +714,10 @@ F8_API f8_status f8_instance_finish_trace(f8_instance *instance, char **json, f8
 
 /* ---- Functional calls, for a plan compiled with `functional`. They serve a framework that owns all memory: each call
  * brings its params, FP8 state, tape and workspace, and the instance remembers none of them. So one instance can serve
- * many layers, and its weights can be an empty set. */
+ * many layers, and its weights can be an empty set. A call checks the dims and the alignment, and trusts the sizes of
+ * the memory. It casts frozen weights too, unless the plan has zero_redundancy_weights. Under delayed scaling, forward
+ * also reads the gradients' histories, so that every backward of one tape gives the same bits. Such a plan also takes
+ * ordinary steps, and then allocates at the first. */
 
 typedef struct f8_call {
     size_t size;
@@ -716,7 +747,8 @@ F8_API f8_status f8_call_forward(f8_instance *instance, const f8_call *call, uin
 F8_API f8_status f8_call_backward(f8_instance *instance, const f8_call *call, uint32_t *events, f8_error *error);
 
 /* ---- Optional libraries. A kernel that cuDNN or cuBLASLt's grouped GEMM can run also has generated code. The first
- * step or f8_instance_prepare that meets a new problem tries both on made-up data, and waits for them. */
+ * step or f8_instance_prepare that meets a new problem tries both on made-up data, and waits for them. That trial
+ * borrows the workspace, and changes nothing that a step sees. Equal layers share one. */
 
 typedef enum f8_outcome {
     F8_CHOICE_TRUSTED,   /* the two agreed, so the library runs. In all other cases the generated kernel does */
@@ -749,7 +781,9 @@ F8_API f8_status f8_instance_choice(const f8_instance *instance, size_t index, f
 F8_API const char *f8_outcome_name(f8_outcome outcome); /* "trusted" and so on; NULL if it is not an outcome */
 
 /* ---- Health, for a plan compiled with `health`. Each tensor that a linear casts to FP8 has counters, and in a grouped
- * linear each group has its own. They count a step once its backward has run, or for inference its forward. */
+ * linear each group has its own. They count a step once its backward has run, or for inference its forward. Each
+ * rank has its own. They watch a tensor's delayed cast, or else its first. Only a delayed or a static scale saturates:
+ * what mx_rounding "floor" clips by design is not counted. */
 
 typedef struct f8_health {
     size_t size;
@@ -1057,7 +1091,8 @@ F8_API const char *f8_check_name(size_t index); /* NULL past the last */
 F8_API f8_status f8_check(size_t index, const f8_check_options *options, f8_check_result *result, f8_error *error);
 
 /* ---- Shards. The weights may hold a param that the plan splits either whole, in host memory, or as the rank's shard.
- * An instance copies its shard out of a whole one, and again after each f8_weights_changed. */
+ * An instance copies its shard out of a whole one, and again after each f8_weights_changed. A merged weight's shard has
+ * a part of each of its segments, so it need not be one slice of the whole. */
 
 /* Replaces those that are whole by copies of one rank's shards, in the same type. An FP8 weight that the plan
  * dequantizes becomes the plan's type, and one whose shards cut its blocks of scales stays whole. Params that the set

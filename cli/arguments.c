@@ -249,6 +249,8 @@ static void print_help(const Command *command) {
             print_compile_options();
         print_option(option->name, option->value, option->help);
     }
+    if (command->notes)
+        printf("\n%s", command->notes);
 }
 
 /* A value may follow `=`, or a short option directly. */

@@ -90,6 +90,7 @@ typedef struct Command {
     const char *summary;
     unsigned options;
     int (*run)(const Arguments *); /* NULL for a command of the Python package */
+    const char *notes;             /* that end its help, or NULL */
 } Command;
 
 /* arguments.c. Returns false, with an exit status, if the command should not run. */

@@ -9,16 +9,19 @@
 #include <unistd.h>
 
 #include "cli/cli.h"
+#include "cli/notes.h"
 
 static const Command commands[] = {
     {"chat", "MODEL", "Talk with a model in the terminal"},
     {"serve", "MODEL", "Serve a model over HTTP, with OpenAI's API"},
     {"compile", "MODEL", "Compile a model and write its plan", OPTIONS_PLAN_OUTPUT | OPTIONS_WEIGHTS | OPTIONS_COMPILE,
-     command_compile},
+     command_compile, compile_notes},
     {"run", "MODEL", "Run one step on safetensors files",
-     OPTIONS_FILES | OPTIONS_TRACE | OPTIONS_EXECUTE | OPTIONS_RANKS | OPTIONS_WEIGHTS | OPTIONS_COMPILE, command_run},
+     OPTIONS_FILES | OPTIONS_TRACE | OPTIONS_EXECUTE | OPTIONS_RANKS | OPTIONS_WEIGHTS | OPTIONS_COMPILE, command_run,
+     run_notes},
     {"generate", "MODEL", "Continue a prompt of text or of token ids",
-     OPTIONS_GENERATE | OPTIONS_EXECUTE | OPTIONS_RANKS | OPTIONS_WEIGHTS | OPTIONS_COMPILE, command_generate},
+     OPTIONS_GENERATE | OPTIONS_EXECUTE | OPTIONS_RANKS | OPTIONS_WEIGHTS | OPTIONS_COMPILE, command_generate,
+     generate_notes},
     {"tokenize", "FOLDER", "Write a token file for fuse8 train"},
     {"train", "MODEL", "Train or fine-tune a language model on chats, text or tokens",
      OPTIONS_TRAIN | OPTIONS_EXECUTE | OPTIONS_RANKS | OPTIONS_WEIGHTS | OPTIONS_COMPILE, command_train},
@@ -27,16 +30,17 @@ static const Command commands[] = {
     {"bench", "MODEL", "Time steps on random data, at the dims' bounds",
      OPTIONS_JSON | OPTIONS_TIMING | OPTIONS_TRACE | OPTIONS_EXECUTE | OPTIONS_RANKS | OPTIONS_WEIGHTS |
          OPTIONS_COMPILE,
-     command_bench},
+     command_bench, bench_notes},
     {"audit", "MODEL", "Find where FP8 loses accuracy, and choose a precision for each linear",
-     OPTIONS_AUDIT | OPTIONS_JSON | OPTIONS_HTML | OPTIONS_EXECUTE | OPTIONS_WEIGHTS | OPTIONS_COMPILE, command_audit},
+     OPTIONS_AUDIT | OPTIONS_JSON | OPTIONS_HTML | OPTIONS_EXECUTE | OPTIONS_WEIGHTS | OPTIONS_COMPILE, command_audit,
+     audit_notes},
     {"eval", "MODEL", "Measure on a text what quantization costs a model"},
     {"fetch", "ID", "Download a model from the Hugging Face Hub, and print its folder"},
     {"import", "FOLDER", "Print the spec of a Hugging Face model folder", OPTIONS_FAMILY, command_import},
     {"quantize", "FOLDER", "Write an FP8 checkpoint of a Hugging Face model folder", OPTIONS_QUANTIZE | OPTIONS_FAMILY,
      command_quantize},
     {"check", NULL, "Run small plans of each kind on this machine's device, against the reference",
-     OPTIONS_CHECK | OPTIONS_JSON, command_check},
+     OPTIONS_CHECK | OPTIONS_JSON, command_check, check_notes},
     {"info", NULL, "Describe this machine, and what fuse8 can use of it", 0, command_info},
     {NULL},
 };
@@ -49,6 +53,7 @@ static void print_overview(FILE *out) {
     fprintf(out, "\n" MODEL_HELP
                  "Hub ids, and whatever reads or writes text, need the Python package: pip install '.[serve]'.\n"
                  "'fuse8 COMMAND --help' lists a command's options, and 'fuse8 --version' gives the version.\n");
+    fprintf(out, "\n%s", general_notes);
 }
 
 /* Whatever a command reads, through any option, it cannot write over. */

@@ -36,6 +36,9 @@ class LanguageModel:
     The model is a folder or a hub id, or a spec or a plan that has the serving interface. `weights` replace a folder's
     own of the same names: they are tensors, or a list of paths as for `--weights`. Those of a whole folder bring its
     generation config and tokenizer. The model keeps the present values of tensors, until `instance.weights.changed()`.
+
+    A hub id is a string, and never a Path. By default a request takes up to 128 tokens, greedily, with a new seed.
+    The tokenizer is read at its first use, so `generate_ids` and `logits` need none.
     """
 
     def __init__(

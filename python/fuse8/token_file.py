@@ -171,6 +171,9 @@ def write_token_file(
 
     A text file is one document, and so is the "text" of each line of JSON Lines. The end token follows each
     that has tokens and does not already end in it. `format` is "text" or "jsonl"; by default each file's ending tells.
+
+    Texts are UTF-8. A text file's CRLF and CR are read as LF, so use JSON Lines to train on carriage returns. A
+    document of over a million characters is cut between lines, and a token or two at a cut can differ.
     """
     with _failing_to_write(output):
         _check_replaceable(Path(output))

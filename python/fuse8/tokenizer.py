@@ -79,7 +79,14 @@ class Decoder:
 
 
 class Tokenizer:
-    """Reads the tokenizer.json of a Hugging Face model folder or hub id, with the settings beside it."""
+    """Reads the tokenizer.json of a Hugging Face model folder or hub id, with the settings beside it.
+
+    The settings mean what they mean to transformers 5, and one that cannot be followed, such as `auto_map`, is refused
+    by name. Those that count are the added and special tokens, chat templates, `split_special_tokens`,
+    `add_prefix_space` and `legacy`. `definition` is tokenizer.json with them applied. Normalization and the splitting
+    into words come from that file, as in transformers 4, since that is how the model was trained. Transformers 5 may
+    put its class's own rule there, which for SmolLM2 gives other tokens for white space before a number.
+    """
 
     def __init__(self, folder: PathLike) -> None:
         self.folder = Path(locate(folder, "tokenizer"))
@@ -156,7 +163,11 @@ class Tokenizer:
         return piece.replace(SPACE_MARK, " ").encode()
 
     def encode_chat(self, messages: Messages, *, add_generation_prompt: bool = True, **variables: object) -> list[int]:
-        """The ids of `render_chat`. A special token that a message or a variable holds is encoded as text."""
+        """The ids of `render_chat`. A special token that a message or a variable holds is encoded as text.
+
+        Added tokens that are not marked as special, such as Qwen3's <think>, stay tokens. A template that builds a
+        token around the role can still write one. `encode`, unlike this, takes a special token as one wherever it is.
+        """
 
         def render_masked(inputs: tuple[Messages, dict[str, object]]) -> str:
             return self.render_chat(inputs[0], add_generation_prompt=add_generation_prompt, **inputs[1])
@@ -172,7 +183,10 @@ class Tokenizer:
         return ChatEncoder(specials, self._backend.encode, self.definition, load)
 
     def render_chat(self, messages: Messages, *, add_generation_prompt: bool = True, **variables: object) -> str:
-        """Applies the chat template to messages such as {"role": "user", "content": "Hello"}."""
+        """Applies the chat template to messages such as {"role": "user", "content": "Hello"}.
+
+        With `tools`, which are dicts, it takes the template named tool_use. A keyword that it does not use is refused.
+        """
         messages = list(messages)
         for message in messages:
             if not isinstance(message, Mapping):  # a template may render anything else as nothing

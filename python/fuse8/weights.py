@@ -55,6 +55,9 @@ class Weights(Resource):
     Instances read a copy of the tensors, so that a write to those cannot mix old values with new ones. A tensor from
     `load_tensors` is copied only once it has a view. With `borrow`, they read the tensors themselves: write to those
     only between steps, and call `changed` before the next. `changed` and `update` wait for the steps of other threads.
+
+    GPU buffers that are not PyTorch's are always borrowed. A training plan without an optimizer notices writes by
+    itself, by comparing each tensor with its copy at every forward.
     """
 
     def __init__(self, tensors: Mapping[str, TensorLike], *, borrow: bool = False) -> None:
@@ -116,7 +119,11 @@ class Weights(Resource):
             self._renew(self._copied())
 
     def update(self, tensors: Mapping[str, TensorLike]) -> None:
-        """Adds or replaces tensors. After training, they must be frozen ones alone, or all the trained ones."""
+        """Adds or replaces tensors. After training, they must be frozen ones alone, or all the trained ones.
+
+        It changes nothing if an open instance could not use them: for their shapes or types, as another model's, or as
+        most of a model without its head.
+        """
         viewed = with_scales(tensors)
         with self._between_steps():
             self._check_update(viewed)

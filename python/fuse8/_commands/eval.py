@@ -15,8 +15,30 @@ from .arguments import Once, add_compile_options, compile_options_of
 
 QUIET_SECONDS, TERMINAL_PAUSE, LOG_PAUSE = 2, 0.1, 5
 
+NOTES = """\
+The figures, by their keys in the JSON, where each but the first has a value and a standard_error:
+  weight_bytes       the size of a checkpoint: codes and scales for quantized linears, and all other params
+  perplexity         e to the mean loss of the predicted tokens
+  perplexity_change  against the reference. Its error comes from each token's two losses, and so is far smaller
+  kl_divergence      the mean of the sum of p log(p / q) over the vocabulary, in nats, with the reference's p
+  top1_agreement     the share of positions whose likeliest token is the reference's
+The JSON has tokens, windows, window, compared_with, the reference and the rows, which also have name, precision and
+overflow. A row that overflows has no figures, and the others go on. Standard errors take the tokens as independent,
+so they say nothing of how another text would differ.
+
+Windows do not overlap, and none spans two documents. Each starts with what the tokenizer puts before a text, and all
+its other tokens are predicted. A folder takes a window in steps of 64 to 512 tokens, and a tensorwise scale spans one
+step; -D tokens=N -D wanted=N sets its length. Memory does not grow with the text. Rows run side by side within 4 GiB,
+and further ones take another pass.
+
+Compile options hold for every row. The reference takes only the target, the family and -D, and no FP8 cache. It must
+have the same tokenizer. A spec gives logits, and takes either input_ids alone, causally, or the inputs of a serving
+step. A linear whose recipe the spec sets keeps it in the reference too.
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog, parser.formatter_class = NOTES, argparse.RawDescriptionHelpFormatter
     add = parser.add_argument
     add("model", metavar="MODEL", help="a Hugging Face model folder or hub id, or with --weights a .f8 spec")
     add("--text", required=True, action=Once, metavar="FILE", help='UTF-8, or .jsonl with a "text" on each line')

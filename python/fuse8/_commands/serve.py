@@ -13,8 +13,34 @@ from .model import open_model_to_fit, say
 
 SCORED_TOKENS = 128  # of prompts, in one step
 
+NOTES = """\
+A request that gives no length runs to the end of the context, or as a completion for 16 tokens. One that cannot fit
+is refused. The default is greedy unless the folder has do_sample, which implies a top_k of 50. A request that then
+gives top_p, top_k, min_p or several choices, but no temperature, draws at 1. Choice i draws with seed + i.
+
+Up to 32 stop strings of 256 characters are taken, and a stream holds back text that may yet become one. Tokens within
+1/60 s share a chunk, and a failure after the first chunk ends the stream with an error event. Log-probabilities list
+the end token too, and name part of a character as in bytes:\\xe2\\x80. text_offset counts characters, and
+usage.prompt_tokens_details.cached_tokens the tokens that came from the prefix cache. /v1/models gives the context as
+max_model_len.
+
+A response_format is json_object or json_schema, and its reply is on one line. A schema is refused for a keyword that
+llguidance lacks, such as uniqueItems, or for an exact number whose digits reach 2^53 or that has over 22 decimal
+places; such a bound is moved slightly inwards. If llguidance finds no value, as it may for multipleOf with close
+bounds, list the values in an enum.
+
+A request counts in the queue as its prompts times n. The statuses are 401 without the header "Authorization: Bearer
+KEY", 403 for a Host that is not loopback, 404 for another model, 413 for too large a body, 415 for one that is not
+JSON, 429 for a full queue, 500 for an overflow, and 503 after the drain or a second Ctrl-C. Clients wait while the
+model loads. One that hangs up frees its pages at the next step, and in a shutdown one that does not read its reply is
+dropped two seconds after the drain.
+
+A plan keeps the sizes of its cache, and so does a spec without the consts max_length and cache_tokens.
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog, parser.formatter_class = NOTES, argparse.RawDescriptionHelpFormatter
     group = parser.add_argument_group("to serve")
     group.add_argument("--host", default="127.0.0.1", help="any but loopback needs a key (default: %(default)s)")
     group.add_argument("--port", type=int, default=8000, metavar="N", help="0 takes a free one (default: %(default)s)")

@@ -1,4 +1,10 @@
-"""A module's amax histories, and their form as `_extra_state`."""
+"""A module's amax histories, and their form as `_extra_state`.
+
+That state is never empty and never changes its size, as Accelerate and torch.distributed.checkpoint need. It has the 12
+bytes of _HEADER, the length of a history as a little-endian 32-bit integer, and 12,288 bytes of little-endian float32
+for each weight. Those hold, for each linear, the histories of its input, its weight and its result's gradient, expert
+by expert and newest first. Each of the three starts at a multiple of 16 bytes, and zeros fill the rest.
+"""
 
 import warnings
 from typing import Any, NamedTuple, cast

@@ -15,7 +15,16 @@ OLDEST_PYTORCH = (2, 13)  # the backend reads what Dynamo records, which changes
 
 
 class _Backend:
-    """What torch.compile finds under the name "fuse8". Its `options` are those of a `Layer`."""
+    """What torch.compile finds under the name "fuse8". Its `options` are those of a `Layer`.
+
+    In a checkout that is not installed, give this object as the backend. A linear counts as an output head if its
+    result reaches no other layer and no residual sum in its graph, and as a router if it reaches a `topk`, an `argmax`
+    or a sort before any other layer. Ops stay in PyTorch under a transform such as `vmap`, if they write to a tensor
+    that anything else can see, or if they are in a run without a linear or attention.
+
+    One backward frees the tape of a whole spec, and the zero gradient of an unused result gives NaN at an infinite
+    slope. On the CPU, an id or a label out of range raises `fuse8.DataError`.
+    """
 
     __name__ = "fuse8"
 

@@ -47,6 +47,18 @@ class Layer(torch.nn.Module):
     `spec` is the path of a spec or of a Hugging Face model folder, or a spec's text. The params start as copies of
     `params`, else of a folder's weights, and otherwise as the spec says; a folder's are never drawn in part. They have
     the type `dtype`, by default PyTorch's, whatever type the spec computes in.
+
+    Results that share an input's type, other than scalars, come back in the type that was given, or in autocast's.
+    Autocast also sets the spec's const `dtype`, unless `defines` does. Each call casts the params afresh, and computes
+    no gradient for one after `requires_grad_(False)`. On the CPU it takes `torch.get_num_threads()` threads.
+
+    Every backward through one forward gives the same gradients, and only the first records amaxes. `state_dict` has
+    the histories as `fp8_state.NAME`, and weights that are loaded without any start from empty ones. `.to`, `deepcopy`
+    and pickling keep them in FP32, and a pickle needs no file. Dropout follows `torch.manual_seed`.
+
+    Under `torch.compile`, a size that passes a bound costs a new trace. Under `torch.use_deterministic_algorithms`,
+    attention runs without cuDNN. On a GPU a layer runs on PyTorch's current stream. Equal layers share an instance, and
+    so what `wait` returns; after an id out of range, none of their steps writes the FP8 state until then.
     """
 
     def __init__(
