@@ -196,12 +196,13 @@ static bool needs_padding(const Rewrite *r, Extent size, int multiple) {
     return !extent_is_constant(r->g->sizes, size) || bound == 0 || bound % multiple;
 }
 
-/* Every buffer of the plan's own has room for its rows rounded up. The caller's do not. */
+/* Every buffer of the plan's own has room for its rows rounded up. The caller's do not, and a gathered weight has
+ * too little for a GEMM with blocks. */
 static bool has_spare_rows(const Rewrite *r, int side) {
     const Node *seen = operand(r, side), *stored = node_at(r->g, graph_storage(r->g, r->gemm.operands[side]));
     Layout layout = side == MATMUL_A ? r->gemm.attrs.a_layout : r->gemm.attrs.b_layout;
     return layout == LAYOUT_K_INNER && node_does_work(stored) && stored->columns == seen->columns &&
-           seen->rows != EXTENT_ONE;
+           seen->rows != EXTENT_ONE && (side == MATMUL_A || !has_blocks(r));
 }
 
 static void pad_operands(Rewrite *r) {

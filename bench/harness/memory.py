@@ -92,12 +92,12 @@ def measure_sharding(model: Path | None, ranks: int) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model = model or blank_models.write_folder(Path(scratch) / "model", SHARDED)
         data, run = Path(scratch) / "tokens", Path(scratch) / "run"
-        data.write_bytes(bytes(range(256)))
+        data.write_bytes(struct.pack("<256i", *range(256)))
         for flags in ([], sharded, [*sharded, "--moment-type", "bf16"]):
             common = [model, "--target", "cpu", "-D", "batch=1", "-D", "seq=16", *flags]
             plan = json.loads(fuse8.call("explain", *common, "--mode", "train", "--optimizer", "adamw", "--json"))
             state = sum(plan["memory"][part] for part in ("params", "gradients", "optimizer_state"))
-            train = ["train", *common, "--data", data, "--token-type", "u8", "--steps", 2, "--threads", 1, "-o", run]
+            train = ["train", *common, "--data", data, "--token-type", "i32", "--steps", 2, "--threads", 1, "-o", run]
             peak = peak_bytes(*train, launcher=mpirun if flags else ())
             figures[" ".join(flags) or "one rank"] = (state, plan["memory"]["total"], peak)
             shutil.rmtree(run)

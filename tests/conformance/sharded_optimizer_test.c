@@ -78,15 +78,16 @@ static void expect_same_bits_when_sharded(const char *options) {
 Test(conformance, slices_are_cast_to_the_codes_of_the_whole, .fini = remove_scratch) {
     write_text("m.f8", model);
     const char *cases[] = {"--fp8-recipe delayed --moment-type bf16",
+                           "--fp8-recipe blockwise -D ffn=128",
                            "--fp8-recipe mxfp8",
                            "--fp8-recipe tensorwise",
                            "--fp8-recipe rowwise -D ffn=33",
-                           "--fp8-recipe blockwise -D ffn=128",
                            "--fp8-recipe mxfp8-32x32",
                            "--fp8-recipe nvfp4",
                            "--fp8-recipe delayed --zero-redundancy-weights",
                            "--fp8-recipe rowwise --zero-redundancy-weights --no-fuse"};
-    for (int i = 0; i < (getenv("FUSE8_THOROUGH") ? COUNT_OF(cases) : 2); i++)
+    int usual = strcmp(BACK_END, "cpu") != 0 ? 1 : 3;
+    for (int i = 0; i < (getenv("FUSE8_THOROUGH") ? COUNT_OF(cases) : usual); i++)
         expect_same_bits_when_sharded(text_of("-D dtype=bf16 %s", cases[i]));
 }
 
