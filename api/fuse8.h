@@ -432,6 +432,7 @@ typedef struct f8_tensor_info {
     int32_t split_axis;         /* along which the ranks divide it; slices of --shard-optimizer have 0 */
     int64_t index_limit;        /* if not 0, this input holds ids or labels, which must be below that */
     int64_t last_read;          /* of an input or a param: an f8_last_read */
+    int64_t whole_count;        /* its elements at the dims' bounds, with the shards of all ranks */
 } f8_tensor_info;
 
 #define F8_TENSOR_INFO_INIT F8_SIZED(f8_tensor_info)
@@ -454,6 +455,27 @@ F8_API const char *f8_plan_option(const f8_plan *plan, const char *name, size_t 
 typedef enum f8_explanation { F8_EXPLAIN_TEXT, F8_EXPLAIN_JSON, F8_EXPLAIN_FULL_TEXT } f8_explanation;
 
 F8_API f8_status f8_plan_explain(const f8_plan *plan, f8_explanation kind, char **text, f8_error *error);
+
+/* What an explanation's estimate of a step assumes. A zero stands for the target's usual cluster. */
+typedef struct f8_cluster {
+    size_t size;
+    int32_t ranks_per_node;
+    int32_t micro_batches;           /* of a step */
+    double link_speed, link_latency; /* within a node: the GB/s that a rank sends, and the microseconds of a hop */
+    double network_speed, network_latency; /* the same between nodes, through each rank's own port */
+    double efficiency;                     /* the share of the roofline's rates that kernels reach, up to 1 */
+    int64_t memory_bytes;                  /* of a rank */
+} f8_cluster;
+
+#define F8_CLUSTER_INIT F8_SIZED(f8_cluster)
+
+/* f8_plan_explain is this with a `cluster` of NULL. */
+F8_API f8_status f8_plan_explain_on(const f8_plan *plan, const f8_cluster *cluster, f8_explanation kind, char **text,
+                                    f8_error *error);
+
+/* Names one purpose for which an instance takes memory on its device, and gives the bytes, at the dims' bounds and with
+ * one tape. `threads` is 0 for the default. NULL past the last purpose. */
+F8_API const char *f8_plan_memory(const f8_plan *plan, int32_t threads, size_t index, int64_t *bytes);
 
 typedef struct f8_error_row {
     const char *name;      /* of a layer or a tensor */

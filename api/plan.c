@@ -6,6 +6,8 @@
 #include "hf/load/folder_guard.h"
 #include "plan/plan_tensor.h"
 #include "report/explain.h"
+#include "report/footprint.h"
+#include "runtime/cpu/cpu.h"
 
 static Status save(const Plan *plan, const char *path, Diag *diag) {
     TRY(file_guard_check_kept(&plan->inputs, path, diag));
@@ -91,6 +93,8 @@ static Status describe_tensor(const Plan *plan, size_t index, f8_tensor_info *th
         .split_axis = tensor->segment_count && !tensor->sliced ? tensor->split_axis : 0,
         .index_limit = tensor->index_use == INDEX_BELOW_LIMIT ? plan_extent_bound(plan, tensor->index_limit) : 0,
         .last_read = min64(tensor->last_stage, STAGE_BACKWARD)};
+    Tensor whole = plan_whole_type(plan, tensor);
+    info.whole_count = tensor_count(&whole);
     for (int axis = 0; axis < tensor->rank; axis++) {
         info.varies[axis] = !poly_is_constant(&plan->extents.items[tensor->shape[axis]]);
         info.shape[axis] = plan_extent_bound(plan, tensor->shape[axis]);
@@ -144,15 +148,53 @@ const char *f8_plan_option(const f8_plan *plan, const char *name, size_t index) 
     return NULL;
 }
 
-static Status explain(const Plan *plan, f8_explanation kind, char **text, Diag *diag) {
+const char *f8_plan_memory(const f8_plan *handle, int32_t threads, size_t index, int64_t *bytes) {
+    const Plan *plan = (const Plan *)handle;
+    if (!plan || !bytes || index > PURPOSE_COUNT)
+        return NULL;
+    Footprint footprint = plan_footprint(plan);
+    if (index == PURPOSE_COUNT) {
+        *bytes = footprint.slack;
+        return "rounding to huge pages";
+    }
+    *bytes = footprint.bytes[index];
+    if (index == FOR_SCRATCH && !plan_architecture(plan))
+        *bytes *= threads > 0 ? min64(threads, MAX_THREADS) : cpu_default_threads();
+    return purpose_names[index];
+}
+
+static Status read_cluster(const f8_cluster *theirs, Cluster *cluster, Diag *diag) {
+    f8_cluster c;
+    TRY(read_sized(&c, sizeof c, theirs, diag));
+    const double figures[] = {c.ranks_per_node, c.micro_batches,   c.link_speed, c.link_latency,
+                              c.network_speed,  c.network_latency, c.efficiency, (double)c.memory_bytes};
+    for (int i = 0; i < COUNT_OF(figures); i++)
+        if (!(figures[i] >= 0 && figures[i] <= 0x1p62))
+            return FAIL(diag, ERR_OPTION, "a figure of the cluster must be from 0 to 2^62, but one is %g", figures[i]);
+    if (c.efficiency > 1)
+        return FAIL(diag, ERR_OPTION, "the efficiency must be at most 1, but it is %g", c.efficiency);
+    Network network = {
+        c.ranks_per_node, {c.link_speed * 1e9, c.link_latency / 1e6}, {c.network_speed * 1e9, c.network_latency / 1e6}};
+    *cluster = (Cluster){network, c.efficiency, c.memory_bytes, c.micro_batches};
+    return OK;
+}
+
+static Status explain(const Plan *plan, const f8_cluster *stated, f8_explanation kind, char **text, Diag *diag) {
+    Cluster cluster;
+    TRY(read_cluster(stated, &cluster, diag));
     switch (kind) {
     case F8_EXPLAIN_TEXT:
-    case F8_EXPLAIN_FULL_TEXT: return explain_text(plan, text, diag);
-    case F8_EXPLAIN_JSON: return explain_json(plan, text, diag);
+    case F8_EXPLAIN_FULL_TEXT: return explain_text(plan, cluster, text, diag);
+    case F8_EXPLAIN_JSON: return explain_json(plan, cluster, text, diag);
     }
     return FAIL(diag, ERR_ARGUMENT, "%d is not a kind of explanation", kind);
 }
 
 f8_status f8_plan_explain(const f8_plan *plan, f8_explanation kind, char **text, f8_error *error) {
-    RETURN_STATUS(plan && text, explain((const Plan *)plan, kind, text, diag));
+    RETURN_STATUS(plan && text, explain((const Plan *)plan, NULL, kind, text, diag));
+}
+
+f8_status f8_plan_explain_on(const f8_plan *plan, const f8_cluster *cluster, f8_explanation kind, char **text,
+                             f8_error *error) {
+    RETURN_STATUS(plan && text, explain((const Plan *)plan, cluster, kind, text, diag));
 }

@@ -13,6 +13,10 @@ static int64_t in_huge_pages(int64_t bytes) {
     return (bytes / (HUGE_PAGE / 2) + 1) / 2 * HUGE_PAGE;
 }
 
+int64_t block_slack(int64_t bytes) {
+    return max64(in_huge_pages(bytes) - bytes, 0);
+}
+
 /* calloc leaves fresh pages untouched, which aligned_alloc and memset would not. What it gave is kept before the block.
  */
 Status block_create(int64_t bytes, const char *purpose, char **block, Diag *diag) {

@@ -8,4 +8,6 @@
 MUST_USE Status block_create(int64_t bytes, const char *purpose, char **block, Diag *diag);
 void block_destroy(void *block);
 
+int64_t block_slack(int64_t bytes); /* what a block of that size takes beyond it, where the system has huge pages */
+
 #endif

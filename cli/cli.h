@@ -24,6 +24,7 @@ typedef enum OptionGroup {
     OPTIONS_RANKS = 1 << 13,
     OPTIONS_CHECK = 1 << 14,
     OPTIONS_FAMILY = 1 << 15, /* for a command that reads a folder without compiling it */
+    OPTIONS_CLUSTER = 1 << 16,
 } OptionGroup;
 
 #define MODEL_HELP \
@@ -76,6 +77,7 @@ typedef struct Arguments {
     int32_t prompt_tokens, new_tokens, sequences;
     Generating generating;
     Training training;
+    f8_cluster cluster; /* of which training takes only the memory */
 
     const char *text, *text_format, *tokenizer;
     const char *measure;
@@ -174,7 +176,8 @@ f8_status model_read_text(Model *model, const Arguments *arguments);
 void model_warn_of_missing_state(const Model *model, const Arguments *arguments);
 
 /* ranks.c. These also serve a plan of one rank. */
-int launched_rank(void); /* -1 unless mpirun or its like started the process */
+int launched_rank(void);        /* -1 unless mpirun or its like started the process */
+int launched_local_ranks(void); /* on this machine; 1 if the launcher does not say */
 f8_status model_join_ranks(Model *model, const Arguments *arguments);
 void model_leave_ranks(Model *model, const Arguments *arguments); /* with the instance, if there are other ranks */
 int model_gpu(const Model *model);

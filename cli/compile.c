@@ -29,7 +29,8 @@ static f8_status explain(Model *model, const Arguments *arguments) {
         TRY(model_save_page(model, arguments, NULL));
     if (arguments->json || !arguments->html) {
         char *text;
-        TRY(f8_plan_explain(model->plan, arguments->json ? F8_EXPLAIN_JSON : F8_EXPLAIN_TEXT, &text, &model->error));
+        TRY(f8_plan_explain_on(model->plan, &arguments->cluster, arguments->json ? F8_EXPLAIN_JSON : F8_EXPLAIN_TEXT,
+                               &text, &model->error));
         printf("%s%s", text, arguments->json ? "\n" : "");
         f8_text_destroy(text);
     }

@@ -26,7 +26,7 @@ static const Command commands[] = {
     {"train", "MODEL", "Train or fine-tune a language model on chats, text or tokens",
      OPTIONS_TRAIN | OPTIONS_EXECUTE | OPTIONS_RANKS | OPTIONS_WEIGHTS | OPTIONS_COMPILE, command_train},
     {"explain", "MODEL", "Show the kernels, what was fused and what was not, and the memory",
-     OPTIONS_JSON | OPTIONS_HTML | OPTIONS_WEIGHTS | OPTIONS_COMPILE, command_explain},
+     OPTIONS_JSON | OPTIONS_HTML | OPTIONS_CLUSTER | OPTIONS_WEIGHTS | OPTIONS_COMPILE, command_explain},
     {"bench", "MODEL", "Time steps on random data, at the dims' bounds",
      OPTIONS_JSON | OPTIONS_TIMING | OPTIONS_TRACE | OPTIONS_EXECUTE | OPTIONS_RANKS | OPTIONS_WEIGHTS |
          OPTIONS_COMPILE,

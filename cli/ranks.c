@@ -18,6 +18,12 @@ int launched_rank(void) {
     return -1;
 }
 
+int launched_local_ranks(void) {
+    const char *text = getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
+    int count = text ? (int)strtol(text, NULL, 10) : 1;
+    return count > 1 ? count : 1;
+}
+
 static char overdue_message[256];
 
 static void give_up(int signal_number) {

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "cli/forecast.h"
 #include "cli/stop.h"
 #include "cli/train_data.h"
 #include "cli/train_validation.h"
@@ -393,6 +394,7 @@ static f8_status set_up(Trainer *t) {
     TRY(dataset_open(model, o->data.tokens, o->token_type, t->batches.format, &t->data));
     TRY(validation_open(model, o, &t->batches, &t->validation));
     t->windows_a_step = t->batches.sequences * o->micro_batches * model->info.dp;
+    TRY(forecast_memory(model, t->arguments));
     TRY(model_instantiate(model, t->arguments));
     return model_bind_inputs(model);
 }

@@ -41,8 +41,8 @@ static const Name names[FIRST_COMPILE_OPTION] = {
 };
 
 /* The compile options that only say where a step runs, which a run may change in silence. */
-static const char *const placements[] = {"target",         "strict",         "tp", "dp", "ep", "sequence_parallel",
-                                         "overlap_chunks", "shard_optimizer"};
+static const char *const placements[] = {
+    "target", "strict", "tp", "dp", "ep", "sequence_parallel", "overlap_chunks", "loss_chunks", "shard_optimizer"};
 
 /* It has no key past the last compile option. */
 static Name name_of(Setting setting) {

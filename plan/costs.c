@@ -125,6 +125,22 @@ double kernel_flops(const Plan *plan, const PlanKernel *kernel) {
     return kernel_is_attention(kernel) ? product_flops(plan, kernel, count_products(kernel)) : 0;
 }
 
+static Extent kernel_rows(const Plan *plan, const PlanKernel *kernel) {
+    if (kernel->kind == KERNEL_GEMM)
+        return kernel->gemm.m;
+    if (kernel->launch.module != NONE && kernel->launch.grid_count)
+        return plan->grids.items[kernel->launch.first_grid].rows;
+    return kernel->rows == NONE ? EXTENT_ZERO : plan->programs.items[kernel->rows].rows;
+}
+
+bool kernel_is_idle_in_step(const Plan *plan, const PlanKernel *kernel) {
+    uint32_t dims = poly_dims(&plan->extents.items[kernel_rows(plan, kernel)]);
+    for (int dim = plan_given_dims(plan); dim < plan->dims.count; dim++)
+        if (plan->dims.items[dim].kind == DIM_APART)
+            return kernel->stage == STAGE_FORWARD && dims >> dim & 1;
+    return false;
+}
+
 static bool is_replayed(const PlanKernel *kernel) {
     return kernel->stage == STAGE_BACKWARD &&
            (kernel->kind == KERNEL_ATTENTION || (kernel->kind == KERNEL_GEMM && kernel->gemm.role == GEMM_FPROP));

@@ -11,6 +11,9 @@ double plan_step_flops(const Plan *plan);
 /* What one of the plan's kernels does, with all that it recomputes. */
 double kernel_flops(const Plan *plan, const PlanKernel *kernel);
 
+/* Whether it belongs to forward's chunks of a loss, which have rows only in a call without backward. */
+bool kernel_is_idle_in_step(const Plan *plan, const PlanKernel *kernel);
+
 static inline bool kernel_reads_cache(const PlanKernel *kernel) {
     return kernel->kind == KERNEL_ATTENTION && kernel->attention.page_size && kernel->attention.goal == ATTEND_FOR_Y;
 }

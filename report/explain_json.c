@@ -9,6 +9,10 @@
 
 enum { DIGITS = 15 };
 
+static Json *microseconds(double seconds) {
+    return json_real(seconds * 1e6, DIGITS);
+}
+
 static Json *with_place(Json *object, const Plan *plan, int32_t line) {
     PlanPlace place = plan_place(plan, line);
     return json_with(json_with(object, "file", json_text(place.file)), "line", json_integer(place.line));
@@ -54,11 +58,16 @@ static Json *describe_choice(const Plan *plan, const PlanKernel *kernel) {
         {"why_not", refusals});
 }
 
-static Json *describe_collective(const Plan *plan, const PlanKernel *kernel) {
-    MeshAxes over = kernel->collective.over, spanned = mesh_spanned(plan_mesh(plan), over);
+static Json *describe_axes(MeshAxes spanned) {
     Json *axes = json_empty_array();
     while (spanned)
         axes = json_append(axes, json_text(mesh_take_name(&spanned)));
+    return axes;
+}
+
+static Json *describe_collective(const Plan *plan, const PlanKernel *kernel) {
+    MeshAxes over = kernel->collective.over;
+    Json *axes = describe_axes(mesh_spanned(plan_mesh(plan), over));
     const char *team = !(over & AXES_TP) ? "data" : over == AXES_TP ? "tensor" : "all";
     return JSON_OBJECT({"kind", json_text(collective_names[kernel->collective.kind])}, {"axes", axes},
                        {"team", json_text(team)}, {"type", json_text(dtype_names[kernel_sent_type(plan, kernel)])},
@@ -72,18 +81,19 @@ static Json *describe_kernel(const Plan *plan, const PlanKernel *kernel, const K
         ops = json_append(ops, json_text(phrase("%.*s", (int)length, op).text));
         op += length + (op[length] == ' ');
     }
-    Json *object = JSON_OBJECT({"ops", ops}, {"stream", json_integer(kernel->stream)},
-                               {"stage", json_text(stage_names[kernel->stage])},
-                               {"layer", json_text(plan_text(plan, kernel->layer))},
-                               {"flops", json_real(cost->flops, DIGITS)}, {"bytes", json_integer(cost->bytes)},
-                               {"estimate", JSON_OBJECT({"us", json_real(cost->seconds * 1e6, DIGITS)},
-                                                        {"limit", json_text(limit_names[cost->limit])})});
+    Json *object = JSON_OBJECT(
+        {"ops", ops}, {"stream", json_integer(kernel->stream)}, {"stage", json_text(stage_names[kernel->stage])},
+        {"layer", json_text(plan_text(plan, kernel->layer))}, {"flops", json_real(cost->flops, DIGITS)},
+        {"bytes", json_integer(cost->bytes)},
+        {"estimate", JSON_OBJECT({"us", microseconds(cost->seconds)}, {"limit", json_text(limit_names[cost->limit])})});
     object = with_place(object, plan, kernel->line);
     object = json_with(object, "implementation", json_text(provider_of(plan, kernel)));
     if (kernel->implementation != BY_DEFAULT)
         object = json_with(object, "choice", describe_choice(plan, kernel));
     if (kernel_reads_cache(kernel))
         object = json_with(object, "context", json_real(attention_sequences(plan, kernel).context, DIGITS));
+    if (kernel_is_idle_in_step(plan, kernel))
+        object = json_with(object, "only_without_backward", json_boolean(true));
     if (kernel->chunk.count)
         object = json_with(object, "chunk",
                            JSON_ARRAY(json_integer(kernel->chunk.index), json_integer(kernel->chunk.count)));
@@ -114,14 +124,42 @@ static Json *describe_estimate(const Plan *plan, const Estimate *estimate) {
         const SlowLinear *slow = &estimate->slow_linears.items[i];
         Json *item =
             JSON_OBJECT({"linear", json_text(plan_text(plan, slow->linear))}, {"count", json_integer(slow->count)},
-                        {"fp8_us", json_real(slow->fp8_seconds * 1e6, DIGITS)},
-                        {"wide_us", json_real(slow->wide_seconds * 1e6, DIGITS)});
+                        {"fp8_us", microseconds(slow->fp8_seconds)}, {"wide_us", microseconds(slow->wide_seconds)});
         list = json_append(list, with_place(item, plan, slow->line));
     }
-    return JSON_OBJECT({"machine", json_text(machine_text(estimate->machine).text)},
-                       {"step_us", json_real(estimate->step_seconds * 1e6, DIGITS)},
-                       {"optimizer_us", json_real(estimate->stage_seconds[STAGE_OPTIMIZE] * 1e6, DIGITS)},
-                       {"fp8_will_not_pay", list});
+    return JSON_OBJECT(
+        {"machine", json_text(machine_text(estimate->machine).text)}, {"step_us", microseconds(estimate->step_seconds)},
+        {"optimizer_us", microseconds(estimate->stage_seconds[STAGE_OPTIMIZE])}, {"fp8_will_not_pay", list});
+}
+
+static Json *describe_traffic(const ClusterEstimate *e) {
+    Json *list = json_empty_array();
+    for (int i = 0; i < e->traffic.count; i++) {
+        const Traffic *t = &e->traffic.items[i];
+        list = json_append(
+            list, JSON_OBJECT({"kind", json_text(collective_names[t->kind])}, {"axes", describe_axes(t->over)},
+                              {"nodes", json_integer(t->nodes)}, {"launches", json_integer(t->launches)},
+                              {"sent_bytes", json_real(t->sent_bytes, DIGITS)}, {"us", microseconds(t->seconds)},
+                              {"exposed_us", microseconds(t->exposed_seconds)}));
+    }
+    return list;
+}
+
+static Json *describe_cluster(const Plan *plan, const ClusterEstimate *e) {
+    const Cluster *c = &e->cluster;
+    const Network *n = &c->network;
+    Json *stated = JSON_OBJECT(
+        {"ranks_per_node", json_integer(n->ranks_per_node)}, {"micro_batches", json_integer(c->micro_batches)},
+        {"link_speed", json_real(n->within.rate / 1e9, DIGITS)}, {"link_latency", microseconds(n->within.latency)},
+        {"network_speed", json_real(n->between.rate / 1e9, DIGITS)},
+        {"network_latency", microseconds(n->between.latency)}, {"efficiency", json_real(c->efficiency, DIGITS)},
+        {"memory_bytes", json_integer(c->memory_bytes)});
+    Json *fits = c->memory_bytes ? json_boolean(plan_footprint(plan).total <= c->memory_bytes) : json_null();
+    return JSON_OBJECT({"assumes", stated}, {"step_us", microseconds(e->seconds)},
+                       {"exposed_us", microseconds(e->exposed_seconds)},
+                       {"tokens_per_s", json_real(e->tokens / e->seconds, DIGITS)},
+                       {"flops_per_s", json_real(e->flops / e->seconds, DIGITS)}, {"fits", fits},
+                       {"collectives", describe_traffic(e)});
 }
 
 static Json *describe_dims(const Plan *plan) {
@@ -160,7 +198,7 @@ static Json *describe_remarks(const Plan *plan) {
     return remarks;
 }
 
-static Json *describe_plan(const Plan *plan, const Estimate *estimate) {
+static Json *describe_plan(const Plan *plan, const Estimate *estimate, const ClusterEstimate *on_cluster) {
     const PlanVariant *steady = plan_steady_variant(plan);
     Json *root = JSON_OBJECT({"mode", json_text(mode_names[plan->options.mode])},
                              {"target", json_text(target_names[plan->options.target])},
@@ -173,6 +211,7 @@ static Json *describe_plan(const Plan *plan, const Estimate *estimate) {
     root = json_with(root, "thread_scratch_bytes", json_integer(cpu_scratch_bytes(plan)));
     root = json_with(root, "memory", describe_memory(plan));
     root = json_with(root, "estimate", describe_estimate(plan, estimate));
+    root = json_with(root, "cluster", describe_cluster(plan, on_cluster));
     root = json_with(root, "kernels", describe_kernels(plan, estimate, steady, STAGE_FORWARD, STAGE_OPTIMIZE));
     root = json_with(root, "prepare_kernels", describe_kernels(plan, estimate, steady, STAGE_PREPARE, STAGE_FORWARD));
     if (plan_optimizes(plan))
@@ -190,19 +229,22 @@ static Json *describe_plan(const Plan *plan, const Estimate *estimate) {
 
 typedef struct Request {
     const Plan *plan;
+    Cluster stated;
     char **text;
     Diag *diag;
 } Request;
 
 static Status explain_in_arena(Arena *arena, void *request) {
     const Request *r = request;
-    Estimate estimate = estimate_plan(arena, r->plan);
-    Json *root = describe_plan(r->plan, &estimate);
+    Network network = settle_cluster(r->plan, r->stated).network;
+    Estimate estimate = estimate_plan(arena, r->plan, &network);
+    ClusterEstimate on_cluster = estimate_on_cluster(arena, r->plan, r->stated, &estimate);
+    Json *root = describe_plan(r->plan, &estimate, &on_cluster);
     *r->text = json_print(root, JSON_INDENTED);
     json_free(root);
     return *r->text ? OK : FAIL_MEMORY(r->diag);
 }
 
-Status explain_json(const Plan *plan, char **text, Diag *diag) {
-    return arena_run(explain_in_arena, &(Request){plan, text, diag}, diag);
+Status explain_json(const Plan *plan, Cluster stated, char **text, Diag *diag) {
+    return arena_run(explain_in_arena, &(Request){plan, stated, text, diag}, diag);
 }

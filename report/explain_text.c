@@ -1,4 +1,7 @@
 /* A plan as a report for people: its kernels by stage, the estimate, its memory and the remarks of the passes. */
+#include <inttypes.h>
+#include <math.h>
+
 #include "base/precision.h"
 #include "base/printout.h"
 #include "report/explain.h"
@@ -10,7 +13,9 @@ enum { OPS_COLUMN = 60 };
 
 typedef struct Subject {
     const Plan *plan;
+    Cluster stated;
     Estimate estimate;
+    ClusterEstimate on_cluster;
     char **text;
     Diag *diag;
 } Subject;
@@ -38,6 +43,8 @@ static void print_kernel(FILE *out, const Plan *plan, const PlanKernel *kernel, 
                 bytes_text(kernel_sent_bytes(plan, kernel)).text);
     if (kernel->chunk.count > 1)
         fprintf(out, "  [chunk %d of %d]", kernel->chunk.index + 1, kernel->chunk.count);
+    if (kernel_is_idle_in_step(plan, kernel))
+        fprintf(out, "  (only without backward)");
     if (kernel->stream)
         fprintf(out, "  (on stream %d)", kernel->stream);
     for (int s = 0; s < MAX_STREAMS; s++)
@@ -106,6 +113,46 @@ static void print_memory(FILE *out, const Plan *plan) {
     fprintf(out, "%12s  in all\n", bytes_text(footprint.total).text);
 }
 
+static Phrase hop_text(Hop hop) {
+    return phrase("%g GB/s and %g us a hop", hop.rate / 1e9, hop.latency * 1e6);
+}
+
+static void print_traffic(FILE *out, const ClusterEstimate *e) {
+    if (e->traffic.count)
+        fprintf(out, "  %-28s %5s %9s %11s %10s %10s\n", "collectives of a step", "nodes", "launches", "sent", "time",
+                "exposed");
+    for (int i = 0; i < e->traffic.count; i++) {
+        const Traffic *t = &e->traffic.items[i];
+        fprintf(out, "  %-28s %5d %9" PRId64 " %11s %10s %10s\n",
+                phrase("%s over (%s)", collective_names[t->kind], mesh_axes_text(t->over).text).text, t->nodes,
+                t->launches, bytes_text((int64_t)fmin(t->sent_bytes, 0x1p62)).text, seconds_text(t->seconds).text,
+                seconds_text(t->exposed_seconds).text);
+    }
+}
+
+static void print_cluster(FILE *out, const Plan *plan, const ClusterEstimate *e) {
+    const Cluster *c = &e->cluster;
+    int ranks = plan_ranks(plan, AXES_ALL);
+    int64_t memory = plan_footprint(plan).total;
+    fprintf(
+        out,
+        "\nCluster estimate, not a measurement: %d rank%s, up to %d on a node, with kernels at %g%% of the roofline\n",
+        ranks, ranks == 1 ? "" : "s", c->network.ranks_per_node, 100 * c->efficiency);
+    if (ranks > 1)
+        fprintf(out, "Each rank has %s within a node, and %s between nodes\n", hop_text(c->network.within).text,
+                hop_text(c->network.between).text);
+    fprintf(out, "%12s  a step of %d micro-batch%s%s: %.0f tokens/s and %s/s on each rank\n",
+            seconds_text(e->seconds).text, c->micro_batches, c->micro_batches == 1 ? "" : "es",
+            plan_optimizes(plan) ? " and the optimizer" : "", e->tokens / e->seconds,
+            flops_text(e->flops / e->seconds).text);
+    if (ranks > 1)
+        fprintf(out, "%12s  of that is communication that no kernel hides\n", seconds_text(e->exposed_seconds).text);
+    if (c->memory_bytes)
+        fprintf(out, "%12s  of memory on each rank, which %s in %s\n", bytes_text(memory).text,
+                memory <= c->memory_bytes ? "fits" : "does not fit", bytes_text(c->memory_bytes).text);
+    print_traffic(out, e);
+}
+
 typedef enum Outcome { MISSED, APPLIED } Outcome; /* the values of a remark's `applied` */
 
 static void print_remarks(FILE *out, const Plan *plan, Outcome outcome, const char *title) {
@@ -125,6 +172,8 @@ static bool print_explanation(FILE *out, const void *subject) {
     print_kernels(out, s);
     print_estimate(out, s->plan, &s->estimate);
     print_memory(out, s->plan);
+    if (s->on_cluster.is_of_interest && s->on_cluster.seconds > 0)
+        print_cluster(out, s->plan, &s->on_cluster);
     print_remarks(out, s->plan, APPLIED, "\nWhat the passes did\n");
     print_remarks(out, s->plan, MISSED, "\nWhat they did not do, and why\n");
     return true;
@@ -132,10 +181,12 @@ static bool print_explanation(FILE *out, const void *subject) {
 
 static Status explain_in_arena(Arena *arena, void *subject) {
     Subject *s = subject;
-    s->estimate = estimate_plan(arena, s->plan);
+    Network network = settle_cluster(s->plan, s->stated).network;
+    s->estimate = estimate_plan(arena, s->plan, &network);
+    s->on_cluster = estimate_on_cluster(arena, s->plan, s->stated, &s->estimate);
     return printout(print_explanation, s, s->text, s->diag);
 }
 
-Status explain_text(const Plan *plan, char **text, Diag *diag) {
-    return arena_run(explain_in_arena, &(Subject){plan, .text = text, diag}, diag);
+Status explain_text(const Plan *plan, Cluster stated, char **text, Diag *diag) {
+    return arena_run(explain_in_arena, &(Subject){plan, stated, .text = text, diag}, diag);
 }

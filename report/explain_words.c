@@ -1,8 +1,7 @@
-/* The words that every description of a plan shares. */
+#include "report/explain_words.h"
+
 #include <inttypes.h>
 #include <string.h>
-
-#include "report/explain.h"
 
 const char *const stage_titles[STAGE_COUNT] = {"When the weights change", "Forward", "Backward", "State update",
                                                "Optimizer"};

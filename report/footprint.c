@@ -1,5 +1,6 @@
 #include "report/footprint.h"
 
+#include "base/block.h"
 #include "plan/plan_tensor.h"
 #include "runtime/cpu/cpu.h"
 #include "runtime/cuda/cuda.h"
@@ -7,6 +8,17 @@
 const char *const purpose_keys[PURPOSE_COUNT] = {
     "params", "gradients", "optimizer_state", "fp8_state", "caches", "inputs_and_results",
     "saved",  "workspace", "prepared",        "scratch"};
+
+const char *const purpose_names[PURPOSE_COUNT] = {"params",
+                                                  "gradients",
+                                                  "optimizer state",
+                                                  "FP8 state",
+                                                  "caches",
+                                                  "inputs and results",
+                                                  "saved activations",
+                                                  "workspace",
+                                                  "prepared weights",
+                                                  "scratch"};
 
 const char *purpose_title(const Plan *plan, Purpose purpose) {
     static const char *const titles[PURPOSE_COUNT] = {"params",
@@ -53,7 +65,9 @@ Footprint plan_footprint(const Plan *plan) {
     }};
     for (const PlanTensor *tensor = plan->tensors.items; tensor < plan->tensors.items + plan->tensors.count; tensor++) {
         Tensor type = plan_tensor_at(plan, tensor, NULL);
-        footprint.bytes[purpose_of(tensor->role)] += tensor->transient ? 0 : tensor_bytes(&type);
+        int64_t bytes = tensor->transient ? 0 : tensor_bytes(&type);
+        footprint.bytes[purpose_of(tensor->role)] += bytes;
+        footprint.slack += plan_architecture(plan) ? 0 : block_slack(bytes);
     }
     for (Purpose purpose = 0; purpose < PURPOSE_COUNT; purpose++)
         footprint.total += footprint.bytes[purpose];

@@ -20,11 +20,13 @@ typedef enum Purpose {
 
 typedef struct Footprint {
     int64_t bytes[PURPOSE_COUNT], total;
+    int64_t slack; /* not in the total: on the CPU, what the tensors leave of their huge pages */
 } Footprint;
 
 Footprint plan_footprint(const Plan *plan);
 
-extern const char *const purpose_keys[PURPOSE_COUNT]; /* for JSON */
+extern const char *const purpose_keys[PURPOSE_COUNT];  /* for JSON */
+extern const char *const purpose_names[PURPOSE_COUNT]; /* for a line that has several */
 const char *purpose_title(const Plan *plan, Purpose purpose);
 
 #endif

@@ -3,22 +3,24 @@
 #include <math.h>
 
 #include "base/map.h"
-#include "report/explain.h"
+#include "report/explain_words.h"
+#include "report/playback.h"
 
 const char *const limit_names[] = {"compute", "memory", "link", "launch", NULL};
 
 /* The GPUs' rates are their data sheets', without sparsity. The CPU does 2 FMAs of 16 lanes a cycle, and with VNNI
- * twice the products for FP8. The cost of a launch and the memory rate of one core are assumptions. */
+ * twice the products for FP8. The cost of a launch, the memory rate of one core and the latencies are assumptions.
+ * So are the links' rates: 80% of NVLink's or PCIe's, and 90% of a port of 10, 200 or 400 Gb/s. */
 static const Machine machines[] = {
-    {0, "one AVX-512 core at 2.6 GHz", 166e9, 166e9, 333e9, 12e9, 6e9, 1e-6, true},
-    {80, "an A100 SXM 80GB", 19.5e12, 312e12, 312e12, 2039e9, 300e9, 2e-6, false},
-    {89, "an L40S", 91.6e12, 362e12, 733e12, 864e9, 32e9, 2e-6, true},
-    {90, "an H100 SXM", 67e12, 989e12, 1979e12, 3350e9, 450e9, 2e-6, false},
-    {100, "a B200", 75e12, 2250e12, 4500e12, 7700e9, 900e9, 2e-6, false, 9000e12},
-    {120, "an RTX PRO 6000", 125e12, 504e12, 1008e12, 1792e9, 64e9, 2e-6, true, 2015e12},
+    {0, "one AVX-512 core at 2.6 GHz", 166e9, 166e9, 333e9, 12e9, 0, {8, {6e9, 1e-6}, {1.1e9, 30e-6}}, 1e-6, true},
+    {80, "an A100 SXM 80GB", 19.5e12, 312e12, 312e12, 2039e9, 80, {8, {240e9, 2e-6}, {23e9, 5e-6}}, 2e-6, false},
+    {89, "an L40S", 91.6e12, 362e12, 733e12, 864e9, 45, {8, {25e9, 5e-6}, {23e9, 5e-6}}, 2e-6, true},
+    {90, "an H100 SXM", 67e12, 989e12, 1979e12, 3350e9, 79.6, {8, {360e9, 2e-6}, {45e9, 5e-6}}, 2e-6, false},
+    {100, "a B200", 75e12, 2250e12, 4500e12, 7700e9, 179, {8, {720e9, 2e-6}, {45e9, 5e-6}}, 2e-6, false, 9000e12},
+    {120, "an RTX PRO 6000", 125e12, 504e12, 1008e12, 1792e9, 95, {8, {50e9, 5e-6}, {45e9, 5e-6}}, 2e-6, true, 2015e12},
 };
 
-static const Machine *machine_of(const Plan *plan) {
+const Machine *machine_of(const Plan *plan) {
     int index = COUNT_OF(machines) - 1;
     while (index && machines[index].architecture > plan_architecture(plan))
         index--;
@@ -50,13 +52,13 @@ static double peak_of(const Machine *m, const Plan *plan, const PlanKernel *kern
     return type == DTYPE_F32 || kernel->implementation == BY_ATTENTION_PLAIN ? m->f32 : m->wide;
 }
 
-static KernelEstimate estimate_kernel(const Machine *m, const Plan *plan, const PlanKernel *kernel,
-                                      const PlanKernel **seen) {
+static KernelEstimate estimate_kernel(const Machine *m, const Network *network, const Plan *plan,
+                                      const PlanKernel *kernel, const PlanKernel **seen) {
     KernelEstimate estimate = {kernel_flops(plan, kernel), kernel_bytes(plan, kernel, seen)};
     double seconds[] = {
         [LIMIT_COMPUTE] = estimate.flops > 0 ? estimate.flops / peak_of(m, plan, kernel) : 0,
         [LIMIT_MEMORY] = (double)estimate.bytes / m->memory,
-        [LIMIT_LINK] = kernel->kind == KERNEL_COLLECTIVE ? (double)kernel_sent_bytes(plan, kernel) / m->link : 0,
+        [LIMIT_LINK] = kernel->kind == KERNEL_COLLECTIVE ? collective_seconds(network, plan, kernel) : 0,
     };
     Limit slowest = LIMIT_COMPUTE;
     for (Limit limit = 0; limit < LIMIT_LAUNCH; limit++)
@@ -65,21 +67,6 @@ static KernelEstimate estimate_kernel(const Machine *m, const Plan *plan, const 
     estimate.seconds = m->launch + seconds[slowest];
     estimate.limit = seconds[slowest] < m->launch ? LIMIT_LAUNCH : slowest;
     return estimate;
-}
-
-/* Kernels on two streams share one chip, so at its peak rates they take turns. Only the link works beside them. */
-static double schedule_stage(const Plan *plan, KernelEstimate *estimates, int first, int end) {
-    double chip = 0, link = 0;
-    for (int i = first; i < end; i++) {
-        const PlanKernel *kernel = &plan->kernels.items[i];
-        double *free_at = kernel->kind == KERNEL_COLLECTIVE ? &link : &chip;
-        for (const int32_t *awaited = kernel->waits; awaited < kernel->waits + MAX_STREAMS; awaited++)
-            if (*awaited != NONE)
-                *free_at = fmax(*free_at, estimates[*awaited].start + estimates[*awaited].seconds);
-        estimates[i].start = *free_at;
-        *free_at += estimates[i].seconds;
-    }
-    return fmax(chip, link);
 }
 
 static bool is_cast_in_step(const Plan *plan, int32_t operand) {
@@ -113,7 +100,9 @@ static void find_slow_linears(Arena *arena, const Plan *plan, Estimate *estimate
     Map by_name = {0}, by_cost = {0};
     for (const PlanKernel *kernel = plan->kernels.items + starts[STAGE_FORWARD];
          kernel < plan->kernels.items + starts[STAGE_UPDATE]; kernel++) {
-        for (int i = 0; multiplies_fp8(kernel) && !kernel->chunk.index && i < gemm_linears(&kernel->gemm); i++) {
+        for (int i = 0; multiplies_fp8(kernel) && !kernel->chunk.index && !kernel_is_idle_in_step(plan, kernel) &&
+                        i < gemm_linears(&kernel->gemm);
+             i++) {
             PlanGemm gemm = gemm_of_linear(&kernel->gemm, i);
             int32_t *index = map_slot(arena, &by_name, &gemm.linear, sizeof(Text));
             if (*index == NONE) {
@@ -143,18 +132,19 @@ Phrase slow_linear_text(const Plan *plan, const SlowLinear *slow) {
                   seconds_text(slow->fp8_seconds).text, seconds_text(slow->wide_seconds).text);
 }
 
-Estimate estimate_plan(Arena *arena, const Plan *plan) {
+Estimate estimate_plan(Arena *arena, const Plan *plan, const Network *network) {
     Estimate estimate = {machine_of(plan), NEW(arena, KernelEstimate, plan->kernels.count)};
     const PlanKernel **seen = NEW(arena, const PlanKernel *, plan->buffers.count);
-    for (int i = 0; i < plan->kernels.count; i++)
-        estimate.kernels[i] = estimate_kernel(estimate.machine, plan, &plan->kernels.items[i], seen);
-    for (int v = plan->variants.count - 1; v >= 0; v--) { /* the steady one last, so that its times stay */
-        const int32_t *starts = plan->variants.items[v].stage_start;
-        for (Stage stage = 0; stage < STAGE_COUNT; stage++)
-            estimate.stage_seconds[stage] = schedule_stage(plan, estimate.kernels, starts[stage], starts[stage + 1]);
+    Played *times = NEW(arena, Played, plan->kernels.count);
+    for (int i = 0; i < plan->kernels.count; i++) {
+        const PlanKernel *kernel = &plan->kernels.items[i];
+        estimate.kernels[i] = estimate_kernel(estimate.machine, network, plan, kernel, seen);
+        times[i].seconds =
+            kernel_is_idle_in_step(plan, kernel) ? estimate.machine->launch : estimate.kernels[i].seconds;
     }
-    for (Stage stage = STAGE_FORWARD; stage < STAGE_OPTIMIZE; stage++)
-        estimate.step_seconds += estimate.stage_seconds[stage];
+    for (Stage stage = 0; stage < STAGE_COUNT; stage++)
+        estimate.stage_seconds[stage] = play_stages(plan, stage, stage, times);
+    estimate.step_seconds = play_stages(plan, STAGE_FORWARD, STAGE_UPDATE, times);
     find_slow_linears(arena, plan, &estimate);
     return estimate;
 }

@@ -4,13 +4,15 @@
 #define FUSE8_REPORT_ROOFLINE_H
 
 #include "base/arena.h"
-#include "plan/plan.h"
+#include "report/network.h"
 
 typedef struct Machine {
     int architecture;
     const char *name;
     double f32, wide, fp8; /* dense FLOP/s; `wide` is for 16 bits */
-    double memory, link;   /* bytes a second; the link's in one direction */
+    double memory;         /* bytes a second */
+    double gibibytes;      /* of that memory */
+    Network network;       /* of the usual cluster of such machines, with the rates that collectives sustain */
     double launch;         /* seconds that any kernel adds */
     bool has_fp8_mma;      /* otherwise only a library's GEMM has the FP8 rate */
     double fp4;            /* of a library's GEMM, where it has one; a generated kernel decodes to 16 bits */
@@ -22,7 +24,7 @@ extern const char *const limit_names[];
 typedef struct KernelEstimate {
     double flops;
     int64_t bytes;
-    double start, seconds; /* the start within its stage */
+    double seconds;
     Limit limit;
 } KernelEstimate;
 
@@ -41,7 +43,8 @@ typedef struct Estimate {
     VEC(SlowLinear) slow_linears;
 } Estimate;
 
-Estimate estimate_plan(Arena *arena, const Plan *plan);
+const Machine *machine_of(const Plan *plan);
+Estimate estimate_plan(Arena *arena, const Plan *plan, const Network *network);
 
 Phrase machine_text(const Machine *machine);
 Phrase slow_linear_text(const Plan *plan, const SlowLinear *slow);

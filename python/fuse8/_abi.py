@@ -219,6 +219,14 @@ class f8_tensor_info(Sized):
     )
 
 
+class f8_cluster(Sized):
+    _fields_ = (
+        *_fields(c_int32, "ranks_per_node micro_batches"),
+        *_fields(c_double, "link_speed link_latency network_speed network_latency efficiency"),
+        ("memory_bytes", c_int64),
+    )
+
+
 class f8_communicator_options(Sized):
     _fields_ = (*_fields(c_void_p, "mpi_comm nccl_comm"), ("timeout_seconds", c_double))
 
@@ -395,7 +403,7 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
     "f8_plan_tensor": (_HANDLE, c_size_t, POINTER(f8_tensor_info)),
     "f8_plan_size_term": (_HANDLE, c_size_t, c_size_t, c_size_t, POINTER(c_int64), POINTER(c_int32)),
     "f8_plan_dim": (_HANDLE, c_size_t, POINTER(c_char_p), POINTER(c_int64)),
-    "f8_plan_explain": (_HANDLE, c_int, _OUT),
+    "f8_plan_explain_on": (_HANDLE, POINTER(f8_cluster), c_int, _OUT),
     "f8_weights_create": (_HANDLE, _OUT),
     "f8_communicator_create": (POINTER(f8_communicator_options), _OUT),
     "f8_communicator_describe": (_HANDLE, POINTER(f8_communicator_info)),

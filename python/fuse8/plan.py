@@ -91,12 +91,18 @@ class Plan(Resource):
     def __repr__(self) -> str:
         return f"<fuse8.Plan: {self.info.mode} on {self.info.target}, recipe {self.info.recipe}>"
 
-    def explain(self) -> str:
-        """The kernels, what was fused and what was not, and the memory."""
-        return call_for_text("f8_plan_explain", self._handle, _abi.EXPLAIN_TEXT)
+    def explain(self, **cluster: float) -> str:
+        """The kernels, what was fused and what was not, and the memory. Keywords are the fields of `f8_cluster`."""
+        return self._explain(_abi.EXPLAIN_TEXT, cluster)
 
-    def explain_json(self) -> dict[str, Any]:
-        return dict(json.loads(call_for_text("f8_plan_explain", self._handle, _abi.EXPLAIN_JSON)))
+    def explain_json(self, **cluster: float) -> dict[str, Any]:
+        return dict(json.loads(self._explain(_abi.EXPLAIN_JSON, cluster)))
+
+    def _explain(self, kind: int, cluster: Mapping[str, float]) -> str:
+        known = [name for name, _ in _abi.f8_cluster._fields_]
+        if unknown := sorted(cluster.keys() - known):
+            raise TypeError(f"a cluster has no '{unknown[0]}'; it has {', '.join(known)}")
+        return call_for_text("f8_plan_explain_on", self._handle, ctypes.byref(_abi.f8_cluster(**cluster)), kind)
 
     def with_role(self, role: Role) -> list[TensorInfo]:
         return [tensor for tensor in self.tensors.values() if tensor.role == role]

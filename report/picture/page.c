@@ -86,7 +86,7 @@ Status draw_page(const Plan *plan, const char *title, const Graph *written, cons
                  plan_steady_variant(plan)->stage_start,
                  fused,
                  fold_layers(written, fused),
-                 estimate_plan(fused->arena, plan),
+                 estimate_plan(fused->arena, plan, &machine_of(plan)->network),
                  .html = &page};
     TRY(fold_kernels(&p));
     draw_heading(&p, title);
