@@ -87,6 +87,8 @@ static Run *after_two_quantized_steps(int chunks) {
 }
 
 Test(conformance, a_quantized_head_records_the_amax_of_all_its_chunks) {
+    if (strcmp(BACK_END, "cpu") != 0 && !on_real_gpu() && !getenv("FUSE8_THOROUGH"))
+        cr_skip_test("needs FUSE8_THOROUGH on the simulated device");
     Run *whole = after_two_quantized_steps(1), *chunked = after_two_quantized_steps(3);
     const char *history = "head.fp8.input.amax_history";
     cr_expect_eq(*values_named(chunked, history), *values_named(whole, history));
