@@ -679,9 +679,12 @@ F8_API f8_status f8_instance_write_state(f8_instance *instance, const f8_tensors
  * purpose, or pages that another instance has filled since, bind the cache again, to NULL if it is the instance's own.
  * A spec that computes its positions, offsets or pages must always do so after a change.
  *
- * The last two checks run on the host, and not at all in a CUDA Graph of the caller's. So if those three inputs are in
- * device memory, a step waits to read them: from a change of weights until the cache is bound, and always if the plan's
- * max_length is above the limit. */
+ * A model with refill_after also fails a step that does not say whether a sequence is longer than that, or that reads
+ * keys from when it was not.
+ *
+ * Those checks, and the two before, run on the host, and not at all in a CUDA Graph of the caller's. So if those three
+ * inputs are in device memory, a step waits to read them: from a change of weights until the cache is bound, and always
+ * if the plan's max_length is above the limit or refill_after. */
 
 /* ---- Steps. On the CPU these allocate nothing; on a GPU, nothing once their sizes and buffers have settled. After
  * F8_ERROR_DATA the results and, on a GPU, the gradients are undefined; the FP8 state is untouched, and the instance is

@@ -192,8 +192,9 @@ static void pack_inputs(Runner *runner, const Batch *batch) {
         }
         values[INPUT_OFFSETS][i + 1] = token;
         int32_t *listed = values[INPUT_PAGES] + i * runner->table_width;
+        int64_t touched = ceil_div(r->cached + chunk.count, runner->page_size);
         for (int32_t place = 0; place < runner->table_width; place++)
-            listed[place] = place < r->page_count ? r->pages[place] : NONE; /* which tells a model the length */
+            listed[place] = place < touched ? r->pages[place] : place < r->page_count ? PAGE_TO_COME : PAGE_UNUSED;
     }
 }
 

@@ -68,7 +68,7 @@ static const char *with_value(Arena *arena, const char *spec, const char *old, c
 /* The serving spec does not know whether a family has rope. */
 static const char *with_refill(Arena *arena, const char *spec) {
     const char *refill = find_value(spec, "refill_after");
-    return refill && find_value(spec, "short_length") ? with_value(arena, spec, refill, "short_length") : spec;
+    return refill && find_value(spec, "refill_length") ? with_value(arena, spec, refill, "refill_length") : spec;
 }
 
 static Status apply_setting(Arena *arena, const Mapping *mapping, Setting setting, const char **spec, Diag *diag) {

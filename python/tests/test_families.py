@@ -405,6 +405,20 @@ def test_longrope_serves_short_and_long_sequences_together(tmp_path: Path) -> No
             texts[output.request].append(output.token)
     assert [len(each) for each in prompts] == [11, 17, 8]
 
+    def step(positions, pages):
+        inputs = {"positions": positions, "input_ids": positions, "offsets": [0, len(positions)], "logit_rows": [0]}
+        inputs["pages"] = [pages + [-1] * (8 - len(pages))]
+        served.instance.forward({name: torch.tensor(each, dtype=torch.int32) for name, each in inputs.items()})
+
+    with pytest.raises(fuse8.DataError, match="whether sequence 0 has more than 8 tokens"):
+        step([0, 1], list(range(8)))
+    step([0, 1, 2, 3], [0, 1])
+    step([4, 5, 6, 7], [0, 1, 2, 3])
+    with pytest.raises(fuse8.DataError, match="at most 8 tokens; feed it again from position 0"):
+        step([8], [0, 1, 2, 3, 4])
+    step([0, 1, 2, 3], [0, 1, -2, -2, -2])
+    step([4, 5, 6, 7, 8], [0, 1, 2, 3, 4])
+
 
 def test_longrope_serves_a_long_sequence_when_told_its_factors(tmp_path: Path) -> None:
     model = random_model(CASES["phi3-long"]).eval()

@@ -15,8 +15,12 @@ typedef struct FreshSlots {
     uint64_t generation; /* of the resident, at the last step; 0 while whatever the caches hold is trusted */
     bool is_counting;
     int64_t page_count, size; /* of the largest cache; and times the kernels that place tokens */
-    int32_t *counts, *next;   /* before the step under way, and after it. The first owns both */
+    int32_t *counts, *next;   /* before the step under way, and after it. The first owns all three */
+    int32_t *lengths;         /* by page, under refill_after: 0, or the PAGE_ mark of the sequence that wrote it */
 } FreshSlots;
+
+/* What a table holds beyond the pages that a step touches, where a model goes by the sequence's whole length. */
+enum { PAGE_UNUSED = -1, PAGE_TO_COME = -2 };
 
 typedef struct Instance Instance;
 

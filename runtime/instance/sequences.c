@@ -1,7 +1,7 @@
 /* Checks a serving step's sequences for what its kernels cannot know: that none passes the context limit, and that none
- * attends to keys and values that earlier weights gave.
+ * attends to keys and values that earlier weights gave, or that were made for another length, as under LongRoPE.
  *
- * Once the weights have changed, it counts for each page how many of its first slots have been written since. Both
+ * Once the weights have changed, it counts for each page how many of its first slots have been written since. The
  * checks read the step's positions, offsets and pages on the host, and only where they could fail. They pass over any
  * that are out of range, which the step itself refuses. */
 #include <stdlib.h>
@@ -41,10 +41,11 @@ Status fresh_slots_create(Instance *instance, Diag *diag) {
         fresh->size += fresh->page_count;
     if (!fresh->size)
         return OK;
-    fresh->counts = calloc((size_t)fresh->size, 2 * sizeof *fresh->counts);
+    fresh->counts = calloc((size_t)fresh->size, 3 * sizeof *fresh->counts);
     if (!fresh->counts)
         return FAIL_MEMORY(diag);
     fresh->next = fresh->counts + fresh->size;
+    fresh->lengths = fresh->next + fresh->size;
     return OK;
 }
 
@@ -147,23 +148,53 @@ static Status check_freshness(const Places *places, int32_t *counts, int64_t pag
     return OK;
 }
 
+static Status check_refill(const Places *places, int64_t sequence, Written written, int32_t *lengths,
+                           int64_t page_count, Diag *diag) {
+    const PlanSlots *slots = places->slots;
+    int64_t size = slots->page_size, oldest = slots->window ? max64(written.first - slots->window + 1, 0) : 0;
+    int32_t mark = written.last < slots->refill_after ? written.pages[slots->refill_after / size] : PAGE_TO_COME;
+    if (mark != PAGE_UNUSED && mark != PAGE_TO_COME)
+        return FAIL(diag, ERR_DATA,
+                    "this model must know whether sequence %lld has more than %d tokens; in its row of pages, follow "
+                    "those that the step touches with -2 for each that the rest of its prompt needs, and then -1",
+                    (long long)sequence, slots->refill_after);
+    for (int64_t place = oldest / size; place <= written.last / size; place++) {
+        int32_t page = written.pages[place];
+        if (page < 0 || page >= page_count)
+            continue;
+        if (place * size < written.first && lengths[page] && lengths[page] != mark)
+            return FAIL(diag, ERR_DATA,
+                        "sequence %lld would read page %d of the cache, which was filled for a sequence of %s %d "
+                        "tokens; feed it again from position 0",
+                        (long long)sequence, page, mark == PAGE_UNUSED ? "more than" : "at most", slots->refill_after);
+        lengths[page] = mark;
+    }
+    return OK;
+}
+
 static Status check_kernel(Instance *instance, const PlanSlots *slots, int32_t *counts, Diag *diag) {
     const Plan *plan = instance->plan;
     const FreshSlots *fresh = &instance->fresh;
     int64_t limit = instance->context_limit;
     bool can_pass_limit = limit && instance->extents[slots->table_width] * slots->page_size > limit;
+    bool mixes_lengths =
+        slots->refill_after > 0 && instance->extents[slots->table_width] > slots->refill_after / slots->page_size;
     bool are_inputs =
         is_input(plan, slots->offsets) && is_input(plan, slots->positions) && is_input(plan, slots->pages);
     if (!are_inputs && fresh->is_counting)
         return FAIL(diag, ERR_DATA,
                     "the cache is from before the weights changed, and this spec computes what it reads of it; bind "
                     "the cache again, and feed each sequence from position 0");
-    if (!are_inputs || !(can_pass_limit || fresh->is_counting))
+    if (!are_inputs || !(can_pass_limit || mixes_lengths || fresh->is_counting))
         return OK;
     Places places;
     TRY(read_places(instance, slots, &places, diag));
     if (can_pass_limit)
         TRY(check_lengths(&places, limit, diag));
+    Written written;
+    for (int64_t sequence = 0; mixes_lengths && sequence < places.sequences; sequence++)
+        if (find_written(&places, sequence, &written))
+            TRY(check_refill(&places, sequence, written, fresh->lengths, fresh->page_count, diag));
     return fresh->is_counting ? check_freshness(&places, counts, fresh->page_count, diag) : OK;
 }
 
@@ -191,4 +222,6 @@ void fresh_slots_commit(FreshSlots *fresh) {
 void fresh_slots_trust(FreshSlots *fresh) {
     fresh->generation = 0;
     fresh->is_counting = false;
+    if (fresh->lengths)
+        memset(fresh->lengths, 0, (size_t)fresh->page_count * sizeof *fresh->lengths);
 }

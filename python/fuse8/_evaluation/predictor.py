@@ -12,6 +12,7 @@ from ..instance import Instance
 from ..plan import Plan
 
 _SERVING_INPUTS = {"input_ids", "positions", "offsets", "pages", "logit_rows"}
+_PAGE_UNUSED, _PAGE_TO_COME = -1, -2  # they tell LongRoPE the length of the whole sequence
 
 
 def check_is_language_model(plan: Plan) -> None:
@@ -61,7 +62,9 @@ class Predictor:
     def _paged_inputs(self, ids: NDArray[np.int32], start: int, length: int) -> dict[str, NDArray[np.int32]]:
         plan, rows = self.instance.plan, np.arange(len(ids), dtype=np.int32)
         pages = np.arange(plan.tensors["pages"].shape[1], dtype=np.int32)
-        pages[math.ceil(length / plan.with_role(Role.LAYER_STATE)[0].shape[1]) :] = -1  # LongRoPE goes by the listed
+        page_size = plan.with_role(Role.LAYER_STATE)[0].shape[1]
+        pages[math.ceil((start + len(ids)) / page_size) :] = _PAGE_TO_COME
+        pages[math.ceil(length / page_size) :] = _PAGE_UNUSED
         return {
             "input_ids": ids,
             "positions": rows + np.int32(start),
