@@ -81,27 +81,33 @@ def _refuse_unsupported(folder: Path) -> None:
         return
 
 
-def _weight_files(hub_id: str, folder: Path) -> set[str]:
-    """Those that the loader will choose. A repository may have its weights in several forms."""
-    usual = _INDEX if (folder / _INDEX).exists() else "model.safetensors"
-    name = str(_read_json(folder / "config.json").get("transformers_weights", usual))
+def _files_of(hub_id: str, folder: Path, name: str) -> set[str]:
+    """That file of weights, or the shards of that index."""
     if not name.endswith(".json"):
         return {name}
     shards = _read_json((folder if name == _INDEX else _download(hub_id, [name])) / name).get("weight_map")
     return {str(Path(name).parent / str(each)) for each in shards.values()} if isinstance(shards, dict) else set()
 
 
+def _fetch_weights(hub_id: str, folder: Path, names: set[str], use: Use) -> tuple[Path, list[str]]:
+    """Gives the folder, and the names that it still lacks."""
+    if not all((folder / name).exists() for name in names):
+        if use == "model":
+            _refuse_unsupported(folder)
+        folder = _download(hub_id, [*_SETTINGS, *names], shows_progress=True)
+    return folder, sorted(name for name in names if not (folder / name).exists())
+
+
 def _fetch(hub_id: str, use: Use) -> Path:
+    """A repository may have its weights in several forms, of which this fetches the one that the loader chooses."""
     folder = _download(hub_id, _SETTINGS)
     if use == "tokenizer":
         return folder
-    names = _weight_files(hub_id, folder)
-    if all((folder / name).exists() for name in names):
-        return folder
-    if use == "model":
-        _refuse_unsupported(folder)
-    folder = _download(hub_id, [*_SETTINGS, *names], shows_progress=True)
-    if missing := sorted(name for name in names if not (folder / name).exists()):
+    named = _read_json(folder / "config.json").get("transformers_weights")
+    folder, missing = _fetch_weights(hub_id, folder, _files_of(hub_id, folder, str(named or "model.safetensors")), use)
+    if missing and not named and (folder / _INDEX).exists():
+        folder, missing = _fetch_weights(hub_id, folder, _files_of(hub_id, folder, _INDEX), use)
+    if missing:
         raise FileError(f"{hub_id} has no {missing[0]}, as far as it could be fetched; fuse8 reads only safetensors")
     return folder
 

@@ -113,6 +113,14 @@ def test_the_index_says_which_shards_to_fetch(hub: Hub) -> None:
     assert hub.downloaded == {*SETTINGS, "model.safetensors.index.json", *shards.values()}
     assert any("/revision/v1" in path for path in hub.asked)
     assert fuse8.Tokenizer(hub.folder.with_name("fp8")).encode("a dog") == [6, 8]
+    hub.run(COMMAND, "explain", "owner/name@v1", HF_HUB_OFFLINE="1")
+
+
+def test_a_single_file_wins_over_an_index_as_it_does_in_a_folder(hub: Hub) -> None:
+    (hub.folder / "part.safetensors").write_text("of an earlier model")
+    (hub.folder / "model.safetensors.index.json").write_text('{"weight_map": {"lm_head.weight": "part.safetensors"}}')
+    hub.run(COMMAND, "fetch", "owner/name")
+    assert hub.downloaded == {*SETTINGS, "model.safetensors.index.json", "model.safetensors"}
 
 
 def test_weights_are_fetched_only_if_they_can_be_used(hub: Hub) -> None:
