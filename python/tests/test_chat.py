@@ -108,7 +108,7 @@ def test_a_spec_or_a_plan_chats_with_a_folder_of_weights(folder: Path, tmp_path:
 
 
 def test_what_cannot_work_is_said_before_the_first_message(folder: Path) -> None:
-    assert "temperature" in chat(folder, "", "--temperature", -1, status=1).stderr.splitlines()[-1]
+    assert "temperature" in chat(folder, "", "--temperature", -1, status=2).stderr.splitlines()[-1]
     configure(folder / "tokenizer_config.json", chat_template=None)
     assert "no chat template" in chat(folder, "", status=1).stderr
 
@@ -210,7 +210,7 @@ def test_it_compiles_again_only_if_the_steps_leave_no_room(
 
 
 def test_an_end_token_must_be_the_models(folder: Path) -> None:
-    assert "--end-token 99 is not among the model's 16" in chat(folder, "", "--end-token", 99, status=1).stderr
+    assert "--end-token 99 is not among the model's 16" in chat(folder, "", "--end-token", 99, status=2).stderr
 
 
 def test_an_option_with_no_effect_is_named(folder: Path) -> None:
@@ -233,3 +233,11 @@ def test_a_file_of_the_model_is_not_taken_for_its_folder(folder: Path) -> None:
     assert "give the model's folder" in chat(folder / "model.safetensors", "", status=1).stderr
     with pytest.raises(fuse8.FileError, match="give the model's folder"):
         fuse8.Tokenizer(folder / "tokenizer.json")
+
+
+@pytest.mark.parametrize("redirection", [">/dev/full", ">&-"])
+def test_output_that_cannot_be_written_is_an_error_of_one_line(folder: Path, redirection: str) -> None:
+    words = ["sh", "-c", f'"$@" {redirection}', "sh", COMMAND, "generate", folder, "--prompt", "cat", "--target", "cpu"]
+    outcome = subprocess.run([*map(str, words)], capture_output=True, text=True, check=False)
+    assert outcome.returncode == 1 and "Traceback" not in outcome.stderr
+    assert outcome.stderr.splitlines()[-1].startswith("fuse8: error: ")

@@ -4,16 +4,17 @@ A module is imported only when its command is chosen, so it can import optional 
 """
 
 import argparse
+import contextlib
 import dataclasses
 import importlib
 import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from .._text import missing_package
-from ..errors import Error
+from ..errors import Error, OptionError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,15 +51,25 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(words)
 
 
+def _fail(problem: Exception) -> NoReturn:
+    if sys.stdout:
+        with contextlib.suppress(OSError):  # or Python would try again at its exit, and report that too
+            sys.stdout.close()
+    with contextlib.suppress(OSError):
+        print(f"fuse8: error: {problem}", file=sys.stderr)
+    sys.exit(2 if isinstance(problem, OptionError) else 1)
+
+
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: print(f"fuse8: warning: {message}", file=sys.stderr)
     try:
         arguments = _parse(sys.argv[1:])
         arguments.run(arguments)
-    except (Error, ImportError) as problem:
-        sys.exit(f"fuse8: error: {problem}")
+        print(end="", flush=True)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:  # the reader has all that it wants, so end as a C program does
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         signal.raise_signal(signal.SIGPIPE)
+    except (Error, ImportError, OSError) as problem:
+        _fail(problem)

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import importlib
-import io
 import sys
 from collections.abc import Generator, Iterator
 
@@ -133,8 +132,6 @@ def run(arguments: argparse.Namespace) -> None:
     model = open_model_to_fit(arguments)
     warn_of_unused_draws(model, arguments)
     conversation = Conversation(model, arguments.system, sampling_of(arguments))
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model can write what the locale cannot
     is_typed = sys.stdin is not None and sys.stdin.isatty()
     if is_typed:
         say(HELP)

@@ -1,6 +1,7 @@
 """From the command line to a LanguageModel."""
 
 import argparse
+import io
 import sys
 import warnings
 from collections.abc import Mapping
@@ -36,6 +37,8 @@ def _load(arguments: argparse.Namespace) -> tuple[str, Overlay]:
 
 
 def _open(arguments: argparse.Namespace, plan: Plan, weights: Overlay, reuse_prefixes: bool = True) -> LanguageModel:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model can write what the locale cannot
     model = LanguageModel(
         plan,
         weights=weights,
