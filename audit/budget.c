@@ -125,15 +125,19 @@ static Status check_formats(const Search *s) {
     return OK;
 }
 
-/* A checkpoint has no partial blocks of inputs, none of MX or FP4 at all, and no FP4 in a transposed weight. Of
- * experts that differ in their recipes, transformers reads only those that have no blocks and are not transposed. */
+/* A checkpoint has no partial blocks of inputs, none of MX or FP4 at all, and a transposed weight only in FP8, beside a
+ * wide input. Of experts that differ in their recipes, transformers reads only those that have no blocks and are not
+ * transposed. */
 static bool is_storable(const Audit *audit, const Site *site, Recipe recipe, int64_t depth) {
-    if (is_fp4(recipe) && site->is_transposed)
+    bool weights_only = audit->model.plan->options.weights_only;
+    if (site->is_transposed && (is_fp4(recipe) || !weights_only))
         return false;
+    if (recipe == RECIPE_NVFP4 && !takes_static_scale(audit, recipe) && !weights_only)
+        return false; /* its inputs need a stored scale */
     if (site->groups && (site->is_transposed || recipe_format(recipe, PART_WEIGHT)->block.depth))
         return false;
     int block = recipe_format(recipe, PART_INPUT)->block.depth;
-    return !block || depth % block == 0 || (block == LARGE_BLOCK && audit->model.plan->options.weights_only);
+    return !block || depth % block == 0 || (block == LARGE_BLOCK && weights_only);
 }
 
 /* Whether any of its GEMMs follows the linear's recipe, and that is free. */

@@ -74,8 +74,11 @@ static Phrase find_inexpressible(const Job *job, const Node *linear, const Model
     if (has_partial_block(param))
         return phrase("%s with %lld inputs, which are no multiple of %d", recipe_names[recipe],
                       (long long)inputs_of(param), param->scheme.weight.stored.depth);
-    if (param->is_transposed && param->type.rank == 2 && param->scheme.input.is_cast)
+    bool casts_input = input_recipe(&job->cx, linear) != RECIPE_NONE;
+    if (casts_input && param->is_transposed && (param->type.rank == 2 || is_fp4(&param->scheme)))
         return phrase("a cast input beside a transposed weight, without --weights-only");
+    if (casts_input && !param->scheme.input.is_cast)
+        return phrase("%s with neither an input_amax nor --weights-only", recipe_names[recipe]);
     return (Phrase){""};
 }
 

@@ -270,6 +270,23 @@ def test_quantize_refuses_what_transformers_would_misread(family: str, rules: st
     assert not (tmp_path / "narrow").exists()
 
 
+def test_quantize_refuses_to_drop_the_cast_inputs_of_transposed_experts(tmp_path: Path) -> None:
+    new_model("gpt_oss").save_pretrained(tmp_path / "wide")
+    (precision := tmp_path / "precision").write_text("*.experts.* mxfp4")
+    with pytest.raises(fuse8.UnsupportedError, match=r"experts.*a cast input .* without --weights-only"):
+        fuse8.quantize(tmp_path / "wide", tmp_path / "narrow", precision=precision)
+
+
+def test_a_storable_budget_casts_no_input_of_a_transposed_weight(tmp_path: Path) -> None:
+    new_model("gpt2").save_pretrained(folder := tmp_path / "model")
+    plan = fuse8.compile(folder, target="cpu", recipe="rowwise", defines={"batch": 1, "seq": 16})
+    weights, inputs, file = fuse8.load_tensors(folder), plan.random_inputs(0), tmp_path / "chosen.precision"
+    for storable in (False, True):
+        fuse8.Audit(plan, weights, inputs, budget=10, storable=storable, no_comparison=True).save_precision(file)
+        rules = [line for line in file.read_text().splitlines() if "c_attn" in line]
+        assert rules and all("none" in line.split() for line in rules) == storable
+
+
 def test_a_storable_budget_gives_experts_what_quantize_can_write(tmp_path: Path) -> None:
     new_model("mixtral").save_pretrained(folder := tmp_path / "model")
     plan = fuse8.compile(folder, target="cpu", weights_only=True, defines={"batch": 1, "seq": 16})

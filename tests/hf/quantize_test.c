@@ -381,6 +381,8 @@ Test(quantize_precision, what_a_budget_of_bytes_chooses_is_stored_at_its_size) {
     double bytes = audited(text_of("%s --weights-only", choice), "precision", "weight_bytes");
     expect_runs_as_the_original("--weights-only");
     cr_expect(bytes <= 130000 && bytes == (double)bytes_of_checkpoint("q"), "%g", bytes);
+    audited(choice, "precision", "weight_bytes");
+    expect_runs_as_the_original("");
     cr_expect_gt(audited(text_of("%s --static-scales", choice), "precision", "fp4_share"), 0);
     EXPECT_HAS(succeed("cat p").out, " nvfp4 input_amax=");
     expect_runs_as_the_original("");
@@ -389,6 +391,8 @@ Test(quantize_precision, what_a_budget_of_bytes_chooses_is_stored_at_its_size) {
 }
 
 Test(quantize_precision, fp4_and_fp8_mix_and_a_calibrated_nvfp4_input_is_cast) {
+    write_text("p", "*q_proj* nvfp4");
+    expect_refused("fuse8 quantize wide -o new --precision p", 1, "nvfp4 with neither an input_amax nor");
     write_text("p", "*q_proj* nvfp4 input_amax=2.625\n*up_proj* mxfp4\n*down_proj* rowwise\n");
     const char *config = expect_runs_as_the_original("");
     EXPECT_HAS(config, "\"dynamic\":\"local\"");
