@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,6 +11,7 @@
 #include <unistd.h>
 
 #include "base/file_guard.h"
+#include "base/names.h"
 
 enum { LARGEST_PIPED_FILE = 1 << 30 };
 
@@ -103,7 +105,8 @@ Status file_write(OpenFile file, Span span, Diag *diag) {
 }
 
 Status file_seek(OpenFile file, int64_t offset, Diag *diag) {
-    return lseek(file.descriptor, offset, SEEK_SET) < 0 ? fail_errno(diag, "write", file.path) : OK;
+    errno = ESPIPE;
+    return file.is_stream || lseek(file.descriptor, offset, SEEK_SET) < 0 ? fail_errno(diag, "write", file.path) : OK;
 }
 
 /* Spelled in the one way that lets two destinations be compared. */
@@ -117,12 +120,24 @@ static char *canonical_new_path(const char *path) {
     return joined;
 }
 
-/* A rename would replace a device or a pipe. */
+/* The open descriptor that a path such as /dev/stdout stands for, or NONE. */
+static int named_descriptor(const char *path) {
+    static const char *const streams[] = {"/dev/stdin", "/dev/stdout", "/dev/stderr", NULL};
+    static const char *const numbered[] = {"/dev/fd/[0-9]*", "/proc/self/fd/[0-9]*", NULL};
+    if (!matches_any(numbered, path))
+        return names_find(streams, path);
+    char *end;
+    long number = strtol(strstr(path, "/fd/") + strlen("/fd/"), &end, 10);
+    return *end || number > INT_MAX ? NONE : (int)number;
+}
+
+/* A rename would replace a device or a pipe, or all that a redirected stream has gathered in its file. */
 static Status write_directly(const char *path, FileWriter *writer, const void *context, Diag *diag) {
-    int descriptor = open(path, O_WRONLY | O_CLOEXEC);
+    int named = named_descriptor(path);
+    int descriptor = named == NONE ? open(path, O_WRONLY | O_CLOEXEC) : fcntl(named, F_DUPFD_CLOEXEC, 0);
     if (descriptor < 0)
         return fail_errno(diag, "write", path);
-    Status status = writer(context, (OpenFile){descriptor, path}, diag);
+    Status status = writer(context, (OpenFile){descriptor, path, named != NONE}, diag);
     return close(descriptor) && status == OK ? fail_errno(diag, "write", path) : status;
 }
 
@@ -132,7 +147,7 @@ Status file_stage_by(const char *path, FileWriter *writer, const void *context, 
     TRY(file_guard_check(path, diag));
     struct stat old;
     bool exists = !stat(path, &old);
-    if (exists && !S_ISREG(old.st_mode))
+    if (exists && (!S_ISREG(old.st_mode) || named_descriptor(path) != NONE))
         return write_directly(path, writer, context, diag);
     bool is_open = temporary_create_file(exists ? realpath(path, NULL) : canonical_new_path(path), staged);
     if (is_open && exists)

@@ -33,7 +33,7 @@ typedef struct Span {
 
 /* A complete file on disk beside its destination. Staging several and then committing them all means that a failure
  * to write one touches none. */
-typedef Temporary StagedFile; /* with no path for a device or a pipe, which is written to at once */
+typedef Temporary StagedFile; /* with no path for a device, a pipe or a stream, which is written to at once */
 
 MUST_USE Status file_stage(const char *path, const Span *parts, size_t count, StagedFile *staged, Diag *diag);
 MUST_USE Status file_commit(StagedFile *staged, Diag *diag);
@@ -43,6 +43,7 @@ void file_discard(StagedFile *staged); /* harmless after a commit */
 typedef struct OpenFile {
     int descriptor;
     const char *path;
+    bool is_stream; /* it may hold earlier output, so it cannot seek */
 } OpenFile;
 
 typedef Status FileWriter(const void *context, OpenFile file, Diag *diag);

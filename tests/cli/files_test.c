@@ -130,6 +130,14 @@ Test(files, whatever_was_opened_is_kept_under_any_name_or_link) {
     succeed("diff -r s before && ! test -e out");
 }
 
+Test(files, an_output_to_a_redirected_stream_keeps_what_the_file_has) {
+    write_small_model();
+    succeed(RUN "-o out && (echo before && cat out && echo after) >want");
+    succeed("(echo before && " RUN "-o /dev/stdout && echo after) >got && cmp got want");
+    succeed("echo before >got && " RUN "-o /dev/fd/3 3>>got && echo after >>got && cmp got want");
+    expect_failure(RUN "-o /dev/stdout >>s/in", 2, "would destroy the input");
+}
+
 Test(files, fp8_state_is_replaced_by_its_successor_and_a_part_of_one_is_reported) {
     write_small_model();
     succeed(RUN "--mode train -o out --state-out state");
