@@ -21,7 +21,7 @@ typedef struct Resident {
 
     pthread_mutex_t lock;  /* held while any of this is brought up to date */
     uint64_t version;      /* of the weights, at the last look that found all params */
-    uint64_t replacements; /* of their set, at the last look */
+    uint64_t changes;      /* of their set, at the last look */
     uint64_t folders;      /* likewise */
     uint64_t configs;      /* likewise */
     uint64_t generation;   /* rises whenever any param is looked up again */

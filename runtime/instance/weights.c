@@ -129,7 +129,7 @@ Status weights_check(const Plan *plan, const Tensors *tensors, Diag *diag) {
 }
 
 static bool is_newer(const Resident *resident, const NamedTensor *item) {
-    return item && item->replaced_at > resident->replacements;
+    return item && item->changed_at > resident->changes;
 }
 
 /* A trained param is the instance's own copy, which a caller may well be gathering into this very set. */
@@ -188,7 +188,7 @@ Status resident_check_files(const Resident *resident, Diag *diag) {
 Status resident_refresh(const Weights *weights, Resident *resident, Device *device, Diag *diag) {
     uint64_t version = atomic_load(&weights->version), generation = resident->generation;
     bool has_changed = resident->version != version;
-    if (!has_changed && resident->replacements == weights->tensors->replacements)
+    if (!has_changed && resident->changes == weights->tensors->changes)
         return OK;
     if (weights->check_origin && resident->configs != weights->tensors->configs)
         TRY(weights->check_origin(resident->plan, weights->tensors, diag));
@@ -211,7 +211,7 @@ Status resident_refresh(const Weights *weights, Resident *resident, Device *devi
     resident->version = version;
     resident->folders = weights->tensors->folders;
     resident->configs = weights->tensors->configs;
-    resident->replacements = weights->tensors->replacements;
+    resident->changes = weights->tensors->changes;
     return OK;
 }
 

@@ -89,6 +89,19 @@ typedef struct Shard {
     const char *name;
 } Shard;
 
+/* The index chooses the earlier copy, and transformers takes that of the last shard. */
+static Status check_later_copy(const Tensors *tensors, const char *path, const Entry *copy, const char *home,
+                               const char *data, Diag *diag) {
+    const Tensor *first = tensors_find(tensors, copy->name);
+    if (first && first->dtype == copy->tensor.dtype && tensor_same_shape(first, &copy->tensor) &&
+        (copy->begin == copy->end || !memcmp(first->data, data + copy->begin, (size_t)(copy->end - copy->begin))))
+        return OK;
+    return FAIL(diag, ERR_FORMAT,
+                "the index places '%s' in %s, but transformers would take the other values that %s has for it; remove "
+                "one of the two",
+                copy->name, home, path);
+}
+
 static Status add_entries(Tensors *tensors, const char *path, Shard shard, Json *header, Entry *entries, Span data,
                           Diag *diag) {
     size_t count = 0;
@@ -101,8 +114,11 @@ static Status add_entries(Tensors *tensors, const char *path, Shard shard, Json 
     TRY(check_coverage(path, entries, count, (int64_t)data.size, diag));
     for (size_t i = 0; i < count; i++) {
         const char *home = json_string_value(json_get(shard.weight_map, entries[i].name));
-        if (!home || !shard.name || !strcmp(home, shard.name))
+        int order = home && shard.name ? strcmp(shard.name, home) : 0;
+        if (order == 0)
             TRY(add_entry(tensors, &entries[i], (char *)data.bytes, diag));
+        else if (order > 0)
+            TRY(check_later_copy(tensors, path, &entries[i], home, data.bytes, diag));
     }
     return OK;
 }
@@ -155,19 +171,43 @@ static Status load_shard(Tensors *tensors, const char *index_path, Shard shard, 
     return status;
 }
 
+/* A member of the weight map. */
+typedef struct Placement {
+    const char *tensor, *shard;
+    size_t position;
+} Placement;
+
+static int by_shard(const void *left, const void *right) {
+    const Placement *a = left, *b = right;
+    int order = strcmp(a->shard, b->shard);
+    return order ? order : (a->position > b->position) - (a->position < b->position);
+}
+
+/* In the order of their names, as transformers does. */
+static Status load_in_order(Tensors *tensors, const char *path, Json *weight_map, Placement *list, Diag *diag) {
+    size_t count = 0;
+    FOR_MEMBERS(member, weight_map) {
+        list[count] = (Placement){member.key, json_string_value(member.value), count};
+        if (!list[count++].shard)
+            return FAIL(diag, ERR_FORMAT, "%s: the shard of '%s' is not a file name", path, member.key);
+    }
+    qsort(list, count, sizeof *list, by_shard);
+    for (const Placement *at = list; at < list + count; at++) {
+        if (!tensors_find(tensors, at->tensor))
+            TRY(load_shard(tensors, path, (Shard){weight_map, at->shard}, diag));
+        if (!tensors_find(tensors, at->tensor))
+            return FAIL(diag, ERR_FORMAT, "%s places '%s' in %s, which does not hold it", path, at->tensor, at->shard);
+    }
+    return OK;
+}
+
 static Status load_shards(Tensors *tensors, const char *path, Json *weight_map, Diag *diag) {
     if (!json_is_object(weight_map))
         return FAIL(diag, ERR_FORMAT, "%s has no \"weight_map\", so it is not a safetensors index", path);
-    FOR_MEMBERS(member, weight_map) {
-        const char *name = member.key, *shard = json_string_value(member.value);
-        if (!shard)
-            return FAIL(diag, ERR_FORMAT, "%s: the shard of '%s' is not a file name", path, name);
-        if (!tensors_find(tensors, name))
-            TRY(load_shard(tensors, path, (Shard){weight_map, shard}, diag));
-        if (!tensors_find(tensors, name))
-            return FAIL(diag, ERR_FORMAT, "%s places '%s' in %s, which does not hold it", path, name, shard);
-    }
-    return OK;
+    Placement *list = calloc(json_member_count(weight_map) + 1, sizeof *list);
+    Status status = list ? load_in_order(tensors, path, weight_map, list, diag) : FAIL_MEMORY(diag);
+    free(list);
+    return status;
 }
 
 static Status load_index(Tensors *tensors, const char *path, Diag *diag) {

@@ -155,14 +155,14 @@ static bool may_be_codes(const Tensor *tensor) {
 
 Status tensors_put(Tensors *tensors, const char *name, const Tensor *tensor, char *owned, Diag *diag) {
     NamedTensor *item = find_item(tensors, name);
-    if (!item)
-        item = append_item(tensors, name);
-    else if (!is_same_tensor(&item->tensor, tensor))
-        item->replaced_at = ++tensors->replacements;
+    bool is_change = !item || !is_same_tensor(&item->tensor, tensor);
+    item = item ? item : append_item(tensors, name);
     if (!item) {
         block_destroy(owned);
         return FAIL_MEMORY(diag);
     }
+    if (is_change)
+        item->changed_at = ++tensors->changes;
     /* A caller may put back, under another shape, some of the very data that the set owns. */
     if (owned || !points_into(tensor->data, item->owned, (size_t)item->owned_bytes)) {
         block_destroy(item->owned);

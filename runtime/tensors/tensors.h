@@ -19,7 +19,7 @@ MUST_USE Status tensor_convert(const Tensor *from, DType dtype, void *to, const 
 typedef struct NamedTensor {
     char *name;
     Tensor tensor;
-    uint64_t replaced_at; /* the set's count of replacements, just after its own last one */
+    uint64_t changed_at; /* the set's count of changes, just after its own last one */
     int64_t owned_bytes;
     char *owned;         /* the block behind the data, if it is not the caller's or a mapped file's */
     bool replaces_codes; /* it is wide and took the place of codes, whose scales are not its own */
@@ -37,7 +37,7 @@ typedef struct Tensors {
     size_t count, capacity;
     struct lh_table *index; /* json-c's hash table, from each item's own name to its position */
     struct Mapping *mappings;
-    uint64_t replacements;   /* so far. After each, what was there may have been freed */
+    uint64_t changes;        /* tensors added or replaced so far. What was replaced may have been freed */
     Promised promised;       /* by `config` */
     Json *config;            /* the last config.json of quantized weights that were loaded, or NULL */
     Json *model_config;      /* of the last folder that has one, or NULL */

@@ -110,6 +110,27 @@ Test(pretrained, given_weights_take_the_names_of_the_folder) {
     cr_expect_str_eq(succeed(RUN " --weights bare.safetensors && cksum out.safetensors").out, want);
 }
 
+Test(pretrained, a_live_instance_refuses_an_added_tensor_that_it_would_not_use) {
+    store(start_folder(TIED));
+    f8_plan *plan = compile_folder("none");
+    f8_tensor ids = tensor_in(filled(plan, F8_INPUT), "input_ids");
+    const char *names[] = {"module." TABLE, HEAD}, *causes[] = {"has no param for", "ties the two"};
+    for (int i = 0; i < COUNT_OF(names); i++) {
+        f8_tensors *set = load_scratch("");
+        f8_weights *weights;
+        f8_instance *instance;
+        CHECK(f8_weights_create(set, &weights, error));
+        CHECK(f8_instance_create(plan, weights, NULL, &instance, error));
+        CHECK(f8_instance_bind(instance, "input_ids", &ids, error));
+        CHECK(f8_forward(instance, NULL, error));
+        f8_tensor zeros = tensor_in(set, TABLE);
+        CHECK(f8_tensors_allocate(set, names[i], &zeros, error));
+        CHECK_FAILS(f8_forward(instance, NULL, error), F8_ERROR_TENSOR, causes[i]);
+        f8_instance_destroy(instance);
+        f8_weights_destroy(weights);
+    }
+}
+
 Test(pretrained, a_live_instance_checks_each_folder_that_is_loaded) {
     store(start_folder(TIED));
     succeed("mkdir tied rope && mv config.json model.safetensors tied");

@@ -126,6 +126,16 @@ Test(safetensors, shards_load_through_their_index) {
     cr_expect(f8_tensors_count(set) == 2 && *(uint8_t *)tensor_in(set, "b").data == 0x38);
 }
 
+Test(safetensors, a_later_shard_may_repeat_a_tensor_only_with_the_same_values) {
+    file_with("1", "{" ENTRY("a", "U8", "1", 0, 1) "}", 1);
+    file_with("2", "{" ENTRY("b", "U8", "1", 0, 1) "," ENTRY("a", "U8", "1", 1, 2) "}", 2);
+    const char *index = index_with("\"b\": \"2\", \"a\": \"1\"");
+    CHECK_FAILS(f8_tensors_load(set, index, error), F8_ERROR_FORMAT, "places 'a' in 1, but transformers would take");
+    file_with("2", "{" ENTRY("a", "U8", "1", 0, 1) "," ENTRY("b", "U8", "1", 1, 2) "}", 2);
+    CHECK(f8_tensors_load(set, index, error));
+    cr_expect_eq(f8_tensors_count(set), 2);
+}
+
 Test(safetensors, reloading_keeps_only_the_last_mapping) {
     const char *path = file_with("batch", "{" ENTRY("a", "U8", "1", 0, 1) "}", 1);
     for (int i = 0; i < 5; i++)
