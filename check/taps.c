@@ -13,6 +13,7 @@ void define_step(Graph *g, PassContext *cx, bool updates_params) {
     PassContext optimizing = *cx;
     optimizing.steady = updates_params; /* that variant alone has the stage */
     pass_cse(g, cx);
+    pass_precision(g, cx);
     pass_head_norms(g, cx);
     pass_dce(g, cx);
     pass_freeze(g, cx);

@@ -145,7 +145,8 @@ static void raise_amaxes(Synchronizer *s) {
         r.first_update = r.first_update ? r.first_update : ref;
         for (int i = 0; i < MAX_OPERANDS; i++) {
             Ref seen = node_at(g, ref)->operands[i], amax = graph_storage(g, seen);
-            if (node_at(g, amax)->op != OP_AMAX)
+            bool is_partly_raised = node_at(g, amax)->op == OP_ALL_MAX && r.varying[amax]; /* for this step's scale */
+            if (node_at(g, amax)->op != OP_AMAX && !is_partly_raised)
                 continue;
             r.raised[amax] = r.raised[amax] ? r.raised[amax] : raise_amax(s, &r, amax);
             graph_cursor_at(g, ref);

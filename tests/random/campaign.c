@@ -1,5 +1,6 @@
 #include "tests/random/campaign.h"
 
+#include <fnmatch.h>
 #include <signal.h>
 #include <unistd.h>
 
@@ -61,10 +62,33 @@ Program begin_program(uint64_t seed, int ranks) {
     for (int step = 0; step < PROGRAM_STEPS; step++)
         dims = text_of("%s (%d, %d)", dims, (int)program.dims[step][0], (int)program.dims[step][1]);
     const char *chip = on_gpu() && !on_real_gpu() ? text_of(" on sm_%s", getenv("FUSE8_SIM_ARCH")) : "";
-    under_test =
-        text_of("Seed %llu failed%s, with the options \"%s %s\" and the dims%s:\n%s\n", (unsigned long long)seed, chip,
-                program.options, ranks > 1 ? program.layout : "", dims, program.spec);
+    under_test = text_of("Seed %llu failed%s, with the options \"%s %s\" and the dims%s:\n%s\n",
+                         (unsigned long long)seed, chip, program.options, program.layout, dims, program.spec);
     return program;
+}
+
+/* Those of docs/parallel.md, "What is split". */
+static bool is_documented_refusal(const char *message) {
+    static const char *const patterns[] = {
+        "*error: *the width [0-9]* cannot be split over [0-9] ranks\n*",
+        "*error: *: the [0-9]* heads of [qkvx] cannot be split over [0-9] ranks\n*",
+        "*error: *: its heads cannot be split over [0-9] ranks, because other ops cut across them\n*",
+        "*error: paged_attention: q, k and v must all come from column linears, or none\n*",
+    };
+    for (int i = 0; i < COUNT_OF(patterns); i++)
+        if (!fnmatch(patterns[i], message, 0))
+            return true;
+    return false;
+}
+
+f8_plan *compile_with_layout(const Program *program, const char *more) {
+    f8_compile_options options = options_of(text_of("%s %s %s", program->options, program->layout, more));
+    f8_plan *plan = NULL;
+    f8_error error;
+    f8_status status = f8_compile_text(program->spec, "test.f8", &options, &plan, &error);
+    cr_assert(status == F8_OK || (status == F8_ERROR_SPEC && is_documented_refusal(error.message)), "%s",
+              error.message);
+    return plan;
 }
 
 bool on_gpu(void) {

@@ -14,6 +14,8 @@ void try_seeds(uint64_t usual_count, const char *(*try_seed)(uint64_t seed));
 Program begin_program(uint64_t seed, int ranks);
 void name_failed_program(void); /* a suite's .fini */
 
+f8_plan *compile_with_layout(const Program *program, const char *more_options); /* NULL if it is rightly refused */
+
 bool on_gpu(void);
 void lower_loss_scale(const Run *run);
 void bind_all(Run *run, f8_tensors *inputs);

@@ -1,31 +1,6 @@
-/* One function for each kind of op. It writes a few lines that use x, or returns false if x does not suit it. */
+/* An OpWriter for each kind of op, but for those of linears.c. */
 #include "ir/reference/pointwise.h"
 #include "tests/random/writer.h"
-
-static int columns_of(const Variable *x) {
-    return last_axis(x->axes).bound;
-}
-
-static bool has_fixed_row(const Variable *x) {
-    return x->axes.rank && !last_axis(x->axes).varies;
-}
-
-static bool fits(const Writer *w, Axes axes, int times) {
-    return (int64_t)axes_bound(axes) * times <= w->most_elements;
-}
-
-/* For a new last axis in x's place, of which there will also be a matrix with x's. */
-static Axis draw_width(Writer *w, const Variable *x) {
-    int most = w->most_elements / (int)max64(axes_bound(leading_axes(x->axes)), columns_of(x));
-    return fixed_axis(one_in(w, 60) ? 0 : draw_shardable(w, most));
-}
-
-static int draw_divisor(Writer *w, int number) {
-    int divisor = 1 + draw(w, (int)min64(number, 6));
-    while (number % divisor)
-        divisor--;
-    return divisor;
-}
 
 /* Of `width` columns, and so that tp can split them wherever the width allows. */
 static int draw_heads(Writer *w, int width) {
@@ -34,13 +9,6 @@ static int draw_heads(Writer *w, int width) {
 
 static int draw_queries_per_key(Writer *w, int heads) {
     return draw_divisor(w, heads % w->tp ? heads : heads / w->tp);
-}
-
-static Variable *last_named(Writer *w, const char *name) {
-    Variable *value = w->values;
-    while (value->name != name)
-        value++;
-    return value;
 }
 
 /* One of ir/pointwise.def. */
@@ -134,7 +102,8 @@ static bool write_cast(Writer *w, Variable *x) {
 }
 
 static bool write_dropout(Writer *w, Variable *x) {
-    return assign(w, x->dtype, x->axes, "dropout(%s, %s)", use(w, x), ONE_OF(w, "0.1", "0.5"));
+    const char *name = ONE_OF(w, "dropout", "dropout", "jitter");
+    return assign(w, x->dtype, x->axes, "%s(%s, %s)", name, use(w, x), ONE_OF(w, "0.1", "0.5"));
 }
 
 static bool write_norm(Writer *w, Variable *x) {
@@ -145,6 +114,24 @@ static bool write_norm(Writer *w, Variable *x) {
     const char *eps = perhaps(w, 2, ", eps = 0.01");
     return assign(w, x->dtype, x->axes, "%s(%s, %s%s%s%s)", *bias ? "layernorm" : "rmsnorm", use(w, x), gain, bias, eps,
                   perhaps(w, 3, ", zero_centered = true"));
+}
+
+static bool write_head_norm(Writer *w, Variable *x) {
+    if (!has_fixed_row(x) || !columns_of(x) || x->axes.rank == MOST_AXES)
+        return false;
+    int heads = draw_heads(w, columns_of(x));
+    Axis head = fixed_axis(columns_of(x) / heads);
+    const char *gain = draw_partner(w, vector_of(head));
+    return assign(w, x->dtype, x->axes, "reshape(rmsnorm(reshape(%s, %s), %s, eps = 0.01), %s)", use(w, x),
+                  axes_text(with_last_axis(with_columns(x->axes, fixed_axis(heads)), head)), gain, axes_text(x->axes));
+}
+
+static bool write_deinterleave(Writer *w, Variable *x) {
+    if (!has_fixed_row(x) || columns_of(x) % 2)
+        return false;
+    Variable *even = add_variable(w, x->dtype, with_columns(x->axes, fixed_axis(columns_of(x) / 2)));
+    write_line(w, "%s, %s = deinterleave(%s)", even->name, add_variable(w, x->dtype, even->axes)->name, use(w, x));
+    return true;
 }
 
 static bool write_gated(Writer *w, Variable *x) {
@@ -317,122 +304,17 @@ static bool write_stack(Writer *w, Variable *x) {
     return assign(w, x->dtype, axes, "stack([%s, cast(%s, %s)])", use(w, x), other, dtype_names[x->dtype]);
 }
 
-const char *draw_precision(Writer *w) {
-    if (w->is_all_f32)
-        return "";
-    const char *recipe = ONE_OF(w, "none", "delayed", "tensorwise", "rowwise", "blockwise", "mxfp8", "\"mxfp8-32x32\"");
-    const char *format = !strcmp(recipe, "tensorwise") && one_in(w, 2) ? "hif8" : ONE_OF(w, "e4m3", "hybrid");
-    const char *own = perhaps(w, 5, text_of(", recipe = %s, format = %s", recipe, format));
-    return text_of("%s%s", own, perhaps(w, 8, ", accumulate = precise"));
-}
-
-static const char *draw_weight(Writer *w, Axis outputs, Axis inputs) {
-    if (one_in(w, 8))
-        return text_of("transpose(%s)", draw_partner(w, matrix_of(inputs, outputs)));
-    return draw_partner(w, matrix_of(outputs, inputs));
-}
-
-static const char *draw_parallel(Writer *w, Axis outputs, Axis inputs) {
-    if (w->tp == 1 || one_in(w, 8))
-        return "";
-    bool by_columns = one_in(w, 2);
-    Axis split = by_columns ? outputs : inputs;
-    if (split.varies || split.bound % w->tp)
-        return "";
-    w->is_sharded = true;
-    return text_of(", parallel = %s", by_columns ? "column" : "row");
-}
-
-static Variable *project(Writer *w, Variable *x, Axis width) {
-    const char *weight = draw_weight(w, width, last_axis(x->axes));
-    const char *bias = one_in(w, 3) ? draw_partner(w, vector_of(width)) : "none";
-    const char *parallel = draw_parallel(w, width, last_axis(x->axes));
-    return assign(w, x->dtype, with_columns(x->axes, width), "linear(%s, %s, %s%s%s)", use(w, x), weight, bias,
-                  parallel, draw_precision(w));
-}
-
-void write_sharded_linear(Writer *w) {
-    Variable *x = draw_operand(w);
-    x = x->axes.rank ? x : w->values;
-    Axis width = fixed_axis(w->tp * (1 + draw(w, 8)));
-    const char *weight = draw_weight(w, width, last_axis(x->axes));
-    assign(w, x->dtype, with_columns(x->axes, width), "linear(%s, %s, parallel = column%s)", use(w, x), weight,
-           draw_precision(w));
-}
-
-/* Now and then against its own rows, as attention's scores are. */
-static bool write_linear(Writer *w, Variable *x) {
-    if (x->axes.rank == 2 && fits(w, vector_of(x->axes.items[0]), x->axes.items[0].bound) && one_in(w, 12))
-        return project(w, x, x->axes.items[0]);
-    return x->axes.rank && project(w, x, draw_width(w, x));
-}
-
-/* Alike, and of widths that can be merged. */
-static bool write_sibling_linears(Writer *w, Variable *x) {
-    int64_t unit = one_in(w, 2) ? 32 : 128;
-    if (!x->axes.rank || !fits(w, with_columns(x->axes, fixed_axis(2 * unit)), 1))
-        return false;
-    const char *options = text_of("%s%s", draw_parallel(w, fixed_axis(unit), last_axis(x->axes)), draw_precision(w));
-    bool has_bias = one_in(w, 3);
-    for (int left = 2 + draw(w, 3); left; left--) {
-        Axis width = fixed_axis(unit * (1 + draw(w, 2)));
-        const char *weight = draw_weight(w, width, last_axis(x->axes));
-        const char *bias = has_bias ? draw_partner(w, vector_of(width)) : "none";
-        Variable *y =
-            assign(w, x->dtype, with_columns(x->axes, width), "linear(%s, %s, %s%s)", use(w, x), weight, bias, options);
-        if (!one_in(w, 4))
-            assign(w, y->dtype, y->axes, "-%s", use(w, y));
-    }
-    return true;
-}
-
-static Variable *multiply_groups(Writer *w, Variable *x, const char *counts, Axis groups) {
-    Axis width = draw_width(w, x);
-    const char *weight = draw_partner(w, with_last_axis(matrix_of(groups, width), last_axis(x->axes)));
-    const char *bias = one_in(w, 3) ? draw_partner(w, matrix_of(groups, width)) : "none";
-    return assign(w, x->dtype, with_columns(x->axes, width), "grouped_linear(%s, %s, %s, %s%s)", use(w, x), weight,
-                  counts, bias, draw_precision(w));
-}
-
-static bool write_grouped_linear(Writer *w, Variable *x) {
-    if (!has_fixed_row(x))
-        return false;
-    Axis groups = fixed_axis(1 + draw(w, 4));
-    return multiply_groups(w, x, use(w, add_input(w, "counts", DTYPE_I32, vector_of(groups))), groups);
-}
-
-static bool write_experts(Writer *w, Variable *x) {
-    Axis groups = fixed_axis(1 + draw(w, 5)), choices = fixed_axis(1 + draw(w, (int)min64(groups.bound, 3)));
-    if (!has_fixed_row(x) || !fits(w, x->axes, choices.bound))
-        return false;
-    const char *logits = use(w, project(w, x, groups));
-    Axis routed = choices;
-    for (int i = 0; i < x->axes.rank - 1; i++)
-        routed = join_axes(routed, '*', x->axes.items[i]);
-    Variable *weights = add_variable(w, x->dtype, with_columns(x->axes, choices));
-    Variable *experts = add_variable(w, DTYPE_I32, weights->axes),
-             *counts = add_variable(w, DTYPE_I32, vector_of(groups));
-    Variable *rows = add_variable(w, x->dtype, matrix_of(routed, last_axis(x->axes)));
-    write_line(w, "%s, %s = route(%s, k = %s%s)", weights->name, experts->name, logits, choices.text,
-               perhaps(w, 2, ", normalize = false"));
-    write_line(w, "%s, %s = dispatch(%s, %s, groups = %s)", rows->name, counts->name, x->name, use(w, experts),
-               groups.text);
-    rows = multiply_groups(w, rows, use(w, counts), groups);
-    if (one_in(w, 2))
-        rows = assign(w, x->dtype, rows->axes, "silu(%s)", use(w, rows));
-    return assign(w, x->dtype, with_columns(x->axes, last_axis(rows->axes)), "combine(%s, %s, %s)", use(w, rows),
-                  experts->name, use(w, weights));
-}
-
 static bool write_rope(Writer *w, Variable *x) {
     if (x->axes.rank < 2 || !has_fixed_row(x) || !columns_of(x) || columns_of(x) % 2)
         return false;
     int heads = draw_heads(w, columns_of(x) / 2);
     const char *positions = one_in(w, 2) ? use(w, add_input(w, "positions", DTYPE_I32, leading_axes(x->axes))) : "none";
     w->has_rope_by_rows |= !strcmp(positions, "none");
-    const char *slower = text_of(", frequency_scale = 1 / (1 + cast(iota([%d]), f32))", columns_of(x) / heads / 2);
-    return assign(w, x->dtype, x->axes, "rope(%s, heads = %d, positions = %s, theta = 100%s)", use(w, x), heads,
-                  positions, perhaps(w, 4, slower));
+    int size = columns_of(x) / heads, width = one_in(w, 3) ? 2 + 2 * draw(w, size / 2) : size;
+    const char *part = width < size ? text_of(", start = %d, width = %d", draw(w, size - width + 1), width) : "";
+    const char *slower = perhaps(w, 4, text_of(", frequency_scale = 1 / (1 + cast(iota([%d]), f32))", width / 2));
+    return assign(w, x->dtype, x->axes, "rope(%s, heads = %d, positions = %s, theta = 100%s%s%s)", use(w, x), heads,
+                  positions, part, slower, ONE_OF(w, "", "", ", interleaved = true", ", magnitude = 1.25"));
 }
 
 /* Of a mask or a bias: [batch, heads, queries, keys], with some of the first three 1 or left out. */
@@ -488,7 +370,7 @@ static bool write_attention(Writer *w, Variable *x) {
         options = text_of("%s%s", options, draw_mask_and_bias(w, x->axes, heads, *keys));
     return assign(w, x->dtype, with_columns(x->axes, fixed_axis(heads * value_size)),
                   "attention(%s, %s, %s, heads = %d%s%s)", use(w, x), k, v, heads, options,
-                  ONE_OF(w, "", "", ", softcap = 1.5", ", scale = 0.3"));
+                  ONE_OF(w, "", "", ", softcap = 1.5", ", scale = 0.3", ", dropout = 0.25"));
 }
 
 /* Every sequence has pages of its own, with room for all the tokens after a few earlier ones. */
@@ -531,14 +413,6 @@ static bool write_embedding(Writer *w, Variable *x) {
     return assign(w, dtype == x->dtype ? dtype : DTYPE_F32, x->axes, "%s + %s", use(w, x), use(w, rows));
 }
 
-static bool write_cross_entropy(Writer *w, Variable *x) {
-    if (!has_fixed_row(x) || !columns_of(x))
-        return false;
-    const char *labels = use(w, add_input(w, "labels", DTYPE_I32, leading_axes(x->axes)));
-    return assign(w, DTYPE_F32, (Axes){0}, "cross_entropy(%s, %s%s)", use(w, x), labels,
-                  perhaps(w, 4, ", reduction = \"sum\""));
-}
-
 /* Its old value stays in use after the new one is assigned. */
 static bool write_state(Writer *w, Variable *x) {
     for (int i = 0; i < x->axes.rank; i++)
@@ -555,7 +429,7 @@ static bool write_state(Writer *w, Variable *x) {
 
 void write_op(Writer *w) {
     static const struct {
-        bool (*write)(Writer *, Variable *);
+        OpWriter *write;
         int weight;
     } kinds[] = {
         {write_unary, 12},
@@ -564,6 +438,8 @@ void write_op(Writer *w) {
         {write_cast, 3},
         {write_dropout, 4},
         {write_norm, 7},
+        {write_head_norm, 3},
+        {write_deinterleave, 2},
         {write_gated, 5},
         {write_reduction, 6},
         {write_reshape, 5},
@@ -580,7 +456,9 @@ void write_op(Writer *w) {
         {write_stack, 2},
         {write_linear, 20},
         {write_grouped_linear, 3},
-        {write_experts, 3},
+        {write_experts, 4},
+        {write_mlp, 5},
+        {write_head, 3},
         {write_rope, 4},
         {write_attention, 5},
         {write_embedding, 2},
@@ -590,7 +468,7 @@ void write_op(Writer *w) {
         {write_sibling_linears, 6},
     };
     enum { MOST_WEIGHT = 20 };
-    if (w->tp > 1 && one_in(w, 4) && write_linear(w, draw_operand(w)))
+    if (w->tp > 1 && one_in(w, 4) && (one_in(w, 2) ? write_linear : write_mlp)(w, draw_operand(w)))
         return; /* only linears set ranks to work */
     for (;;) {
         int kind = draw(w, COUNT_OF(kinds));

@@ -2,9 +2,11 @@
 #include "base/training.h"
 #include "tests/random/writer.h"
 
+enum { HAS_EP = 0, HAS_LORA = 0 };
+
 typedef struct Draft {
     Writer writer;
-    const char *head; /* dims, and the layers that the entry calls */
+    const char *head; /* the dims */
     const char *options;
     Program program;
     int dim_count, call_count;
@@ -53,11 +55,13 @@ static void write_call(Draft *d, int count) {
     w->body = "";
     write_ops(d, count);
     for (int i = 0; i < w->count; i++)
-        if (i >= first && w->values[i].origin != ORIGIN_INPUT)
+        if (w->values[i].is_private)
+            continue;
+        else if (i >= first && w->values[i].origin != ORIGIN_INPUT)
             given = listed(given, w->values[i].name);
         else if (w->values[i].last_read > opened)
             taken = listed(taken, w->values[i].name);
-    d->head = text_of("%slayer %s(%s) -> (%s) {\n%s}\n", d->head, name, taken, given, w->body);
+    w->layers = text_of("%slayer %s(%s) -> (%s) {\n%s}\n", w->layers, name, taken, given, w->body);
     w->body = outer;
     const char *recompute = perhaps(w, 2, ", recompute = true");
     if (w->trains && one_in(w, 4) && d->call_count < 6)
@@ -82,8 +86,8 @@ static const char *write_results(Writer *w) {
     int count = 0;
     for (int i = w->count - 1; i >= 0; i--) {
         Variable *value = &w->values[i];
-        for (bool wanted = !value->last_read && value->origin == ORIGIN_COMPUTED; wanted || one_in(w, 25);
-             wanted = false) {
+        for (bool wanted = !value->last_read && value->origin == ORIGIN_COMPUTED;
+             wanted || (!value->is_private && one_in(w, 25)); wanted = false) {
             const char *name = text_of("y%d", count++);
             write_line(w, "%s = %s", name, value->name);
             results = listed(results, name);
@@ -92,9 +96,9 @@ static const char *write_results(Writer *w) {
     return results;
 }
 
-static void choose_training(Draft *d) {
+static void choose_training(Draft *d, bool has_adapter) {
     Writer *w = &d->writer;
-    int trained = 0, frozen = 0;
+    int trained = has_adapter, frozen = 0;
     for (const Variable *value = w->values; value < w->values + w->count; value++)
         if (value->origin == ORIGIN_PARAM && frozen < 3 && one_in(w, 10)) {
             add_option(d, text_of("freeze:*%s", value->name));
@@ -102,14 +106,30 @@ static void choose_training(Draft *d) {
         } else {
             trained += value->origin == ORIGIN_PARAM;
         }
-    add_option(d, trained ? perhaps(w, 4, "adamw") : "");
+    if (!trained || !one_in(w, d->program.dp > 1 ? 2 : 4))
+        return;
+    add_option(d, text_of("adamw%s", perhaps(w, 3, " moment_type:bf16")));
+    if (d->program.dp > 1 && !one_in(w, 4))
+        d->program.layout = text_of("%s shard_optimizer", d->program.layout);
 }
 
-static void choose_recipe(Draft *d, bool may_be_fp4) {
+static const char *draw_recipe(Writer *w) {
+    if (w->has_fp4 && !one_in(w, 4))
+        return ONE_OF(w, "nvfp4", "mxfp4");
+    return ONE_OF(w, "none", "delayed", "tensorwise", "rowwise", "blockwise", "mxfp8", "mxfp8-32x32");
+}
+
+static void choose_recipe(Draft *d) {
     Writer *w = &d->writer;
-    add_option(d, ONE_OF(w, "none", may_be_fp4 ? "nvfp4" : "none", "delayed", may_be_fp4 ? "mxfp4" : "delayed",
-                         "tensorwise", "tensorwise hif8", "rowwise", "blockwise", "mxfp8", "mxfp8-32x32"));
-    add_option(d, strstr(d->options, "hif8") ? "" : ONE_OF(w, "", "", "e4m3", "hybrid"));
+    const char *recipe = draw_recipe(w);
+    bool is_hif8 = !strcmp(recipe, "tensorwise") && one_in(w, 2);
+    bool has_hif8 = is_hif8 || strstr(w->body, "hif8") || strstr(w->layers, "hif8"); /* which takes no other recipe */
+    add_option(d, text_of("%s%s", recipe, is_hif8 ? " hif8" : ""));
+    for (GemmRole role = 0; role < GEMM_ROLE_COUNT && w->trains && !has_hif8; role++)
+        if (one_in(w, 10))
+            add_option(d, text_of("%s_recipe:%s", gemm_role_names[role], draw_recipe(w)));
+    add_option(d, strcmp(recipe, "none") ? perhaps(w, 4, "quantize_head") : "");
+    add_option(d, is_hif8 ? "" : ONE_OF(w, "", "", "e4m3", "hybrid"));
     add_option(d, ONE_OF(w, "history:1", "history:3", "history:3", "history:20"));
     static const char *const rare[] = {"floor",         "most_recent",    "margin:2",
                                        "no_fast_accum", "no_use_gmm_fp8", "zero_redundancy"};
@@ -119,13 +139,16 @@ static void choose_recipe(Draft *d, bool may_be_fp4) {
         add_option(d, "weights_only");
 }
 
-/* Replicas differ from separate runs only in training. */
+/* Replicas differ from separate runs only in training, or where they share experts. */
 static void choose_layout(Draft *d, int ranks) {
     Writer *w = &d->writer;
-    int dp = ranks % 2 == 0 && w->trains && one_in(w, ranks == 2 ? 6 : 2) ? 2 : 1, chunks = 1 + draw(w, 3);
+    int dp = draw_divisor(w, ranks), chunks = 1 + draw(w, one_in(w, 2) ? 3 : 8);
+    w->ep = HAS_EP && one_in(w, 2) ? draw_divisor(w, dp) : 1;
+    dp = w->trains || w->ep > 1 ? dp : 1;
     w->tp = ranks / dp;
     d->program.dp = dp;
-    d->program.layout = text_of("tp:%d dp:%d chunks:%d%s", w->tp, dp, chunks, perhaps(w, 2, " sequence"));
+    d->program.layout = text_of("tp:%d dp:%d%s chunks:%d%s", w->tp, dp, w->ep > 1 ? text_of(" ep:%d", w->ep) : "",
+                                chunks, perhaps(w, 2, " sequence"));
     d->program.is_all_f32 = w->is_all_f32 = one_in(w, 2);
     if (w->is_all_f32) {
         w->dtype = DTYPE_F32;
@@ -133,31 +156,58 @@ static void choose_layout(Draft *d, int ranks) {
     }
 }
 
+/* For what the options need, and the ops have not drawn. */
+static void write_required(Draft *d, OpWriter *write) {
+    Writer *w = &d->writer;
+    if (write(w, draw_operand(w)) || write(w, w->values))
+        return;
+    write(w, add_input(w, "x", draw_dtype(w), matrix_of(fixed_axis(5), fixed_axis(8))));
+}
+
 Program random_program(uint64_t seed, bool is_brief, int ranks) {
     Draft *d = kept(sizeof *d);
     Writer *w = &d->writer;
     w->random = (uint64_t)hash_pair((int32_t)seed, (int32_t)(seed >> 32)) << 32 ^ seed;
-    d->head = w->inputs = w->body = "";
+    d->head = w->layers = w->inputs = w->body = d->program.layout = "";
     w->trains = !one_in(w, 3);
     d->options = w->trains ? "train" : "";
     w->dtype = one_in(w, 2) ? DTYPE_F32 : one_in(w, 3) ? DTYPE_F16 : DTYPE_BF16;
     w->mixing = one_in(w, 4) ? 3 : 0;
     w->most_elements = one_in(w, 40) && !is_brief ? 40000 : one_in(w, 4) ? 6000 : 1000;
-    w->tp = 1;
-    if (ranks > 1)
+    w->most_elements *= ranks > 1 && w->most_elements == 1000 && one_in(w, 2) ? 3 : 1; /* enough to be sliced */
+    w->tp = w->ep = 1;
+    if (ranks != NO_LAYOUT)
         choose_layout(d, ranks);
+    d->program.has_fp4 = w->has_fp4 = !w->is_all_f32 && one_in(w, 5);
     write_first_input(d);
     write_ops(d, 1 + draw(w, is_brief ? 4 : 12));
     if (w->tp > 1 && !w->is_sharded)
         write_sharded_linear(w);
+    if (w->ep > 1 && !w->routers)
+        write_required(d, write_experts);
+    if (ranks == 1 || (ranks != NO_LAYOUT && one_in(w, 3))) {
+        write_required(d, write_head);
+        d->program.layout = text_of("%s loss_chunks:%d", d->program.layout, 2 + draw(w, MOST_LOSS_CHUNKS - 1));
+    }
     const char *results = write_results(w);
+    if (w->routers == 1 && one_in(w, 3)) {
+        write_line(w, "balance = load_balancing_loss(0.5)");
+        results = listed(results, "balance");
+    }
+    bool has_adapter = HAS_LORA && one_in(w, 4);
+    if (has_adapter) {
+        write_adapted_linear(w, "adapted");
+        results = listed(results, "adapted");
+        add_option(d, text_of("lora_rank:%d", draw_size(w, 20)));
+        add_option(d, perhaps(w, 2, "lora_alpha:3"));
+    }
     if (w->is_all_f32)
         add_option(d, "none");
     else
-        choose_recipe(d, ranks <= 1); /* its codes lie too far apart for a nudge to stand for a rank */
+        choose_recipe(d);
     if (w->trains)
-        choose_training(d);
-    d->program.spec = text_of("%slayer entry(%s) -> (%s) {\n%s}\n", d->head, w->inputs, results, w->body);
+        choose_training(d, has_adapter);
+    d->program.spec = text_of("%s%slayer entry(%s) -> (%s) {\n%s}\n", d->head, w->layers, w->inputs, results, w->body);
     d->program.options = d->options;
     return d->program;
 }

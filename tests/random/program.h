@@ -8,13 +8,16 @@ enum { PROGRAM_STEPS = 2, MOST_CACHED_TOKENS = 40 /* of a sequence, before a ste
 
 typedef struct Program {
     const char *spec, *options;
-    const char *layout; /* the further options that shard it over ranks */
+    const char *layout; /* the further options that divide its work, among ranks or into chunks */
     int dp;
-    bool is_all_f32; /* only a program for several ranks is, on purpose */
+    bool is_all_f32; /* only a program with a layout is, on purpose */
+    bool has_fp4;
     int64_t dims[PROGRAM_STEPS][MAX_DIMS];
 } Program;
 
-/* A brief program has about a third of the ops, for a back end on which each kernel takes long to compile. */
+/* A brief program has about a third of the ops, for a back end on which each kernel takes long to compile. With
+ * NO_LAYOUT for `ranks`, a program is not divided at all. */
+enum { NO_LAYOUT };
 Program random_program(uint64_t seed, bool is_brief, int ranks);
 
 /* Params, or one step's inputs and result gradients, for a plan of any target. */

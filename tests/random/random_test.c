@@ -162,7 +162,7 @@ static bool merges_bare_sums(const Plan *plan) {
 }
 
 static const char *try_program(uint64_t seed) {
-    Trial t = {seed, begin_program(seed, 1)};
+    Trial t = {seed, begin_program(seed, NO_LAYOUT)};
     t.options = text_of("%s " BACK_END, t.program.options);
     t.optimizes = strstr(t.options, "adamw");
 

@@ -1,16 +1,17 @@
-/* Random programs on several ranks give what they give on one. The test starts itself again under mpirun.
+/* Random programs give the same however their work is divided: among ranks, or into the chunks of a loss. The test for
+ * several ranks starts itself again under mpirun.
  *
  * Ranks sum in another order, and how far that carries depends on the program. So one rank also runs it with all floats
  * slightly moved, and the ranks may differ from one rank by a few times what that does. */
-#include <fnmatch.h>
 #include <unistd.h>
 
 #include "base/training.h"
 #include "tests/random/campaign.h"
 
 TestSuite(random_ranks, .fini = name_failed_program);
+TestSuite(random_chunks, .fini = name_failed_program);
 
-enum { NUDGES = 4, ALLOWED_SPREADS = 8, MOST_REPLICAS = 2 };
+enum { NUDGES = 4, ALLOWED_SPREADS = 8, MOST_REPLICAS = 6, MOST_MICRO_BATCHES = 2 };
 
 /* Well above FP32's rounding; and enough to move a quarter of all FP8 codes. */
 static const double f32_nudge = 0x1p-18, narrow_nudge = 0x1p-5;
@@ -22,13 +23,19 @@ typedef struct Trial {
     uint64_t seed;
     Program program;
     f8_plan *alone;
-    bool optimizes;
+    bool trains, optimizes;
+    int micro_batches;
+    bool calls_apart; /* forward and backward */
     double nudge;
 } Trial;
 
 typedef struct Outputs {
     f8_tensors *steps[PROGRAM_STEPS];
 } Outputs;
+
+static bool clips(const Trial *t) {
+    return t->seed % 2;
+}
 
 static void destroy_outputs(Outputs outputs) {
     for (int step = 0; step < PROGRAM_STEPS; step++)
@@ -69,22 +76,33 @@ static f8_tensors *collect_outputs(const Trial *t, const Run *run) {
     return outputs;
 }
 
-/* One rank takes the replicas' batches as micro-batches, and its own last. */
+static void take_batch(const Trial *t, const Run *run, uint32_t flags) {
+    if (t->program.dp > 1) /* or a second micro-batch would be scaled by the first one's amaxes */
+        CHECK(f8_instance_write_state(run->instance, NULL, error));
+    if (t->calls_apart) {
+        CHECK(f8_forward(run->instance, NULL, error));
+        CHECK(f8_backward(run->instance, NULL, flags, error));
+    } else {
+        CHECK(f8_step(run->instance, flags, error));
+    }
+    CHECK(f8_wait(run->instance, NULL, error));
+}
+
+/* In training, one rank takes the replicas' batches as micro-batches, and its own last. Their sizes differ. */
 static f8_tensors *take_step(const Trial *t, Run *run, int step, int nudge) {
-    int dp = t->program.dp, batch_count = run->plan == t->alone ? dp : 1, own = place.rank * dp / place.rank_count;
-    f8_tensors *batches[MOST_REPLICAS];
+    int dp = t->program.dp, own = place.rank * dp / place.rank_count;
+    int batch_count = (run->plan == t->alone && t->trains ? dp : 1) * t->micro_batches;
+    f8_tensors *batches[MOST_REPLICAS * MOST_MICRO_BATCHES];
     for (int i = 0; i < batch_count; i++) {
-        int replica = (own + batch_count - 1 - i) % dp;
-        uint64_t seed = (t->seed * PROGRAM_STEPS + (uint64_t)step) * MOST_REPLICAS + (uint64_t)replica;
-        batches[i] = nudged(t, random_inputs(t->alone, t->program.dims[step], seed), nudge);
+        int replica = (own + (batch_count - 1 - i) / t->micro_batches) % dp;
+        int batch = replica * t->micro_batches + i % t->micro_batches;
+        uint64_t seed = (t->seed * PROGRAM_STEPS + (uint64_t)step) * COUNT_OF(batches) + (uint64_t)batch;
+        batches[i] = nudged(t, random_inputs(t->alone, t->program.dims[(step + batch) % PROGRAM_STEPS], seed), nudge);
         bind_all(run, batches[i]);
-        if (dp > 1) /* or the second micro-batch would be scaled by the first one's amaxes */
-            CHECK(f8_instance_write_state(run->instance, NULL, error));
-        CHECK(f8_step(run->instance, i ? F8_ACCUMULATE : 0, error));
-        CHECK(f8_wait(run->instance, NULL, error));
+        take_batch(t, run, (i ? F8_ACCUMULATE : 0) | (i < batch_count - 1 ? F8_DEFER_REDUCTION : 0));
     }
     /* With the usual epsilon, a gradient that is only noise would move its param as far as any. */
-    f8_optimizer_options options = {sizeof options, .epsilon = 0.1, .max_gradient_norm = (double)(t->seed % 2)};
+    f8_optimizer_options options = {sizeof options, .epsilon = 0.1, .max_gradient_norm = clips(t)};
     if (t->optimizes)
         CHECK(f8_optimize(run->instance, 0.01, &options, error));
     f8_tensors *outputs = collect_outputs(t, run);
@@ -145,57 +163,57 @@ static bool expect_as_on_one_rank(const Trial *t, Outputs got) {
     return judged_all;
 }
 
-/* Those of docs/parallel.md, "What is split". */
-static bool is_documented_refusal(const char *message) {
-    static const char *const patterns[] = {
-        "*error: *the width [0-9]* cannot be split over [0-9] ranks\n*",
-        "*error: *: the [0-9]* heads of [qkvx] cannot be split over [0-9] ranks\n*",
-        "*error: *: its heads cannot be split over [0-9] ranks, because other ops cut across them\n*",
-        "*error: paged_attention: q, k and v must all come from column linears, or none\n*",
-    };
-    for (int i = 0; i < COUNT_OF(patterns); i++)
-        if (!fnmatch(patterns[i], message, 0))
-            return true;
-    return false;
+static f8_plan *compile_divided(const Trial *t, const char *more) {
+    return compile_with_layout(&t->program, text_of("%s " BACK_END, more));
 }
 
-/* NULL if it is refused. */
-static f8_plan *compile_for_ranks(const Trial *t, const char *more) {
-    f8_compile_options options = options_of(text_of("%s %s %s " BACK_END, t->program.options, t->program.layout, more));
-    f8_plan *plan = NULL;
-    f8_error error;
-    f8_status status = f8_compile_text(t->program.spec, "test.f8", &options, &plan, &error);
-    cr_assert(status == F8_OK || (status == F8_ERROR_SPEC && is_documented_refusal(error.message)), "%s",
-              error.message);
-    return plan;
-}
-
-static void expect_same_bits_unfused(const Trial *t, Outputs fused) {
-    f8_plan *plan = compile_for_ranks(t, "no_fuse");
-    cr_assert_not_null(plan, "it is refused only without fusion");
-    Outputs unfused = run_plan(t, plan, 0);
+static void expect_twin(const Trial *t, f8_plan *plan, Outputs want, const char *who) {
+    cr_assert_not_null(plan, "it is refused only with %s", who);
+    Outputs got = run_plan(t, plan, 0);
     for (int step = 0; step < PROGRAM_STEPS; step++)
-        expect_twin_bits(fused.steps[step], unfused.steps[step], step, "no_fuse");
-    destroy_outputs(unfused);
+        expect_twin_bits(want.steps[step], got.steps[step], step, who);
+    destroy_outputs(got);
     f8_plan_destroy(plan);
+}
+
+/* A sum over two replicas has only one order, but its norm has several, and so has a sum over micro-batches. */
+static void expect_twins(const Trial *t, Outputs want) {
+    expect_twin(t, compile_divided(t, "no_fuse"), want, "no_fuse");
+    Trial other = *t;
+    other.calls_apart = true;
+    if (t->trains)
+        expect_twin(&other, compile_divided(t, ""), want, "backward in a call of its own");
+    const char *layout = t->program.layout, *sharding = strstr(layout, " shard_optimizer");
+    if (!sharding || t->program.dp != 2 || t->micro_batches > 1 || clips(t))
+        return;
+    other = *t;
+    other.program.layout = text_of("%.*s", (int)(sharding - layout), layout);
+    expect_twin(&other, compile_divided(&other, ""), want, "an optimizer that is not sharded");
 }
 
 static const char *try_program(uint64_t seed) {
     Trial t = {seed, begin_program(seed, place.rank_count)};
     t.optimizes = strstr(t.program.options, "adamw");
+    t.trains = strstr(t.program.options, "train");
+    t.micro_batches = t.trains && seed % 3 == 0 ? MOST_MICRO_BATCHES : 1;
     t.nudge = t.program.is_all_f32 ? f32_nudge : narrow_nudge;
-    f8_plan *sharded = compile_for_ranks(&t, "");
+    f8_plan *sharded = compile_divided(&t, "");
     if (!sharded)
         return NULL;
     t.alone = compile_spec(t.program.spec, text_of("%s cpu", t.program.options));
     Outputs outputs = run_plan(&t, sharded, 0);
-    bool judged_all = expect_as_on_one_rank(&t, outputs);
+    bool judged_all = t.program.has_fp4 || expect_as_on_one_rank(&t, outputs); /* its codes lie too far apart */
     if (!on_gpu()) /* last, so that no rank reports a program as passed that another has failed */
-        expect_same_bits_unfused(&t, outputs);
+        expect_twins(&t, outputs);
     destroy_outputs(outputs);
     f8_plan_destroy(t.alone);
     f8_plan_destroy(sharded);
-    return judged_all ? "" : ", but for tensors after an overflow";
+    return t.program.has_fp4 ? ", against its twins alone" : judged_all ? "" : ", but for tensors after an overflow";
+}
+
+Test(random_chunks, programs_agree_with_an_undivided_loss) {
+    place.rank_count = 1;
+    try_seeds(on_gpu() ? 1 : 40, try_program);
 }
 
 /* FUSE8_RANKS chooses their number. Criterion tells its workers from a new run by BXFI_MAP. */

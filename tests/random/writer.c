@@ -137,10 +137,14 @@ Variable *add_param(Writer *w, Axes axes, Origin origin) {
     return param;
 }
 
+static bool is_usable(const Variable *value) {
+    return value->dtype != DTYPE_I32 && !value->is_private;
+}
+
 Variable *draw_operand(Writer *w) {
     bool takes_params = one_in(w, 8);
     for (int i = one_in(w, 3) ? draw(w, w->count) : w->count - 1; i > 0; i--)
-        if (w->values[i].dtype != DTYPE_I32 && (takes_params || w->values[i].origin < ORIGIN_PARAM))
+        if (is_usable(&w->values[i]) && (takes_params || w->values[i].origin < ORIGIN_PARAM))
             return &w->values[i];
     return w->values;
 }
@@ -148,7 +152,7 @@ Variable *draw_operand(Writer *w) {
 const char *draw_partner(Writer *w, Axes axes) {
     const char *shape = axes_text(axes);
     for (int i = w->count - 1; i >= 0; i--)
-        if (w->values[i].dtype != DTYPE_I32 && !strcmp(axes_text(w->values[i].axes), shape) && one_in(w, 2))
+        if (is_usable(&w->values[i]) && !strcmp(axes_text(w->values[i].axes), shape) && one_in(w, 2))
             return use(w, &w->values[i]);
     bool is_input = one_in(w, 8);
     for (int i = 0; i < axes.rank; i++)
@@ -156,4 +160,36 @@ const char *draw_partner(Writer *w, Axes axes) {
     if (is_input)
         return use(w, add_input(w, "x", draw_dtype(w), axes));
     return use(w, add_param(w, axes, one_in(w, 5) ? ORIGIN_FROZEN : ORIGIN_PARAM));
+}
+
+int columns_of(const Variable *x) {
+    return last_axis(x->axes).bound;
+}
+
+bool has_fixed_row(const Variable *x) {
+    return x->axes.rank && !last_axis(x->axes).varies;
+}
+
+bool fits(const Writer *w, Axes axes, int times) {
+    return (int64_t)axes_bound(axes) * times <= w->most_elements;
+}
+
+/* For a new last axis in x's place, of which there will also be a matrix with x's. */
+Axis draw_width(Writer *w, const Variable *x) {
+    int most = w->most_elements / (int)max64(axes_bound(leading_axes(x->axes)), columns_of(x));
+    return fixed_axis(one_in(w, 60) ? 0 : draw_shardable(w, most));
+}
+
+int draw_divisor(Writer *w, int number) {
+    int divisor = 1 + draw(w, (int)min64(number, 6));
+    while (number % divisor)
+        divisor--;
+    return divisor;
+}
+
+Variable *last_named(Writer *w, const char *name) {
+    Variable *value = w->values;
+    while (value->name != name)
+        value++;
+    return value;
 }

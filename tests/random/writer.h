@@ -6,7 +6,7 @@
 
 #include "tests/random/program.h"
 
-enum { MOST_AXES = 4, MOST_VALUES = 256 };
+enum { MOST_AXES = 4, MOST_VALUES = 384 };
 
 typedef struct Axis {
     const char *text; /* equal texts are equal sizes */
@@ -26,7 +26,8 @@ typedef struct Variable {
     DType dtype;
     Axes axes;
     Origin origin;
-    int last_read; /* by the writer's clock; 0 if never */
+    int last_read;   /* by the writer's clock; 0 if never */
+    bool is_private; /* it lies on the rank of an expert, so only the next line may read it */
 } Variable;
 
 typedef struct Writer {
@@ -34,7 +35,9 @@ typedef struct Writer {
     bool trains;
     bool is_all_f32;
     bool has_rope_by_rows; /* which no cache may follow */
-    int tp;
+    bool has_fp4;
+    int tp, ep;
+    int routers;
     bool is_sharded;   /* some linear is */
     DType dtype;       /* of most tensors */
     int mixing;        /* one in so many has another; 0 for none */
@@ -42,6 +45,7 @@ typedef struct Writer {
     Variable values[MOST_VALUES];
     int count, clock;
     const char *inputs, *body; /* of the entry, and of the layer that is being written */
+    const char *layers;        /* that those call */
 } Writer;
 
 /* ---- writer.c */
@@ -77,10 +81,28 @@ Variable *add_param(Writer *w, Axes axes, Origin origin);
 Variable *draw_operand(Writer *w);              /* any tensor of floats, and mostly a recent one */
 const char *draw_partner(Writer *w, Axes axes); /* floats of that shape: an earlier tensor, a new param or an input */
 
+Variable *last_named(Writer *w, const char *name);
+
+int columns_of(const Variable *x);
+bool has_fixed_row(const Variable *x);
+bool fits(const Writer *w, Axes axes, int times);
+Axis draw_width(Writer *w, const Variable *x);
+int draw_divisor(Writer *w, int number);
+
 /* ---- ops.c */
 
 void write_op(Writer *w);
-void write_sharded_linear(Writer *w);  /* for a program that has drawn none */
-const char *draw_precision(Writer *w); /* the options of a linear or a layer call */
+
+/* ---- linears.c */
+
+/* Writes a few lines that use x, or returns false if x does not suit it. */
+typedef bool OpWriter(Writer *w, Variable *x);
+OpWriter write_linear, write_sibling_linears, write_mlp, write_grouped_linear, write_experts, write_cross_entropy,
+    write_head;
+
+Variable *project(Writer *w, Variable *x, Axis width);
+void write_sharded_linear(Writer *w);                     /* for a program that has drawn none */
+void write_adapted_linear(Writer *w, const char *result); /* nothing else reads its weight, so LoRA can adapt it */
+const char *draw_precision(Writer *w);                    /* the options of a linear or a layer call */
 
 #endif
