@@ -144,11 +144,15 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 add_subdirectory(examples)
 unset(CMAKE_RUNTIME_OUTPUT_DIRECTORY)
 
+# The command's readers of training data, for tests/fuzz/tokens.c.
+add_library(data_readers OBJECT EXCLUDE_FROM_ALL cli/dataset.c cli/example_file.c cli/packing.c cli/token_file.c)
+target_include_directories(data_readers PUBLIC api)
+
 if(FUSE8_FUZZ)
   file(GLOB fuzz_sources CONFIGURE_DEPENDS tests/fuzz/*.c)
   list(FILTER fuzz_sources EXCLUDE REGEX "_test\\.c$")
   add_executable(fuse8_fuzz tests/programs/fuzz.c ${fuzz_sources})
-  target_link_libraries(fuse8_fuzz PRIVATE ${all_parts} fuse8_dependencies -fsanitize=fuzzer)
+  target_link_libraries(fuse8_fuzz PRIVATE ${all_parts} data_readers fuse8_dependencies -fsanitize=fuzzer)
 endif()
 
 if(FUSE8_TESTS)

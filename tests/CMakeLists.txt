@@ -19,6 +19,7 @@ file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.c)
 list(FILTER test_sources EXCLUDE REGEX "/tests/(simulator|emulation|runtime/cuda|codegen/cuda|programs)/")
 add_library(test_objects OBJECT ${test_sources})
 target_link_libraries(test_objects PUBLIC fuse8_dependencies PkgConfig::CRITERION)
+set_source_files_properties(fuzz/tokens.c PROPERTIES INCLUDE_DIRECTORIES "${PROJECT_SOURCE_DIR}/api") # as cli/ has it
 # See faults/disk.c.
 target_link_options(test_objects INTERFACE LINKER:--wrap=openat,--wrap=write,--wrap=fsync,--wrap=mkdir,--wrap=mkdirat,--wrap=renameat,--wrap=linkat)
 # See faults/heap.h.
@@ -28,7 +29,7 @@ if(FUSE8_SANITIZE)
 endif()
 target_compile_definitions(test_objects PRIVATE BACK_END="cpu" SOURCE_DIR="${PROJECT_SOURCE_DIR}" BUILD_DIR="${PROJECT_BINARY_DIR}")
 add_executable(fuse8_tests)
-target_link_libraries(fuse8_tests PRIVATE test_objects ${all_parts})
+target_link_libraries(fuse8_tests PRIVATE test_objects data_readers ${all_parts})
 add_dependencies(fuse8_tests fuse8 fuse8_shared fuse8_static fuse8_runtime serve batching parallel collectives)
 
 # The same tests, with the instructions that AVX2 lacks emulated: see emulation/immintrin.h.
@@ -44,7 +45,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT FUSE8_FUZZ)
     endif()
   endforeach()
   add_executable(fuse8_emulated_tests emulation/cpu_traits.c)
-  target_link_libraries(fuse8_emulated_tests PRIVATE test_objects ${emulated_parts})
+  target_link_libraries(fuse8_emulated_tests PRIVATE test_objects data_readers ${emulated_parts})
   target_link_options(fuse8_emulated_tests PRIVATE LINKER:--wrap=cpu_traits)
 endif()
 

@@ -2,13 +2,20 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/names.h"
 #include "tests/fuzz/fuzz.h"
 
 Fuzzer *find_fuzzer(const char *reader) {
-    static Fuzzer *const fuzzers[] = {fuzz_spec, fuzz_ir, fuzz_plan, fuzz_safetensors, fuzz_config};
-    int index = names_find((const char *const[]){"spec", "ir", "plan", "safetensors", "config", NULL}, reader);
-    return index == NONE ? NULL : fuzzers[index];
+    static const struct {
+        const char *name;
+        Fuzzer *fuzzer;
+    } readers[] = {
+        {"spec", fuzz_spec},     {"ir", fuzz_ir},         {"plan", fuzz_plan},     {"safetensors", fuzz_safetensors},
+        {"config", fuzz_config}, {"family", fuzz_family}, {"tokens", fuzz_tokens}, {"engine", fuzz_engine},
+    };
+    for (int i = 0; i < COUNT_OF(readers); i++)
+        if (!strcmp(readers[i].name, reader))
+            return readers[i].fuzzer;
+    return NULL;
 }
 
 void fuzz_require(bool holds, const char *what, const char *detail) {
@@ -36,4 +43,11 @@ char *fuzz_write(const char *folder, const char *name, Span contents) {
     fuzz_require(file && fwrite(contents.bytes, 1, contents.size, file) == contents.size && !fclose(file),
                  "cannot write", name);
     return path;
+}
+
+Span fuzz_take_part(Span *input) {
+    const char *bytes = input->bytes;
+    size_t size = input->size ? strnlen(bytes, input->size) : 0, taken = size + (size < input->size);
+    *input = (Span){bytes + taken, input->size - taken};
+    return (Span){bytes, size};
 }

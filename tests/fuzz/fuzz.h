@@ -9,7 +9,7 @@
 /* `folder` is for the files that a reader needs. Returns whether the reader accepted the input. */
 typedef bool Fuzzer(Span input, const char *folder);
 
-Fuzzer fuzz_spec, fuzz_ir, fuzz_plan, fuzz_safetensors, fuzz_config;
+Fuzzer fuzz_spec, fuzz_ir, fuzz_plan, fuzz_safetensors, fuzz_config, fuzz_family, fuzz_tokens, fuzz_engine;
 Fuzzer *find_fuzzer(const char *reader); /* NULL if there is none */
 
 /* ---- common.c */
@@ -21,6 +21,13 @@ bool fuzz_accepted(Status status, const char *message);
 
 char *fuzz_text(Span input);                                           /* to be freed */
 char *fuzz_write(const char *folder, const char *name, Span contents); /* gives the path, to be freed */
+
+/* For an input that holds several files: gives it up to its first zero byte, and leaves what follows that. */
+Span fuzz_take_part(Span *input);
+
+/* ---- spec.c */
+
+bool fuzz_elaborate(Span spec); /* whether the front end accepts it */
 
 /* ---- plan_mutate.c */
 

@@ -30,4 +30,10 @@ Test(fuzz, each_harness_gets_through_a_valid_input) {
     cr_expect(replay("plan", SOURCE_DIR "/tests/fixtures/released/mlp.f8plan"));
     cr_expect(replay("safetensors", SOURCE_DIR "/tests/fixtures/released/weights.safetensors"));
     cr_expect(replay("config", write_text("config", "{\"model_type\": \"gpt2\"}")));
+    static const char family[] = "{\"include\": [\"gpt2.jsonc\"]}\0{\"model_type\": \"gpt2\"}";
+    cr_expect(replay("family", write_bytes("family", family, sizeof family - 1)));
+    write_examples("examples", "Hello\nHi\nA third\n");
+    succeed("printf '\\177' | cat - examples >tokens");
+    cr_expect(replay("tokens", scratch_path("tokens")));
+    cr_expect(replay("engine", write_bytes("engine", (char[]){0, 0, 0, 0, 2, 5, 6}, 7)));
 }

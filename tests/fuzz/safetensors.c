@@ -44,9 +44,9 @@ static char *write_files(Span input, const char *folder) {
     const char *bytes = input.bytes;
     if (!input.size || *bytes != '{')
         return fuzz_write(folder, "a", input);
-    size_t index_size = strnlen(bytes, input.size), skipped = index_size + (index_size < input.size);
-    free(fuzz_write(folder, "a", (Span){bytes + skipped, input.size - skipped}));
-    return fuzz_write(folder, "index.json", (Span){bytes, index_size});
+    char *path = fuzz_write(folder, "index.json", fuzz_take_part(&input));
+    free(fuzz_write(folder, "a", input));
+    return path;
 }
 
 bool fuzz_safetensors(Span input, const char *folder) {

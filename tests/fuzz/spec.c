@@ -1,4 +1,4 @@
-/* The readers of specs and of config.json, and the compiler behind them. */
+/* The reader of specs, and the compiler behind it. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -20,6 +20,8 @@ static const char *const option_sets[] = {
     "target=cpu\0" TRAIN "recipe=rowwise\0recompute=*\0",
     "target=cpu\0" TRAIN "recipe=tensorwise\0tp=2\0sequence_parallel=1\0overlap_chunks=2\0",
     "target=cpu\0recipe=mxfp8-32x32\0weights_only=1\0quantize_head=1\0",
+    "target=cpu\0" TRAIN "recipe=nvfp4\0optimizer=adamw\0moment_type=bf16\0loss_chunks=3\0",
+    "target=cpu\0" TRAIN "optimizer=adamw\0dp=2\0shard_optimizer=1\0",
 };
 
 typedef struct Elaboration {
@@ -44,7 +46,7 @@ bool fuzz_spec(Span input, const char *folder) {
     if (!fuzz_accepted(arena_run(elaborate, &e, &e.diag), e.diag.message))
         return false;
     char *text = fuzz_text(input);
-    int set = *text == '#' ? (unsigned char)text[1] % COUNT_OF(option_sets) : 0;
+    int set = *text == '#' ? (unsigned char)(text[1] - '0') % COUNT_OF(option_sets) : 0;
     Plan *plan = NULL;
     if (e.nodes <= MOST_NODES &&
         fuzz_accepted(plan_rebuilder(&(PlanSource){text, option_sets[set]}, &plan, &e.diag), e.diag.message))
@@ -54,14 +56,7 @@ bool fuzz_spec(Span input, const char *folder) {
     return e.diag.status == OK;
 }
 
-bool fuzz_config(Span input, const char *folder) {
-    free(fuzz_write(folder, "config.json", input));
-    char *spec;
-    f8_error error;
-    if (!fuzz_accepted((Status)f8_import(folder, &spec, &error), error.message))
-        return false;
-    Elaboration e = {{spec, strlen(spec)}};
-    bool accepted = fuzz_accepted(arena_run(elaborate, &e, &e.diag), e.diag.message);
-    f8_text_destroy(spec);
-    return accepted;
+bool fuzz_elaborate(Span spec) {
+    Elaboration e = {spec};
+    return fuzz_accepted(arena_run(elaborate, &e, &e.diag), e.diag.message);
 }

@@ -22,6 +22,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
     if (fuzzer)
         fuzzer((Span){bytes, size}, ".");
     else
-        fuzz_require(false, "no reader", "Set FUSE8_FUZZ_READER to spec, ir, plan, safetensors or config.");
+        fuzz_require(false, "no reader", "Set FUSE8_FUZZ_READER to one of those in tests/fuzz/common.c.");
     return 0;
 }
