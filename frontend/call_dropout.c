@@ -76,5 +76,5 @@ Value call_jitter(Call *c) {
     Ref centered = build_binary(g, OP_SUB, DTYPE_F32, draws, build_constant(g, 0.5 * HASH_RANGE));
     Ref change = build_binary(g, OP_MUL, DTYPE_F32, centered, step);
     Ref factor = build_binary(g, OP_ADD, DTYPE_F32, change, build_constant(g, 1));
-    return tensor_value(build_binary(g, OP_MUL, input.dtype, x, factor));
+    return tensor_value(build_binary(g, OP_MUL, input.dtype, x, build_reshape(g, factor, input.shape)));
 }

@@ -139,7 +139,7 @@ static void gradient_log_softmax(Pullback *p) {
     Graph *g = p->g;
     Ref weights = build_unary(g, OP_SOFTMAX, DTYPE_F32, operand(p, 0));
     Ref shares = build_binary(g, OP_MUL, DTYPE_F32, weights, build_unary(g, OP_ROW_SUM, DTYPE_F32, p->dy));
-    give_node(p, 0, (Node){OP_SUB, .operands = {p->dy, shares}});
+    give_node(p, 0, (Node){OP_SUB, .operands = {p->dy, build_reshape(g, shares, p->node.shape)}});
 }
 
 /* For a norm's gain or bias, which all heads share. */

@@ -154,7 +154,7 @@ static void join_global_scales(Rewrite *r) {
         return;
     }
     graph_cursor_at(r->g, r->ref);
-    if (a->stage == STAGE_PREPARE && b->stage == STAGE_PREPARE)
+    if (a->stage == STAGE_PREPARE && b->stage == STAGE_PREPARE && r->gemm.stage != STAGE_PREPARE)
         r->g->cursor = (Cursor){r->g->cursor.loc, .stage = STAGE_PREPARE};
     r->g->cursor.label = "scale";
     r->gemm.operands[MATMUL_A_GLOBAL] = 0;

@@ -2,8 +2,8 @@
 
 #include <unistd.h>
 
-static Run *trained, *served, *cached;
-static f8_compile_options training_options;
+static Run *trained, *served, *cached, *chunked;
+static f8_compile_options training_options, divided_options;
 
 static const char spec[] = "import \"fuse8:layers.f8\"\n"
                            "dim tokens <= 9\n"
@@ -16,10 +16,19 @@ static const char spec[] = "import \"fuse8:layers.f8\"\n"
                            "  loss = cross_entropy(inner(embedding(ids, table), recompute = true), labels)\n"
                            "}\n";
 
+static const char spec_with_head[] = "dim tokens <= 6\n"
+                                     "layer model(x: bf16[tokens, 32], labels: i32[tokens]) -> loss {\n"
+                                     "  param up: bf16[64, 32]\n"
+                                     "  param head: bf16[8, 64]\n"
+                                     "  loss = cross_entropy(linear(linear(x, up, parallel = column), head), labels)\n"
+                                     "}\n";
+
 static const char config[] =
     "{\"model_type\": \"llama\", \"vocab_size\": 7, \"hidden_size\": 8, \"intermediate_size\": 8, "
     "\"num_hidden_layers\": 1, \"num_attention_heads\": 2, \"max_position_embeddings\": 4, "
     "\"tie_word_embeddings\": true, \"rms_norm_eps\": 1e-05}";
+
+static const char family[] = "{\"include\": [\"llama.jsonc\"], \"consts\": {\"eps\": {\"key\": \"epsilon\"}}}";
 
 void set_up_scenarios(void) {
     succeed("mkdir model earlier generation && echo words >model/tokenizer.json");
@@ -27,13 +36,16 @@ void set_up_scenarios(void) {
     write_text("model/config.json", config);
     write_text("generation/config.json", "{\"do_sample\": true, \"eos_token_id\": 1, \"suppress_tokens\": [2]}");
     write_text("spec.f8", spec);
+    write_text("family.jsonc", family);
     char *imported;
     CHECK(f8_import("model", &imported, error));
     served = run_open((Run){text_of("%s", imported), "rowwise", .threads = 1});
     f8_text_destroy(imported);
     cached = open_served("none tokens=4");
     trained = run_open((Run){spec, "train adamw history:4", .threads = 1});
+    chunked = run_open((Run){spec_with_head, "train nvfp4 adamw moment_type:bf16 loss_chunks:2", .threads = 1});
     training_options = options_of(trained->options);
+    divided_options = options_of("train rowwise adamw tp:2 dp:2 sequence chunks:2 shard_optimizer loss_chunks:2");
     CHECK(f8_tensors_save(served->params, "model/model.safetensors", error));
     CHECK(f8_export("model", served->params, "earlier/out", error));
     succeed("echo precious >>earlier/out/model.safetensors");
@@ -46,6 +58,7 @@ void tear_down_scenarios(void) {
     run_close(trained);
     run_close(served);
     run_close(cached);
+    run_close(chunked);
     remove_scratch();
 }
 
@@ -69,6 +82,30 @@ static f8_status compile_folder(uint64_t *digest, f8_error *error) {
         digest);
 }
 
+static f8_status digest_text(f8_status status, char **text, uint64_t *digest) {
+    digest_bytes(digest, *text, *text ? strlen(*text) : 0);
+    f8_text_destroy(*text);
+    return status;
+}
+
+static f8_status compile_for_ranks(uint64_t *digest, f8_error *error) {
+    f8_plan *plan = NULL;
+    char *text = NULL;
+    f8_status status = f8_compile_text(spec_with_head, "head.f8", &divided_options, &plan, error);
+    THEN(f8_plan_explain_on(plan, &(f8_cluster)F8_CLUSTER_INIT, F8_EXPLAIN_TEXT, &text, error));
+    return digest_plan(digest_text(status, &text, digest), &plan, digest);
+}
+
+static f8_status import_own_family(uint64_t *digest, f8_error *error) {
+    char *text = NULL;
+    return digest_text(f8_import_family("model", "family.jsonc", &text, error), &text, digest);
+}
+
+static f8_status outline(uint64_t *digest, f8_error *error) {
+    char *text = NULL;
+    return digest_text(f8_outline("spec.f8", &training_options, &text, error), &text, digest);
+}
+
 static f8_status load_plan(uint64_t *digest, f8_error *error) {
     f8_plan *plan = NULL;
     return digest_plan(f8_plan_load("saved.f8plan", &plan, error), &plan, digest);
@@ -76,10 +113,7 @@ static f8_status load_plan(uint64_t *digest, f8_error *error) {
 
 static f8_status explain(f8_explanation kind, uint64_t *digest, f8_error *error) {
     char *text = NULL;
-    f8_status status = f8_plan_explain(trained->plan, kind, &text, error);
-    digest_bytes(digest, text, text ? strlen(text) : 0);
-    f8_text_destroy(text);
-    return status;
+    return digest_text(f8_plan_explain(trained->plan, kind, &text, error), &text, digest);
 }
 
 static f8_status explain_as_text(uint64_t *digest, f8_error *error) {
@@ -101,6 +135,18 @@ static f8_status load_tensors(uint64_t *digest, f8_error *error) {
     return status;
 }
 
+static f8_status check_weights(uint64_t *digest, f8_error *error) {
+    f8_tensors *tensors = NULL;
+    char *text = NULL;
+    f8_status status = f8_tensors_create(&tensors, error);
+    THEN(f8_tensors_load_weights(tensors, "model", error));
+    THEN(f8_tensors_load_weights(tensors, "model/model.safetensors", error));
+    THEN(f8_plan_check_weights(served->plan, tensors, NULL, error));
+    THEN(f8_plan_precision(served->plan, tensors, &text, error));
+    f8_tensors_destroy(tensors);
+    return digest_text(status, &text, digest);
+}
+
 static const f8_instance_options one_thread = {sizeof one_thread, .threads = 1};
 
 static f8_status serve(uint64_t *digest, f8_error *error) {
@@ -109,6 +155,10 @@ static f8_status serve(uint64_t *digest, f8_error *error) {
 
 static f8_status train(uint64_t *digest, f8_error *error) {
     return use_instance(trained, NULL, &one_thread, digest, error);
+}
+
+static f8_status train_in_chunks(uint64_t *digest, f8_error *error) {
+    return use_instance(chunked, NULL, &one_thread, digest, error);
 }
 
 static f8_status generate(uint64_t *digest, f8_error *error) {
@@ -148,6 +198,11 @@ static f8_status save_checkpoint(uint64_t *digest, f8_error *error) {
     return status;
 }
 
+static f8_status stream_checkpoint(uint64_t *digest, f8_error *error) {
+    (void)digest;
+    return f8_instance_save_checkpoint(chunked->instance, chunked->inputs, 0, "out/new", error);
+}
+
 static f8_status export(uint64_t *digest, f8_error *error) {
     (void)digest;
     return f8_export("model", served->params, "out", error);
@@ -162,6 +217,10 @@ static f8_status quantize(uint64_t *digest, f8_error *error) {
 const Scenario scenarios[] = {
     {"compiling a spec", compile_spec_file},
     {"compiling a folder", compile_folder},
+    {"compiling for ranks", compile_for_ranks},
+    {"importing by a mapping", import_own_family},
+    {"outlining", outline},
+    {"checking weights", check_weights},
     {"loading a plan", load_plan},
     {"explaining as text", explain_as_text},
     {"explaining as JSON", explain_as_json},
@@ -169,8 +228,10 @@ const Scenario scenarios[] = {
     {"serving", serve},
     {"generating", generate},
     {"training", train},
+    {"training in chunks", train_in_chunks},
     {"saving a plan", save_plan, true},
     {"saving a checkpoint", save_checkpoint, true},
+    {"saving a checkpoint tensor by tensor", stream_checkpoint, true},
     {"exporting", export, true},
     {"quantizing", quantize, true},
     {NULL},

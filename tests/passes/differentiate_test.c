@@ -28,6 +28,7 @@ Test(differentiate, gradients_match_finite_differences) {
         {conditions_spec, "seq=4"},
         {products_spec, "seq=4"},
         {"layer f(a: f32[2, 3, 4], b: f32[2, 5, 3]) -> y { y = matmul(transpose(a), transpose(b)) }", ""},
+        {"layer f(x: f32[]) -> y { y = log_softmax(sigmoid(x)) + permute(jitter(x, 0.1), []) }", ""},
         {packed_spec, "tokens=60 seqs=2"},
         {grouped_spec, "tokens=6"},
         {experts_spec, "seq=4"},

@@ -29,3 +29,12 @@ static const char *try_program(uint64_t seed) {
 Test(random_meshes, programs_compile) {
     try_seeds(on_gpu() ? 1 : 200, try_program);
 }
+
+Test(random_meshes, a_gemm_of_frozen_weights_follows_the_product_of_its_scales) {
+    const char *spec = "layer f(x: f32[4, 8]) -> y {\n"
+                       "  frozen param a: f32[4, 8]\n"
+                       "  frozen param b: f32[8, 8]\n"
+                       "  y = x + linear(a, b)\n"
+                       "}\n";
+    with_graph(spec, "train nvfp4 sm_120", generate_code, "sm_120");
+}

@@ -178,7 +178,8 @@ Program random_program(uint64_t seed, bool is_brief, int ranks) {
     w->tp = w->ep = 1;
     if (ranks != NO_LAYOUT)
         choose_layout(d, ranks);
-    d->program.has_fp4 = w->has_fp4 = !w->is_all_f32 && one_in(w, 5);
+    d->program.has_fp4 = w->has_fp4 =
+        !w->is_all_f32 && (ranks == NO_LAYOUT || !is_brief) && one_in(w, 5); /* see ranks_test.c */
     write_first_input(d);
     write_ops(d, 1 + draw(w, is_brief ? 4 : 12));
     if (w->tp > 1 && !w->is_sharded)

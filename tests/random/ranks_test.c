@@ -25,7 +25,8 @@ typedef struct Trial {
     f8_plan *alone;
     bool trains, optimizes;
     int micro_batches;
-    bool calls_apart; /* forward and backward */
+    bool forgets_amaxes; /* before each batch */
+    bool calls_apart;    /* forward and backward */
     double nudge;
 } Trial;
 
@@ -77,7 +78,7 @@ static f8_tensors *collect_outputs(const Trial *t, const Run *run) {
 }
 
 static void take_batch(const Trial *t, const Run *run, uint32_t flags) {
-    if (t->program.dp > 1) /* or a second micro-batch would be scaled by the first one's amaxes */
+    if (t->forgets_amaxes)
         CHECK(f8_instance_write_state(run->instance, NULL, error));
     if (t->calls_apart) {
         CHECK(f8_forward(run->instance, NULL, error));
@@ -141,8 +142,11 @@ static double distance(const f8_tensor *a, const f8_tensors *b, const char *name
 }
 
 /* Gives false if some tensors overflowed on one rank, and so could not be judged. */
-static bool expect_as_on_one_rank(const Trial *t, Outputs got) {
-    Outputs runs[1 + NUDGES];
+static bool expect_as_on_one_rank(Trial trial, f8_plan *divided) {
+    /* A micro-batch would be scaled by the amaxes of the one before. Chunks record none of an ignored row. */
+    trial.forgets_amaxes = trial.program.dp > 1 || strstr(trial.program.layout, "loss_chunks");
+    const Trial *t = &trial;
+    Outputs got = run_plan(t, divided, 0), runs[1 + NUDGES];
     for (int nudge = 0; nudge <= NUDGES; nudge++)
         runs[nudge] = run_plan(t, t->alone, nudge);
     bool judged_all = true;
@@ -160,6 +164,7 @@ static bool expect_as_on_one_rank(const Trial *t, Outputs got) {
         }
     for (int nudge = 0; nudge <= NUDGES; nudge++)
         destroy_outputs(runs[nudge]);
+    destroy_outputs(got);
     return judged_all;
 }
 
@@ -177,18 +182,20 @@ static void expect_twin(const Trial *t, f8_plan *plan, Outputs want, const char 
 }
 
 /* A sum over two replicas has only one order, but its norm has several, and so has a sum over micro-batches. */
-static void expect_twins(const Trial *t, Outputs want) {
+static void expect_twins(const Trial *t, f8_plan *divided) {
+    Outputs want = run_plan(t, divided, 0);
     expect_twin(t, compile_divided(t, "no_fuse"), want, "no_fuse");
     Trial other = *t;
     other.calls_apart = true;
     if (t->trains)
         expect_twin(&other, compile_divided(t, ""), want, "backward in a call of its own");
     const char *layout = t->program.layout, *sharding = strstr(layout, " shard_optimizer");
-    if (!sharding || t->program.dp != 2 || t->micro_batches > 1 || clips(t))
-        return;
-    other = *t;
-    other.program.layout = text_of("%.*s", (int)(sharding - layout), layout);
-    expect_twin(&other, compile_divided(&other, ""), want, "an optimizer that is not sharded");
+    if (sharding && t->program.dp == 2 && t->micro_batches == 1 && !clips(t)) {
+        other = *t;
+        other.program.layout = text_of("%.*s", (int)(sharding - layout), layout);
+        expect_twin(&other, compile_divided(&other, ""), want, "an optimizer that is not sharded");
+    }
+    destroy_outputs(want);
 }
 
 static const char *try_program(uint64_t seed) {
@@ -201,11 +208,9 @@ static const char *try_program(uint64_t seed) {
     if (!sharded)
         return NULL;
     t.alone = compile_spec(t.program.spec, text_of("%s cpu", t.program.options));
-    Outputs outputs = run_plan(&t, sharded, 0);
-    bool judged_all = t.program.has_fp4 || expect_as_on_one_rank(&t, outputs); /* its codes lie too far apart */
+    bool judged_all = t.program.has_fp4 || expect_as_on_one_rank(t, sharded); /* its codes lie too far apart */
     if (!on_gpu()) /* last, so that no rank reports a program as passed that another has failed */
-        expect_twins(&t, outputs);
-    destroy_outputs(outputs);
+        expect_twins(&t, sharded);
     f8_plan_destroy(t.alone);
     f8_plan_destroy(sharded);
     return t.program.has_fp4 ? ", against its twins alone" : judged_all ? "" : ", but for tensors after an overflow";
