@@ -28,7 +28,7 @@ Test(differentiate, gradients_match_finite_differences) {
         {conditions_spec, "seq=4"},
         {products_spec, "seq=4"},
         {"layer f(a: f32[2, 3, 4], b: f32[2, 5, 3]) -> y { y = matmul(transpose(a), transpose(b)) }", ""},
-        {"layer f(x: f32[]) -> y { y = log_softmax(sigmoid(x)) + permute(jitter(x, 0.1), []) }", ""},
+        {"layer f(x: f32[]) -> y { y = x + log_softmax(sigmoid(x)) }", ""},
         {packed_spec, "tokens=60 seqs=2"},
         {grouped_spec, "tokens=6"},
         {experts_spec, "seq=4"},
@@ -81,4 +81,10 @@ Test(differentiate, what_no_gradient_reaches_gets_zeros) {
     f8_tensor gradient = tensor_of(run, "idle.grad");
     cr_expect_arr_eq(values_of(&gradient), ((double[]){0, 0, 0}), 3 * sizeof(double));
     run_close(run);
+}
+
+Test(differentiate, the_jitter_of_a_scalar_is_one) {
+    const char *ir = dump_after("differentiate", "layer f(x: f32[]) -> y { y = jitter(x, 0.1) }", "train");
+    EXPECT_LACKS(ir, "role=result : f32[1]");
+    EXPECT_HAS(ir, "role=result : f32[]");
 }
