@@ -155,6 +155,12 @@ F8_API bool f8_tensors_are_quantized(const f8_tensors *tensors); /* whether any 
 F8_API f8_status f8_folder_resolve(const char *path, char **resolved, f8_error *error);
 F8_API f8_status f8_folder_of_weights(const char *path, const char *model, char **folder, f8_error *error);
 
+/* Adds a LoRA adapter that peft has saved to a set that has the model's weights. A plan that is compiled for the set
+ * applies it, and in training trains it alone. For a weight STEM.weight the set gains STEM.lora_A.weight,
+ * STEM.lora_B.weight and STEM.lora_scale. The weights that the adapter saves whole are replaced. Whatever else its
+ * files hold or ask for is an error, which adds nothing to the set. */
+F8_API f8_status f8_tensors_load_adapter(f8_tensors *tensors, const char *folder, f8_error *error);
+
 /* A set keeps the quantization_config of the last quantized folder that it was loaded from, and compiling follows that
  * rather than the model's own. This passes it on, if there is one, to a set that has been given the same tensors. */
 F8_API f8_status f8_tensors_copy_quantization(f8_tensors *tensors, const f8_tensors *from, f8_error *error);
@@ -334,6 +340,11 @@ F8_API f8_status f8_export(const char *folder, const f8_tensors *weights, const 
 F8_API f8_status f8_plan_export(const f8_plan *plan, const char *folder, const f8_tensors *weights, const char *output,
                                 f8_error *error);
 
+/* Those two merge any LoRA adapter among the weights. This writes it alone, as peft saves one, for the model in
+ * `folder`. `output` must be new or empty, and appears whole or not at all. */
+F8_API f8_status f8_plan_export_adapter(const f8_plan *plan, const char *folder, const f8_tensors *weights,
+                                        const char *output, f8_error *error);
+
 /* These fail, and name the consts that differ, if a model folder's plan is not the model that the config.json of
  * `folder` describes. The type and the settings of training may differ. The first is for a folder to take weights from,
  * and passes what the plan's defines have set; an instance does the same for the last folder that its tensors
@@ -508,6 +519,9 @@ F8_API f8_status f8_plan_draw(const f8_plan *plan, const char *title, const f8_e
  * params is an error. If memory runs out, some may have been added. */
 F8_API f8_status f8_tensors_fill(f8_tensors *tensors, const f8_plan *plan, f8_role role, uint64_t seed,
                                  f8_error *error);
+
+/* The same for those params alone that the option lora_rank has added to the plan, if any. */
+F8_API f8_status f8_tensors_fill_adapter(f8_tensors *tensors, const f8_plan *plan, uint64_t seed, f8_error *error);
 
 /* Fails if an instance would refuse these weights, once `replacements` were put among them: for a shape, a type, a
  * scale, a stray tensor, or a config that they were loaded with. A missing param passes. `replacements` may be NULL. */

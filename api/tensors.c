@@ -4,6 +4,7 @@
 
 #include "api/boundary.h"
 #include "base/file_watch.h"
+#include "hf/load/adapter.h"
 #include "hf/load/folder_guard.h"
 #include "hf/load/load.h"
 #include "runtime/tensors/fill.h"
@@ -66,6 +67,11 @@ bool f8_tensors_are_quantized(const f8_tensors *tensors) {
         if (checkpoint_holds_codes(set, &set->items[i]))
             return true;
     return false;
+}
+
+f8_status f8_tensors_load_adapter(f8_tensors *tensors, const char *folder, f8_error *error) {
+    char real[PATH_MAX];
+    RETURN_STATUS(tensors && folder, load_adapter((Tensors *)tensors, path_follow_links(folder, real), diag));
 }
 
 f8_status f8_tensors_name_for(f8_tensors *tensors, const f8_plan *plan, f8_error *error) {
@@ -185,6 +191,10 @@ static Status fill(Tensors *tensors, const Plan *plan, TensorRole role, uint64_t
 
 f8_status f8_tensors_fill(f8_tensors *tensors, const f8_plan *plan, f8_role role, uint64_t seed, f8_error *error) {
     RETURN_STATUS(tensors && plan, fill((Tensors *)tensors, (const Plan *)plan, (TensorRole)role, seed, diag));
+}
+
+f8_status f8_tensors_fill_adapter(f8_tensors *tensors, const f8_plan *plan, uint64_t seed, f8_error *error) {
+    RETURN_STATUS(tensors && plan, tensors_fill_adapter((Tensors *)tensors, (const Plan *)plan, seed, diag));
 }
 
 bool f8_plan_accounts_for(const f8_plan *plan, const f8_tensors *weights, const char *name) {

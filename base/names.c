@@ -52,6 +52,11 @@ Phrase names_list(const char *const *names) {
     return list;
 }
 
+int length_before(const char *name, const char *ending) {
+    int stem = (int)strlen(name) - (int)strlen(ending);
+    return stem > 0 && !strcmp(name + stem, ending) ? stem : 0;
+}
+
 const char *setting_value(const char *setting, const char *key) {
     size_t length = strlen(key);
     return !strncmp(setting, key, length) && setting[length] == '=' ? setting + length + 1 : NULL;

@@ -19,6 +19,8 @@ Phrase names_list(const char *const *names);                /* "a, b or c" */
 
 bool matches_any(const char *const *globs, const char *name); /* as a shell's; `globs` ends with NULL */
 
+int length_before(const char *name, const char *ending); /* 0 unless the name has that ending, after something */
+
 /* What follows "key=" in `setting`; NULL if it sets another key. */
 const char *setting_value(const char *setting, const char *key);
 

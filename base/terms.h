@@ -53,7 +53,7 @@ static inline bool role_is_instances(TensorRole role) {
 enum { MAX_CACHED_TOKENS = 1 << 30 }; /* so that kernels can count positions in 32 bits */
 
 /* What a tensor holds when the caller supplies nothing. */
-typedef enum Fill { FILL_NONE, FILL_CONSTANT, FILL_NORMAL, FILL_COUNT } Fill;
+typedef enum Fill { FILL_NONE, FILL_CONSTANT, FILL_NORMAL, FILL_UNIFORM, FILL_COUNT } Fill;
 
 typedef enum GemmRole { GEMM_FPROP, GEMM_DGRAD, GEMM_WGRAD, GEMM_ROLE_COUNT } GemmRole;
 

@@ -181,6 +181,8 @@ static const Option options[] = {
     {OPTIONS_TRACE, "--trace", "FILE", WORD, AT(trace), "gets a timeline of the kernels, for Perfetto"},
     {OPTIONS_WEIGHTS, "--weights", "PATH", REPEATED_WORD, AT(weights),
      "a file, an index, a folder or a hub id; can be repeated, and the last wins"},
+    {OPTIONS_WEIGHTS, "--adapter", "FOLDER", INPUT, AT(adapter),
+     "a LoRA adapter of peft's, or its hub id, to apply or to train further"},
     {OPTIONS_EXECUTE, "--init", NULL, FLAG, AT(init), "give params that the weights lack their first values"},
     {OPTIONS_EXECUTE, "--seed", "N", SEED, AT(seed), "for random values (default: 0)"},
     {OPTIONS_EXECUTE, "--threads", "N", POSITIVE, AT(threads),

@@ -68,6 +68,7 @@ typedef struct Arguments {
     const char *cpu_kernels, *output, *state_in, *state_out, *emit_folder;
     const char *trace, *html;
     Words weights, inputs, cases;
+    const char *adapter;
     Words resolved;            /* the paths that took the place of hub ids and of links to folders; they are owned */
     const char **word_storage; /* of those lists */
     int32_t threads, steps, init, json;
@@ -189,6 +190,7 @@ int with_model(const Arguments *arguments, WeightsNeed need, f8_status (*work)(M
 void model_say_precision(const Model *model);
 f8_status model_instantiate(Model *model, const Arguments *arguments);
 void model_warn_of_long_sequences(const Model *model);
+bool model_has_adapter(const Model *model);
 bool model_has_tensor(const Model *model, f8_role role, const char *name); /* of any name, if that is NULL */
 f8_status model_fail(Model *model, f8_status status, const char *format, ...) __attribute__((format(printf, 3, 4)));
 f8_status model_fail_memory(Model *model);

@@ -1,4 +1,5 @@
 /* From the command line to a plan and an instance. */
+#include <fnmatch.h>
 #include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -141,6 +142,14 @@ int with_model(const Arguments *arguments, WeightsNeed need, f8_status (*work)(M
     return succeeded ? EXIT_DONE : report(&model.error);
 }
 
+bool model_has_adapter(const Model *model) {
+    f8_tensor_info info = F8_TENSOR_INFO_INIT;
+    for (size_t i = 0; f8_plan_tensor(model->plan, i, &info, NULL) == F8_OK; i++)
+        if (info.role == F8_PARAM && !fnmatch("*.lora_*scale", info.name, 0))
+            return true;
+    return false;
+}
+
 bool model_has_tensor(const Model *model, f8_role role, const char *name) {
     f8_tensor_info info = F8_TENSOR_INFO_INIT;
     for (size_t i = 0; f8_plan_tensor(model->plan, i, &info, NULL) == F8_OK; i++)
@@ -159,6 +168,7 @@ void model_say_precision(const Model *model) {
 f8_status model_instantiate(Model *model, const Arguments *arguments) {
     if (model->inits_params)
         TRY(model_init_params(model, arguments));
+    TRY(f8_tensors_fill_adapter(model->params, model->plan, arguments->seed, &model->error));
     TRY(f8_weights_create(model->params, &model->weights, &model->error));
 
     f8_instance_options options = F8_INSTANCE_OPTIONS_INIT;

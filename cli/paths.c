@@ -46,6 +46,8 @@ int resolve_folders(Arguments *arguments) {
     int status = resolve_folder(&arguments->model, has_own_family ? "weights" : "model", &arguments->resolved);
     for (size_t i = 0; status == EXIT_DONE && i < arguments->weights.count; i++)
         status = resolve_folder(&arguments->weights.items[i], "weights", &arguments->resolved);
+    if (status == EXIT_DONE && arguments->adapter)
+        status = resolve_folder(&arguments->adapter, "adapter", &arguments->resolved);
     return status;
 }
 

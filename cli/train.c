@@ -269,6 +269,8 @@ static f8_status finish(Trainer *t, LogEntry last) {
     if (t->validation.best_step)
         snprintf(what, sizeof what, "The model of step %" PRId64 ", which had the lowest validation loss, %.4f, is",
                  t->validation.best_step, t->validation.best_loss);
+    if (is_present(t->folder.adapter))
+        announce(t, "The trained adapter is", t->folder.adapter);
     announce(t, what, t->folder.model);
     return F8_OK;
 }

@@ -185,27 +185,48 @@ static f8_status check_not_replaced(Model *model, const char *source, const stru
                : F8_OK;
 }
 
+typedef f8_status Exporter(const f8_plan *, const char *, const f8_tensors *, const char *, f8_error *);
+
 /* The folder appears whole or not at all, so that one that is there is a finished model. */
-static f8_status export_folder(Model *model, const char *source, const f8_tensors *weights, const char *path) {
+static f8_status export_folder(Model *model, Exporter *export, const char *source, const f8_tensors *weights,
+                               const char *path) {
     char partial[PATH_MAX + sizeof ".partial"];
     snprintf(partial, sizeof partial, "%s.partial", path);
     remove_partial(partial);
-    f8_status status = f8_plan_export(model->plan, source, weights, partial, &model->error);
+    f8_status status = export(model->plan, source, weights, partial, &model->error);
     if (status == F8_OK && rename(partial, path))
         status = fail_to_write(model, path);
     remove_partial(partial);
     return status;
 }
 
+static bool writes_adapter(const Model *model, const RunFolder *folder) {
+    return folder->model_is_folder && model_has_adapter(model);
+}
+
+/* An adapter joins the weights that the run started from, of which no copy is then made. */
+static f8_status borrow_weights(Model *model, f8_tensors *weights) {
+    const char *name;
+    f8_tensor tensor;
+    for (size_t i = 0; (name = f8_tensors_name(model->params, i)); i++) {
+        TRY(f8_tensors_get(model->params, name, &tensor, &model->error));
+        TRY(f8_tensors_put(weights, name, &tensor, &model->error));
+    }
+    return f8_tensors_copy_quantization(weights, model->params, &model->error);
+}
+
 /* The trained params are read where the checkpoint has them, so that they are never all in memory. `weights` is NULL on
  * all ranks but the one that has saved it. */
-static f8_status collect_params(Model *model, const char *path, f8_tensors *checkpoint, f8_tensors *weights) {
+static f8_status collect_params(Model *model, const char *path, bool borrows, f8_tensors *checkpoint,
+                                f8_tensors *weights) {
+    if (weights && borrows)
+        TRY(borrow_weights(model, weights));
     if (weights)
         TRY(f8_tensors_load(checkpoint, path, &model->error));
     f8_tensor_info info = F8_TENSOR_INFO_INIT;
     for (size_t i = 0; f8_plan_tensor(model->plan, i, &info, NULL) == F8_OK; i++) {
         f8_tensor master;
-        if (info.role != F8_PARAM)
+        if (info.role != F8_PARAM || (borrows && info.frozen))
             continue;
         if (info.frozen || info.dtype != F8_F32) {
             TRY(f8_instance_gather(model->instance, info.name, NULL, weights, &model->error));
@@ -221,7 +242,8 @@ static f8_status export_model(Model *model, const Arguments *arguments, RunFolde
                               f8_tensors *checkpoint) {
     f8_tensors *weights = model->place.rank ? NULL : model->outputs;
     TRY(run_folder_follow(model, folder));
-    TRY(collect_params(model, is_of_best ? folder->best : folder->checkpoint, checkpoint, weights));
+    TRY(collect_params(model, is_of_best ? folder->best : folder->checkpoint, writes_adapter(model, folder), checkpoint,
+                       weights));
     if (!weights)
         return F8_OK;
     TRY(remove_link(model, folder->model));
@@ -229,7 +251,11 @@ static f8_status export_model(Model *model, const Arguments *arguments, RunFolde
         return f8_tensors_save(weights, folder->model, &model->error);
     TRY(check_not_replaced(model, arguments->model, &folder->source));
     TRY(f8_plan_check_export(model->plan, arguments->model, &model->error));
-    return export_folder(model, arguments->model, weights, folder->model);
+    if (writes_adapter(model, folder)) {
+        TRY(remove_link(model, folder->adapter));
+        TRY(export_folder(model, f8_plan_export_adapter, arguments->model, weights, folder->adapter));
+    }
+    return export_folder(model, f8_plan_export, arguments->model, weights, folder->model);
 }
 
 f8_status run_folder_export(Model *model, const Arguments *arguments, RunFolder *folder, bool is_of_best) {

@@ -31,6 +31,7 @@ static f8_status name_files(Model *model, const char *path, RunFolder *folder) {
     snprintf(folder->best, PATH_MAX, "%s/best.safetensors", path);
     snprintf(folder->log_path, PATH_MAX, "%s/log.csv", path);
     snprintf(folder->model, PATH_MAX, "%s/%s", path, folder->model_is_folder ? "model" : "weights.safetensors");
+    snprintf(folder->adapter, PATH_MAX, "%s/adapter", path);
     return F8_OK;
 }
 
@@ -53,8 +54,8 @@ static f8_status lock(Model *model, const RunFolder *folder, int descriptor) {
 
 /* The log is written in place, so a hard link would pass that on too. */
 static f8_status refuse_links(Model *model, const RunFolder *folder) {
-    for (const char *const *path =
-             (const char *const[]){folder->checkpoint, folder->best, folder->log_path, folder->model, NULL};
+    for (const char *const *path = (const char *const[]){folder->checkpoint, folder->best, folder->log_path,
+                                                         folder->model, folder->adapter, NULL};
          *path; path++) {
         struct stat info;
         if (lstat(*path, &info))
@@ -63,7 +64,7 @@ static f8_status refuse_links(Model *model, const RunFolder *folder) {
             return model_fail(
                 model, F8_ERROR_IO,
                 "%s is a link, and train never writes through one; put a copy there, or choose another -o", *path);
-        if (*path != folder->model && !S_ISREG(info.st_mode))
+        if (*path != folder->model && *path != folder->adapter && !S_ISREG(info.st_mode))
             return model_fail(model, F8_ERROR_IO, "%s is not a regular file; choose another -o", *path);
     }
     return F8_OK;
@@ -92,10 +93,12 @@ static bool holds_an_input(const char *path) {
 }
 
 static f8_status refuse_inputs(Model *model, const RunFolder *folder) {
-    if (holds_an_input(folder->model))
+    const char *input = holds_an_input(folder->model)     ? folder->model
+                        : holds_an_input(folder->adapter) ? folder->adapter
+                                                          : NULL;
+    if (input)
         return model_fail(model, F8_ERROR_IO,
-                          "training would overwrite the model that it starts from, %s; choose another -o",
-                          folder->model);
+                          "training would overwrite the model that it starts from, %s; choose another -o", input);
     TRY(f8_file_guard_check(folder->checkpoint, &model->error));
     return f8_file_guard_check(folder->log_path, &model->error);
 }
@@ -144,7 +147,8 @@ static f8_status check_owner(Model *model, const RunFolder *folder, bool resumes
     if (foreign)
         return model_fail(model, F8_ERROR_IO, "%s holds '%s' and no run; choose a new or empty folder with -o",
                           folder->path, foreign);
-    for (const char *const *name = (const char *const[]){"model", "weights.safetensors", NULL}; *name; name++)
+    for (const char *const *name = (const char *const[]){"model", "adapter", "weights.safetensors", NULL}; *name;
+         name++)
         if (!faccessat(dirfd(folder->listing), *name, F_OK, 0))
             return model_fail(
                 model, F8_ERROR_IO,
@@ -288,14 +292,19 @@ f8_status run_folder_log(Model *model, const RunFolder *folder, LogEntry entry) 
     return fflush(folder->log) ? fail_to_write(model, folder->log_path) : F8_OK;
 }
 
-f8_status run_folder_keep_model(Model *model, const RunFolder *folder) {
-    if (model->place.rank || !is_present(folder->model))
+static f8_status keep(Model *model, const RunFolder *folder, const char *path, const char *stem, const char *ending) {
+    if (model->place.rank || !is_present(path))
         return F8_OK;
     char name[PATH_MAX];
-    run_folder_new_name(folder, folder->model_is_folder ? "model" : "weights",
-                        folder->model_is_folder ? "" : ".safetensors", name);
-    if (rename(folder->model, name))
+    run_folder_new_name(folder, stem, ending, name);
+    if (rename(path, name))
         return fail_to_write(model, name);
-    fprintf(stderr, "The earlier model is kept as %s\n", name);
+    fprintf(stderr, "The earlier %s is kept as %s\n", path == folder->adapter ? "adapter" : "model", name);
     return F8_OK;
+}
+
+f8_status run_folder_keep_model(Model *model, const RunFolder *folder) {
+    TRY(folder->model_is_folder ? keep(model, folder, folder->model, "model", "")
+                                : keep(model, folder, folder->model, "weights", ".safetensors"));
+    return keep(model, folder, folder->adapter, "adapter", "");
 }

@@ -10,7 +10,7 @@
 #include "cli/cli.h"
 
 typedef struct RunFolder {
-    char path[PATH_MAX], checkpoint[PATH_MAX], best[PATH_MAX], log_path[PATH_MAX], model[PATH_MAX];
+    char path[PATH_MAX], checkpoint[PATH_MAX], best[PATH_MAX], log_path[PATH_MAX], model[PATH_MAX], adapter[PATH_MAX];
     bool model_is_folder;
     struct stat source; /* the folder that the model is to be a copy of */
     DIR *listing;       /* these two hold the lock */
@@ -40,7 +40,7 @@ f8_status run_folder_follow(Model *model, RunFolder *folder);
 f8_status run_folder_start_log(Model *model, RunFolder *folder, int64_t step);
 f8_status run_folder_log(Model *model, const RunFolder *folder, LogEntry entry);
 
-/* Gives the model of an earlier end of the run another name, if there is one. */
+/* Gives the model and the adapter of an earlier end of the run other names, if there are any. */
 f8_status run_folder_keep_model(Model *model, const RunFolder *folder);
 
 bool holds_run(const char *folder);

@@ -16,13 +16,18 @@ static f8_status load_own_weights(Model *model, const Arguments *arguments, Weig
 }
 
 f8_status model_load_weights(Model *model, const Arguments *arguments, WeightsNeed need, f8_error *error) {
-    if (need == WEIGHTS_IF_GIVEN && !arguments->weights.count)
+    if (arguments->adapter && arguments_setting(arguments, "lora_rank", NULL)) {
+        *error =
+            (f8_error){F8_ERROR_OPTION, "--adapter brings its own ranks and targets, so --lora-rank cannot go with it"};
+        return error->status;
+    }
+    if (need == WEIGHTS_IF_GIVEN && !arguments->weights.count && !arguments->adapter)
         return F8_OK;
     TRY(load_own_weights(model, arguments, need, error));
     model->own_count = f8_tensors_count(model->params);
     for (size_t i = 0; i < arguments->weights.count; i++)
         TRY(f8_tensors_load_weights(model->params, arguments->weights.items[i], error));
-    return F8_OK;
+    return arguments->adapter ? f8_tensors_load_adapter(model->params, arguments->adapter, error) : F8_OK;
 }
 
 f8_status model_check_weights(Model *model, const Arguments *arguments) {

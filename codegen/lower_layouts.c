@@ -143,16 +143,15 @@ LOWERING(lay_scales) {
 }
 
 LOWERING(widen) {
-    Val codes = OPERAND(0);
     if (!node->operands[1])
-        return (Unrounded){codes};
-    int32_t scales = buffer_of(b->buffers, node->operands[1]);
-    Primitive load = {.op = TILE_LOAD_SCALES,
-                      .width = node->columns,
-                      .buffer = scales,
-                      .pitch = node->columns,
-                      .cast = {node_at(b->g, node->operands[1])->attrs.blocking, .scales = scales}};
-    return (Unrounded){mul(b, codes, body_emit(b, load))};
+        return (Unrounded){OPERAND(0)};
+    Primitive load = {
+        .op = TILE_LOAD_BLOCKS,
+        .width = node->columns,
+        .buffer = buffer_of(b->buffers, node->operands[0]),
+        .pitch = node->columns,
+        .cast = {node_at(b->g, node->operands[1])->attrs.blocking, .scales = buffer_of(b->buffers, node->operands[1])}};
+    return (Unrounded){body_emit(b, load)};
 }
 
 /* An operand that has a row for each group, if there are groups. */

@@ -34,7 +34,7 @@ Status settle_options(Options *options, Diag *diag) {
     if (options->no_fp8_wgrad)
         options->wgrad_recipe = RECIPE_NONE;
     if (options->recipe == RECIPE_UNSET)
-        options->recipe = options->mode == MODE_TRAIN ? RECIPE_DELAYED : RECIPE_ROWWISE;
+        options->recipe = options->mode == MODE_TRAIN && !options->lora_rank ? RECIPE_DELAYED : RECIPE_ROWWISE;
     if (options->dp == 1)
         options->dp = options->ep;
     if (options->dp % options->ep)
@@ -50,6 +50,8 @@ Status settle_options(Options *options, Diag *diag) {
     if ((int64_t)options->tp * options->dp > MOST_RANKS)
         return FAIL(diag, ERR_OPTION, "tp %d with dp %d is more ranks than the limit of %d", options->tp, options->dp,
                     MOST_RANKS);
+    if (!options->lora_rank && (options->lora_alpha || options->lora_targets.count))
+        return FAIL(diag, ERR_OPTION, "%s needs --lora-rank", options->lora_alpha ? "--lora-alpha" : "--lora-targets");
     TRY(check_defines(options->define, diag));
     return check_mode(options, diag);
 }

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/lora.h"
 #include "plan/file.h"
 
 typedef VEC(char) Bytes;
@@ -90,6 +91,8 @@ Status seal_with_source(PlanBuilder *builder, const Spec *spec, const PassContex
     put_integer(arena, &out, "scales_span_tokens", builder->scales_span_tokens);
     if (cx->context_limit > 0)
         put(arena, &out, "context_limit", phrase("%" PRId64, cx->context_limit).text);
+    for (const GivenAdapter *adapter = cx->adapters; adapter < cx->adapters + cx->adapter_count; adapter++)
+        put(arena, &out, "adapter", arena_format(arena, "%d %s", adapter->rank, adapter->name));
     put_stored(arena, &out, cx);
     PUSH(arena, out, '\0');
     return builder_seal(builder, (PlanSource){spec->text, out.items}, plan, diag);
@@ -167,9 +170,22 @@ static bool take_stored(Arena *arena, const char *option, StoredWeights *stored)
     return last->inputs != NONE;
 }
 
+typedef VEC(GivenAdapter) GivenAdapters;
+
+/* The same for "RANK NAME". */
+static bool take_adapter(Arena *arena, const char *option, GivenAdapters *adapters) {
+    const char *rest = setting_value(option, "adapter");
+    if (!rest)
+        return true;
+    int32_t rank = (int32_t)take_number(&rest, MOST_LORA_RANK);
+    PUSH(arena, *adapters, (GivenAdapter){rest, rank});
+    return rest;
+}
+
 Status source_restore(Arena *arena, const char *settings, Spec *spec, PassContext *cx, Diag *diag) {
     VEC(const char *) origins = {0}, naming = {0};
     StoredWeights stored = {0};
+    GivenAdapters adapters = {0};
     int32_t follows = false, follows_inputs = false;
     for (const char *setting = settings; *setting; setting += strlen(setting) + 1) {
         const char *origin = setting_value(setting, "origin"), *limit = setting_value(setting, "context_limit");
@@ -181,12 +197,14 @@ Status source_restore(Arena *arena, const char *settings, Spec *spec, PassContex
             cx->context_limit = strtoll(limit, NULL, 10);
         take_integer(setting, "follows_checkpoint", &follows);
         take_integer(setting, "follows_input_casts", &follows_inputs);
-        if (!take_stored(arena, setting, &stored))
+        if (!take_stored(arena, setting, &stored) || !take_adapter(arena, setting, &adapters))
             return FAIL(diag, ERR_FORMAT, "the plan's option '%s' is not valid", setting);
     }
     PUSH(arena, origins, NULL);
     spec->origins = origins.items;
     cx->naming = (Strings){.items = naming.items, .count = naming.count};
+    cx->adapters = adapters.items;
+    cx->adapter_count = adapters.count;
     cx->stored = stored.items;
     cx->stored_count = stored.count;
     cx->follows_checkpoint = follows;

@@ -48,7 +48,7 @@ static Status add_variant(PlanBuilder *plan, const Graph *forward, PassContext c
 /* The first variant is the one that a long run settles on, and dumps and remarks show it. With FP8 state there is also
  * a cold one, which is right for any state. On a GPU, inference has a twin of each for few rows. */
 Status build_variants(PlanBuilder *plan, const Graph *forward, PassContext cx) {
-    plan->keeps_no_copies = cx.options.zero_redundancy_weights;
+    plan->keeps_no_copies = cx.options.zero_redundancy_weights || trains_adapter(&cx);
     plan->places_params = places_params(&cx);
     Graph *steady = graph_clone(forward);
     cx.steady = true;

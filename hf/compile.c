@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/file_watch.h"
+#include "hf/adapter.h"
 #include "hf/import.h"
 #include "hf/load/folder_guard.h"
 #include "hf/load/load.h"
@@ -65,6 +66,9 @@ static Status compile_in_arena(Arena *arena, void *context) {
         TRY(pretrained_rename(job->own, &job->family->naming, false, job->diag));
     TRY(tensors_check_files(job->weights, job->diag));
     TRY(tensors_visit_files(job->weights, file_watch_guard, job->diag));
+    TRY(adapter_find_given(c.forward, job->weights, &c.cx));
+    if (is_training(&c.cx) && c.cx.adapter_count && !job->request->options.recipe)
+        c.cx.options.recipe = RECIPE_ROWWISE; /* as for a new adapter */
     Checkpoint checkpoint = checkpoint_survey(job->weights, job->promised);
     TRY(stored_from_checkpoint(c.forward, &checkpoint, job->config, recipe_given, &c.cx));
     const Options *options = &c.cx.options;

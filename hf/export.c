@@ -6,6 +6,7 @@
 #include "base/file_guard.h"
 #include "base/file_watch.h"
 #include "base/folder.h"
+#include "hf/adapter.h"
 #include "hf/compile.h"
 #include "hf/export_output.h"
 #include "hf/folder_match.h"
@@ -28,6 +29,9 @@ typedef struct Export {
     Tensors *written;
     Tensors *types;   /* with no data: for those of `written` that are converted only as their turn in the file comes */
     const Plan *plan; /* only for a family of the user's own */
+    const Plan *any_plan;   /* of the model, or NULL */
+    const Adapted *adapted; /* what is merged into the weights as they are written, or NULL */
+    Json *config;
     Diag *diag;
 } Export;
 
@@ -121,7 +125,7 @@ static Status add_extras(const Export *x, const Json *config) {
 }
 
 static bool has_name(const Export *x, const char *name) {
-    return tensors_find(x->loaded, name) || pretrained_is_harmless(x->given.tensors, name) ||
+    return tensors_find(x->loaded, name) || is_lora_name(name) || pretrained_is_harmless(x->given.tensors, name) ||
            (x->plan && plan_find_tensor(x->plan, name) == NONE && plan_accounts_for(x->plan, x->given.tensors, name));
 }
 
@@ -149,7 +153,7 @@ static Status add_params(const Export *x, const Plan *plan) {
     for (const PlanTensor *param = plan->tensors.items; param < plan->tensors.items + plan->tensors.count; param++) {
         const char *name = plan_text(plan, param->name);
         const NamedTensor *item = tensors_find_named(x->given.tensors, name);
-        if (param->role != ROLE_PARAM || (item && is_scale(&x->given, item)))
+        if (param->role != ROLE_PARAM || is_lora_name(name) || (item && is_scale(&x->given, item)))
             continue;
         if (!item)
             return report_missing_param(plan, x->given.tensors, name, x->diag);
@@ -164,12 +168,16 @@ static Status add_params(const Export *x, const Plan *plan) {
     return OK;
 }
 
-/* A folder may have no weights that can be read. Then all weights are new, and its plan says which there must be. */
-static Status add_new(const Export *x) {
+static Status compile_for(const Export *x, const Tensors *weights, Plan **plan) {
     CompileRequest request = {.options = default_options};
     request.options.target = TARGET_CPU;
+    return compile_folder(x->folder, request, weights, plan, x->diag);
+}
+
+/* A folder may have no weights that can be read. Then all weights are new, and its plan says which there must be. */
+static Status add_new(const Export *x) {
     Plan *plan;
-    TRY(compile_folder(x->folder, request, x->given.tensors, &plan, x->diag));
+    TRY(compile_for(x, x->given.tensors, &plan));
     Status status = add_params(x, plan);
     plan_destroy(plan);
     return status;
@@ -204,6 +212,7 @@ static Status collect_tensors(Export *x) {
 
 typedef struct Converter {
     const Tensors *values;
+    const Adapted *adapted;
     char *block;
 } Converter;
 
@@ -218,14 +227,14 @@ static Status convert_for_file(void *context, const NamedTensor *item, const voi
     *data = c->block;
     TRY(tensor_convert(values, item->tensor.dtype, c->block, item->name, diag));
     file_watch_evict(values->data, tensor_bytes(values));
-    return OK;
+    return c->adapted ? adapter_merge(c->adapted, item->name, item->tensor.dtype, c->block) : OK;
 }
 
 static Status stage_weights(const Export *x, const char *mark, const char *path, StagedFile *staged) {
     TRY(tensors_check_files(x->written, x->diag));
     Tensors *outline;
     TRY(tensors_create(&outline, x->diag));
-    Converter converter = {x->written};
+    Converter converter = {x->written, x->adapted};
     Status status = tensors_borrow(outline, x->written, x->diag);
     if (status == OK)
         status = tensors_borrow(outline, x->types, x->diag);
@@ -237,7 +246,8 @@ static Status stage_weights(const Export *x, const char *mark, const char *path,
     return status;
 }
 
-static Status write_files(const Export *x, Json *config) {
+static Status write_files(const Export *x) {
+    Json *config = x->config;
     json_remove(config, "quantization_config");
     Phrase mark;
     TRY(folder_make(x->output, x->diag));
@@ -256,32 +266,59 @@ static Status write_files(const Export *x, Json *config) {
     return status;
 }
 
+static Status write_adapted(const Adapted *adapted, void *context) {
+    Export *x = context;
+    x->adapted = adapted;
+    TRY(adapter_check_merge(adapted, x->written));
+    for (const NamedTensor *item = x->written->items; item < x->written->items + x->written->count; item++) {
+        Tensor type = item->tensor;
+        type.data = NULL;
+        if (map_find_name(&adapted->by_weight, item->name) != NONE && !tensors_find(x->types, item->name))
+            TRY(tensors_put(x->types, item->name, &type, NULL, x->diag));
+    }
+    return write_files(x);
+}
+
+static Status write_with_any_adapter(Export *x) {
+    const Tensors *given = x->given.tensors;
+    bool has_adapter = false;
+    for (size_t i = 0; i < given->count; i++)
+        has_adapter |= is_lora_name(given->items[i].name);
+    if (!has_adapter)
+        return write_files(x);
+    Plan *made = NULL;
+    if (!x->any_plan)
+        TRY(compile_for(x, x->written, &made));
+    Status status = with_adapted(made ? made : x->any_plan, given, write_adapted, x, x->diag);
+    plan_destroy(made);
+    return status;
+}
+
 static Status write_export(Export x) {
     TRY(tensors_check_files(x.given.tensors, x.diag));
     if (x.given.tensors->trained_by)
         TRY(match_folder(x.given.tensors->trained_by, x.folder, NULL, true, x.diag));
-    Json *config;
-    TRY(model_folder_read_config(x.folder, &config, x.diag));
+    TRY(model_folder_read_config(x.folder, &x.config, x.diag));
     Status status = collect_tensors(&x);
     if (status == OK)
-        status = add_extras(&x, config);
+        status = add_extras(&x, x.config);
     if (status == OK)
-        status = write_files(&x, config);
+        status = write_with_any_adapter(&x);
     tensors_destroy(x.types);
     tensors_destroy(x.written);
     tensors_destroy(x.merged);
     tensors_destroy(x.loaded);
-    json_free(config);
+    json_free(x.config);
     return status;
 }
 
 /* A file of the output may be a link to one of the folder's. */
 Status export_folder(const Plan *plan, const char *folder, const Tensors *weights, const char *output, Diag *diag) {
-    plan = plan_naming(plan, &(PlanNaming){0}) ? plan : NULL;
+    Export x = {folder, output, .given = checkpoint_survey(weights, (Promised){0}), .any_plan = plan, .diag = diag};
+    x.plan = plan_naming(plan, &(PlanNaming){0}) ? plan : NULL;
     FileGuard guard;
     file_guard_begin(&guard);
-    Status status = write_export(
-        (Export){folder, output, .given = checkpoint_survey(weights, (Promised){0}), .plan = plan, .diag = diag});
+    Status status = write_export(x);
     file_guard_end(&guard);
     return status;
 }

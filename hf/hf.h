@@ -4,6 +4,7 @@
  *   mapping, config, settings, import   from a config.json to a spec
  *   compile, stored                     from a spec and a checkpoint to a plan
  *   folder_match                        whether a plan is the model that a config describes
+ *   adapter                             finds LoRA adapters among the weights, merges them, and writes them for peft
  *   hub_id                              whether a name is a path or an id on the hub
  *   quantize, export                    the calls below, which write a folder */
 #ifndef FUSE8_HF_HF_H

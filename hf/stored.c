@@ -114,7 +114,7 @@ static void follow_checkpoint(PassContext *cx) {
     cx->follows_checkpoint = true;
     cx->follows_input_casts = !cx->options.weights_only;
     cx->options.recipe = commonest_recipe(cx->stored, cx->stored_count);
-    cx->options.weights_only |= !casts_inputs;
+    cx->options.weights_only |= !casts_inputs && !is_training(cx);
     cx->options.zero_redundancy_weights |= cx->options.weights_only;
 }
 
@@ -146,7 +146,7 @@ Status stored_from_checkpoint(const Graph *g, const Checkpoint *checkpoint, cons
         TRY(describe_weight(&f, ref, &given, &weight));
         weight.is_followed =
             !recipe_given && !f.is_table[ref] && (folder_config || !is_declared(&f.with_recipe, node->name));
-        if (!is_training(cx) && given.rank >= 2)
+        if ((!is_training(cx) || trains_adapter(cx)) && given.rank >= 2)
             PUSH(g->arena, stored, weight);
     }
     cx->stored = stored.items;

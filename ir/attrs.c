@@ -40,6 +40,8 @@ const AttrField attr_fields[] = {
     {FIELD(input_recipe), ATTR_WORD, recipe_names},
     {FIELD(is_head), ATTR_INTEGER},
     {FIELD(format), ATTR_WORD, format_names},
+    {FIELD(is_lora), ATTR_INTEGER},
+    {FIELD(shares_weight), ATTR_INTEGER},
     {FIELD(accumulate), ATTR_WORD, accumulate_names},
     {FIELD(parallel), ATTR_WORD, parallel_names},
     {FIELD(padded), ATTR_INTEGER},

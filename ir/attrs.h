@@ -42,8 +42,10 @@ typedef struct Attrs {
     int32_t a_layout, b_layout;
     int32_t recipe, format;                /* matmul: what the spec asks for */
     int32_t gemm_recipes[GEMM_ROLE_COUNT]; /* matmul: each GEMM's own, which comes before `recipe` */
-    int32_t input_recipe; /* matmul: if set, the input is cast by this one, and only the weight by `recipe` */
-    int32_t is_head;      /* matmul: it takes the options' recipe, whatever a checkpoint stores */
+    int32_t input_recipe;  /* matmul: if set, the input is cast by this one, and only the weight by `recipe` */
+    int32_t is_head;       /* matmul: it takes the options' recipe, whatever a checkpoint stores */
+    int32_t is_lora;       /* matmul: it is an adapter's, and none of the model's linears */
+    int32_t shares_weight; /* matmul: its weight is frozen, and one copy serves Fprop and Dgrad */
     int32_t accumulate;
     int32_t parallel;
     int32_t padded;    /* matmul: PADDED_ bits. Others: the buffer is padded along both axes, with zeros */

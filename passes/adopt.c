@@ -11,6 +11,7 @@
 
 #include "ir/build.h"
 #include "passes/recipes.h"
+#include "passes/shared_weight.h"
 #include "passes/stored_scales.h"
 
 typedef struct Adopter {
@@ -20,6 +21,7 @@ typedef struct Adopter {
     const char **obstacle;       /* by the first param of a weight: why its codes cannot be used */
     Ref *codes;                  /* the same: they, as its linears read them; 0 until one has */
     ScaleBuilder scales;
+    Map dgrads; /* by linear */
 } Adopter;
 
 typedef struct Adoptee {
@@ -133,7 +135,9 @@ static Adoptees find_adoptees(Adopter *a) {
             if (node->op != OP_MATMUL || i != MATMUL_B)
                 note_obstacle(a, graph_origin(g, node->operands[i]), node, "it is not only a linear's weight");
         Adoptee adoptee;
-        if (node->op != OP_MATMUL)
+        if (node->op == OP_MATMUL && node->attrs.gemm == GEMM_DGRAD)
+            *map_name_slot(g->scratch, &a->dgrads, node->name) = ref;
+        if (node->op != OP_MATMUL || node->attrs.gemm != GEMM_FPROP)
             continue;
         if (!describe_linear(a, ref, &adoptee)) {
             note_obstacle(a, adoptee.first, node,
@@ -162,7 +166,8 @@ static void count_dequantized(const Adopter *a) {
     a->cx->recast_count = a->cx->widened_count = 0;
     for (const Node *node = node_at(a->g, 1); node < a->g->nodes.items + a->g->nodes.count; node++) {
         Ref first = graph_origin(a->g, node->operands[MATMUL_B]);
-        if (node->op != OP_MATMUL || !reads_stored_weight(a, node) || (a->stored[first] && !a->obstacle[first]))
+        if (node->op != OP_MATMUL || node->attrs.gemm != GEMM_FPROP || !reads_stored_weight(a, node) ||
+            (a->stored[first] && !a->obstacle[first]))
             continue;
         bool is_wide = linear_recipe(a->cx, node) == RECIPE_NONE;
         a->cx->widened_count += is_wide;
@@ -223,7 +228,8 @@ static Ref build_codes(Adopter *a, const Adoptee *adoptee) {
     return build_reshape(g, codes, node_operand(g, &l->matmul, MATMUL_B)->shape);
 }
 
-static void adopt_weight(Adopter *a, const Adoptee *adoptee) {
+/* Gives the Fprop with them in place of its weight. */
+static Node with_codes(Adopter *a, const Adoptee *adoptee) {
     const StoredLinear *l = &adoptee->linear;
     Node matmul = l->matmul;
     matmul.operands[MATMUL_B] = build_codes(a, adoptee);
@@ -237,8 +243,21 @@ static void adopt_weight(Adopter *a, const Adoptee *adoptee) {
         matmul.operands[MATMUL_B_GLOBAL] = has_line_scales(l, GLOBAL_OF_WEIGHT)
                                                ? build_line_scales(&a->scales, l, GLOBAL_OF_WEIGHT)
                                                : build_group_scales(&a->scales, l, GLOBAL_OF_WEIGHT);
+    return matmul;
+}
+
+/* A Dgrad gets scales of its own, since a later pass lays those of a GEMM out as its library wants. */
+static void adopt_weight(Adopter *a, const Adoptee *adoptee) {
+    Node matmul = with_codes(a, adoptee);
     *node_at(a->g, adoptee->ref) = matmul;
     remark_applied(&a->cx->remarks, matmul.loc, "the weight keeps the checkpoint's codes and scales");
+    Ref dgrad = map_find_name(&a->dgrads, matmul.name);
+    if (dgrad == NONE)
+        return;
+    matmul = with_codes(a, adoptee);
+    const Ref *operands = matmul.operands;
+    give_codes_to_dgrad(a->g, a->cx, dgrad,
+                        (WeightCodes){operands[MATMUL_B], operands[MATMUL_B_SCALE], operands[MATMUL_B_GLOBAL]});
 }
 
 static bool takes_static_scale(const Adopter *a, const StoredLinear *l) {
@@ -300,6 +319,9 @@ void pass_adopt(Graph *g, PassContext *cx) {
     for (int i = 0; i < adoptees.count; i++) {
         const Adoptee *adoptee = &adoptees.items[i];
         bool keeps_codes = !a.obstacle[adoptee->first];
+        Ref dgrad = map_find_name(&a.dgrads, adoptee->linear.matmul.name);
+        if (dgrad != NONE)
+            follow_checkpoint(cx, node_at(g, dgrad), adoptee->linear.stored[0]);
         if (keeps_codes)
             adopt_weight(&a, adoptee);
         if ((keeps_codes || adoptee->linear.stored[0]->inputs) && takes_static_scale(&a, &adoptee->linear))

@@ -38,6 +38,8 @@ static Ref transposed(Graph *g, Ref gemm, int side) {
         return infer_shape(g, from) ? operand.tensor : 0;
     }
     g->cursor = (Cursor){node_at(g, gemm)->loc, NULL, from->stage, max64(operand.tensor, operand.offsets) + 1};
+    if (side == MATMUL_B && node_at(g, gemm)->attrs.shares_weight) /* so that it lasts no longer than the GEMM */
+        g->cursor = (Cursor){g->cursor.loc, NULL, node_at(g, gemm)->stage, gemm};
     return graph_add(
         g, (Node){OP_TRANSPOSE, from->dtype, {operand.tensor, operand.offsets}, .attrs.groups = operand.groups});
 }
@@ -60,7 +62,9 @@ static void lay_out(Graph *g, PassContext *cx, Ref gemm, int side) {
     bool is_fixed_weight = side == MATMUL_B && operand.stage == STAGE_PREPARE && layout == LAYOUT_K_INNER &&
                            (!node_has_blocks(scale) || scale->stage == STAGE_PREPARE);
 
-    if (is_fixed_weight && cx->target->packs_weights) {
+    if (is_fixed_weight && cx->target->packs_weights && node.attrs.shares_weight) {
+        remark_missed(&cx->remarks, node.loc, "the weight is not packed: Dgrad reads the same copy");
+    } else if (is_fixed_weight && cx->target->packs_weights) {
         set_operand(g, gemm, side, packed(g, gemm), LAYOUT_PANELS);
         remark_applied(&cx->remarks, node.loc, "the weight is packed once, into panels of %d", PANEL_WIDTH);
     } else if (operand.op == OP_TRANSPOSE && !dtype_is_code(operand.dtype) && !node.attrs.groups &&

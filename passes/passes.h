@@ -27,6 +27,12 @@ typedef struct Observers {
     char **outline; /* if set, it gets the text of f8_outline, and no plan is made */
 } Observers;
 
+/* One that the weights bring. */
+typedef struct GivenAdapter {
+    const char *name; /* of its first factor */
+    int32_t rank;
+} GivenAdapter;
+
 typedef struct PassContext {
     const Target *target;
     Options options; /* as compiler/options.c has settled them */
@@ -35,6 +41,9 @@ typedef struct PassContext {
     int stored_count;
     bool follows_checkpoint;  /* no recipe was asked for, so each linear takes that of its stored weight */
     bool follows_input_casts; /* and nor were weights only, so other weights must cast alike. No pass reads it */
+
+    const GivenAdapter *adapters; /* none if the options say what to adapt */
+    int adapter_count;
 
     Strings naming;        /* settings for the runtime, if the folder's family is the user's own. No pass reads it */
     int64_t context_limit; /* of the folder that the plan is for, or 0. No pass reads it */
@@ -80,6 +89,16 @@ static inline bool shards_optimizer(const PassContext *cx) {
     return cx->options.shard_optimizer && cx->options.optimizer != OPTIMIZER_NONE && cx->options.dp > 1;
 }
 
+static inline bool has_adapter(const PassContext *cx) {
+    return cx->options.lora_rank || cx->adapter_count;
+}
+
+/* Then no param of the spec is ever written to. */
+static inline bool trains_adapter(const PassContext *cx) {
+    return is_training(cx) && has_adapter(cx) && !cx->options.functional;
+}
+
+void pass_lora(Graph *g, PassContext *cx);
 void pass_precision(Graph *g, PassContext *cx);
 void pass_cse(Graph *g, PassContext *cx);
 void pass_stack_params(Graph *g, PassContext *cx);

@@ -16,6 +16,10 @@ static bool freezes(const PassContext *cx) {
     return cx->options.freeze.count > 0;
 }
 
+static bool stacks_params(const PassContext *cx) {
+    return places_params(cx) || trains_adapter(cx);
+}
+
 static bool is_tensor_parallel(const PassContext *cx) {
     return cx->options.tp > 1;
 }
@@ -42,7 +46,8 @@ static bool fuses(const PassContext *cx) {
 
 static const Pass pipeline[] = {
     {"cse", pass_cse},
-    {"stack_params", pass_stack_params, places_params},
+    {"lora", pass_lora, has_adapter},
+    {"stack_params", pass_stack_params, stacks_params},
     {"precision", pass_precision}, /* after cse, so that equal linears stay one */
     {"head_norms", pass_head_norms},
     {"dce", pass_dce}, /* so that a linear that nothing reads gets no FP8 state */

@@ -116,11 +116,12 @@ static void release_heads(Graph *g) {
     bool *leads_to_linear = NEW(g->arena, bool, g->nodes.count);
     for (Ref ref = g->nodes.count - 1; ref > 0; ref--) {
         Node *node = node_at(g, ref);
-        node->attrs.is_head = node->op == OP_MATMUL && !leads_to_linear[ref] && node->attrs.recipe == RECIPE_NONE;
+        bool is_linear = node->op == OP_MATMUL && !node->attrs.is_lora;
+        node->attrs.is_head = is_linear && !leads_to_linear[ref] && node->attrs.recipe == RECIPE_NONE;
         if (node->attrs.is_head)
             node->attrs.recipe = RECIPE_UNSET;
         for (int i = 0; i < MAX_OPERANDS; i++)
-            leads_to_linear[node->operands[i]] |= node->op == OP_MATMUL || leads_to_linear[ref];
+            leads_to_linear[node->operands[i]] |= is_linear || leads_to_linear[ref];
     }
 }
 
@@ -142,7 +143,7 @@ void pass_precision(Graph *g, PassContext *cx) {
         return;
     VEC(Linear) linears = {0};
     for (Node *node = g->nodes.items; node < g->nodes.items + g->nodes.count; node++)
-        if (node->op == OP_MATMUL)
+        if (node->op == OP_MATMUL && !node->attrs.is_lora)
             PUSH(g->arena, linears, (Linear){node, node->attrs});
     const char *rest = cx->options.precision.text;
     for (int line = 1; *rest; line++) {

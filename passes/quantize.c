@@ -26,6 +26,7 @@
 #include "passes/histories.h"
 #include "passes/implementations.h"
 #include "passes/recipes.h"
+#include "passes/shared_weight.h"
 
 typedef struct Quantizer {
     Graph *g;
@@ -337,9 +338,14 @@ static void quantize_operand(Quantizer *q, Ref gemm, int side, Recipe recipe, Fo
     Cast cast = {matmul_operand(&node, side), node.name, node.attrs.gemm, &recipe_rules[recipe]};
     if (recipe == RECIPE_NONE || dtype_is_code(node_at(g, cast.of.tensor)->dtype))
         return;
+    bool is_shared = cast.of.part == PART_WEIGHT && shares_codes(q->cx, &node);
+    if (is_shared) { /* it is cast once, so it needs no history */
+        cast.of.layout = LAYOUT_K_INNER;
+        cast.rule = &recipe_rules[cast.rule->from_history ? RECIPE_TENSORWISE : recipe];
+    }
     cast.scaling = recipe_format(recipe, cast.of.part);
     cast.block = cast.scaling->block;
-    if (cast.rule->has_square_blocks && cast.of.part == PART_WEIGHT && is_training(q->cx))
+    if (cast.rule->has_square_blocks && cast.of.part == PART_WEIGHT && is_training(q->cx) && !is_shared)
         cast.block.lines = cast.block.depth;
     cast.element = recipe_element(recipe, format, cast.of.part);
     cast.amax_limit = cast.of.part == PART_INPUT ? node.attrs.amax_limit : 0;
@@ -371,6 +377,20 @@ static void quantize_operand(Quantizer *q, Ref gemm, int side, Recipe recipe, Fo
     node_at(g, gemm)->operands[MATMUL_A_GLOBAL + side] = result.global;
 }
 
+/* The cast is Fprop's again, which cse then finds. */
+static void share_weight(Quantizer *q, Ref dgrad) {
+    Node node = *node_at(q->g, dgrad);
+    if (node_operand(q->g, &node, MATMUL_B)->stage == STAGE_BACKWARD ||
+        dtype_is_code(node_operand(q->g, &node, MATMUL_B)->dtype))
+        return; /* it has a checkpoint's codes */
+    Recipe recipe = gemm_recipe(q->cx, &node, GEMM_FPROP);
+    quantize_operand(q, dgrad, MATMUL_B, recipe, linear_format(q->cx, &node, recipe));
+    Ref *operands = node_at(q->g, dgrad)->operands;
+    WeightCodes weight = {operands[MATMUL_B], operands[MATMUL_B_SCALE], operands[MATMUL_B_GLOBAL]};
+    operands[MATMUL_B_GLOBAL] = 0;
+    give_codes_to_dgrad(q->g, q->cx, dgrad, weight);
+}
+
 static void quantize_gemm(Quantizer *q, Ref gemm) {
     Node node = *node_at(q->g, gemm);
     Recipe recipe = linear_recipe(q->cx, &node);
@@ -379,6 +399,8 @@ static void quantize_gemm(Quantizer *q, Ref gemm) {
     const char *subject = is_fprop ? node_label(&node) : gemm_role_names[node.attrs.gemm];
     if (node.stage == STAGE_FORWARD)
         *map_name_slot(q->g->scratch, &q->fprops, node.name) = gemm;
+    else if (shares_codes(q->cx, &node))
+        share_weight(q, gemm);
     if (recipe == RECIPE_NONE) {
         if (is_remarked)
             remark_missed(&q->cx->remarks, node.loc, "%s stays in %s: %s asks for the recipe none", subject,
@@ -408,6 +430,7 @@ static bool *find_wide_reads(const Graph *g, const PassContext *cx) {
     for (const Node *node = g->nodes.items; node < g->nodes.items + g->nodes.count; node++) {
         bool casts =
             node->op == OP_MATMUL && linear_recipe(cx, node) != RECIPE_NONE && input_recipe(cx, node) != RECIPE_NONE;
+        casts &= node->attrs.gemm != GEMM_DGRAD || !shares_codes(cx, node); /* which may scale its gradient first */
         for (int i = casts ? MATMUL_BIAS : 0; i < MAX_OPERANDS && node_does_work(node); i++)
             is_read[graph_storage(g, node->operands[i])] = true;
     }

@@ -44,13 +44,31 @@ Recipe own_recipe(const PassContext *cx, const Node *matmul, GemmRole role) {
     return is_kept_wide ? RECIPE_UNSET : of_options[role];
 }
 
-Recipe gemm_recipe(const PassContext *cx, const Node *matmul, GemmRole role) {
+static Recipe asked_recipe(const PassContext *cx, const Node *matmul, GemmRole role) {
     if (own_recipe(cx, matmul, role))
         return own_recipe(cx, matmul, role);
     if (matmul->attrs.recipe)
         return matmul->attrs.recipe;
     return is_held_back(cx, matmul) || (cx->follows_checkpoint && !matmul->attrs.is_head) ? RECIPE_NONE
                                                                                           : cx->options.recipe;
+}
+
+bool shares_codes(const PassContext *cx, const Node *matmul) {
+    return matmul->attrs.shares_weight && asked_recipe(cx, matmul, GEMM_FPROP) != RECIPE_NONE;
+}
+
+static bool has_blocks(Recipe recipe) {
+    return recipe_format(recipe, PART_WEIGHT)->block.depth;
+}
+
+/* Blocks that run along Fprop's sums run across those of Dgrad. */
+Recipe gemm_recipe(const PassContext *cx, const Node *matmul, GemmRole role) {
+    Recipe recipe = asked_recipe(cx, matmul, role);
+    if (role != GEMM_DGRAD || !shares_codes(cx, matmul))
+        return recipe;
+    bool is_wide = has_blocks(recipe) || has_blocks(asked_recipe(cx, matmul, GEMM_FPROP)) ||
+                   matmul->attrs.input_recipe == RECIPE_NONE;
+    return is_wide ? RECIPE_NONE : recipe;
 }
 
 Recipe linear_recipe(const PassContext *cx, const Node *matmul) {
@@ -64,6 +82,8 @@ Recipe input_recipe(const PassContext *cx, const Node *matmul) {
 }
 
 const char *recipe_chooser(const PassContext *cx, const Node *matmul) {
+    if (matmul->attrs.is_lora || linear_recipe(cx, matmul) != asked_recipe(cx, matmul, matmul->attrs.gemm))
+        return "LoRA";
     if (own_recipe(cx, matmul, matmul->attrs.gemm) != (Recipe)matmul->attrs.gemm_recipes[matmul->attrs.gemm])
         return "the compile option";
     if (matmul->attrs.recipe || matmul->attrs.gemm_recipes[matmul->attrs.gemm])

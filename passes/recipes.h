@@ -41,6 +41,8 @@ Recipe input_recipe(const PassContext *cx, const Node *matmul);        /* that o
 const char *recipe_chooser(const PassContext *cx, const Node *matmul); /* for a remark */
 Format linear_format(const PassContext *cx, const Node *matmul, Recipe recipe);
 
+bool shares_codes(const PassContext *cx, const Node *matmul); /* see shared_weight.h */
+
 /* summary.c: what the graph's linears are computed in. */
 PrecisionFacts summarize_precision(const Graph *g, const PassContext *cx);
 int64_t count_weight_bytes(const Graph *g, const PassContext *cx); /* as f8_plan_info describes them */

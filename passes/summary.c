@@ -21,7 +21,7 @@ PrecisionFacts summarize_precision(const Graph *g, const PassContext *cx) {
             apart->count++;
             apart->recipes |= 1 << linear_recipe(cx, node);
         }
-        if (node->op != OP_MATMUL || node->attrs.gemm != GEMM_FPROP)
+        if (node->op != OP_MATMUL || node->attrs.gemm != GEMM_FPROP || node->attrs.is_lora)
             continue;
         facts.linears++;
         facts.types |= 1 << node->dtype;

@@ -101,6 +101,21 @@ static void bounds_load_placed(const Walk *w) {
         require_loads_up_to(w, times(last_row(w) / period + 1, rows) - 1);
 }
 
+static void bounds_load_blocks(const Walk *w) {
+    Blocking blocking = w->instr->cast.blocking;
+    bounds_require(w->c,
+                   blocking.block.depth > 1 && is_block_side(blocking.block.depth) && !blocking.down &&
+                       blocking.layout == SCALES_BY_LINE && w->program->window == NONE && w->out.width == w->pitch,
+                   "has blocks of no valid form");
+    if (w->c->problem)
+        return;
+    DType codes = bounds_buffer(w->c, w->instr->buffer, 0, READS | OR_FP4);
+    bounds_buffer(w->c, w->instr->buffer, times(w->rows, dtype_pitch(codes, w->pitch)), READS | OR_FP4);
+    DType scales =
+        bounds_buffer(w->c, w->instr->cast.scales, times(ceil_div(w->pitch, blocking.block.depth), w->rows), READS);
+    bounds_require_type(w->c, scales_suit_codes(scales, blocking.block.depth, codes));
+}
+
 static void require_registers(const Walk *w, bool are_given) {
     bounds_require(w->c, are_given, "has an instruction that lacks a register");
 }

@@ -178,7 +178,7 @@ static void visit_program(const BufferWalk *walk, int32_t index) {
     const TileProgram *program = index == NONE ? NULL : &walk->plan->programs.items[index];
     for (int i = 0; program && i < program->count; i++) {
         const TileInstr *instr = &walk->plan->instrs.items[program->first + i];
-        if (instr->op == TILE_CAST_BLOCKS)
+        if (instr->op == TILE_CAST_BLOCKS || instr->op == TILE_LOAD_BLOCKS)
             visit_buffers(walk, &instr->cast.scales, 1);
         const int32_t buffers[] = {instr->buffer, instr->helper};
         visit_buffers(walk, buffers, (int)min64(primitive_info[instr->op].buffers, COUNT_OF(buffers)));

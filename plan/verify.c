@@ -130,8 +130,8 @@ static bool check_stack(Verifier *v, const PlanTensor *tensor) {
     if (!tensor->stack_count && !tensor->stack_index)
         return true;
     int64_t first = tensor - plan->tensors.items - (int64_t)tensor->stack_index;
-    REQUIRE(tensor->role == ROLE_PARAM && !plan_trains(plan) && !plan->options.functional && first >= 0 &&
-                is_below(tensor->stack_index, tensor->stack_count) &&
+    REQUIRE(tensor->role == ROLE_PARAM && (!plan_trains(plan) || tensor->frozen) && !plan->options.functional &&
+                first >= 0 && is_below(tensor->stack_index, tensor->stack_count) &&
                 first + tensor->stack_count <= plan->tensors.count,
             "cannot be in a stack");
     REQUIRE(tensor->stack_index + 1 == tensor->stack_count || tensor[1].stack_index == tensor->stack_index + 1,

@@ -1,5 +1,6 @@
 /* The public calls on Hugging Face model folders. */
 #include "api/boundary.h"
+#include "hf/adapter.h"
 #include "hf/folder_match.h"
 #include "hf/hf.h"
 #include "hf/import.h"
@@ -41,6 +42,12 @@ f8_status f8_plan_export(const f8_plan *plan, const char *folder, const f8_tenso
     RETURN_STATUS(
         plan && folder && weights && output,
         export_folder((const Plan *)plan, path_follow_links(folder, real), (const Tensors *)weights, output, diag));
+}
+
+f8_status f8_plan_export_adapter(const f8_plan *plan, const char *folder, const f8_tensors *weights, const char *output,
+                                 f8_error *error) {
+    RETURN_STATUS(plan && folder && weights && output,
+                  adapter_export((const Plan *)plan, folder, (const Tensors *)weights, output, diag));
 }
 
 static Status quantize(const char *folder, const char *output, const f8_quantize_options *theirs, Diag *diag) {

@@ -5,8 +5,8 @@ import sys
 from unittest.mock import MagicMock
 
 MODULES = (
-    "gguf huggingface_hub llama_cpp matplotlib matplotlib.pyplot numpy safetensors safetensors.torch tokenizers torch "
-    "torch.nn torch.nn.functional transformers fuse8 fuse8.torch"
+    "gguf huggingface_hub llama_cpp matplotlib matplotlib.pyplot numpy peft safetensors safetensors.torch tokenizers "
+    "torch torch.nn torch.nn.functional transformers fuse8 fuse8.torch"
 )
 
 if __name__ == "__main__":

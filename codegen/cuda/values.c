@@ -282,9 +282,10 @@ EXPRESSION(columns) {
     return TEXT("column_indices<%d>(%s)", count, column);
 }
 
-EXPRESSION(load_scales) {
-    return TEXT("load_scales<%d, %d>(%s, row, %s)", count, p->cast.blocking.down,
-                scale_table_text(w, p->buffer, p->cast.blocking, w->body->rows, p->pitch, 0, EXTENT_ZERO), column);
+EXPRESSION(load_blocks) {
+    const char *codes = load_text(w, p, "row", column, count);
+    return TEXT("mul(%s, load_scales<%d, %d>(%s, row, %s))", codes, count, p->cast.blocking.down,
+                scale_table_text(w, p->cast.scales, p->cast.blocking, w->body->rows, p->pitch, 0, EXTENT_ZERO), column);
 }
 
 EXPRESSION(offsets) {

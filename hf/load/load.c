@@ -63,7 +63,8 @@ static Status find_weights(const char *folder, const Json *config, char **path, 
         free(*path);
         *path = NULL;
         return FAIL(diag, ERR_UNSUPPORTED,
-                    "%s has an adapter_config.json, and adapters are not supported; merge it into the weights", folder);
+                    "%s has an adapter_config.json; give the model that it adapts, and this folder as its adapter",
+                    folder);
     }
     const Json *named = json_get(config, "transformers_weights");
     if (named)

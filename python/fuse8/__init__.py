@@ -3,6 +3,7 @@
 from ._abi import Events, Finish, OptionType, Outcome, Role, Verdict
 from ._library import library as _loaded_library
 from ._sampling import Sampling
+from .adapters import export_adapter, load_adapter
 from .audit import Audit
 from .devices import Communicator, GpuInfo, describe_gpu, free_gpu_memory
 from .engine import Engine, EngineInfo, Output
@@ -89,8 +90,10 @@ __all__ = [
     "describe_gpu",
     "evaluate",
     "export",
+    "export_adapter",
     "free_gpu_memory",
     "import_spec",
+    "load_adapter",
     "load_tensors",
     "quantize",
     "save_tensors",

@@ -10,7 +10,7 @@ from ._library import PathLike, call_for_text, encode, library, resolve
 from ._text import require
 from .errors import Error, FileError, UnsupportedError
 
-Use = Literal["model", "weights", "tokenizer"]
+Use = Literal["model", "weights", "tokenizer", "adapter"]
 
 _INDEX = "model.safetensors.index.json"
 # What fuse8 reads beside the weights, and the other files of the tokenizer and the processor, which an export needs.
@@ -100,6 +100,8 @@ def _fetch_weights(hub_id: str, folder: Path, names: set[str], use: Use) -> tupl
 
 def _fetch(hub_id: str, use: Use) -> Path:
     """A repository may have its weights in several forms, of which this fetches the one that the loader chooses."""
+    if use == "adapter":
+        return _download(hub_id, ["adapter_config.json", "adapter_model.safetensors"], shows_progress=True)
     folder = _download(hub_id, _SETTINGS)
     if use == "tokenizer":
         return folder

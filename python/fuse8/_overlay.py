@@ -49,7 +49,14 @@ class Overlay:
     A plan is compiled for `merged`, which knows the configs as the command's set does, and runs with what `fit` gives.
     """
 
-    def __init__(self, model: str | None, weights: "GivenWeights | None", *, needs_own: bool = False) -> None:
+    def __init__(
+        self,
+        model: str | None,
+        weights: "GivenWeights | None",
+        *,
+        needs_own: bool = False,
+        adapter: PathLike | None = None,
+    ) -> None:
         if isinstance(weights, str | os.PathLike):
             raise wrong_type("the weights", "a dict of tensors, or a list of paths", weights)
         self.model, self.merged, self._above = model, TensorSet(), TensorSet()
@@ -69,6 +76,9 @@ class Overlay:
         if self._given:
             self._above = weight_set(self._given)
             call("f8_tensors_overlay", self.merged.handle, self._above.handle)
+        if adapter is not None:
+            call("f8_tensors_load_adapter", self.merged.handle, encode(locate(adapter, "adapter")))
+            self.has_given = True
         self.params = self._views()
 
     def _views(self) -> dict[str, Tensor]:

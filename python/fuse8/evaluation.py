@@ -65,9 +65,9 @@ def _cells(score: Score) -> list[str]:
 
 
 class _Model(Overlay):
-    def __init__(self, path: str, weights: "GivenWeights | None") -> None:
-        super().__init__(path, weights, needs_own=True)
-        self.path = path
+    def __init__(self, path: str, weights: "GivenWeights | None", adapter: PathLike | None) -> None:
+        super().__init__(path, weights, needs_own=True, adapter=adapter)
+        self.path, self.adapter = path, adapter
         if not self.params:
             raise TensorError(f"{path} is not a model folder, so it needs weights")
 
@@ -87,7 +87,8 @@ def _open_reference(model: _Model, reference: PathLike | None, family: PathLike 
         )
     if reference is None:
         return model, "the same model"
-    original = _Model(locate_model(reference, family), None) if model.is_folder else _Model(model.path, [reference])
+    path, weights = (locate_model(reference, family), None) if model.is_folder else (model.path, [reference])
+    original = _Model(path, weights, model.adapter)
     return original, str(reference)
 
 
@@ -152,6 +153,7 @@ def evaluate(
     precisions: Iterable[PathLike] = (),
     reference: PathLike | None = None,
     weights: "GivenWeights | None" = None,
+    adapter: PathLike | None = None,
     tokenizer: PathLike | None = None,
     text_format: str | None = None,
     window: int | None = None,
@@ -165,7 +167,8 @@ def evaluate(
 
     A recipe can have options, as in "rowwise,weights-only", and "stored" runs a checkpoint as it is. The compile
     `options` hold for every row, and their target, family and defines for the reference too. That is the model itself,
-    unless `reference` names another folder or, for a spec, other weights. `progress(done, total)` follows each step.
+    unless `reference` names another folder or, for a spec, other weights. Both get the `adapter`.
+    `progress(done, total)` follows each step.
     """
     _check_arguments(options, window=window, max_tokens=max_tokens)
     options["defines"] = dict(options.get("defines") or {})
@@ -175,7 +178,7 @@ def evaluate(
     recipes = [recipes] if isinstance(recipes, str) else recipes
     rows = list_rows(recipes, [precisions] if isinstance(precisions, str | Path) else precisions, options)
 
-    subject = _Model(locate_model(model, family), weights)
+    subject = _Model(locate_model(model, family), weights, adapter)
     original, origin = _open_reference(subject, reference, family)
     rows = rows or list_rows(_default_recipes(subject, original, options), (), options)
     probe = original.compile(unquantized, {})

@@ -39,6 +39,8 @@ class LanguageModel:
 
     A hub id is a string, and never a Path. By default a request takes up to 128 tokens, greedily, with a new seed.
     The tokenizer is read at its first use, so `generate_ids` and `logits` need none.
+
+    `adapter` is the folder or the hub id of a LoRA adapter.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class LanguageModel:
         *,
         target: str | None = None,
         weights: "GivenWeights | Overlay | None" = None,
+        adapter: PathLike | None = None,
         tokenizer: PathLike | None = None,
         threads: int = 0,
         cuda_device: int = 0,
@@ -60,7 +63,7 @@ class LanguageModel:
             raise OptionError(f"context_limit must be at least 1, but it is {context_limit}")
         if not isinstance(weights, Overlay):
             path = None if isinstance(folder, Plan) else locate_model(folder, options.get("family"))
-            weights = Overlay(path, weights, needs_own=True)
+            weights = Overlay(path, weights, needs_own=True, adapter=adapter)
         self.folder = None if weights.model is None else Path(weights.model)
         if not isinstance(folder, Plan):
             plan = compile(weights.model or folder, **serving_options(weights, target=target, **options))

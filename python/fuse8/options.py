@@ -33,6 +33,9 @@ _RUN_KEYWORDS = {
     "optimizer",
     "packed",
     "freeze",
+    "lora_rank",
+    "lora_alpha",
+    "lora_targets",
     "functional",
 }
 _INFERENCE_KEYWORDS = {"weights_only"}  # and its plans are for training

@@ -46,7 +46,7 @@ def test_each_option_is_a_keyword_that_reaches_the_plan(tmp_path: Path) -> None:
     assert {"recipe", "defines", "weights_only"} <= fuse8.compile_options().keys()
     for keyword, option in fuse8.compile_options().items():
         value, stored = sample(keyword, tmp_path)
-        options = {"target": "cpu", "tp": 2, keyword: value}
+        options = {"target": "cpu", "tp": 2, "lora_rank": int(keyword.startswith("lora_")), keyword: value}
         try:
             plan = fuse8.compile_text(SPEC, **options)
         except fuse8.OptionError:

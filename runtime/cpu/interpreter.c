@@ -101,6 +101,20 @@ RUN_ROW(load_placed) {
         memset(y, 0, (size_t)out->columns * sizeof *y);
 }
 
+RUN_ROW(load_blocks) {
+    DType dtype = frame_dtype(t->frame, instr->buffer);
+    GemmOperand matrix = {.data = frame_address(t->frame, instr->buffer),
+                          .dtype = dtype,
+                          .layout = LAYOUT_K_INNER,
+                          .pitch = dtype_pitch(dtype, out->columns),
+                          .block_depth = instr->cast.blocking.block.depth,
+                          .scale_type = frame_dtype(t->frame, instr->cast.scales),
+                          .scales = frame_address(t->frame, instr->cast.scales),
+                          .scale_pitch = extent(t, t->program->rows),
+                          .scale_stride = 1};
+    t->simd->decode_blocks(y, &matrix, out->first_row + r, out->columns);
+}
+
 RUN(product) {
     const View *scale = &in[0];
     Lanes sums[TILE_OPERANDS] = {{(float *)sums_of(t), GEMM_SUM_PITCH}, {scale->data, scale->stride, scale->narrow}};

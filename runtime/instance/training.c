@@ -56,11 +56,6 @@ static bool has_checksum(const void *context, const char *name) {
     return plan->tensors.items[index].role == ROLE_STATE || is_in_checkpoint(plan, &plan->tensors.items[index]);
 }
 
-static int length_before(const char *name, const char *ending) {
-    int stem = (int)strlen(name) - (int)strlen(ending);
-    return stem > 0 && !strcmp(name + stem, ending) ? stem : 0;
-}
-
 /* The figures of the last update are only a report, and those of a skipped one need not be finite. */
 static Status check_values(const char *name, const Tensor *tensor, Diag *diag) {
     bool is_progress = !strcmp(name, PROGRESS_NAME);

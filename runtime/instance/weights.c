@@ -158,9 +158,11 @@ static Status note_frozen(Resident *resident, const Tensors *tensors, int index,
     const Tensor *given = tensors_find(tensors, name), whole = plan_whole_type(plan, param);
     resident->frozen[index] = (FrozenRow){0};
     Tensor values = weight_type(tensors, tensors_find_named(tensors, name));
-    if (!file_watch_find(given->data) || !tensor_same_shape(&values, &whole))
+    if (!file_watch_find(given->data) || !(tensor_same_shape(&values, &whole) || tensor_same_shape(given, &whole)))
         return OK;
-    return frozen_describe(tensors, name, &resident->frozen[index], diag);
+    TRY(frozen_describe(tensors, name, &resident->frozen[index], diag));
+    file_watch_evict(given->data, tensor_bytes(given));
+    return OK;
 }
 
 static void list_files(Resident *resident, const Tensors *tensors) {

@@ -2,14 +2,25 @@
  * defined, and SIMD_X86 where the set uses AVX2 or AVX-512 intrinsics. */
 #include "runtime/simd/few_queries.h"
 #include "runtime/simd/loop.h"
+#include "runtime/simd/operands.h"
 #include "runtime/simd/quantize_fp4.h"
 #include "runtime/simd/tally.h"
+
+static void decode_row_of_blocks(float *out, const GemmOperand *matrix, int64_t row, int64_t columns) {
+    float span[GEMM_DEPTH]; /* since decode_line writes whole vectors */
+    for (int64_t first = 0; first < columns; first += GEMM_DEPTH) {
+        int64_t count = min64(GEMM_DEPTH, columns - first);
+        decode_line(span, matrix, row, first, count);
+        memcpy(out + first, span, (size_t)count * sizeof *span);
+    }
+}
 
 const SimdKernels OF_THIS_SET(simd) = {
     .name = SET_NAME,
     .lanes = LANES,
     .fuses_multiply_add = HAS_FMA,
     .decode = decode,
+    .decode_blocks = decode_row_of_blocks,
     .encode = encode,
     .quantize = quantize,
     .block_amaxes = block_amaxes,

@@ -8,6 +8,7 @@
 #include "base/dtype.h"
 #include "base/terms.h"
 #include "plan/tile.h"
+#include "runtime/simd/gemm_kernel.h"
 #include "runtime/simd/loop_steps.h"
 
 enum { CACHE_LINE = 64, SUM_LANES = 32 /* see totals.h */ };
@@ -110,7 +111,8 @@ typedef struct SimdKernels {
     bool fuses_multiply_add;
 
     void (*decode)(float *out, const void *in, DType dtype, int64_t count);
-    void (*encode)(void *out, const float *in, DType dtype, int64_t count); /* not for FP8 */
+    void (*decode_blocks)(float *out, const GemmOperand *matrix, int64_t row, int64_t columns); /* LAYOUT_K_INNER */
+    void (*encode)(void *out, const float *in, DType dtype, int64_t count);                     /* not for FP8 */
     /* Writes the FP8 codes of x times the scales, each of which serves `span` elements: one, or a multiple of MX_BLOCK.
      * Returns whether x held an infinity or a NaN, which both get the code of NaN. */
     bool (*quantize)(void *out, const float *x, const float *scales, int64_t span, DType dtype, int64_t count);

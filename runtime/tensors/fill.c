@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/lora.h"
 #include "base/random.h"
 #include "runtime/simd/kernel_sets.h"
 #include "runtime/tensors/fp8_layout.h"
@@ -45,6 +46,11 @@ static void fill_normal(const Tensor *tensor, double deviation, uint64_t *state)
     }
 }
 
+static void fill_uniform(const Tensor *tensor, double bound, uint64_t *state) {
+    for (int64_t i = 0, count = tensor_count(tensor); i < count; i++)
+        dtype_store(tensor->dtype, tensor->data, i, bound * ((double)(next_random(state) >> 11) * 0x1p-52 - 1));
+}
+
 static void fill_bytes(const Tensor *tensor, uint64_t *state) {
     for (int64_t at = 0, total = tensor_bytes(tensor); at < total; at += (int64_t)sizeof *state)
         memcpy((char *)tensor->data + at, &(uint64_t){next_random(state)}, (size_t)min64(sizeof *state, total - at));
@@ -69,6 +75,29 @@ static bool scales_given_weight(const Tensors *tensors, size_t given_count, cons
     return owner && owner < tensors->items + given_count && checkpoint_holds_codes(tensors, owner);
 }
 
+static Status add_filled(Tensors *tensors, const Plan *plan, const PlanTensor *wanted, uint64_t seed, Diag *diag) {
+    const char *name = plan_text(plan, wanted->name);
+    uint64_t state = seed;
+    for (const char *letter = name; *letter; letter++)
+        state = next_random(&state) ^ (unsigned char)*letter;
+    Tensor tensor = plan_whole_type(plan, wanted);
+    TRY(tensors_allocate(tensors, name, &tensor, diag));
+    if (wanted->dtype == DTYPE_U8) /* of FP4, all of whose codes are finite */
+        fill_bytes(&tensor, &state);
+    else if (wanted->fill == FILL_CONSTANT)
+        fill_constant(&tensor, wanted->fill_value);
+    else if (wanted->fill == FILL_UNIFORM)
+        fill_uniform(&tensor, wanted->fill_value, &state);
+    else if (wanted->dtype == DTYPE_E8M0)
+        fill_constant(&tensor, 1);
+    else if (wanted->dtype == DTYPE_I32)
+        fill_indices(&tensor, wanted->index_use,
+                     min64(max64(plan_extent_bound(plan, wanted->index_limit), 0), INT32_MAX), &state);
+    else
+        fill_normal(&tensor, wanted->fill == FILL_NORMAL ? wanted->fill_value : 1, &state);
+    return OK;
+}
+
 Status tensors_fill(Tensors *tensors, const Plan *plan, TensorRole role, uint64_t seed, Diag *diag) {
     if (role != ROLE_PARAM && role != ROLE_INPUT && role != ROLE_RESULT_GRAD)
         return FAIL(diag, ERR_ARGUMENT, "only params, inputs and the gradients of results can be filled");
@@ -82,22 +111,16 @@ Status tensors_fill(Tensors *tensors, const Plan *plan, TensorRole role, uint64_
         if (wanted->role != (int32_t)role || tensors_find(tensors, name) ||
             (role == ROLE_PARAM && scales_given_weight(tensors, given_count, name)))
             continue;
-        uint64_t state = seed;
-        for (const char *letter = name; *letter; letter++)
-            state = next_random(&state) ^ (unsigned char)*letter;
-        Tensor tensor = plan_whole_type(plan, wanted);
-        TRY(tensors_allocate(tensors, name, &tensor, diag));
-        if (wanted->dtype == DTYPE_U8) /* of FP4, all of whose codes are finite */
-            fill_bytes(&tensor, &state);
-        else if (wanted->fill == FILL_CONSTANT)
-            fill_constant(&tensor, wanted->fill_value);
-        else if (wanted->dtype == DTYPE_E8M0)
-            fill_constant(&tensor, 1);
-        else if (wanted->dtype == DTYPE_I32)
-            fill_indices(&tensor, wanted->index_use,
-                         min64(max64(plan_extent_bound(plan, wanted->index_limit), 0), INT32_MAX), &state);
-        else
-            fill_normal(&tensor, wanted->fill == FILL_NORMAL ? wanted->fill_value : 1, &state);
+        TRY(add_filled(tensors, plan, wanted, seed, diag));
+    }
+    return OK;
+}
+
+Status tensors_fill_adapter(Tensors *tensors, const Plan *plan, uint64_t seed, Diag *diag) {
+    for (const PlanTensor *wanted = plan->tensors.items; wanted < plan->tensors.items + plan->tensors.count; wanted++) {
+        const char *name = plan_text(plan, wanted->name);
+        if (plan->options.lora_rank && wanted->role == ROLE_PARAM && is_lora_name(name) && !tensors_find(tensors, name))
+            TRY(add_filled(tensors, plan, wanted, seed, diag));
     }
     return OK;
 }

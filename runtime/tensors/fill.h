@@ -11,4 +11,7 @@ void fill_constant(const Tensor *tensor, double value); /* of a tensor that hold
  * The params of a model folder are drawn all together or not at all. */
 MUST_USE Status tensors_fill(Tensors *tensors, const Plan *plan, TensorRole role, uint64_t seed, Diag *diag);
 
+/* As f8_tensors_fill_adapter describes it. */
+MUST_USE Status tensors_fill_adapter(Tensors *tensors, const Plan *plan, uint64_t seed, Diag *diag);
+
 #endif

@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/lora.h"
+
 enum { LONGEST_NAME = 4096, E8M0_NAN = 0xFF, E4M3_NAN = 0x7F };
 
 /* The name of a scale is that of its weight, with one ending in place of the other. */
@@ -396,7 +398,7 @@ static bool is_followed(const Tensors *tensors, const NamedTensor *scale, const 
 Status checkpoint_check_unread(const Tensors *tensors, NameTest *is_in_model, const void *model, Diag *diag) {
     for (const NamedTensor *item = tensors->items; item && item < tensors->items + tensors->count; item++) {
         if (!is_named_like_a_scale(item->name) || is_in_model(model, item->name) ||
-            checkpoint_is_cache_scale(item->name))
+            checkpoint_is_cache_scale(item->name) || is_lora_name(item->name))
             continue;
         const NamedTensor *weight = checkpoint_owner(tensors, item->name);
         weight = weight ? weight : find_quantized_neighbour(tensors, item->name);

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/lora.h"
 #include "runtime/tensors/fp8_layout.h"
 
 /* ---- Names */
@@ -238,6 +239,9 @@ Status pretrained_check_strays(const Plan *plan, const Tensors *tensors, Diag *d
     if (!first)
         return OK;
     TRY(pretrained_check_experts(plan, NULL, tensors, diag));
+    if (is_lora_name(first))
+        return FAIL(diag, ERR_TENSOR,
+                    "the weights have '%s', which is of another adapter than the plan was compiled for", first);
     if (is_head(tensors, first))
         return FAIL(diag, ERR_TENSOR,
                     "'%s' differs from the embedding's table, but the plan ties the two (tie_word_embeddings); "
@@ -267,7 +271,7 @@ Status pretrained_check_whole(const Plan *plan, const Tensors *tensors, Diag *di
     const char *missing = NULL;
     bool has_any = false;
     for (const PlanTensor *param = plan->tensors.items; param < plan->tensors.items + plan->tensors.count; param++) {
-        if (param->role != ROLE_PARAM)
+        if (param->role != ROLE_PARAM || (plan->options.lora_rank && is_lora_name(plan_text(plan, param->name))))
             continue;
         bool is_there = tensors_find(tensors, plan_text(plan, param->name));
         has_any |= is_there;

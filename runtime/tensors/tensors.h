@@ -21,10 +21,11 @@ typedef struct NamedTensor {
     Tensor tensor;
     uint64_t changed_at; /* the set's count of changes, just after its own last one */
     int64_t owned_bytes;
-    char *owned;         /* the block behind the data, if it is not the caller's or a mapped file's */
-    bool replaces_codes; /* it is wide and took the place of codes, whose scales are not its own */
-    bool is_given;       /* it came among weights that were given beside a model's own */
-    bool is_added;       /* and the model's own had none of its name */
+    char *owned;          /* the block behind the data, if it is not the caller's or a mapped file's */
+    bool replaces_codes;  /* it is wide and took the place of codes, whose scales are not its own */
+    bool is_given;        /* it came among weights that were given beside a model's own */
+    bool is_added;        /* and the model's own had none of its name */
+    bool is_from_adapter; /* a weight of the model's that an adapter has replaced */
 } NamedTensor;
 
 /* The scales that every quantized weight is said to have. */

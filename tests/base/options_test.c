@@ -48,10 +48,14 @@ static const char *value_in(const f8_plan *plan, const OptionInfo *option) {
     return text_of("%s", option_text(options, option).text);
 }
 
+static bool needs_rank(const char *name) {
+    return !strcmp(name, "lora_alpha") || !strcmp(name, "lora_targets");
+}
+
 static f8_status compile_with(f8_compile_options options, const char *name, const char *value, f8_plan **plan,
                               f8_error *error) {
-    options.settings = &(f8_setting){name, value};
-    options.setting_count = 1;
+    options.settings = (f8_setting[]){{name, value}, {"lora_rank", "2"}};
+    options.setting_count = 1 + needs_rank(name);
     return f8_compile_text(spec, "m.f8", &options, plan, error);
 }
 
@@ -98,7 +102,8 @@ Test(options, each_is_a_flag_of_the_command) {
         EXPECT_HAS(help, option->help);
         f8_plan *want, *got;
         const char *mode = compile_sample(option, &want);
-        succeed(text_of("fuse8 compile m.f8 -o p --target cpu --tp 2 --mode %s %s %s", mode, option->flag,
+        succeed(text_of("fuse8 compile m.f8 -o p --target cpu --tp 2 --mode %s %s %s %s", mode,
+                        needs_rank(option->name) ? "--lora-rank 2" : "", option->flag,
                         option->type == OPTION_FLAG ? "" : text_of("'%s'", sample_of(option))));
         CHECK(f8_plan_load(scratch_path("p"), &got, error));
         expect_same_plan(got, want, option->flag);

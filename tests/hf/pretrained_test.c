@@ -286,7 +286,7 @@ Test(pretrained, export_starts_anew_only_if_the_folder_has_no_safetensors) {
     CHECK_FAILS(f8_export(folder, weights, output, error), F8_ERROR_UNSUPPORTED, "dtype C64");
     store(weights);
     write_text("adapter_config.json", "{}");
-    CHECK_FAILS(f8_export(folder, weights, output, error), F8_ERROR_UNSUPPORTED, "adapters are not supported");
+    CHECK_FAILS(f8_export(folder, weights, output, error), F8_ERROR_UNSUPPORTED, "give the model that it adapts");
 }
 
 Test(pretrained, weights_that_leave_little_of_the_folders_are_refused) {

@@ -59,8 +59,8 @@ Outcome succeed(const char *command);
 
 /* Options are words separated by spaces: "train", a target (by default "cpu"), a recipe, a format, the name of any
  * flag, "zero_redundancy", "floor", "most_recent", "margin:N", "history:N", "tp:N", "dp:N", "chunks:N", "sequence",
- * "adamw", "freeze:GLOB", "recompute:GLOB", "precision:PATH", "wgrad_recipe:RECIPE" and its kin, or NAME=VALUE for a
- * define. */
+ * "adamw", "freeze:GLOB", "recompute:GLOB", "precision:PATH", "wgrad_recipe:RECIPE", "lora_rank:N" and their kin, or
+ * NAME=VALUE for a define. */
 f8_compile_options options_of(const char *words);
 f8_plan *compile_spec(const char *spec, const char *options);
 

@@ -75,6 +75,7 @@ def add_model_arguments(
         metavar="PATH",
         help="a file, an index, a folder or a hub id; can be repeated, and the last wins",
     )
+    parser.add_argument("--adapter", action=Once, metavar="FOLDER", help="a LoRA adapter of peft's, or its hub id")
     parser.add_argument(
         "--generation-config",
         choices=("default", "all", "none"),

@@ -66,6 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-tokens", type=int, metavar="N", help="the most to predict (default: the whole text)")
     add("--json", action="store_true", help="print JSON")
     add("--weights", action="append", default=[], metavar="PATH", help="can be repeated, and the last wins")
+    add("--adapter", action=Once, metavar="FOLDER", help="a LoRA adapter of peft's, which the reference gets too")
     add("--tokenizer", action=Once, metavar="FOLDER", help="default: that of the weights, or of the model")
     add("--threads", type=int, default=0, metavar="N", help="default: OMP_NUM_THREADS, or all cores")
     add_compile_options(parser, without=(*FOREIGN_OPTIONS, "recipe", "precision"))
@@ -109,6 +110,7 @@ def run(arguments: argparse.Namespace) -> None:
             precisions=arguments.precisions,
             reference=arguments.reference,
             weights=arguments.weights,
+            adapter=arguments.adapter,
             tokenizer=arguments.tokenizer,
             text_format=arguments.text_format,
             window=arguments.window,

@@ -33,7 +33,7 @@ def say(line: str) -> None:
 
 def _load(arguments: argparse.Namespace) -> tuple[str, Overlay]:
     path = locate_model(arguments.model, arguments.family)
-    return path, Overlay(path, arguments.weights, needs_own=True)
+    return path, Overlay(path, arguments.weights, needs_own=True, adapter=arguments.adapter)
 
 
 def _open(arguments: argparse.Namespace, plan: Plan, weights: Overlay, reuse_prefixes: bool = True) -> LanguageModel:
