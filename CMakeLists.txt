@@ -33,6 +33,8 @@ endif()
 if(FUSE8_FUZZ)
   # Clang 14 does not define the macro by which the arena learns of AddressSanitizer.
   add_compile_options(-fsanitize=fuzzer-no-link -D__SANITIZE_ADDRESS__=1)
+  # Unlike GCC, it would stop at the end of each empty list, which is a null pointer plus 0.
+  add_compile_options(-fno-sanitize=pointer-overflow)
 endif()
 
 find_package(BISON 3.7 REQUIRED)

@@ -13,6 +13,8 @@ void define_step(Graph *g, PassContext *cx, bool updates_params) {
     PassContext optimizing = *cx;
     optimizing.steady = updates_params; /* that variant alone has the stage */
     pass_cse(g, cx);
+    if (has_adapter(cx))
+        pass_lora(g, cx);
     pass_precision(g, cx);
     pass_head_norms(g, cx);
     pass_dce(g, cx);
@@ -31,8 +33,8 @@ static bool is_tap(const char *name) {
 /* Codes and integers follow exactly from their operands, so a wrong one shows in whatever reads it. */
 static bool needs_tap(const Node *node) {
     return dtype_is_wide(node->dtype) && !node_has_blocks(node) && node->stage != STAGE_UPDATE &&
-           !has_trait(node, HAS_EFFECT) && node->op != OP_SPREAD && node_class(node) != CLASS_SOURCE &&
-           node_class(node) != CLASS_VIEW;
+           node->stage != STAGE_PREPARE && !has_trait(node, HAS_EFFECT) && node->op != OP_SPREAD &&
+           node_class(node) != CLASS_SOURCE && node_class(node) != CLASS_VIEW;
 }
 
 void add_taps(Graph *g) {

@@ -399,7 +399,7 @@ static void quantize_gemm(Quantizer *q, Ref gemm) {
     const char *subject = is_fprop ? node_label(&node) : gemm_role_names[node.attrs.gemm];
     if (node.stage == STAGE_FORWARD)
         *map_name_slot(q->g->scratch, &q->fprops, node.name) = gemm;
-    else if (shares_codes(q->cx, &node))
+    else if (node.attrs.gemm == GEMM_DGRAD && shares_codes(q->cx, &node)) /* a loss in chunks runs Fprop there too */
         share_weight(q, gemm);
     if (recipe == RECIPE_NONE) {
         if (is_remarked)

@@ -108,3 +108,17 @@ Test(lora, ranks_give_the_gradients_of_one) {
     succeed_on(2, RUN "-o split --tp 2 --sequence-parallel");
     expect_close_files("split", "one", on_real_gpu() ? 2e-3 : 1e-5, "--tp 2");
 }
+
+/* The head is square, so that its scales would fit either operand. */
+Test(lora, a_quantized_head_keeps_its_loss_in_chunks) {
+    const char *head = "layer f(x: f32[6, 16], labels: i32[6]) -> loss {\n"
+                       "  param head.weight: f32[16, 16] = normal(1)\n"
+                       "  loss = cross_entropy(linear(x, head.weight), labels)\n"
+                       "}\n";
+    Run *run = open_on_back_end(head, ADAPTED "train rowwise loss_chunks:2", NULL);
+    CHECK(f8_forward(run->instance, NULL, error));
+    double of_forward = *values_named(run, "loss");
+    run_step(run);
+    cr_expect_float_eq(*values_named(run, "loss"), of_forward, 1e-6 * of_forward);
+    run_close(run);
+}

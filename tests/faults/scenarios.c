@@ -3,6 +3,8 @@
 #include <unistd.h>
 
 static Run *trained, *served, *cached, *chunked;
+static f8_plan *adapting;
+static f8_tensors *adapter;
 static f8_compile_options training_options, divided_options;
 
 static const char spec[] = "import \"fuse8:layers.f8\"\n"
@@ -30,6 +32,14 @@ static const char config[] =
 
 static const char family[] = "{\"include\": [\"llama.jsonc\"], \"consts\": {\"eps\": {\"key\": \"epsilon\"}}}";
 
+static void write_adapter(void) {
+    f8_compile_options options = options_of("train lora_rank:2");
+    CHECK(f8_compile("model", &options, &adapting, error));
+    CHECK(f8_tensors_create(&adapter, error));
+    CHECK(f8_tensors_fill_adapter(adapter, adapting, 1, error));
+    CHECK(f8_plan_export_adapter(adapting, "model", adapter, "adapter", error));
+}
+
 void set_up_scenarios(void) {
     succeed("mkdir model earlier generation && echo words >model/tokenizer.json");
     cr_assert_eq(chdir(scratch_path("")), 0);
@@ -48,6 +58,7 @@ void set_up_scenarios(void) {
     divided_options = options_of("train rowwise adamw tp:2 dp:2 sequence chunks:2 shard_optimizer loss_chunks:2");
     CHECK(f8_tensors_save(served->params, "model/model.safetensors", error));
     CHECK(f8_export("model", served->params, "earlier/out", error));
+    write_adapter();
     succeed("echo precious >>earlier/out/model.safetensors");
     CHECK(f8_plan_save(trained->plan, "saved.f8plan", error));
     CHECK(
@@ -59,6 +70,8 @@ void tear_down_scenarios(void) {
     run_close(served);
     run_close(cached);
     run_close(chunked);
+    f8_plan_destroy(adapting);
+    f8_tensors_destroy(adapter);
     remove_scratch();
 }
 
@@ -147,6 +160,23 @@ static f8_status check_weights(uint64_t *digest, f8_error *error) {
     return digest_text(status, &text, digest);
 }
 
+static f8_status load_adapted(f8_tensors **tensors, f8_error *error) {
+    f8_status status = f8_tensors_create(tensors, error);
+    THEN(f8_tensors_load(*tensors, "model", error));
+    THEN(f8_tensors_load_adapter(*tensors, "adapter", error));
+    return status;
+}
+
+static f8_status compile_for_adapter(uint64_t *digest, f8_error *error) {
+    f8_tensors *tensors = NULL;
+    f8_plan *plan = NULL;
+    f8_status status = load_adapted(&tensors, error);
+    THEN(f8_compile("model", &(f8_compile_options){sizeof(f8_compile_options), .target = "cpu", .weights = tensors},
+                    &plan, error));
+    f8_tensors_destroy(tensors);
+    return digest_plan(status, &plan, digest);
+}
+
 static const f8_instance_options one_thread = {sizeof one_thread, .threads = 1};
 
 static f8_status serve(uint64_t *digest, f8_error *error) {
@@ -208,6 +238,20 @@ static f8_status export(uint64_t *digest, f8_error *error) {
     return f8_export("model", served->params, "out", error);
 }
 
+static f8_status merge_adapter(uint64_t *digest, f8_error *error) {
+    (void)digest;
+    f8_tensors *tensors = NULL;
+    f8_status status = load_adapted(&tensors, error);
+    THEN(f8_export("model", tensors, "out/merged", error));
+    f8_tensors_destroy(tensors);
+    return status;
+}
+
+static f8_status export_adapter(uint64_t *digest, f8_error *error) {
+    (void)digest;
+    return f8_plan_export_adapter(adapting, "model", adapter, "out/adapter", error);
+}
+
 static f8_status quantize(uint64_t *digest, f8_error *error) {
     (void)digest;
     return f8_quantize("model", "out/fp8", &(f8_quantize_options){sizeof(f8_quantize_options), .shard_bytes = 700},
@@ -221,6 +265,7 @@ const Scenario scenarios[] = {
     {"importing by a mapping", import_own_family},
     {"outlining", outline},
     {"checking weights", check_weights},
+    {"compiling for an adapter", compile_for_adapter},
     {"loading a plan", load_plan},
     {"explaining as text", explain_as_text},
     {"explaining as JSON", explain_as_json},
@@ -233,6 +278,8 @@ const Scenario scenarios[] = {
     {"saving a checkpoint", save_checkpoint, true},
     {"saving a checkpoint tensor by tensor", stream_checkpoint, true},
     {"exporting", export, true},
+    {"merging an adapter", merge_adapter, true},
+    {"exporting an adapter", export_adapter, true},
     {"quantizing", quantize, true},
     {NULL},
 };

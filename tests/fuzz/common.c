@@ -9,8 +9,9 @@ Fuzzer *find_fuzzer(const char *reader) {
         const char *name;
         Fuzzer *fuzzer;
     } readers[] = {
-        {"spec", fuzz_spec},     {"ir", fuzz_ir},         {"plan", fuzz_plan},     {"safetensors", fuzz_safetensors},
-        {"config", fuzz_config}, {"family", fuzz_family}, {"tokens", fuzz_tokens}, {"engine", fuzz_engine},
+        {"spec", fuzz_spec},     {"ir", fuzz_ir},         {"plan", fuzz_plan},       {"safetensors", fuzz_safetensors},
+        {"config", fuzz_config}, {"family", fuzz_family}, {"adapter", fuzz_adapter}, {"tokens", fuzz_tokens},
+        {"engine", fuzz_engine},
     };
     for (int i = 0; i < COUNT_OF(readers); i++)
         if (!strcmp(readers[i].name, reader))

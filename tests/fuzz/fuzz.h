@@ -9,7 +9,8 @@
 /* `folder` is for the files that a reader needs. Returns whether the reader accepted the input. */
 typedef bool Fuzzer(Span input, const char *folder);
 
-Fuzzer fuzz_spec, fuzz_ir, fuzz_plan, fuzz_safetensors, fuzz_config, fuzz_family, fuzz_tokens, fuzz_engine;
+Fuzzer fuzz_spec, fuzz_ir, fuzz_plan, fuzz_safetensors, fuzz_config, fuzz_family, fuzz_adapter, fuzz_tokens,
+    fuzz_engine;
 Fuzzer *find_fuzzer(const char *reader); /* NULL if there is none */
 
 /* ---- common.c */

@@ -35,5 +35,6 @@ Test(fuzz, each_harness_gets_through_a_valid_input) {
     write_examples("examples", "Hello\nHi\nA third\n");
     succeed("printf '\\177' | cat - examples >tokens");
     cr_expect(replay("tokens", scratch_path("tokens")));
+    cr_expect_not(replay("adapter", write_text("adapter", "{\"peft_type\": \"LORA\"}")), "it has no tensors");
     cr_expect(replay("engine", write_bytes("engine", (char[]){0, 0, 0, 0, 2, 5, 6}, 7)));
 }

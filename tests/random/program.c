@@ -2,7 +2,7 @@
 #include "base/training.h"
 #include "tests/random/writer.h"
 
-enum { HAS_EP = 0, HAS_LORA = 0 };
+enum { HAS_EP = 0 };
 
 typedef struct Draft {
     Writer writer;
@@ -195,7 +195,7 @@ Program random_program(uint64_t seed, bool is_brief, int ranks) {
         write_line(w, "balance = load_balancing_loss(0.5)");
         results = listed(results, "balance");
     }
-    bool has_adapter = HAS_LORA && one_in(w, 4);
+    bool has_adapter = one_in(w, 4);
     if (has_adapter) {
         write_adapted_linear(w, "adapted");
         results = listed(results, "adapted");

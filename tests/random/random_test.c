@@ -128,6 +128,10 @@ static void check_op_by_op(Trial *t, const Graph *tapped, PassContext cx, Extent
 
 static void check_gradients(const Trial *t, const Graph *source, PassContext cx) {
     Graph *forward = graph_clone(source);
+    if (has_adapter(&cx)) {
+        pass_cse(forward, &cx);
+        pass_lora(forward, &cx);
+    }
     pass_freeze(forward, &cx);
     Graph *differentiated = graph_clone(forward);
     pass_differentiate(differentiated, &cx);
