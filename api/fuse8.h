@@ -444,6 +444,8 @@ typedef struct f8_tensor_info {
     int64_t index_limit;        /* if not 0, this input holds ids or labels, which must be below that */
     int64_t last_read;          /* of an input or a param: an f8_last_read */
     int64_t whole_count;        /* its elements at the dims' bounds, with the shards of all ranks */
+    int32_t has_holder;         /* if not 0, --ep gives this param of one expert, or its gradient, to only some ranks */
+    int32_t holder;             /* those whose replica, modulo ep, is this */
 } f8_tensor_info;
 
 #define F8_TENSOR_INFO_INIT F8_SIZED(f8_tensor_info)

@@ -92,7 +92,9 @@ static Status describe_tensor(const Plan *plan, size_t index, f8_tensor_info *th
         .is_share = plan_tensor_divided(tensor) != 0,
         .split_axis = tensor->segment_count && !tensor->sliced ? tensor->split_axis : 0,
         .index_limit = tensor->index_use == INDEX_BELOW_LIMIT ? plan_extent_bound(plan, tensor->index_limit) : 0,
-        .last_read = min64(tensor->last_stage, STAGE_BACKWARD)};
+        .last_read = min64(tensor->last_stage, STAGE_BACKWARD),
+        .has_holder = tensor->has_peers,
+        .holder = tensor->holder};
     Tensor whole = plan_whole_type(plan, tensor);
     info.whole_count = tensor_count(&whole);
     for (int axis = 0; axis < tensor->rank; axis++) {

@@ -2,7 +2,7 @@
 
 const char *const mesh_axes_names[] = {"tp", "dp", "ep", "edp", NULL};
 const MeshAxes mesh_named_axes[] = {AXES_TP, AXES_DP, AXES_EP, AXES_EDP};
-const char *const collective_names[] = {"all_gather", "reduce_scatter", "all_reduce", "all_max", NULL};
+const char *const collective_names[] = {"all_gather", "reduce_scatter", "all_reduce", "all_max", "all_to_all", NULL};
 
 static bool has_axis(MeshAxes axes, MeshAxis axis) {
     return axes >> axis & 1;

@@ -9,6 +9,7 @@ enum {
     PANEL_WIDTH = 32, /* a packed weight lies in panels of so many columns, whatever the instruction set */
     IGNORED_LABEL = -100,
     PAD_MULTIPLE = 16, /* what a library's FP8 GEMM asks of its sizes, unless it takes block scales */
+    NO_ROW = -1,       /* in place of a row or an expert that lies on another rank, or on none */
     MAX_GROUPS = 4096,
     MOST_MERGED = 3, /* linears in one GEMM: q, k and v */
     FEW_ROWS = 8,    /* up to which a GPU's GEMM is a generated kernel, with its prologue inside */

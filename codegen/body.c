@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "ir/spare_rows.h"
+
 /* A Map would keep a copy of each, and one body can update the scales of a whole model. */
 static Val *slot_of(const Body *body, const Primitive *primitive) {
     for (uint32_t i = hash_bytes(primitive, sizeof *primitive);; i++) {
@@ -127,6 +129,9 @@ bool body_build(Body *body, const Indices *nodes, Phase phase) {
         }
         if (node->attrs.groups)
             body->groups = grouping_of(body->buffers, node);
+        Ref used_by = body->buffers->used_by[nodes->items[n]];
+        if (used_by) /* bands lie within groups, and so leave out the spare rows */
+            body->groups = (Grouping){count_groups(body->g, used_by), buffer_of(body->buffers, used_by)};
         if (node->op == OP_MATMUL && node->attrs.gemm == GEMM_WGRAD)
             body->groups.offsets = NONE; /* its rows are the weights' */
         lower_node(body, nodes->items[n]);

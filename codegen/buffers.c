@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "ir/shapes.h"
+#include "ir/spare_rows.h"
 #include "plan/gemm_side.h"
 
 enum { CACHE_LINE = 64, TILE_STEP_MULTIPLE = 4 /* see SCALES_BY_TILE */ };
@@ -72,6 +73,8 @@ Payload payload_of(const Graph *g, const Node *node) {
         payload.most_rows = graph_ranks(g, node->attrs.over) * extent_bound(g->sizes, slice->rows);
         payload.width = slice->columns;
     }
+    if (node->op == OP_SEND_TOKENS) /* of its operand, up to the end of the slot */
+        payload.most_rows = extent_bound(g->sizes, extent_add(g->sizes, node->attrs.start, node->attrs.size));
     if (blocking.down)
         payload.step = blocking.block.depth;
     else if (node_has_blocks(node))
@@ -322,6 +325,7 @@ Status buffers_assign(Buffers *buffers, PlanBuilder *plan, const Graph *g, const
                       const Schedule *schedule) {
     *buffers = (Buffers){plan, g, target, schedule, arena_indices(g->arena, g->nodes.count)};
     buffers->span_of_node = arena_indices(g->arena, g->nodes.count);
+    buffers->used_by = graph_spare_rows(g, g->arena);
     const Usage *usage = find_usage(g, schedule);
     if (plan->variants.count)
         buffers->bytes[SPACE_PREPARED] = plan->variants.items[plan->variants.count - 1].bytes[SPACE_PREPARED];

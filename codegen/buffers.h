@@ -17,6 +17,7 @@ typedef struct Buffers {
     const Target *target;
     const Schedule *schedule;
     int32_t *of_node;      /* the plan's buffer; NONE for a value that stays in registers */
+    const Ref *used_by;    /* by node: see graph_spare_rows */
     VEC(Nested) nested;    /* until they are placed, their offsets count from the other's start */
     int32_t *span_of_node; /* for the first weight of a library's merged GEMM, and its scales: the buffer with all */
     Indices temporaries;   /* the buffers in the workspace */

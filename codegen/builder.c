@@ -89,7 +89,9 @@ int32_t builder_tensor(PlanBuilder *b, const Node *node) {
         tensor.stack_index = node->attrs.index;
         tensor.stack_count = (int32_t)extent_bound(b->sizes, node->attrs.size);
     }
-    tensor.sharded = node->attrs.sharded;
+    tensor.sharded = node->attrs.peers ? 0 : node->attrs.sharded;
+    tensor.has_peers = node->attrs.peers != 0;
+    PUSH(b->arena, b->peers, node->attrs.peers);
     tensor.split_axis = node->attrs.split_axis;
     tensor.sliced = node->attrs.sliced;
     Indices unsliced = sizes_segments(b->sizes, node->attrs.unsliced);
@@ -160,6 +162,28 @@ static void sort_tensors(PlanBuilder *b) {
         PUSH(b->arena, b->tensors_by_name, order[i].index);
 }
 
+/* All of one holder after all of the one before, so that a stack stays together. */
+static void add_peers(PlanBuilder *b) {
+    int count = b->tensors.count, held = 0;
+    for (int i = 0; i < count; i++)
+        held += b->peers.items[i] != 0;
+    for (int holder = 0, ranks = mesh_size(b->sizes->mesh, AXES_EP), next = count; holder < ranks && held; holder++)
+        for (int i = 0; i < count; i++) {
+            const char *const *names = sizes_peers(b->sizes, b->peers.items[i]);
+            if (!names)
+                continue;
+            PlanTensor peer = b->tensors.items[i];
+            const char *ending = b->strings.items + peer.name + strlen(names[0]);
+            peer.name = builder_text(b, arena_format(b->arena, "%s%s", names[holder], ending));
+            peer.holder = holder;
+            peer.next_peer = holder + 1 < ranks ? next++ : NONE;
+            if (holder)
+                PUSH(b->arena, b->tensors, peer);
+            else
+                b->tensors.items[i] = peer;
+        }
+}
+
 static void move_table(Arena *arena, const void *to, const void *items, size_t bytes) {
     if (!items)
         return;
@@ -168,6 +192,7 @@ static void move_table(Arena *arena, const void *to, const void *items, size_t b
 }
 
 Status builder_seal(PlanBuilder *b, PlanSource source, Plan **plan, Diag *diag) {
+    add_peers(b);
     sort_tensors(b);
     PUSH(b->arena, b->mesh, b->sizes->mesh);
     Plan outline = {source}, *blank;

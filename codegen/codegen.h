@@ -28,6 +28,7 @@ typedef struct PlanBuilder {
     VEC(PackedInstr) packed_instrs; /* in place of `instrs`, which has only its count */
     VEC(TileInstr) instr_forms;
     Map form_index, string_index, extent_index, tensor_index;
+    Indices peers;             /* by tensor, as its node has them. The others of each list are added at the end */
     VEC(const char *) sources; /* of the modules, until they are compiled */
     bool keeps_no_copies;      /* of the params that only prepare stages read */
     bool places_params;        /* see passes.h */

@@ -16,6 +16,20 @@ static void move_rows(const Buffers *buffers, Ref ref, PlanCollective *collectiv
     collective->step = payload.step;
 }
 
+static void move_tokens(const Buffers *buffers, Ref ref, PlanCollective *collective) {
+    const Graph *g = buffers->g;
+    const Node *node = node_at(g, ref);
+    move_rows(buffers, ref, collective);
+    collective->rows = builder_extent(buffers->plan, node->attrs.size);
+    collective->routes = (PlanRoutes){
+        .experts = buffer_of(buffers, node->operands[SENT_ROUTES]),
+        .choices = (int32_t)extent_bound(g->sizes, node_operand(g, node, SENT_ROUTES)->columns),
+        .held = (int32_t)extent_bound(g->sizes, node->attrs.inner),
+        .returns = node->op == OP_RETURN_SLOTS,
+        .first_row = node->op == OP_RETURN_SLOTS ? 0 : (int32_t)extent_bound(g->sizes, node->attrs.start),
+    };
+}
+
 static void move_gradients(const Buffers *buffers, const Indices *sums, PlanCollective *collective) {
     PlanBuilder *plan = buffers->plan;
     collective->moves = MOVES_GRADIENTS;
@@ -43,6 +57,8 @@ PlanCollective describe_collective(const Buffers *buffers, const Launch *launch,
     PlanCollective collective = {kind, node->attrs.over, MOVES_ROWS, .from = NONE, .to = NONE, .step = 1};
     if (node->op == OP_ANY_FAULT)
         collective.moves = MOVES_FAULT;
+    else if (kind == COLLECTIVE_ALL_TO_ALL)
+        move_tokens(buffers, first, &collective);
     else if (node->attrs.deferred)
         move_gradients(buffers, &launch->nodes, &collective);
     else if (node->attrs.in_place)

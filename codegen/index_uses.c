@@ -58,7 +58,7 @@ void note_index_uses(PlanBuilder *plan, const Graph *g, const Node *node) {
                              [LIMIT_TABLE_ROWS] = node_operand(g, node, 1)->rows,
                              [LIMIT_LOGITS] = node_operand(g, node, 0)->columns};
     for (int i = 0; i < COUNT_OF(checks); i++)
-        if (checks[i].op == node->op)
+        if (checks[i].op == node->op && !node->attrs.over) /* a rank's own sort takes any id */
             note_use(plan, g, node->operands[checks[i].operand], checks[i].use, limits[checks[i].limit]);
     /* Any integers make a valid mask, but only zeros and ones make a telling one. */
     if (node->op == OP_ATTENTION && operand_storage(g, node, ATTEND_MASK)->op == OP_INPUT)

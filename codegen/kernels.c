@@ -64,6 +64,7 @@ static PlanGemm emit_gemm(Body *body, const Launch *launch, const Node *node) {
     gemm.m = builder_extent(plan, shape.m);
     gemm.n = builder_extent(plan, shape.n);
     gemm.k = builder_extent(plan, shape.k);
+    gemm.used_rows = builder_extent(plan, node_operand(body->g, node, MATMUL_OFFSETS)->attrs.used_rows);
     gemm.is_batched = node->op == OP_BATCHED_MATMUL;
     gemm.batches = builder_extent(plan, count_batches(body->g, node));
     gemm.a_scale = gemm.a_blocking.block.depth ? buffer_of(buffers, node->operands[MATMUL_A_SCALE]) : NONE;
@@ -196,7 +197,10 @@ static PlanSort emit_sort(const Buffers *buffers, Ref core) {
                       buffer_of(buffers, graph_result(g, core, SORT_SOURCES)),
                       buffer_of(buffers, graph_result(g, core, SORT_COUNTS)),
                       (int32_t)extent_bound(g->sizes, node->attrs.size),
-                      builder_extent(buffers->plan, extent_mul(g->sizes, node->rows, node->columns))};
+                      builder_extent(buffers->plan, extent_mul(g->sizes, node->rows, node->columns)),
+                      .skips = node->attrs.over != 0,
+                      .first = builder_extent(buffers->plan, node->attrs.start),
+                      .room = builder_extent(buffers->plan, sorted_rows(g, node))};
 }
 
 /* Transient or not, which only the last variant can tell. */
@@ -241,10 +245,29 @@ Ref find_core(const Graph *g, const Launch *launch) {
     return 0;
 }
 
-static int32_t untouched_kib(const Graph *g, const Launch *launch) {
+/* Of a value in memory, if the routing is even. `seen` has those that are counted already. */
+static int64_t spare_bytes(const Buffers *buffers, Ref ref, Map *seen) {
+    const Graph *g = buffers->g;
+    const Node *node = node_at(g, ref), *offsets = node_at(g, buffers->used_by[ref]);
+    if (!buffers->used_by[ref] || buffer_of(buffers, ref) == NONE || node_class(node) == CLASS_COLUMN)
+        return 0;
+    int32_t *count = map_slot(g->scratch, seen, &ref, sizeof ref);
+    if (*count != NONE)
+        return 0;
+    *count = 1;
+    int64_t rows = extent_bound(g->sizes, offsets->attrs.size), used = extent_bound(g->sizes, offsets->attrs.used_rows);
+    return buffers->plan->buffers.items[buffer_of(buffers, ref)].bytes / rows * (rows - used);
+}
+
+static int32_t untouched_kib(const Buffers *buffers, const Launch *launch) {
+    const Graph *g = buffers->g;
     int64_t bytes = 0;
+    Map seen = {0};
     for (int n = 0; n < launch->nodes.count; n++) {
         const Node *node = node_at(g, launch->nodes.items[n]);
+        bytes += spare_bytes(buffers, launch->nodes.items[n], &seen);
+        for (int i = 0; i < MAX_OPERANDS; i++)
+            bytes += spare_bytes(buffers, graph_storage(g, node->operands[i]), &seen);
         if (node->op == OP_EMBEDDING)
             bytes += max64(node_bytes(g, node_at(g, node->operands[1])) - node_bytes(g, node), 0);
         else if (node->op == OP_STORE_ROWS)
@@ -323,6 +346,11 @@ DESCRIBE(all_max) {
     kernel->collective = describe_collective(buffers, launch, COLLECTIVE_ALL_MAX);
 }
 
+DESCRIBE(all_to_all) {
+    kernel->kind = KERNEL_COLLECTIVE;
+    kernel->collective = describe_collective(buffers, launch, COLLECTIVE_ALL_TO_ALL);
+}
+
 static void (*const describers[OP_COUNT])(Buffers *, const Launch *, Ref core, PlanKernel *) = {
 #define OP(...)
 #define KERNEL_OP(id, spelling, class, required, most, whole, shape, reference, gradient, kernel, ...) \
@@ -336,7 +364,7 @@ PlanKernel describe_kernel(Body *body, const Launch *launch, Ref core) {
         KERNEL_ROWS, launch->stage, .rows = NONE, .finish = NONE, .line = node->loc.linked_line, .launch.module = NONE};
     kernel.layer = builder_text(body->buffers->plan, node->loc.call ? body->g->calls.items[node->loc.call].name : "");
     kernel.region = launch->region;
-    kernel.untouched_kib = untouched_kib(body->g, launch);
+    kernel.untouched_kib = untouched_kib(body->buffers, launch);
     list_transients(body->buffers, launch, &kernel);
     if (node_class(node) == CLASS_CONTRACTION) {
         kernel.kind = KERNEL_GEMM;

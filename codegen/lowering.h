@@ -114,17 +114,21 @@ static inline Val concat_all(Body *b, const Val *parts, int count) {
 #define OPERAND(index) body_operand(b, node, index)
 
 /* Row `id` / `divisor` of an operand that lies whole in memory, seen as rows of `width`. */
-static inline Val gather(Body *b, const Node *node, int index, Extent width, Val id, Extent divisor) {
+static inline Primitive gather_primitive(Body *b, const Node *node, int index, Extent width, Val id, Extent divisor) {
     const Node *table = node_at(b->g, node->operands[index]);
     Extent rows = width == table->columns ? table->rows : extent_mul(b->g->sizes, table->rows, table->columns);
-    return body_emit(b, (Primitive){.op = TILE_GATHER,
-                                    .operands = {id},
-                                    .width = width,
-                                    .buffer = buffer_of(b->buffers, node->operands[index]),
-                                    .pitch = width,
-                                    .count = rows,
-                                    .inner = divisor,
-                                    .line = node->loc.linked_line});
+    return (Primitive){.op = TILE_GATHER,
+                       .operands = {id},
+                       .width = width,
+                       .buffer = buffer_of(b->buffers, node->operands[index]),
+                       .pitch = width,
+                       .count = rows,
+                       .inner = divisor,
+                       .line = node->loc.linked_line};
+}
+
+static inline Val gather(Body *b, const Node *node, int index, Extent width, Val id, Extent divisor) {
+    return body_emit(b, gather_primitive(b, node, index, width, id, divisor));
 }
 
 /* An axis of a body's rows, and how many rows of a buffer lie between its neighbours. */

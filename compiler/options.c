@@ -39,10 +39,10 @@ Status settle_options(Options *options, Diag *diag) {
         options->dp = options->ep;
     if (options->dp % options->ep)
         return FAIL(diag, ERR_OPTION, "--ep %d does not divide --dp %d", options->ep, options->dp);
-    if (options->tp == 1) {
+    if (options->tp == 1)
         options->sequence_parallel = false;
+    if (options->tp == 1 && options->ep == 1)
         options->overlap_chunks = 0;
-    }
     options->zero_redundancy_weights |= options->weights_only;
 
     if (!target_at(options->target))

@@ -3,7 +3,7 @@
 #include <string.h>
 
 typedef struct Traits {
-    bool has_experts, has_histories, has_transients, has_shards, has_offsets;
+    bool has_experts, has_histories, has_transients, has_shards, has_offsets, sends_tokens;
 } Traits;
 
 static Traits find_traits(const Graph *g, const Plan *plan) {
@@ -14,8 +14,10 @@ static Traits find_traits(const Graph *g, const Plan *plan) {
         traits.has_histories |= tensor->role == ROLE_STATE;
         traits.has_transients |= tensor->transient;
         traits.has_offsets |= tensor->index_use == INDEX_OFFSETS_TO_LIMIT;
-        traits.has_shards |= tensor->sharded != 0;
+        traits.has_shards |= (tensor->sharded & AXES_TP) != 0;
     }
+    for (const PlanKernel *kernel = plan->kernels.items; kernel < plan->kernels.items + plan->kernels.count; kernel++)
+        traits.sends_tokens |= kernel->kind == KERNEL_COLLECTIVE && kernel->collective.kind == COLLECTIVE_ALL_TO_ALL;
     return traits;
 }
 
@@ -61,8 +63,8 @@ Phrase list_unused_options(const Options *given, const char *const *unread_defin
         {"quantize_head", precision.has_fp8_head},
         {"tp", traits.has_shards},
         {"sequence_parallel", traits.has_shards},
-        {"overlap_chunks", traits.has_shards},
-        {"ep", traits.has_experts},
+        {"overlap_chunks", traits.has_shards || traits.sends_tokens},
+        {"ep", traits.sends_tokens},
         {"loss_chunks", given->loss_chunks == 1 || forward->sizes->loss_chunks.count},
         {"packed", traits.has_offsets && given->optimizer != OPTIMIZER_NONE},
         {"moment_type", given->optimizer != OPTIMIZER_NONE},

@@ -24,6 +24,9 @@ static bool has_gemm_for_few(const Graph *g, Extent rows) {
 Extent find_varying_rows(const Graph *g, const PassContext *cx) {
     if (!cx->target->has_library_gemm || is_training(cx))
         return EXTENT_ZERO;
+    if (cx->options.ep >
+        1) /* replicas with different rows would take schedules whose collectives are in other orders */
+        return EXTENT_ZERO;
     for (Ref ref = 1; ref < g->nodes.count; ref++) {
         const Node *node = node_at(g, ref);
         if (node->op == OP_MATMUL && !node->attrs.groups && !extent_is_constant(g->sizes, node->rows) &&

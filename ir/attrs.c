@@ -63,6 +63,8 @@ const AttrField attr_fields[] = {
     {FIELD(split_axis), ATTR_INTEGER},
     {FIELD(sliced), ATTR_AXES},
     {FIELD(unsliced), ATTR_INTEGER},
+    {FIELD(peers), ATTR_INTEGER},
+    {FIELD(used_rows), ATTR_EXTENT},
     {FIELD(chunk), ATTR_EXTENT},
     {FIELD(recomputed), ATTR_INTEGER},
     {FIELD(power), ATTR_INTEGER},

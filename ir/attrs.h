@@ -30,7 +30,7 @@ typedef struct Attrs {
     int32_t role;           /* TensorRole, of an input or output */
     int32_t fill;           /* Fill, of an input or param */
     int32_t frozen;         /* param */
-    int32_t index;          /* result; prepared; a param in its stack; the operand of a pointwise_grad; a loss chunk */
+    int32_t index;          /* result; prepared; a param in its stack; the operand of a pointwise_grad; a chunk */
     int32_t of;             /* the Op that this one applies or differentiates */
     int32_t zero_centered;  /* norms */
     int32_t inverse;        /* rope */
@@ -64,6 +64,8 @@ typedef struct Attrs {
     int32_t split_axis; /* param, and its gradient */
     MeshAxes sliced;    /* a named tensor: along these axes each rank has only a slice of its shard, as in PlanTensor */
     int32_t unsliced;   /* the shape of that shard, as sizes_intern_segments numbers it */
+    int32_t peers;      /* a named tensor that only one rank along ep holds: see sizes_add_peers */
+    Extent used_rows;   /* offsets that leave rows spare: how many the groups fill if the routing is even */
     Extent chunk;       /* the rows that its kernel takes at a time, between collectives */
     Extent start, size, inner;
     int32_t recomputed; /* a second copy of a node, which fusion leaves for its reader to take */

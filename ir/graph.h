@@ -177,6 +177,11 @@ static inline bool node_has_blocks(const Node *node) {
 /* Its operand that says where each group starts; 0 if it has no groups, or even ones. */
 Ref node_offsets(const Node *node);
 
+/* The most rows that a sort gives places to. */
+static inline Extent sorted_rows(const Graph *g, const Node *sort) {
+    return sort->attrs.over ? sort->attrs.inner : extent_mul(g->sizes, sort->rows, sort->columns);
+}
+
 /* Whether none of it is ready before its kernel has seen the last row. */
 bool node_completes_last(const Node *node);
 

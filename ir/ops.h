@@ -91,11 +91,12 @@ static inline bool op_has(Op op, unsigned traits) {
 enum { MATMUL_A, MATMUL_B, MATMUL_BIAS, MATMUL_A_SCALE, MATMUL_B_SCALE, MATMUL_OFFSETS };
 enum { MATMUL_MERGED = MATMUL_OFFSETS + 1, MATMUL_A_GLOBAL = MATMUL_MERGED + 2 * (MOST_MERGED - 1) };
 enum { MATMUL_B_GLOBAL = MATMUL_A_GLOBAL + 1, MATMUL_OPERANDS };
-enum { BLOCKS_X, BLOCKS_OFFSETS, BLOCKS_GLOBAL, BLOCKS_KEY };     /* quantize_blocks */
-enum { ROUTED_X, ROUTED_PLACES, ROUTED_SOURCES, ROUTED_WEIGHTS }; /* dispatch and combine */
-enum { SORT_SOURCES = 1, SORT_COUNTS };                           /* results */
-enum { SLOTTED_POSITIONS, SLOTTED_PAGES, SLOTTED_OFFSETS };       /* cache_slots */
-enum { STORED_STATE, STORED_SLOTS, STORED_ROWS };                 /* store_rows */
+enum { BLOCKS_X, BLOCKS_OFFSETS, BLOCKS_GLOBAL, BLOCKS_KEY };                     /* quantize_blocks */
+enum { ROUTED_X, ROUTED_PLACES, ROUTED_SOURCES, ROUTED_WEIGHTS, ROUTED_OFFSETS }; /* dispatch and combine */
+enum { SENT_X, SENT_ROUTES, SENT_EXPERTS };                                       /* send_tokens and return_tokens */
+enum { SORT_SOURCES = 1, SORT_COUNTS };                                           /* results */
+enum { SLOTTED_POSITIONS, SLOTTED_PAGES, SLOTTED_OFFSETS };                       /* cache_slots */
+enum { STORED_STATE, STORED_SLOTS, STORED_ROWS };                                 /* store_rows */
 enum { PAGED_Q, PAGED_CACHE, PAGED_SLOTS, PAGED_POSITIONS, PAGED_PAGES, PAGED_OFFSETS, PAGED_SCALES, PAGED_SINKS };
 enum { DROPPED_X, DROPPED_KEYS, DROPPED_COLUMNS, DROPPED_RATE };
 enum { JUDGED_PROGRESS, JUDGED_SETTINGS, JUDGED_TOTALS, JUDGED_SQUARES, JUDGED_ALARM }; /* progress */

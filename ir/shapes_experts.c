@@ -65,7 +65,11 @@ static bool need_routing(const Check *c) {
             "needs the two orders of one sort");
     REQUIRE(!weights || shape_equal(&weights->shape, &places->shape),
             "experts is %s, so weights must have that shape, but it is %s", TYPE(places), TYPE(weights));
-    return need_float(c, c->in[ROUTED_X]) && (!weights || need_float(c, weights));
+    const Node *x = c->in[ROUTED_X], *offsets = c->in[ROUTED_OFFSETS];
+    REQUIRE(places->attrs.over ? offsets && offsets->op == OP_OFFSETS && offsets->attrs.used_rows : !offsets,
+            "has offsets exactly if its sort leaves rows spare");
+    bool has_travelled = operand_storage(c->g, c->node, ROUTED_X)->op == OP_SEND_TOKENS && dtype_is_float(x->dtype);
+    return (has_travelled || need_float(c, x)) && (!weights || need_float(c, weights));
 }
 
 bool shape_dispatch(const Check *c) {
@@ -88,4 +92,57 @@ bool shape_combine_grad(const Check *c) {
     REQUIRE(places->op == OP_SORT && same_leading_axes(dy, places) && dy->columns == rows->columns,
             "%s and %s do not fit", TYPE(rows), TYPE(dy));
     return need_float(c, rows) && need_float(c, dy) && take_shape(c, places->shape);
+}
+
+/* ---- Between ranks */
+
+static bool need_experts(const Check *c, const Node *experts) {
+    const Attrs *attrs = &c->node->attrs;
+    REQUIRE(graph_ranks(c->g, attrs->over) > 1 && extent_bound(c->sizes, attrs->inner) > 0 &&
+                extent_is_constant(c->sizes, attrs->size) && extent_is_constant(c->sizes, attrs->start),
+            "needs several ranks, some experts on each, and a fixed slot");
+    REQUIRE(experts->shape.rank == 2, "experts must be a matrix, but it is %s", TYPE(experts));
+    return need_indices(c, experts, "experts");
+}
+
+static bool need_slots(const Check *c, const Node *slots) {
+    Extent ranks = extent_of(c->sizes, graph_ranks(c->g, c->node->attrs.over));
+    REQUIRE(slots->shape.rank == 2 && slots->rows == extent_mul(c->sizes, ranks, c->node->attrs.size),
+            "%s is not a slot for each rank", TYPE(slots));
+    return true;
+}
+
+static bool need_routes(const Check *c) {
+    return need_experts(c, c->in[SENT_ROUTES]) && need_slots(c, c->in[SENT_ROUTES]) && keep_dtype(c);
+}
+
+bool shape_slot_experts(const Check *c) {
+    return need_experts(c, c->in[0]) && keep_dtype(c) &&
+           take_shape(c, shape_2d(c->node->attrs.size, c->in[0]->columns));
+}
+
+bool shape_send_tokens(const Check *c) {
+    const Node *x = c->in[SENT_X];
+    REQUIRE(x->shape.rank == 2 && x->rows == c->in[SENT_EXPERTS]->rows && extent_is_constant(c->sizes, x->columns),
+            "needs a row of a fixed width for each token, but got %s", TYPE(x));
+    int64_t width = ceil_div(extent_bound(c->sizes, x->columns), max64(x->attrs.blocking.block.depth, 1));
+    Extent columns = x->op == OP_RESULT ? extent_of(c->sizes, width) : x->columns;
+    return need_routes(c) && take_shape(c, shape_2d(c->in[SENT_ROUTES]->rows, columns));
+}
+
+bool shape_return_slots(const Check *c) {
+    return need_routes(c) && need_slots(c, c->in[SENT_X]) && shape_alike(c);
+}
+
+static bool sum_by(const Check *c, const Node *experts) {
+    return need_experts(c, experts) && need_slots(c, c->in[SENT_X]) && need_float(c, c->in[SENT_X]) &&
+           take_shape(c, shape_2d(experts->rows, c->in[SENT_X]->columns));
+}
+
+bool shape_return_tokens(const Check *c) {
+    return need_routes(c) && sum_by(c, c->in[SENT_EXPERTS]);
+}
+
+bool shape_sum_slots(const Check *c) {
+    return sum_by(c, c->in[1]);
 }

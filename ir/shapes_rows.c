@@ -52,7 +52,7 @@ bool shape_result(const Check *c) {
     if (from->op == OP_QUANTIZE_BLOCKS && index == 1 && node_has_blocks(c->node))
         return take_shape(c, node_at(c->g, from->operands[0])->shape);
     if (from->op == OP_SORT && index == SORT_SOURCES)
-        return keep_dtype(c) && take_shape(c, shape_2d(extent_mul(c->sizes, from->rows, from->columns), EXTENT_ONE));
+        return keep_dtype(c) && take_shape(c, shape_2d(sorted_rows(c->g, from), EXTENT_ONE));
     if (from->op == OP_SORT && index == SORT_COUNTS)
         return keep_dtype(c) && take_shape(c, (Shape){1, {from->attrs.size}});
     if (from->op == OP_ATTENTION_GRAD && index == ATTENDED_BIAS_TERMS && from->operands[ATTEND_BIAS] &&

@@ -167,6 +167,19 @@ Indices sizes_segments(const Sizes *sizes, int32_t number) {
     return number ? sizes->segmentations.items[number - 1] : (Indices){0};
 }
 
+int32_t sizes_add_peers(Sizes *sizes, const char *const *names) {
+    int count = mesh_size(sizes->mesh, AXES_EP);
+    const char **kept = NEW(sizes->arena, const char *, count);
+    for (int i = 0; i < count; i++)
+        kept[i] = arena_format(sizes->arena, "%s", names[i]);
+    PUSH(sizes->arena, sizes->peers, kept);
+    return sizes->peers.count;
+}
+
+const char *const *sizes_peers(const Sizes *sizes, int32_t number) {
+    return number > 0 && number <= sizes->peers.count ? sizes->peers.items[number - 1] : NULL;
+}
+
 Shape shape_2d(Extent rows, Extent columns) {
     return (Shape){2, {rows, columns}};
 }

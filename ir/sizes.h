@@ -47,6 +47,7 @@ typedef struct Sizes {
     LossChunks loss_chunks;
     VEC(Indices) segmentations;
     Map segmentation_index;
+    VEC(const char *const *) peers;
     bool overflowed; /* some arithmetic below gave up; the next new node reports it */
 } Sizes;
 
@@ -88,6 +89,12 @@ const TokenSharding *sizes_find_sharding(const Sizes *sizes, Extent rows);
 /* Gives equal lists of sizes equal numbers, from 1. */
 int32_t sizes_intern_segments(Sizes *sizes, Indices segments);
 Indices sizes_segments(const Sizes *sizes, int32_t number);
+
+/* Experts that are params of their own are divided by name. The graph has those of the first rank along ep, and each
+ * stands for one on every rank: `names` has them all, in that order. A gradient or a moment shares its param's list,
+ * and adds its own ending to each name. The lists are numbered from 1. */
+int32_t sizes_add_peers(Sizes *sizes, const char *const *names);
+const char *const *sizes_peers(const Sizes *sizes, int32_t number); /* NULL if there is no such list */
 
 Shape shape_2d(Extent rows, Extent columns);
 bool shape_equal(const Shape *a, const Shape *b);

@@ -14,7 +14,8 @@ static inline Attrs sharded_like(const Node *tensor) {
                    .segments = own->segments,
                    .split_axis = own->split_axis,
                    .sliced = own->sliced,
-                   .unsliced = own->unsliced};
+                   .unsliced = own->unsliced,
+                   .peers = own->peers};
 }
 
 /* Along these axes ranks hold the same part of a param and see different data, so its gradient is partial over them. */

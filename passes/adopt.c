@@ -17,11 +17,12 @@
 typedef struct Adopter {
     Graph *g;
     PassContext *cx;
-    const StoredWeight **stored; /* by param */
-    const char **obstacle;       /* by the first param of a weight: why its codes cannot be used */
-    Ref *codes;                  /* the same: they, as its linears read them; 0 until one has */
+    const StoredWeight **stored;       /* by param */
+    const StoredWeight *const **peers; /* the same, for one that has peers */
+    const char **obstacle;             /* by the first param of a weight: why its codes cannot be used */
+    Ref *codes;                        /* the same: they, as its linears read them; 0 until one has */
     ScaleBuilder scales;
-    Map dgrads; /* by linear */
+    Map dgrads; /* by dgrad_key */
 } Adopter;
 
 typedef struct Adoptee {
@@ -31,18 +32,12 @@ typedef struct Adoptee {
 
 typedef VEC(Adoptee) Adoptees;
 
-/* ---- Which weights can keep their codes */
-
-static void find_stored(Adopter *a) {
-    Map by_name = {0};
-    for (int i = 0; i < a->cx->stored_count; i++)
-        *map_name_slot(a->g->scratch, &by_name, a->cx->stored[i].name) = i;
-    for (Ref ref = 1; ref < a->g->nodes.count; ref++) {
-        const Node *node = node_at(a->g, ref);
-        int index = node->op == OP_PARAM ? map_find_name(&by_name, node->name) : NONE;
-        a->stored[ref] = index == NONE ? NULL : &a->cx->stored[index];
-    }
+/* Divided experts have a Dgrad for each chunk of their tokens. */
+static const char *dgrad_key(const Graph *g, const Node *matmul) {
+    return arena_format(g->scratch, "%d %s", matmul->attrs.index, matmul->name);
 }
+
+/* ---- Which weights can keep their codes */
 
 static bool are_scales_alike(const StoredScale *a, const StoredScale *b) {
     return !a->name == !b->name && a->dtype == b->dtype && a->divides == b->divides && a->rank == b->rank &&
@@ -53,6 +48,33 @@ static bool are_alike(const StoredWeight *a, const StoredWeight *b) {
     return a->dtype == b->dtype && a->block.lines == b->block.lines && a->block.depth == b->block.depth &&
            a->axes == b->axes && a->inputs == b->inputs && are_scales_alike(&a->scale, &b->scale) &&
            are_scales_alike(&a->input_scale, &b->input_scale) && are_scales_alike(&a->global_scale, &b->global_scale);
+}
+
+/* All ranks run one graph, so a param can keep its codes only if its peers are stored as it is. */
+static void find_peers(Adopter *a, const Map *by_name, Ref ref) {
+    const char *const *names = sizes_peers(a->g->sizes, node_at(a->g, ref)->attrs.peers);
+    const StoredWeight **peers = NEW(a->g->scratch, const StoredWeight *, graph_ranks(a->g, AXES_EP));
+    a->peers[ref] = peers;
+    for (int rank = 0; rank < graph_ranks(a->g, AXES_EP) && a->stored[ref]; rank++) {
+        int index = map_find_name(by_name, names[rank]);
+        if (index != NONE && are_alike(&a->cx->stored[index], a->stored[ref]))
+            peers[rank] = &a->cx->stored[index];
+        else
+            a->stored[ref] = NULL;
+    }
+}
+
+static void find_stored(Adopter *a) {
+    Map by_name = {0};
+    for (int i = 0; i < a->cx->stored_count; i++)
+        *map_name_slot(a->g->scratch, &by_name, a->cx->stored[i].name) = i;
+    for (Ref ref = 1; ref < a->g->nodes.count; ref++) {
+        const Node *node = node_at(a->g, ref);
+        int index = node->op == OP_PARAM ? map_find_name(&by_name, node->name) : NONE;
+        a->stored[ref] = index == NONE ? NULL : &a->cx->stored[index];
+        if (a->stored[ref] && node->attrs.peers)
+            find_peers(a, &by_name, ref);
+    }
 }
 
 static bool can_be_read_so(const StoredWeight *stored, bool is_transposed) {
@@ -73,6 +95,9 @@ static bool describe_linear(const Adopter *a, Ref ref, Adoptee *adoptee) {
                       &a->stored[first],
                       stack_count(g, param),
                       operand_storage(g, matmul, MATMUL_B)->op == OP_TRANSPOSE};
+    l.peers = param->attrs.peers ? &a->peers[first] : NULL;
+    l.expert_ranks = l.peers ? 1 : graph_ranks(g, param->attrs.sharded & AXES_EP);
+    l.param.attrs.sharded &= ~AXES_EP;
     *adoptee = (Adoptee){ref, first, l};
     for (int i = 0; i < l.count; i++)
         if (!l.stored[i] || !are_alike(l.stored[i], l.stored[0]))
@@ -85,7 +110,7 @@ static bool has_linears_shape(const Graph *g, const StoredLinear *l) {
     const Shape *shape = &l->param.shape;
     const Node *last = operand_storage(g, &l->matmul, MATMUL_B);
     int groups = l->matmul.attrs.groups;
-    if (shape->rank != 2 + (groups && l->count == 1) || (l->count > 1 && l->count != groups))
+    if (shape->rank != 2 + (groups && !node_is_viewed(&l->param)) || (node_is_viewed(&l->param) && l->count != groups))
         return false;
     Extent lines = shape->axes[shape->rank - 2 + l->is_transposed],
            depth = shape->axes[shape->rank - 1 - l->is_transposed];
@@ -136,7 +161,7 @@ static Adoptees find_adoptees(Adopter *a) {
                 note_obstacle(a, graph_origin(g, node->operands[i]), node, "it is not only a linear's weight");
         Adoptee adoptee;
         if (node->op == OP_MATMUL && node->attrs.gemm == GEMM_DGRAD)
-            *map_name_slot(g->scratch, &a->dgrads, node->name) = ref;
+            *map_name_slot(g->scratch, &a->dgrads, dgrad_key(g, node)) = ref;
         if (node->op != OP_MATMUL || node->attrs.gemm != GEMM_FPROP)
             continue;
         if (!describe_linear(a, ref, &adoptee)) {
@@ -166,8 +191,8 @@ static void count_dequantized(const Adopter *a) {
     a->cx->recast_count = a->cx->widened_count = 0;
     for (const Node *node = node_at(a->g, 1); node < a->g->nodes.items + a->g->nodes.count; node++) {
         Ref first = graph_origin(a->g, node->operands[MATMUL_B]);
-        if (node->op != OP_MATMUL || node->attrs.gemm != GEMM_FPROP || !reads_stored_weight(a, node) ||
-            (a->stored[first] && !a->obstacle[first]))
+        if (node->op != OP_MATMUL || node->attrs.gemm != GEMM_FPROP || node->attrs.index ||
+            !reads_stored_weight(a, node) || (a->stored[first] && !a->obstacle[first]))
             continue;
         bool is_wide = linear_recipe(a->cx, node) == RECIPE_NONE;
         a->cx->widened_count += is_wide;
@@ -185,7 +210,7 @@ static void declare_as_bytes(Graph *g, const StoredLinear *l, Node *param) {
     param->shape.axes[last] = extent_div(g->sizes, l->depth, extent_of(g->sizes, codes));
     if (codes > 2)
         param->shape.axes[param->shape.rank++] = extent_of(g->sizes, codes / 2);
-    if (param->attrs.sharded)
+    if (l->param.attrs.sharded)
         shard_as_weight(g, l, param, last - 1 + split_side(l), split_side(l) == ALONG_DEPTH ? codes : 1);
     param->attrs.size = extent_of(g->sizes, l->count);
 }
@@ -251,7 +276,7 @@ static void adopt_weight(Adopter *a, const Adoptee *adoptee) {
     Node matmul = with_codes(a, adoptee);
     *node_at(a->g, adoptee->ref) = matmul;
     remark_applied(&a->cx->remarks, matmul.loc, "the weight keeps the checkpoint's codes and scales");
-    Ref dgrad = map_find_name(&a->dgrads, matmul.name);
+    Ref dgrad = map_find_name(&a->dgrads, dgrad_key(a->g, &matmul));
     if (dgrad == NONE)
         return;
     matmul = with_codes(a, adoptee);
@@ -265,8 +290,8 @@ static bool takes_static_scale(const Adopter *a, const StoredLinear *l) {
     Recipe recipe = dtype_is_fp4(stored->dtype) ? RECIPE_NVFP4 : RECIPE_TENSORWISE;
     int64_t count = stored_scale_count(&stored->input_scale);
     return stored->input_scale.name && a->cx->follows_checkpoint && input_recipe(a->cx, &l->matmul) == recipe &&
-           linear_format(a->cx, &l->matmul, recipe) != FORMAT_HIF8 &&
-           ((count == 1 && l->count == 1) || count * l->count == max64(l->matmul.attrs.groups, 1));
+           linear_format(a->cx, &l->matmul, recipe) != FORMAT_HIF8 && scale_follows_experts(l, &stored->input_scale) &&
+           ((count == 1 && l->count == 1) || count == matrices_in_a_part(l));
 }
 
 /* The scales of the blocks are still found in each step. */
@@ -309,6 +334,7 @@ void pass_adopt(Graph *g, PassContext *cx) {
     Adopter a = {g,
                  cx,
                  NEW(g->scratch, const StoredWeight *, count),
+                 NEW(g->scratch, const StoredWeight *const *, count),
                  NEW(g->scratch, const char *, count),
                  NEW(g->scratch, Ref, count),
                  {g}};
@@ -319,7 +345,7 @@ void pass_adopt(Graph *g, PassContext *cx) {
     for (int i = 0; i < adoptees.count; i++) {
         const Adoptee *adoptee = &adoptees.items[i];
         bool keeps_codes = !a.obstacle[adoptee->first];
-        Ref dgrad = map_find_name(&a.dgrads, adoptee->linear.matmul.name);
+        Ref dgrad = map_find_name(&a.dgrads, dgrad_key(g, &adoptee->linear.matmul));
         if (dgrad != NONE)
             follow_checkpoint(cx, node_at(g, dgrad), adoptee->linear.stored[0]);
         if (keeps_codes)

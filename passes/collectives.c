@@ -3,6 +3,9 @@
  *
  *     %y = gather_columns(%x)    =>    %s = stack_ranks(%x)
  *                                      %y = join_columns(%s)
+ *
+ *     %y = return_tokens(%x)     =>    %s = return_slots(%x)
+ *                                      %y = sum_slots(%s)
  */
 #include "ir/build.h"
 #include "passes/placement.h"
@@ -24,6 +27,16 @@ static void stack_and_join(Graph *g, const PassContext *cx, Ref ref) {
     graph_replace(g, ref, joined);
 }
 
+static void return_and_sum(Graph *g, Ref ref) {
+    Node node = *node_at(g, ref);
+    const Ref *from = node.operands;
+    Ref slots =
+        graph_add(g, (Node){OP_RETURN_SLOTS, node.dtype, {from[SENT_X], from[SENT_ROUTES]}, .attrs = node.attrs});
+    g->cursor.label = NULL;
+    graph_replace(g, ref,
+                  graph_add(g, (Node){OP_SUM_SLOTS, node.dtype, {slots, from[SENT_EXPERTS]}, .attrs = node.attrs}));
+}
+
 void pass_stage_collectives(Graph *g, PassContext *cx) {
     for (Ref ref = 1, count = g->nodes.count; ref < count; ref++) {
         Node node = *node_at(g, ref);
@@ -37,6 +50,8 @@ void pass_stage_collectives(Graph *g, PassContext *cx) {
         }
         if (node.op == OP_GATHER_COLUMNS)
             stack_and_join(g, cx, ref);
+        else if (node.op == OP_RETURN_TOKENS)
+            return_and_sum(g, ref);
         else if (node.op == OP_ALL_REDUCE && extent_bound(g->sizes, node.rows) > MX_BLOCK)
             shard_tokens(g, cx, node.rows); /* for its chunks */
     }

@@ -268,7 +268,7 @@ static void gradient_take(Pullback *p) {
 static void give_routed(Pullback *p, Op op) {
     give_node(p, ROUTED_X,
               (Node){op, .operands = {p->dy, operand(p, ROUTED_PLACES), operand(p, ROUTED_SOURCES),
-                                      operand(p, ROUTED_WEIGHTS)}});
+                                      operand(p, ROUTED_WEIGHTS), operand(p, ROUTED_OFFSETS)}});
 }
 
 static void gradient_dispatch(Pullback *p) {
@@ -335,6 +335,21 @@ static void gradient_take_columns(Pullback *p) {
 
 static void gradient_gather_columns(Pullback *p) {
     give_from_ranks(p, OP_TAKE_COLUMNS, p->node.attrs);
+}
+
+static void give_the_other_way(Pullback *p, Op op) {
+    p->g->cursor.label = NULL;
+    Node node = {
+        op, gradient_dtype(p), {p->dy, operand(p, SENT_ROUTES), operand(p, SENT_EXPERTS)}, .attrs = p->node.attrs};
+    give(p, SENT_X, graph_add(p->g, node));
+}
+
+static void gradient_send_tokens(Pullback *p) {
+    give_the_other_way(p, OP_RETURN_TOKENS);
+}
+
+static void gradient_return_tokens(Pullback *p) {
+    give_the_other_way(p, OP_SEND_TOKENS);
 }
 
 void (*const gradient_rules[OP_COUNT])(Pullback *) = {

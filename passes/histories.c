@@ -1,5 +1,5 @@
-/* Keeps a bad batch out of the amax histories, where one huge amax would round all else to zero for as long as it
- * stays.
+/* Records amaxes in their histories, and keeps a bad batch out of those, where one huge amax would round all else to
+ * zero for as long as it stays.
  *
  * With an optimizer, each history has a copy as of the last update. Micro-batches record as ever, and then:
  *
@@ -17,6 +17,54 @@
 
 #include "base/training.h"
 #include "ir/build.h"
+#include "passes/expert_weights.h"
+
+/* ---- Recording */
+
+Ref record_amax(Graph *g, Ref history, Ref amax) {
+    Cursor outer = g->cursor;
+    g->cursor = (Cursor){outer.loc, "record_amax", STAGE_UPDATE};
+    Ref pushed = graph_add(g, (Node){OP_PUSH_AMAX, DTYPE_F32, {history, amax}});
+    graph_add(g, (Node){OP_ASSIGN, DTYPE_F32, {history, pushed}});
+    g->cursor = outer;
+    return pushed;
+}
+
+static Ref tensor_measured(const Graph *g, Ref amax) {
+    return graph_storage(g, node_at(g, graph_storage(g, amax))->operands[0]);
+}
+
+void note_expert_amax(Graph *g, ExpertRecords *records, Ref history, Ref amax) {
+    int32_t *index = map_slot(g->scratch, &records->by_history, &history, sizeof history);
+    if (*index == NONE) {
+        *index = records->list.count;
+        PUSH(g->scratch, records->list, (ExpertRecord){history});
+    }
+    Indices *amaxes = &records->list.items[*index].amaxes;
+    for (int i = 0; i < amaxes->count; i++)
+        if (tensor_measured(g, amaxes->items[i]) == tensor_measured(g, amax))
+            return;
+    PUSH(g->scratch, *amaxes, amax);
+}
+
+/* The result is an amax, so that the ranks raise it with the others. */
+void record_expert_amaxes(Graph *g, const ExpertRecords *records) {
+    for (const ExpertRecord *record = records->list.items; record < records->list.items + records->list.count;
+         record++) {
+        const Node *last = node_at(g, record->amaxes.items[record->amaxes.count - 1]);
+        g->cursor = (Cursor){last->loc, "record_amax", last->stage};
+        Ref *columns = NEW(g->scratch, Ref, record->amaxes.count);
+        for (int i = 0; i < record->amaxes.count; i++)
+            columns[i] = build_among_experts(g, record->amaxes.items[i]);
+        Ref chunks = build_concat(g, columns, record->amaxes.count, DTYPE_F32);
+        Extent experts = node_at(g, chunks)->rows;
+        Ref all = graph_add(
+            g, (Node){OP_AMAX, DTYPE_F32, {chunks}, .attrs.groups = (int32_t)extent_bound(g->sizes, experts)});
+        record_amax(g, record->history, build_reshape(g, all, shape_2d(experts, EXTENT_ONE)));
+    }
+}
+
+/* ---- Protecting */
 
 static void undo_if_skipped(Graph *g, Ref record, Ref progress) {
     Ref history = node_at(g, record)->operands[0];
@@ -55,7 +103,7 @@ static void record_only_if_finite(Graph *g, Indices records) {
     Map measured = {0}; /* linears that read one tensor would add the same term */
     for (int i = 0; i < records.count; i++) {
         Ref amax = push_of(g, records.items[i])->operands[1];
-        Ref tensor = graph_storage(g, node_at(g, graph_storage(g, amax))->operands[0]);
+        Ref tensor = tensor_measured(g, amax);
         int32_t *term = map_slot(g->scratch, &measured, &tensor, sizeof tensor);
         if (*term != NONE)
             continue;

@@ -16,8 +16,9 @@ static bool is_fixed(const Graph *g, const PassContext *cx, const Node *node) {
     for (int i = 0; i < MAX_OPERANDS; i++)
         if (node->operands[i] && node_at(g, node->operands[i])->stage != STAGE_PREPARE)
             return false;
+    bool starts_by_rank = node->attrs.over && has_trait(node, TAKES_SHARD);
     return shape_is_constant(g->sizes, &node->shape) && extent_is_constant(g->sizes, node->attrs.size) &&
-           extent_is_constant(g->sizes, node->attrs.start);
+           (starts_by_rank || extent_is_constant(g->sizes, node->attrs.start));
 }
 
 void pass_hoist(Graph *g, PassContext *cx) {

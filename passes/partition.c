@@ -1,9 +1,12 @@
 #include "passes/partition.h"
 
+#include "ir/spare_rows.h"
+
 /* What gathers rows must see them in its own groups, and a GEMM finishes them group by group. */
-static Banding banding_of(const Target *target, const Node *node) {
+static Banding banding_of(const Target *target, const Node *node, Ref used_by) {
     bool gathers_rows = node->attrs.groups || node_completes_last(node) || node->op == OP_FEW_ROWS_AMAX;
-    Banding banding = {gathers_rows || node->op == OP_MATMUL, node->attrs.groups, node_offsets(node)};
+    Banding banding = {gathers_rows || node->op == OP_MATMUL, node->attrs.groups, node_offsets(node),
+                       .used_by = used_by};
     if (node->op == OP_MATMUL && node->attrs.gemm == GEMM_WGRAD)
         banding.offsets = 0;
     if (node->op == OP_QUANTIZE_BLOCKS && blocking_rows(node->attrs.blocking) > 1)
@@ -15,6 +18,8 @@ static Banding banding_of(const Target *target, const Node *node) {
 
 bool partition_bands_agree(const Group *a, const Group *b) {
     Banding x = a->banding, y = b->banding;
+    if (x.used_by != y.used_by)
+        return false;
     return !x.is_fixed || !y.is_fixed ||
            (x.groups == y.groups && x.offsets == y.offsets && (!x.rows || !y.rows || x.rows == y.rows));
 }
@@ -22,6 +27,7 @@ bool partition_bands_agree(const Group *a, const Group *b) {
 /* Positions are even at first, which leaves room before each. */
 Partition partition_create(Graph *g, const Target *target) {
     Partition p = {g, target, NEW(g->scratch, Group *, g->nodes.count), NEW(g->scratch, Indices, g->nodes.count)};
+    const Ref *used_by = graph_spare_rows(g, g->scratch);
     for (Ref ref = 1; ref < g->nodes.count; ref++) {
         Node *node = node_at(g, ref);
         if (!node_does_work(node))
@@ -35,7 +41,7 @@ Partition partition_create(Graph *g, const Target *target) {
         if (!group) {
             group = NEW(g->scratch, Group, 1);
             *group = (Group){2 * (int64_t)ref, node->stage, node_domain(g, node), is_core ? ref : 0,
-                             .banding = banding_of(target, node)};
+                             .banding = banding_of(target, node, used_by[ref])};
         }
         group->checks_data |= node_checks_data(node);
         group->writes_cache |= node->op == OP_STORE_ROWS;

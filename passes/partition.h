@@ -12,6 +12,7 @@ typedef struct Banding {
     int32_t groups;
     Ref offsets;
     int32_t rows; /* of a band; 0 if any number will do */
+    Ref used_by;  /* the offsets that say which of its rows are spare; 0 if none is */
 } Banding;
 
 typedef struct Group {

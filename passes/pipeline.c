@@ -24,6 +24,14 @@ static bool is_tensor_parallel(const PassContext *cx) {
     return cx->options.tp > 1;
 }
 
+static bool is_expert_parallel(const PassContext *cx) {
+    return cx->options.ep > 1;
+}
+
+static bool divides_layers(const PassContext *cx) {
+    return is_tensor_parallel(cx) || is_expert_parallel(cx);
+}
+
 static bool has_several_ranks(const PassContext *cx) {
     return cx->options.tp * cx->options.dp > 1;
 }
@@ -53,14 +61,17 @@ static const Pass pipeline[] = {
     {"dce", pass_dce}, /* so that a linear that nothing reads gets no FP8 state */
     {"freeze", pass_freeze, freezes},
     {"shard", pass_shard, is_tensor_parallel},
+    {"experts", pass_divide_experts, is_expert_parallel},
     {"differentiate", pass_differentiate},
+    {"sum_used_rows", pass_sum_used_rows, is_expert_parallel},
     {"slice_params", pass_slice_params, shards_optimizer},
     {"optimizer_step", pass_optimizer_step},
     {"loss_chunks", pass_loss_chunks, chunks_loss},
     {"adopt", pass_adopt, has_stored_weights},
+    {"send_codes", pass_send_codes, is_expert_parallel},
     {"quantize", pass_quantize},
     {"gather_codes", pass_gather_codes, shards_optimizer},
-    {"collectives", pass_stage_collectives, is_tensor_parallel},
+    {"collectives", pass_stage_collectives, divides_layers},
     {"accumulate", pass_accumulate},
     {"hoist", pass_hoist},
     {"layout", pass_layout},

@@ -23,6 +23,8 @@
 #include "base/health.h"
 #include "base/training.h"
 #include "ir/build.h"
+#include "ir/spare_rows.h"
+#include "passes/expert_weights.h"
 #include "passes/histories.h"
 #include "passes/implementations.h"
 #include "passes/recipes.h"
@@ -31,15 +33,16 @@
 typedef struct Quantizer {
     Graph *g;
     PassContext *cx;
-    Map fprops;         /* by linear */
-    Map histories;      /* by name */
-    Map pushes;         /* by the name of the history */
-    Map counters;       /* by name */
-    Map delayed_parts;  /* by linear: a bit for each Part that a GEMM casts by its history */
-    Map scaled_by;      /* the history that scales each tensor */
-    bool *is_read_wide; /* by node */
-    Ref step_key;       /* of stochastic rounding */
-    int32_t draws;      /* the casts that round so */
+    Map fprops;            /* by linear */
+    Map histories;         /* by name */
+    Map pushes;            /* by the name of the history */
+    Map counters;          /* by name */
+    Map delayed_parts;     /* by linear: a bit for each Part that a GEMM casts by its history */
+    ExpertRecords records; /* of the histories of divided experts */
+    Map scaled_by;         /* the history that scales each tensor */
+    bool *is_read_wide;    /* by node */
+    Ref step_key;          /* of stochastic rounding */
+    int32_t draws;         /* the casts that round so */
 } Quantizer;
 
 /* One operand of one GEMM. */
@@ -54,6 +57,7 @@ typedef struct Cast {
     double amax_limit;   /* 0 for none */
     double static_amax;  /* 0 if the tensor is measured */
     bool is_split;       /* over tp */
+    bool is_divided;     /* its experts are, over ep */
     bool is_token_shard; /* by its rows: the codes are gathered afterwards */
     bool has_few_rows;   /* and is the input of a GPU's GEMM, each of whose blocks sees them all */
 } Cast;
@@ -75,16 +79,6 @@ static void move_after_fprop(const Quantizer *q, const char *linear) {
     q->g->cursor.before = map_find_name(&q->fprops, linear) + 1;
 }
 
-/* Gives the node that pushes it. */
-static Ref record_amax(Graph *g, Ref history, Ref amax) {
-    Cursor outer = g->cursor;
-    g->cursor = (Cursor){outer.loc, "record_amax", STAGE_UPDATE};
-    Ref pushed = graph_add(g, (Node){OP_PUSH_AMAX, DTYPE_F32, {history, amax}});
-    graph_add(g, (Node){OP_ASSIGN, DTYPE_F32, {history, pushed}});
-    g->cursor = outer;
-    return pushed;
-}
-
 /* A tensor that comes in chunks records the largest of theirs. That is an amax so that the ranks raise it. */
 static void record_chunk_amax(Graph *g, Ref pushed, Ref amax) {
     Cursor outer = g->cursor;
@@ -101,14 +95,18 @@ static Ref own_history(Quantizer *q, const Cast *cast, Ref amax) {
     int32_t *history = map_name_slot(g->scratch, &q->histories, name);
     if (*history == NONE) {
         Extent length = extent_of(g->sizes, q->cx->options.amax_history_len);
-        Shape shape = cast->of.groups ? shape_2d(node_at(g, amax)->rows, length) : (Shape){1, {length}};
+        int groups = cast->of.groups * (cast->is_divided ? graph_ranks(g, AXES_EP) : 1);
+        Shape shape = groups ? shape_2d(extent_of(g->sizes, groups), length) : (Shape){1, {length}};
         *history = graph_add(
             g, (Node){OP_STATE, DTYPE_F32, .shape = shape, .attrs.frozen = is_made_ahead(q, cast), .name = name});
-        if (is_training(q->cx))
+        if (is_training(q->cx) && !cast->is_divided)
             *map_name_slot(g->scratch, &q->pushes, name) = record_amax(g, *history, amax);
-    } else if (is_training(q->cx) && sizes_loss_chunk(g->sizes, node_at(g, cast->of.tensor)->rows) != NONE) {
+    } else if (is_training(q->cx) && !cast->is_divided &&
+               sizes_loss_chunk(g->sizes, node_at(g, cast->of.tensor)->rows) != NONE) {
         record_chunk_amax(g, map_find_name(&q->pushes, name), amax);
     }
+    if (is_training(q->cx) && cast->is_divided)
+        note_expert_amax(g, &q->records, *history, amax);
     return *history;
 }
 
@@ -141,6 +139,8 @@ static Ref past_amax(Quantizer *q, const Cast *cast, Ref recorded) {
     if (reads_ahead)
         move_after_fprop(q, cast->linear);
     Ref past = scaling_history(q, cast, recorded);
+    if (cast->is_divided)
+        past = build_own_experts(g, past);
     if (q->cx->options.amax_compute_algo != AMAX_MAX)
         past = build_slice(g, past, EXTENT_ZERO, EXTENT_ONE);
     if (q->cx->options.amax_compute_algo == AMAX_MAX || reads_ahead) /* a slice of everything would be no copy */
@@ -288,6 +288,8 @@ static void watch_cast(Quantizer *q, const Cast *cast, Quantized made) {
     if (!made.amax)
         made.amax = graph_add(
             g, (Node){OP_AMAX, DTYPE_F32, {cast->of.tensor, cast->of.offsets}, .attrs.groups = cast->of.groups});
+    if (cast->is_divided) /* a copy, since `synchronize` would raise the amax to that of other ranks' experts */
+        made.amax = build_unary(g, OP_CAST, DTYPE_F32, made.amax);
     g->cursor = (Cursor){g->cursor.loc, "health", STAGE_UPDATE};
     if (cast->block.lines)
         made.scale = graph_add(g, (Node){OP_SCALE, DTYPE_F32, {made.amax}, .attrs.value = cast->element.target});
@@ -353,6 +355,7 @@ static void quantize_operand(Quantizer *q, Ref gemm, int side, Recipe recipe, Fo
     q->cx->scales_span_tokens |= cast.of.part == PART_INPUT && !cast.block.lines && !cast.static_amax;
     cast.has_few_rows = side == MATMUL_A && !q->cx->options.no_fuse && q->cx->target->architecture &&
                         !why_not_few_rows_in_any_type(g, q->cx, &node);
+    cast.is_divided = has_divided_experts(g, &node);
     cast.is_token_shard = gathers_codes(q, &cast);
     Part whole_part = node.attrs.parallel == PARALLEL_COLUMN ? PART_INPUT : PART_GRADIENT;
     cast.is_split =
@@ -455,6 +458,7 @@ void pass_quantize(Graph *g, PassContext *cx) {
     for (Ref ref = 1, count = g->nodes.count; ref < count; ref++)
         if (node_at(g, ref)->op == OP_MATMUL)
             quantize_gemm(&q, ref);
+    record_expert_amaxes(g, &q.records);
     protect_histories(g, cx);
     graph_reorder(g, NULL);
 }

@@ -1,6 +1,7 @@
 #include "passes/stored_scales.h"
 
 #include "ir/build.h"
+#include "passes/expert_weights.h"
 
 static const StoredScale *scale_of(const StoredWeight *weight, ScaleKind kind) {
     return kind == OF_WEIGHT ? &weight->scale : kind == OF_INPUT ? &weight->input_scale : &weight->global_scale;
@@ -80,7 +81,8 @@ const char *why_scales_misfit(const Graph *g, const StoredLinear *l) {
     const StoredWeight *stored = l->stored[0];
     Block grid = grid_of(g, l);
     int64_t count = stored_scale_count(&stored->scale);
-    if (count != matrices_in_a_part(l) * grid.lines * grid.depth && (count != 1 || stored->block.lines))
+    if ((count != matrices_in_a_part(l) * grid.lines * grid.depth && (count != 1 || stored->block.lines)) ||
+        !scale_follows_experts(l, &stored->scale) || !scale_follows_experts(l, &stored->global_scale))
         return "its shape is not the linear's";
     bool cuts_bytes = dtype_is_fp4(stored->dtype) && extent_bound(g->sizes, l->depth) % stored->block.depth;
     if (cuts_bytes || scales_of_shard(g, l, OF_WEIGHT) == SCALES_LOST)
@@ -90,6 +92,13 @@ const char *why_scales_misfit(const Graph *g, const StoredLinear *l) {
 
 /* ---- Their params */
 
+static int32_t list_peers(Graph *g, const StoredWeight *const *peers, ScaleKind kind) {
+    const char **names = NEW(g->scratch, const char *, graph_ranks(g, AXES_EP));
+    for (int rank = 0; rank < graph_ranks(g, AXES_EP); rank++)
+        names[rank] = scale_of(peers[rank], kind)->name;
+    return sizes_add_peers(g->sizes, names);
+}
+
 static Ref add_params(Graph *g, const StoredLinear *l, ScaleKind kind) {
     const StoredScale *like = scale_of(l->stored[0], kind);
     Node param = {OP_PARAM, like->dtype, .shape.rank = like->rank,
@@ -98,10 +107,16 @@ static Ref add_params(Graph *g, const StoredLinear *l, ScaleKind kind) {
         param.shape.axes[axis] = extent_of(g->sizes, like->shape[axis]);
     if (scales_of_shard(g, l, kind) == SCALES_SHARDED)
         shard_as_weight(g, l, &param, split_axis_of_scales(l), split_length(l, kind));
+    if (l->expert_ranks > 1 && stored_scale_count(like) > 1)
+        shard_by_experts(g, &param);
     param.attrs.size = l->count > 1 ? extent_of(g->sizes, l->count) : EXTENT_ZERO;
     Ref first = g->nodes.count;
     for (; param.attrs.index < l->count; param.attrs.index++) {
         param.name = scale_of(l->stored[param.attrs.index], kind)->name;
+        if (l->peers) {
+            param.attrs.sharded = AXES_EP;
+            param.attrs.peers = list_peers(g, l->peers[param.attrs.index], kind);
+        }
         graph_add(g, param);
     }
     if (l->count == 1)

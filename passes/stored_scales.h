@@ -12,6 +12,10 @@ typedef struct StoredLinear {
     const StoredWeight *const *stored; /* for each; NULL if the weight is anything else */
     int count;
     bool is_transposed; /* on the way from the params to the matmul */
+
+    /* With --ep, of which `param` says nothing. */
+    const StoredWeight *const *const *peers; /* for each of a stack: its peers', by rank; or NULL */
+    int expert_ranks;                        /* that a param with an axis of experts is sharded over; otherwise 1 */
 } StoredLinear;
 
 enum { ACROSS_LINES, ALONG_DEPTH };
@@ -21,8 +25,14 @@ static inline int split_side(const StoredLinear *l) {
     return (l->param.attrs.split_axis == l->param.shape.rank - 1) != l->is_transposed ? ALONG_DEPTH : ACROSS_LINES;
 }
 
+/* As it is stored. */
 static inline int64_t matrices_in_a_part(const StoredLinear *l) {
-    return max64(l->matmul.attrs.groups, 1) / l->count;
+    return max64(l->matmul.attrs.groups, 1) / l->count * l->expert_ranks;
+}
+
+/* Whether the ranks along ep can each take their part of the scale, if they need to. */
+static inline bool scale_follows_experts(const StoredLinear *l, const StoredScale *scale) {
+    return stored_scale_count(scale) <= 1 || scale->shape[0] % l->expert_ranks == 0;
 }
 
 /* Why the scales cannot be those of the matmul; NULL if they can. */

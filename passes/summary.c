@@ -1,9 +1,9 @@
 /* Counts what a graph's linears are computed in, and what its weights take. */
 #include "passes/recipes.h"
 
-/* A head in chunks is still one linear. */
+/* A linear in chunks is still one. Those of experts have their `index`. */
 static bool repeats_gemm(const Graph *g, const Node *node) {
-    return sizes_loss_chunk(g->sizes, node_operand(g, node, MATMUL_A)->rows) > 0 ||
+    return node->attrs.index || sizes_loss_chunk(g->sizes, node_operand(g, node, MATMUL_A)->rows) > 0 ||
            (node->attrs.gemm == GEMM_FPROP && node->stage == STAGE_BACKWARD);
 }
 

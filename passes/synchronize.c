@@ -131,7 +131,8 @@ static Ref raise_amax(Synchronizer *s, AmaxReducer *r, Ref amax) {
     if (!*bucket)
         *bucket = add_region(s, last_region_through(s, is_prepared ? STAGE_PREPARE : STAGE_BACKWARD));
     g->cursor = is_prepared ? (Cursor){.stage = STAGE_PREPARE} : (Cursor){.stage = STAGE_UPDATE, r->first_update};
-    Attrs attrs = {.over = is_prepared ? AXES_ALL & ~AXES_DP : AXES_ALL, .in_place = true};
+    Attrs attrs = {.over = is_prepared ? mesh_spanned(g->sizes->mesh, AXES_ALL & ~AXES_EDP) : AXES_ALL,
+                   .in_place = true};
     return add_collective(s, (Node){OP_ALL_MAX, DTYPE_F32, {amax}, .attrs = attrs}, *bucket);
 }
 

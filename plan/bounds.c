@@ -268,10 +268,10 @@ static void bounds_scatter(BoundsCheck *c, const PlanScatter *scatter) {
 
 static void bounds_sort(BoundsCheck *c, const PlanSort *sort) {
     int64_t count = bounds_size(c, sort->count);
-    bounds_require(c, count <= INT32_MAX, "has a size out of range");
+    bounds_require(c, count <= INT32_MAX && bounds_size(c, sort->first) <= INT32_MAX, "has a size out of range");
     bounds_buffer(c, sort->ids, count, AS_INDICES | AS_I32);
     bounds_buffer(c, sort->places, count, WRITES | AS_INDICES | AS_I32);
-    bounds_optional(c, sort->sources, count, WRITES | AS_I32);
+    bounds_optional(c, sort->sources, bounds_size(c, sort->room), WRITES | AS_I32);
     bounds_optional(c, sort->counts, sort->groups, WRITES | AS_I32);
 }
 
@@ -289,13 +289,25 @@ static void bounds_transfer(BoundsCheck *c, const PlanKernel *kernel) {
     bounds_require_type(c, from == to && (moved->kind == COLLECTIVE_ALL_GATHER || can_reduce));
 }
 
+static void bounds_all_to_all(BoundsCheck *c, const PlanCollective *moved) {
+    const PlanRoutes *routes = &moved->routes;
+    int64_t rows = bounds_size(c, moved->rows), width = bounds_size(c, moved->width);
+    int64_t all_rows = times(rows, plan_ranks(c->plan, moved->over));
+    bounds_buffer(c, routes->experts, times(all_rows, routes->choices), READS | AS_I32);
+    DType from =
+        bounds_buffer(c, moved->from, times(routes->first_row + (routes->returns ? all_rows : rows), width), READS);
+    bounds_require_type(c, from == bounds_buffer(c, moved->to, times(all_rows, width), WRITES));
+}
+
 static void bounds_collective(BoundsCheck *c, const PlanKernel *kernel) {
     const PlanCollective *moved = &kernel->collective;
     for (int i = 0; i < moved->gradient_count; i++) {
         int32_t buffer = c->plan->arguments.items[moved->first_gradient + i];
         bounds_buffer(c, buffer, c->plan->buffers.items[buffer].bytes / (int64_t)sizeof(float), WRITES | AS_F32);
     }
-    if (moved->moves == MOVES_ROWS)
+    if (moved->kind == COLLECTIVE_ALL_TO_ALL)
+        bounds_all_to_all(c, moved);
+    else if (moved->moves == MOVES_ROWS)
         bounds_transfer(c, kernel);
 }
 

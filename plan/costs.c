@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "plan/gemm_side.h"
+
 static double bound(const Plan *plan, Extent extent) {
     return (double)plan_extent_bound(plan, extent);
 }
@@ -117,11 +119,16 @@ DType kernel_sent_type(const Plan *plan, const PlanKernel *kernel) {
     return c->moves == MOVES_FAULT ? DTYPE_I32 : DTYPE_F32;
 }
 
+double gemm_used_share(const Plan *plan, const PlanGemm *gemm) {
+    int64_t used = plan_extent_bound(plan, gemm->used_rows), room = plan_extent_bound(plan, gemm_tokens(gemm));
+    return used > 0 && used < room ? (double)used / (double)room : 1;
+}
+
 double kernel_flops(const Plan *plan, const PlanKernel *kernel) {
     if (kernel->kind == KERNEL_GEMM)
         return 2 * largest(plan, kernel, kernel->gemm.m) * largest(plan, kernel, kernel->gemm.n) *
-               largest(plan, kernel, kernel->gemm.k) * largest(plan, kernel, kernel->gemm.batches) /
-               (double)chunks_of(kernel);
+               largest(plan, kernel, kernel->gemm.k) * largest(plan, kernel, kernel->gemm.batches) *
+               gemm_used_share(plan, &kernel->gemm) / (double)chunks_of(kernel);
     return kernel_is_attention(kernel) ? product_flops(plan, kernel, count_products(kernel)) : 0;
 }
 
@@ -209,6 +216,8 @@ static void visit_fields(const BufferWalk *walk, const PlanKernel *k) {
     case KERNEL_CACHE_SLOTS: VISIT(walk, k->slots.positions, k->slots.pages, k->slots.offsets, k->slots.slots); break;
     case KERNEL_COLLECTIVE:
         VISIT(walk, k->collective.from, k->collective.to);
+        if (k->collective.kind == COLLECTIVE_ALL_TO_ALL)
+            VISIT(walk, k->collective.routes.experts);
         visit_buffers(walk, walk->plan->arguments.items + k->collective.first_gradient, k->collective.gradient_count);
         break;
     }

@@ -9,6 +9,7 @@
 double plan_step_flops(const Plan *plan);
 
 /* What one of the plan's kernels does, with all that it recomputes. */
+double gemm_used_share(const Plan *plan, const PlanGemm *gemm); /* of its tokens; less than 1 if some are spare */
 double kernel_flops(const Plan *plan, const PlanKernel *kernel);
 
 /* Whether it belongs to forward's chunks of a loss, which have rows only in a call without backward. */

@@ -62,6 +62,16 @@ int plan_ranks(const Plan *plan, MeshAxes axes) {
     return mesh_size(plan_mesh(plan), axes);
 }
 
+bool plan_rank_holds(const Plan *plan, int rank, const PlanTensor *tensor) {
+    return !tensor->has_peers || tensor->holder == mesh_index(plan_mesh(plan), AXES_EP, rank);
+}
+
+int plan_own_peer(const Plan *plan, int rank, int tensor) {
+    while (!plan_rank_holds(plan, rank, &plan->tensors.items[tensor]))
+        tensor = plan->tensors.items[tensor].next_peer;
+    return tensor;
+}
+
 int plan_given_dims(const Plan *plan) {
     int count = 0;
     while (count < plan->dims.count && plan->dims.items[count].kind == DIM_GIVEN)

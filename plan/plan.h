@@ -64,6 +64,11 @@ typedef struct PlanTensor {
     int32_t unsliced_rank;
     Extent unsliced_shape[MAX_RANK];
 
+    /* An expert that is a param of its own lies only on the ranks whose index along ep is its `holder`, and so do its
+     * gradient and its moments. Kernels name those of holder 0, and on each rank reach the peer that it holds. */
+    int32_t has_peers, holder;
+    int32_t next_peer; /* that of the next holder, or NONE */
+
     int32_t last_stage; /* of an input or a param: no later one reads it, in any variant */
     int32_t rank;
     Extent shape[MAX_RANK];
@@ -107,7 +112,8 @@ typedef struct PlanGemm {
     int32_t column_scales; /* CPU: a buffer or NONE, by which the epilogue of a gradient multiplies each column */
     Text linear;
 
-    Grouping groups; /* of the tokens */
+    Grouping groups;  /* of the tokens */
+    Extent used_rows; /* where some of those are spare: how many are not, if the routing is even */
 
     /* A batched GEMM is so many products of those sizes, whose operands and results follow each other. Others have 1.
      */
@@ -255,6 +261,9 @@ typedef struct PlanSort {
     int32_t ids, places, sources, counts;
     int32_t groups;
     Extent count;
+    int32_t skips; /* any other id gets the place NO_ROW, and is no fault */
+    Extent first;  /* the ids count from this */
+    Extent room;   /* of `sources` */
 } PlanSort;
 
 typedef enum Moves {
@@ -264,6 +273,13 @@ typedef enum Moves {
     MOVES_COUNT
 } Moves;
 
+/* Of an all-to-all, whose `rows` are those of a slot: see Routes in runtime/device/link.h. */
+typedef struct PlanRoutes {
+    int32_t experts; /* a buffer */
+    int32_t choices, held, returns;
+    int32_t first_row; /* of `from` */
+} PlanRoutes;
+
 typedef struct PlanCollective {
     int32_t kind;
     MeshAxes over;
@@ -272,6 +288,7 @@ typedef struct PlanCollective {
     Extent rows, width; /* for a gather or a scatter, of one rank's shard */
     int32_t step;
     int32_t first_gradient, gradient_count; /* among the plan's arguments */
+    PlanRoutes routes;
 } PlanCollective;
 
 /* A kernel that works on one chunk takes those of its rows from `index` * `rows` on, up to `rows` of them. */
@@ -337,7 +354,7 @@ typedef struct PlanKernel {
     int32_t first_transient, transient_count; /* in prepare: the params that it reads, among the plan's arguments */
     Text layer;                               /* the call that its line lies in */
     int32_t region;                           /* of the variant's graph; 0 if it has none */
-    int32_t untouched_kib;                    /* of tables in which it reads or writes only some rows */
+    int32_t untouched_kib; /* of tables in which it reads or writes only some rows, and of spare rows */
     PlanChunk chunk;
     int32_t implementation, fallback; /* the same, unless the first is a library that may be absent */
     Text refusals; /* a line for each that was passed over: its name, a space, and why it does not take the kernel */
@@ -456,7 +473,10 @@ int plan_architecture(const Plan *plan);                             /* 90 for s
 
 Mesh plan_mesh(const Plan *plan);
 int plan_ranks(const Plan *plan, MeshAxes axes); /* of a process group over those axes */
-int plan_given_dims(const Plan *plan);           /* how many */
+bool plan_rank_holds(const Plan *plan, int rank, const PlanTensor *tensor);
+int plan_own_peer(const Plan *plan, int rank,
+                  int tensor);         /* what stands for one that kernels name; itself without peers */
+int plan_given_dims(const Plan *plan); /* how many */
 
 /* The variant whose guard has just these conditions; NULL if absent. */
 enum { GUARD_NONE = 0, GUARD_COLD = 1, GUARD_FEW_ROWS = 2 };

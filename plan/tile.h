@@ -82,7 +82,8 @@ static inline bool cast_waits(const BlockCast *cast) {
 /* How rows are divided. A reduction over rows has a result for each group, and no block spans two. */
 typedef struct Grouping {
     int32_t count;   /* 0 if they are not */
-    int32_t offsets; /* a buffer with the first row of each group, and then the end; NONE if the groups are even */
+    int32_t offsets; /* a buffer with the first row of each group, and then their end, past which rows are spare; NONE
+                        if the groups are even */
 } Grouping;
 
 typedef struct TileRegister {

@@ -139,8 +139,32 @@ static bool check_stack(Verifier *v, const PlanTensor *tensor) {
     const PlanTensor *before = tensor->stack_index ? tensor - 1 : NULL;
     REQUIRE(!before || (before->stack_index + 1 == tensor->stack_index && before->stack_count == tensor->stack_count &&
                         before->dtype == tensor->dtype && before->transient == tensor->transient &&
+                        before->has_peers == tensor->has_peers && before->holder == tensor->holder &&
                         before->rank == tensor->rank && !memcmp(before->shape, tensor->shape, sizeof tensor->shape)),
             "is unlike the rest of its stack");
+    return true;
+}
+
+/* Each vouches for the next. */
+static bool check_peers(const Verifier *v, const PlanTensor *tensor) {
+    const Plan *plan = v->plan;
+    int ranks = plan_ranks(plan, AXES_EP);
+    REQUIRE(is_below(tensor->holder, tensor->has_peers ? ranks : 1), "has no valid holder");
+    if (!tensor->has_peers)
+        return true;
+    REQUIRE((tensor->role == ROLE_PARAM || tensor->role == ROLE_PARAM_GRAD || tensor->role == ROLE_OPTIMIZER_STATE) &&
+                strcmp(plan_text(plan, tensor->name), PROGRESS_NAME) != 0,
+            "cannot have peers");
+    if (tensor->holder + 1 == ranks)
+        return true;
+    REQUIRE(HAS(tensors, tensor->next_peer), "names a tensor that the plan lacks");
+    PlanTensor alike = *tensor;
+    const PlanTensor *next = &plan->tensors.items[tensor->next_peer];
+    alike.name = next->name;
+    alike.next_peer = next->next_peer;
+    alike.holder++;
+    REQUIRE(!memcmp(&alike, next, sizeof alike),
+            "is unlike its peer"); /* NOLINT(bugprone-suspicious-memory-comparison): no padding */
     return true;
 }
 
@@ -169,7 +193,7 @@ static bool check_tensor(Verifier *v, const PlanTensor *tensor) {
                 (tensor->dtype == DTYPE_F32 && is_below(tensor->rank - 1, 2) && tensor_count(&type)),
             "is no amax history");
     REQUIRE(!plan_is_alarm(v->plan, tensor) || tensor_bytes(&type) == sizeof(int32_t), "must be one word");
-    return check_stack(v, tensor) && check_slices(v, tensor, tensor_count(&type)) &&
+    return check_stack(v, tensor) && check_peers(v, tensor) && check_slices(v, tensor, tensor_count(&type)) &&
            check_segments(v, tensor, plan_unsliced_type(v->plan, tensor));
 }
 
@@ -210,6 +234,7 @@ static bool check_buffer(Verifier *v, const PlanBuffer *buffer) {
     v->buffer_bytes += buffer->bytes;
     if (buffer->space == SPACE_TENSOR)
         REQUIRE(HAS(tensors, buffer->offset) && !v->plan->tensors.items[buffer->offset].stack_index &&
+                    !v->plan->tensors.items[buffer->offset].holder &&
                     v->plan->tensors.items[buffer->offset].dtype ==
                         (dtype_is_fp4(buffer->dtype) ? DTYPE_U8 : buffer->dtype),
                 "names no tensor of its type");

@@ -70,7 +70,8 @@ static bool check_gemm(const Verifier *v, const PlanKernel *kernel) {
             "has no valid types, layouts or role");
     REQUIRE(v->is_cpu ? HAS(programs, gemm->epilogue) : gemm->epilogue == NONE, "names a program that the plan lacks");
     REQUIRE(gemm->is_batched ? can_be_batched(kernel) : gemm->batches == EXTENT_ONE, "cannot have batches");
-    return has_text(v, gemm->linear) && has_extents(v, LIST(gemm->m, gemm->n, gemm->k, gemm->batches)) &&
+    return has_text(v, gemm->linear) &&
+           has_extents(v, LIST(gemm->m, gemm->n, gemm->k, gemm->batches, gemm->used_rows)) &&
            check_grouping(v, gemm->groups) && check_merged(v, gemm) &&
            may_have_buffers(v, LIST(gemm->a, gemm->b, gemm->progress, gemm->a_scale, gemm->b_scale, gemm->result,
                                     gemm->bias, gemm->alpha, gemm->sums, gemm->column_scales)) &&
@@ -114,6 +115,14 @@ static bool check_cudnn(const Verifier *v, const PlanKernel *k) {
     const PlanLaunch *setup = &k->optional.setup;
     REQUIRE(setup->module != NONE && setup->argument_count == SDPA_OPERAND_COUNT, "lacks its setup for cuDNN");
     return true;
+}
+
+static bool check_routes(const Verifier *v, const PlanKernel *k) {
+    const PlanRoutes *routes = &k->collective.routes;
+    REQUIRE(routes->choices > 0 && routes->held > 0 && routes->first_row >= 0 && k->collective.step == 1 &&
+                !k->chunk.count,
+            "has no valid routes");
+    return has_buffers(v, &routes->experts, 1);
 }
 
 static bool check_collective(const Verifier *v, const PlanCollective *c) {
@@ -187,7 +196,9 @@ static bool check_schedule(const Verifier *v, const PlanKernel *kernel) {
     REQUIRE(HAS_RANGE(arguments, kernel->first_transient, kernel->transient_count),
             "names an argument that the plan lacks");
     for (int i = 0; i < kernel->transient_count; i++)
-        REQUIRE(HAS(tensors, plan->arguments.items[kernel->first_transient + i]), "names a tensor that the plan lacks");
+        REQUIRE(HAS(tensors, plan->arguments.items[kernel->first_transient + i]) &&
+                    !plan->tensors.items[plan->arguments.items[kernel->first_transient + i]].holder,
+                "names a tensor that the plan lacks");
     const PlanChunk *chunk = &kernel->chunk;
     REQUIRE(is_below(chunk->count, MOST_OVERLAP_CHUNKS + 1) && is_below(chunk->index, max64(chunk->count, 1)),
             "has no valid chunk");
@@ -208,14 +219,16 @@ bool verify_kernel(const Verifier *v, const PlanKernel *k) {
     case KERNEL_ATTENTION_GRAD:
         return check_attention(v, &k->attention) && (k->implementation != BY_CUDNN || check_cudnn(v, k));
     case KERNEL_PACK: return check_pack(v, &k->gemm);
-    case KERNEL_COLLECTIVE: return check_collective(v, &k->collective);
+    case KERNEL_COLLECTIVE:
+        return check_collective(v, &k->collective) &&
+               (k->collective.kind != COLLECTIVE_ALL_TO_ALL || check_routes(v, k));
     case KERNEL_SCATTER:
         return has_buffers(v, LIST(k->scatter.ids, k->scatter.rows, k->scatter.table)) &&
                has_extents(v, LIST(k->scatter.count, k->scatter.entries, k->scatter.width));
     case KERNEL_SORT:
         REQUIRE(is_below(k->sort.groups, MAX_GROUPS + 1), "has a count of groups out of range");
         return may_have_buffers(v, LIST(k->sort.ids, k->sort.places, k->sort.sources, k->sort.counts)) &&
-               has_extents(v, LIST(k->sort.count));
+               has_extents(v, LIST(k->sort.count, k->sort.first, k->sort.room));
     case KERNEL_CACHE_SLOTS:
         REQUIRE(k->slots.page_size > 0 && k->slots.window >= 0, "has no valid window or pages");
         return has_buffers(v, LIST(k->slots.positions, k->slots.pages, k->slots.offsets, k->slots.slots)) &&

@@ -65,7 +65,7 @@ Footprint plan_footprint(const Plan *plan) {
     }};
     for (const PlanTensor *tensor = plan->tensors.items; tensor < plan->tensors.items + plan->tensors.count; tensor++) {
         Tensor type = plan_tensor_at(plan, tensor, NULL);
-        int64_t bytes = tensor->transient ? 0 : tensor_bytes(&type);
+        int64_t bytes = tensor->transient || tensor->holder ? 0 : tensor_bytes(&type);
         footprint.bytes[purpose_of(tensor->role)] += bytes;
         footprint.slack += plan_architecture(plan) ? 0 : block_slack(bytes);
     }

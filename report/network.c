@@ -50,6 +50,7 @@ double collective_seconds(const Network *network, const Plan *plan, const PlanKe
     case COLLECTIVE_REDUCE_SCATTER: return ring_seconds(network, group, bytes, 1);
     case COLLECTIVE_ALL_REDUCE:
     case COLLECTIVE_ALL_MAX: return ring_seconds(network, group, bytes, 2);
+    case COLLECTIVE_ALL_TO_ALL:
     case COLLECTIVE_KIND_COUNT: break;
     }
     return direct_seconds(network, group, bytes);

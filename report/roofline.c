@@ -81,6 +81,7 @@ static void weigh_gemm(const Machine *machine, const Plan *plan, const PlanKerne
     double m = (double)plan_extent_bound(plan, gemm->m), n = (double)plan_extent_bound(plan, gemm->n),
            k = (double)plan_extent_bound(plan, gemm->k), groups = (double)max64(gemm->groups.count, 1);
     bool is_wgrad = gemm->role == GEMM_WGRAD;
+    *(is_wgrad ? &k : &m) *= gemm_used_share(plan, gemm);
     double a = m * k, b = n * k * (is_wgrad ? 1 : groups), result_bytes = is_wgrad ? 4 * m * n * groups : 2 * m * n;
     double a_size = number_format(gemm->a_type)->bits / 8.0, b_size = number_format(gemm->b_type)->bits / 8.0;
     double read = plan_trains(plan) ? 1 : 2;

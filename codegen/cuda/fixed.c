@@ -34,7 +34,10 @@ PlanLaunch cuda_emit_sort(const Buffers *buffers, const PlanKernel *kernel) {
     const PlanSort *sort = &kernel->sort;
     Source source = {plan->scratch};
     source_line(&source, "constexpr int GROUPS = %d, LINE = %d;", sort->groups, kernel->line);
+    source_line(&source, "constexpr bool SKIPS = %s;", sort->skips ? "true" : "false");
     source_define_size(&source, plan, "COUNT", sort->count);
+    source_define_size(&source, plan, "FIRST", sort->first);
+    source_define_size(&source, plan, "ROOM", sort->room);
     source_append(&source, SKELETON("sort"));
     int32_t arguments[] = {sort->ids, sort->places, sort->sources, sort->counts};
     PlanGrid grid = {EXTENT_ONE, .band_rows = 1, .band_blocks = sort->groups};

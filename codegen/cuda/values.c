@@ -273,9 +273,9 @@ EXPRESSION(positions) {
 
 EXPRESSION(gather) {
     const char *id = write_narrow(w, p->operands[0]);
-    return TEXT("gather<%s, %d>(f, %s, %s, %s, %s, %s, %s, %d)", buffer_type(w, p->buffer), count,
-                buffer_text(w, p->buffer), size_text(w, p->count), size_text(w, p->pitch), id,
-                divisor_text(w, p->inner), column, p->line);
+    return TEXT("%s<%s, %d>(f, %s, %s, %s, %s, %s, %s, %d)", p->value ? "gather_any" : "gather",
+                buffer_type(w, p->buffer), count, buffer_text(w, p->buffer), size_text(w, p->count),
+                size_text(w, p->pitch), id, divisor_text(w, p->inner), column, p->line);
 }
 
 EXPRESSION(columns) {
@@ -289,8 +289,9 @@ EXPRESSION(load_blocks) {
 }
 
 EXPRESSION(offsets) {
-    return TEXT("group_offset(f, %s, %d, %s, %s, %d)", buffer_text(w, p->buffer),
-                (int)extent_bound(w->body->g->sizes, p->width) - 1, size_text(w, p->count), column, p->line);
+    return TEXT("group_offset(f, %s, %d, %s, %s, %s, %d)", buffer_text(w, p->buffer),
+                (int)extent_bound(w->body->g->sizes, p->width) - 1, size_text(w, p->count), p->value ? "true" : "false",
+                column, p->line);
 }
 
 EXPRESSION(product) {

@@ -15,7 +15,8 @@ void ref_offsets(Eval *e) {
         valid &= counts.data[g] >= 0;
         e->out.data[g + 1] = e->out.data[g] + counts.data[g];
     }
-    if (!valid || e->out.data[counts.columns] != (double)reference_size(e->reference, e->attrs->size))
+    double spare = (double)reference_size(e->reference, e->attrs->size) - e->out.data[counts.columns];
+    if (!valid || spare < 0 || (spare > 0 && !e->attrs->used_rows))
         e->fault = "counts must not be negative, and must sum to the rows";
 }
 
@@ -63,14 +64,17 @@ void ref_sort(Eval *e) {
     int64_t count = e->out.rows * e->out.columns, groups = reference_size(e->reference, e->attrs->size), place = 0;
     double *sources = e->further[SORT_SOURCES - 1] = reference_matrix(e, count, 1).data;
     double *counts = e->further[SORT_COUNTS - 1] = reference_matrix(e, 1, groups).data;
+    int64_t first = reference_size(e->reference, e->attrs->start);
+    for (int64_t i = 0; i < count; i++)
+        e->out.data[i] = NO_ROW;
     for (int64_t g = 0; g < groups; g++)
         for (int64_t i = 0; i < count; i++)
-            if (e->in[0].data[i] == (double)g) {
+            if (e->in[0].data[i] == (double)(first + g)) {
                 counts[g]++;
                 sources[place] = (double)i;
                 e->out.data[i] = (double)place++;
             }
-    if (place < count)
+    if (place < count && !e->attrs->over)
         e->fault = "an expert is out of range";
 }
 
@@ -78,24 +82,26 @@ static double weight_at(const Eval *e, int64_t token, int64_t choice) {
     return e->in[ROUTED_WEIGHTS].data ? *at(e->in[ROUTED_WEIGHTS], token, choice) : 1;
 }
 
+#define FOR_PLACED(places, token, choice) \
+    FOR_ELEMENTS(places, token, choice)   \
+        if (index_at(places, token, choice) != NO_ROW)
+
 void ref_dispatch(Eval *e) {
     Matrix places = e->in[ROUTED_PLACES];
-    FOR_ELEMENTS(places, token, choice)
-        FOR_COLUMNS(e->out, c)
-            *at(e->out, index_at(places, token, choice), c) =
-                *at(e->in[ROUTED_X], token, c) * weight_at(e, token, choice);
+    FOR_PLACED(places, token, choice)
+    FOR_COLUMNS(e->out, c)
+        *at(e->out, index_at(places, token, choice), c) = *at(e->in[ROUTED_X], token, c) * weight_at(e, token, choice);
 }
 
 void ref_combine(Eval *e) {
     Matrix places = e->in[ROUTED_PLACES];
-    FOR_ELEMENTS(places, token, choice)
-        FOR_COLUMNS(e->out, c)
-            *at(e->out, token, c) +=
-                *at(e->in[ROUTED_X], index_at(places, token, choice), c) * weight_at(e, token, choice);
+    FOR_PLACED(places, token, choice)
+    FOR_COLUMNS(e->out, c)
+        *at(e->out, token, c) += *at(e->in[ROUTED_X], index_at(places, token, choice), c) * weight_at(e, token, choice);
 }
 
 void ref_combine_grad(Eval *e) {
-    FOR_ELEMENTS(e->out, token, choice)
-        FOR_COLUMNS(e->in[0], c)
-            *at(e->out, token, choice) += *at(e->in[0], index_at(e->in[1], token, choice), c) * *at(e->in[2], token, c);
+    FOR_PLACED(e->in[1], token, choice)
+    FOR_COLUMNS(e->in[0], c)
+        *at(e->out, token, choice) += *at(e->in[0], index_at(e->in[1], token, choice), c) * *at(e->in[2], token, c);
 }

@@ -114,6 +114,72 @@ void ref_all_max(Eval *e) {
     }
 }
 
+/* ---- Tokens on their way to the ranks that have their experts */
+
+static int64_t slot_rows(const Eval *e) {
+    return reference_size(e->reference, e->attrs->size);
+}
+
+static int64_t first_token(const Eval *e) {
+    return reference_size(e->reference, e->attrs->start);
+}
+
+/* Whether the rank with that index has an expert in that row. */
+static bool visits(const Eval *e, Matrix experts, int64_t row, int index) {
+    double held = (double)reference_size(e->reference, e->attrs->inner);
+    bool found = false;
+    FOR_COLUMNS(experts, choice)
+        found |= floor(*at(experts, row, choice) / held) == index;
+    return found;
+}
+
+void ref_slot_experts(Eval *e) {
+    FOR_ELEMENTS(e->out, r, c)
+        *at(e->out, r, c) = first_token(e) + r < e->in[0].rows ? *at(e->in[0], first_token(e) + r, c) : NO_ROW;
+}
+
+void ref_send_tokens(Eval *e) {
+    const Node *x = node_operand(e->reference->graph, e->node, SENT_X);
+    int64_t step = x->op == OP_RESULT ? max64(x->attrs.blocking.block.depth, 1) : 1;
+    FOR_ROWS(e->out, r)
+        if (visits(e, e->in[SENT_ROUTES], r, own_index(e)))
+            FOR_COLUMNS(e->out, c)
+                *at(e->out, r, c) =
+                    *at(operand_at(e, (int)(r / slot_rows(e))), first_token(e) + r % slot_rows(e), c * step);
+}
+
+/* What the rank with that index has for a row of this rank's slot. */
+static double returned(const Eval *e, int index, int64_t row, int64_t column) {
+    row += own_index(e) * slot_rows(e);
+    return visits(e, e->in[SENT_ROUTES], row, index) ? *at(operand_at(e, index), row, column) : 0;
+}
+
+void ref_return_slots(Eval *e) {
+    FOR_ELEMENTS(e->out, r, c)
+        *at(e->out, r, c) = returned(e, (int)(r / slot_rows(e)), r % slot_rows(e), c);
+}
+
+static Rows tokens_of_slot(const Eval *e) {
+    return (Rows){first_token(e), min64(first_token(e) + slot_rows(e), e->out.rows)};
+}
+
+void ref_return_tokens(Eval *e) {
+    Rows tokens = tokens_of_slot(e);
+    for (int64_t token = tokens.first; token < tokens.end; token++)
+        for (int index = 0; index < group_size(e); index++)
+            FOR_COLUMNS(e->out, c)
+                *at(e->out, token, c) += returned(e, index, token - tokens.first, c);
+}
+
+void ref_sum_slots(Eval *e) {
+    Rows tokens = tokens_of_slot(e);
+    for (int64_t token = tokens.first; token < tokens.end; token++)
+        for (int index = 0; index < group_size(e); index++)
+            if (visits(e, e->in[1], token, index))
+                FOR_COLUMNS(e->out, c)
+                    *at(e->out, token, c) += *at(e->in[0], index * slot_rows(e) + token - tokens.first, c);
+}
+
 /* Bad data on any rank end the run, so whichever gets this far has met none. */
 void ref_any_fault(Eval *e) {
     *e->out.data = 0;

@@ -215,7 +215,8 @@ class f8_tensor_info(Sized):
         ("varies", c_bool * MAX_RANK),
         ("shape", c_int64 * MAX_RANK),
         *_fields(c_int32, "is_share split_axis"),
-        *_fields(c_int64, "index_limit last_read"),
+        *_fields(c_int64, "index_limit last_read whole_count"),
+        *_fields(c_int32, "has_holder holder"),
     )
 
 

@@ -27,6 +27,7 @@ class TensorInfo:
     split_axis: int | None  # if the shape is that of one rank's shard
     index_limit: int | None  # what ids or labels must be below
     last_read: int  # of an input or a param: 2 if backward reads it, 1 if only forward does, and otherwise 0
+    holder: int | None  # if only the replicas with this index along ep hold it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,6 +135,7 @@ class Plan(Resource):
             split_axis=info.split_axis if info.is_share else None,
             index_limit=info.index_limit or None,
             last_read=info.last_read,
+            holder=info.holder if info.has_holder else None,
         )
 
     def _describe_dim(self, index: int) -> tuple[str, int]:

@@ -14,8 +14,9 @@ typedef struct MpiLink {
     Link link;
     MpiGroup *group;
     const SimdKernels *simd;
-    MpiComm groups[AXES_SETS]; /* by mesh_spanned; NULL until connected */
-    char *message, *terms;     /* the two halves of the scratch, each with a part for every rank of a group */
+    MpiComm groups[AXES_SETS];     /* by mesh_spanned; NULL until connected */
+    char *message, *terms;         /* the two halves of the scratch, each with a part for every rank of a group */
+    int *sent, *received, *starts; /* of an all-to-all, in bytes: after those, with a number for every rank */
 } MpiLink;
 
 /* One collective under way. */
@@ -81,13 +82,79 @@ static Status reduce_scatter(const Exchange *e, const Transfer *transfer, Diag *
     return OK;
 }
 
+/* ---- The all-to-all, which moves only the rows that are used. All ranks know the routes, so no counts need travel. */
+
+/* The part of every slot that one message covers. */
+typedef struct Piece {
+    int64_t row, rows;
+    int64_t at, bytes; /* within each row */
+} Piece;
+
+typedef enum Way { TO_SCRATCH, FROM_SCRATCH } Way;
+
+static bool visits(const Routes *routes, int home, int64_t row, int host) {
+    const int32_t *experts = routes->experts + (home * routes->rows + row) * routes->choices;
+    for (int64_t choice = 0; choice < routes->choices; choice++)
+        if (experts[choice] >= 0 && experts[choice] / routes->held == host)
+            return true;
+    return false;
+}
+
+/* Copies the used rows between a slot and that peer's part of the scratch, and gives their bytes. With no slot, only
+ * counts them. */
+static int move_rows(const Exchange *e, const Routes *routes, Piece piece, int peer, Way way, char *slot,
+                     int64_t row_bytes) {
+    bool is_home = (way == TO_SCRATCH) != routes->returns;
+    char *packed = (way == TO_SCRATCH ? e->link->message : e->link->terms) + e->link->starts[peer];
+    int64_t moved = 0;
+    for (int64_t row = piece.row; row < piece.row + piece.rows; row++) {
+        if (!visits(routes, is_home ? e->rank : peer, row, is_home ? peer : e->rank))
+            continue;
+        if (slot && way == TO_SCRATCH)
+            memcpy(packed + moved, slot + row * row_bytes + piece.at, (size_t)piece.bytes);
+        else if (slot)
+            memcpy(slot + row * row_bytes + piece.at, packed + moved, (size_t)piece.bytes);
+        moved += piece.bytes;
+    }
+    return (int)moved;
+}
+
+static Status exchange_piece(const Exchange *e, const Collective *collective, Piece piece, Diag *diag) {
+    const MpiLink *link = e->link;
+    const Routes *routes = &collective->routes;
+    const Transfer *slots = collective->transfers;
+    int64_t slot_bytes = slots->count * e->element, row_bytes = slot_bytes / routes->rows;
+    for (int peer = 0; peer < e->size; peer++) {
+        char *from = (char *)slots->from + (routes->returns ? peer * slot_bytes : 0);
+        link->starts[peer] = peer * (MESSAGE_BYTES / e->size);
+        link->sent[peer] = move_rows(e, routes, piece, peer, TO_SCRATCH, from, row_bytes);
+        link->received[peer] = move_rows(e, routes, piece, peer, FROM_SCRATCH, NULL, row_bytes);
+    }
+    MpiType byte = link->group->mpi.byte;
+    AWAIT(e, MPI_Ialltoallv, link->message, link->sent, link->starts, byte, link->terms, link->received, link->starts,
+          byte, e->comm);
+    for (int peer = 0; peer < e->size; peer++)
+        move_rows(e, routes, piece, peer, FROM_SCRATCH, slots->to + peer * slot_bytes, row_bytes);
+    return OK;
+}
+
+static Status all_to_all(const Exchange *e, const Collective *collective, Diag *diag) {
+    int64_t rows = collective->routes.rows, row_bytes = collective->transfers->count * e->element / rows;
+    int64_t room = MESSAGE_BYTES / e->size, most_rows = max64(room / row_bytes, 1);
+    for (int64_t row = 0; row < rows; row += most_rows)
+        for (int64_t at = 0; at < row_bytes; at += room)
+            TRY(exchange_piece(e, collective,
+                               (Piece){row, min64(most_rows, rows - row), at, min64(room, row_bytes - at)}, diag));
+    return OK;
+}
+
+/* ---- Sums and maxima */
+
 /* A place among the transfers of a sum, which count as one run of elements. */
 typedef struct Cursor {
     const Transfer *transfer, *end;
     int64_t at;
 } Cursor;
-
-typedef enum Way { TO_SCRATCH, FROM_SCRATCH } Way;
 
 /* Copies the next message, and returns its elements. */
 static int64_t move_message(const Exchange *e, Cursor *cursor, Way way) {
@@ -151,6 +218,8 @@ static Status exchange(MpiLink *link, const Collective *collective, Diag *diag) 
     e.most_part = MESSAGE_BYTES / e.size / e.element;
     if (collective->kind == COLLECTIVE_ALL_GATHER)
         return gather(&e, collective->transfers, diag);
+    if (collective->kind == COLLECTIVE_ALL_TO_ALL)
+        return all_to_all(&e, collective, diag);
     if (collective->kind != COLLECTIVE_ALL_MAX && !dtype_is_wide(dtype))
         return FAIL(diag, ERR_INTERNAL, "only f32, bf16 and f16 can be summed over ranks");
     return collective->kind == COLLECTIVE_REDUCE_SCATTER ? reduce_scatter(&e, collective->transfers, diag)
@@ -185,8 +254,13 @@ static Status transport_connect(Link *base, MeshAxes over, Diag *diag) {
 
 static Status open_link(MpiLink *link, Diag *diag) {
     MpiGroup *group = link->group;
-    TRY(block_create((int64_t)2 * MESSAGE_BYTES, "the scratch for MPI", &link->message, diag));
+    int64_t ranks = link_ranks(&link->link, AXES_ALL),
+            bytes = (int64_t)2 * MESSAGE_BYTES + 3 * ranks * (int64_t)sizeof(int);
+    TRY(block_create(bytes, "the scratch for MPI", &link->message, diag));
     link->terms = link->message + MESSAGE_BYTES;
+    link->sent = (int *)(link->terms + MESSAGE_BYTES);
+    link->received = link->sent + ranks;
+    link->starts = link->received + ranks;
     TRY(link_connect(&link->link, AXES_ALL, diag));
     int threads = 0;
     group->mpi.MPI_Query_thread(&threads);

@@ -12,29 +12,31 @@ typedef struct ompi_op_t *MpiOp;
 typedef struct ompi_request_t *MpiRequest;
 typedef struct ompi_status_public_t MpiStatus;
 
-#define OPEN_MPI_FUNCTIONS(X)                                                                    \
-    X(MPI_Get_library_version, (char *, int *))                                                  \
-    X(MPI_Initialized, (int *))                                                                  \
-    X(MPI_Finalized, (int *))                                                                    \
-    X(MPI_Init_thread, (int *, char ***, int, int *))                                            \
-    X(MPI_Query_thread, (int *))                                                                 \
-    X(MPI_Finalize, (void))                                                                      \
-    X(MPI_Error_string, (int, char *, int *))                                                    \
-    X(MPI_Errhandler_free, (MpiHandler *))                                                       \
-    X(MPI_Comm_get_errhandler, (MpiComm, MpiHandler *))                                          \
-    X(MPI_Comm_set_errhandler, (MpiComm, MpiHandler))                                            \
-    X(MPI_Comm_rank, (MpiComm, int *))                                                           \
-    X(MPI_Comm_size, (MpiComm, int *))                                                           \
-    X(MPI_Comm_test_inter, (MpiComm, int *))                                                     \
-    X(MPI_Comm_idup, (MpiComm, MpiComm *, MpiRequest *))                                         \
-    X(MPI_Comm_split, (MpiComm, int, int, MpiComm *))                                            \
-    X(MPI_Comm_split_type, (MpiComm, int, int, MpiInfo, MpiComm *))                              \
-    X(MPI_Comm_free, (MpiComm *))                                                                \
-    X(MPI_Test, (MpiRequest *, int *, MpiStatus *))                                              \
-    X(MPI_Ibarrier, (MpiComm, MpiRequest *))                                                     \
-    X(MPI_Iallreduce, (const void *, void *, int, MpiType, MpiOp, MpiComm, MpiRequest *))        \
-    X(MPI_Iallgather, (const void *, int, MpiType, void *, int, MpiType, MpiComm, MpiRequest *)) \
-    X(MPI_Ialltoall, (const void *, int, MpiType, void *, int, MpiType, MpiComm, MpiRequest *))
+#define OPEN_MPI_FUNCTIONS(X)                                                                                      \
+    X(MPI_Get_library_version, (char *, int *))                                                                    \
+    X(MPI_Initialized, (int *))                                                                                    \
+    X(MPI_Finalized, (int *))                                                                                      \
+    X(MPI_Init_thread, (int *, char ***, int, int *))                                                              \
+    X(MPI_Query_thread, (int *))                                                                                   \
+    X(MPI_Finalize, (void))                                                                                        \
+    X(MPI_Error_string, (int, char *, int *))                                                                      \
+    X(MPI_Errhandler_free, (MpiHandler *))                                                                         \
+    X(MPI_Comm_get_errhandler, (MpiComm, MpiHandler *))                                                            \
+    X(MPI_Comm_set_errhandler, (MpiComm, MpiHandler))                                                              \
+    X(MPI_Comm_rank, (MpiComm, int *))                                                                             \
+    X(MPI_Comm_size, (MpiComm, int *))                                                                             \
+    X(MPI_Comm_test_inter, (MpiComm, int *))                                                                       \
+    X(MPI_Comm_idup, (MpiComm, MpiComm *, MpiRequest *))                                                           \
+    X(MPI_Comm_split, (MpiComm, int, int, MpiComm *))                                                              \
+    X(MPI_Comm_split_type, (MpiComm, int, int, MpiInfo, MpiComm *))                                                \
+    X(MPI_Comm_free, (MpiComm *))                                                                                  \
+    X(MPI_Test, (MpiRequest *, int *, MpiStatus *))                                                                \
+    X(MPI_Ibarrier, (MpiComm, MpiRequest *))                                                                       \
+    X(MPI_Iallreduce, (const void *, void *, int, MpiType, MpiOp, MpiComm, MpiRequest *))                          \
+    X(MPI_Iallgather, (const void *, int, MpiType, void *, int, MpiType, MpiComm, MpiRequest *))                   \
+    X(MPI_Ialltoall, (const void *, int, MpiType, void *, int, MpiType, MpiComm, MpiRequest *))                    \
+    X(MPI_Ialltoallv, (const void *, const int *, const int *, MpiType, void *, const int *, const int *, MpiType, \
+                       MpiComm, MpiRequest *))
 
 /* Each is the address of an object in the library. */
 #define OPEN_MPI_HANDLES(X)                                                 \

@@ -209,21 +209,42 @@ static Status refuse_broken(Diag *diag) {
     return FAIL(diag, ERR_DEVICE, "an earlier NCCL call failed: another rank has died or stalled");
 }
 
-/* Codes are only ever gathered, so they travel as bytes. */
+/* Codes are never summed, so they travel as bytes. */
 static int type_of(DType dtype) {
     static const int types[] = {
         [DTYPE_F32] = NCCL_F32, [DTYPE_BF16] = NCCL_BF16, [DTYPE_F16] = NCCL_F16, [DTYPE_I32] = NCCL_I32};
     return dtype_is_arithmetic(dtype) ? types[dtype] : NCCL_BYTE;
 }
 
-static int enqueue(const NcclLibrary *api, const Collective *collective, Transfer transfer, NcclComm comm,
-                   void *stream) {
+static bool has_failed(int result) {
+    return result && result != NCCL_IN_PROGRESS;
+}
+
+/* Whole slots: a graph's sizes are fixed when it is captured, and only the device knows which rows are used. */
+static int enqueue_slots(const NcclLink *self, const Collective *collective, Transfer slots, NcclComm comm,
+                         void *stream) {
+    const NcclLibrary *api = &self->nccl->api;
+    size_t bytes = (size_t)dtype_bytes(collective->dtype, slots.count);
+    int result = 0;
+    for (int peer = 0; peer < link_ranks(&self->link, collective->over) && !has_failed(result); peer++) {
+        size_t place = (size_t)peer * bytes;
+        result =
+            api->ncclSend(slots.from + (collective->routes.returns ? place : 0), bytes, NCCL_BYTE, peer, comm, stream);
+        if (!has_failed(result))
+            result = api->ncclRecv(slots.to + place, bytes, NCCL_BYTE, peer, comm, stream);
+    }
+    return result;
+}
+
+static int enqueue(const NcclLink *self, const Collective *collective, Transfer transfer, NcclComm comm, void *stream) {
+    const NcclLibrary *api = &self->nccl->api;
     int type = type_of(collective->dtype), op = collective->kind == COLLECTIVE_ALL_MAX ? NCCL_MAX : NCCL_SUM;
     size_t count = (size_t)(type == NCCL_BYTE ? dtype_bytes(collective->dtype, transfer.count) : transfer.count);
     switch (collective->kind) {
     case COLLECTIVE_ALL_GATHER: return api->ncclAllGather(transfer.from, transfer.to, count, type, comm, stream);
     case COLLECTIVE_REDUCE_SCATTER:
         return api->ncclReduceScatter(transfer.from, transfer.to, count, type, op, comm, stream);
+    case COLLECTIVE_ALL_TO_ALL: return enqueue_slots(self, collective, transfer, comm, stream);
     case COLLECTIVE_ALL_REDUCE:
     case COLLECTIVE_ALL_MAX:
     case COLLECTIVE_KIND_COUNT: break;
@@ -231,35 +252,36 @@ static int enqueue(const NcclLibrary *api, const Collective *collective, Transfe
     return api->ncclAllReduce(transfer.from, transfer.to, count, type, op, comm, stream);
 }
 
-static int enqueue_group(const NcclLibrary *api, const Collective *collective, NcclComm comm, void *stream) {
+static int enqueue_group(const NcclLink *self, const Collective *collective, NcclComm comm, void *stream) {
+    const NcclLibrary *api = &self->nccl->api;
     int result = api->ncclGroupStart();
     if (result)
         return result;
-    for (int i = 0; i < collective->count && (!result || result == NCCL_IN_PROGRESS); i++)
+    for (int i = 0; i < collective->count && !has_failed(result); i++)
         if (collective->transfers[i].count)
-            result = enqueue(api, collective, collective->transfers[i], comm, stream);
+            result = enqueue(self, collective, collective->transfers[i], comm, stream);
     int ended = api->ncclGroupEnd();
-    return result && result != NCCL_IN_PROGRESS ? result : ended;
+    return has_failed(result) ? result : ended;
 }
 
 static Status run(Link *link, const Collective *collective, void *stream, Diag *diag) {
     static const char *const calls[] = {
-        [COLLECTIVE_ALL_GATHER] = "ncclAllGather",
-        [COLLECTIVE_REDUCE_SCATTER] = "ncclReduceScatter",
-        [COLLECTIVE_ALL_REDUCE] = "ncclAllReduce",
-        [COLLECTIVE_ALL_MAX] = "ncclAllReduce",
+        [COLLECTIVE_ALL_GATHER] = "ncclAllGather",         [COLLECTIVE_REDUCE_SCATTER] = "ncclReduceScatter",
+        [COLLECTIVE_ALL_REDUCE] = "ncclAllReduce",         [COLLECTIVE_ALL_MAX] = "ncclAllReduce",
+        [COLLECTIVE_ALL_TO_ALL] = "ncclSend and ncclRecv",
     };
     NcclLink *self = (NcclLink *)link;
     MeshAxes over = mesh_spanned(link->mesh, collective->over);
     NcclComm comm = self->groups[over];
     if (link->broken)
         return refuse_broken(diag);
-    if (collective->kind != COLLECTIVE_ALL_GATHER && type_of(collective->dtype) == NCCL_BYTE)
+    bool only_moves = collective->kind == COLLECTIVE_ALL_GATHER || collective->kind == COLLECTIVE_ALL_TO_ALL;
+    if (!only_moves && type_of(collective->dtype) == NCCL_BYTE)
         return FAIL(diag, ERR_INTERNAL, "what travels as bytes cannot be reduced");
     if (!comm)
         return fail_unconnected(over, diag);
     double start = seconds_now();
-    int result = enqueue_group(&self->nccl->api, collective, comm, stream);
+    int result = enqueue_group(self, collective, comm, stream);
     return link_status(self, settle(self->nccl, comm, result, start), calls[collective->kind], diag);
 }
 

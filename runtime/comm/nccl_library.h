@@ -36,6 +36,8 @@ typedef struct NcclConfig {
     X(ncclCommUserRank, (NcclComm, int *))                                           \
     X(ncclGroupStart, (void))                                                        \
     X(ncclGroupEnd, (void))                                                          \
+    X(ncclSend, (const void *, size_t, int, int, NcclComm, void *))                  \
+    X(ncclRecv, (void *, size_t, int, int, NcclComm, void *))                        \
     X(ncclAllGather, (const void *, void *, size_t, int, NcclComm, void *))          \
     X(ncclReduceScatter, (const void *, void *, size_t, int, int, NcclComm, void *)) \
     X(ncclAllReduce, (const void *, void *, size_t, int, int, NcclComm, void *))

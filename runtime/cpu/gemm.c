@@ -106,7 +106,7 @@ static int64_t streamed_columns(int64_t n, int64_t k, DType dtype, int threads) 
 }
 
 static void choose_tiles(GemmTasks *tasks, int threads) {
-    int64_t rows = tasks->bands.rows, n = tasks->n, groups = min64(tasks->bands.count, rows),
+    int64_t rows = used_rows(&tasks->bands), n = tasks->n, groups = min64(tasks->bands.count, rows),
             m = ceil_div(rows, groups);
     int64_t unit = tasks->prologue && tasks->prologue->block_rows > 1 ? tasks->prologue->block_rows : SUM_RUN_ROWS;
     int64_t tallest = GEMM_TILE_ROWS / unit * unit;
@@ -248,7 +248,7 @@ void launch_gemm(const Job *job) {
     if (tasks.prologue)
         program_open(job, tasks.prologue);
     program_open(job, tasks.epilogue);
-    if (tasks.bands.rows)
+    if (used_rows(&tasks.bands))
         run_gemm(&tasks);
     if (tasks.prologue)
         program_close(job, tasks.prologue);

@@ -6,7 +6,7 @@
 
 static bool groups_fit(const Job *job, Grouping grouping, Extent rows) {
     Groups groups = groups_of(job->frame, grouping, job->frame->extents[rows]);
-    bool fit = !groups.offsets || (groups.offsets[0] == 0 && groups.offsets[groups.count] == groups.rows);
+    bool fit = !groups.offsets || (groups.offsets[0] == 0 && groups.offsets[groups.count] <= groups.rows);
     for (int64_t group = 0; groups.offsets && group < groups.count; group++)
         fit &= groups.offsets[group] <= groups.offsets[group + 1];
     return fit;

@@ -128,7 +128,9 @@ RUN(product) {
 RUN_ROW(gather) {
     int64_t id = integer_at(&in[0], r) / extent(t, instr->inner);
     int64_t width = extent(t, instr->pitch), entries = extent(t, instr->count);
-    if (id >= 0 && id < entries)
+    if (instr->value && integer_at(&in[0], r) == NO_ROW)
+        memset(y, 0, (size_t)width * sizeof *y);
+    else if (id >= 0 && id < entries)
         t->simd->decode(y, element_address(t, instr->buffer, id * width), frame_dtype(t->frame, instr->buffer), width);
     else
         frame_raise(t->frame, (Fault){FAULT_ID, instr->line, id, entries});
@@ -143,7 +145,7 @@ RUN_ROW(offsets) {
             frame_raise(t->frame, (Fault){FAULT_NEGATIVE_COUNT, instr->line, counts[group], group});
         total += group < groups ? counts[group] : 0;
     }
-    if (total != extent(t, instr->count))
+    if (instr->value ? total > extent(t, instr->count) : total != extent(t, instr->count))
         frame_raise(t->frame, (Fault){FAULT_COUNT_SUM, instr->line, total, extent(t, instr->count)});
 }
 

@@ -57,9 +57,13 @@ static inline int64_t group_start(const Groups *groups, int64_t group) {
     return groups->offsets ? groups->offsets[group] : groups->rows / groups->count * group;
 }
 
+static inline int64_t used_rows(const Groups *groups) {
+    return groups->offsets ? groups->offsets[groups->count] : groups->rows;
+}
+
 /* Runs of up to `unit` rows, none of which spans two groups, are numbered by first_run. Some numbers have no rows. */
 static inline int64_t count_runs(const Groups *groups, int64_t unit) {
-    return groups->count == 1 ? ceil_div(groups->rows, unit) : first_run(groups->count, groups->rows, unit);
+    return groups->count == 1 ? ceil_div(used_rows(groups), unit) : first_run(groups->count, used_rows(groups), unit);
 }
 
 Groups launched_groups(const Job *job, const TileProgram *program); /* within the kernel's chunk */

@@ -11,12 +11,14 @@ void launch_sort(const Job *job) {
     int32_t *places = frame_integers(frame, sort->places), *sources = frame_integers(frame, sort->sources);
     int32_t next[MAX_GROUPS]; /* first each group's size, and then its start */
     memset(next, 0, (size_t)sort->groups * sizeof *next);
+    int64_t first = frame->extents[sort->first];
     for (int32_t i = 0; i < count; i++) {
-        if (ids[i] < 0 || ids[i] >= sort->groups) {
+        bool is_own = ids[i] >= first && ids[i] < first + sort->groups;
+        if (!is_own && !sort->skips) {
             frame_raise(frame, (Fault){FAULT_EXPERT, job->kernel->line, ids[i], sort->groups});
             return;
         }
-        places[i] = next[ids[i]]++;
+        places[i] = is_own ? next[ids[i] - first]++ : NO_ROW;
     }
     if (sort->counts != NONE)
         memcpy(frame_integers(frame, sort->counts), next, (size_t)sort->groups * sizeof *next);
@@ -26,8 +28,10 @@ void launch_sort(const Job *job) {
         start += size;
     }
     for (int32_t i = 0; i < count; i++) {
-        places[i] += next[ids[i]];
-        if (sources)
+        if (places[i] == NO_ROW)
+            continue;
+        places[i] += next[ids[i] - first];
+        if (sources && places[i] < frame->extents[sort->room])
             sources[places[i]] = i;
     }
 }

@@ -24,6 +24,19 @@ static Transfer transfer_of(const Plan *plan, const Call *call, const PlanKernel
                       own.rows / c->step * width};
 }
 
+static Status run_all_to_all(Device *device, const Call *call, const PlanCollective *c, const int64_t *buckets,
+                             void *stream, Diag *diag) {
+    const Plan *plan = device->plan;
+    DType dtype = plan->buffers.items[c->to].dtype;
+    int64_t rows = launched_size(plan, c->rows, buckets), width = launched_size(plan, c->width, buckets);
+    Transfer slots = {call_address(plan, call, c->from) + dtype_bytes(dtype, c->routes.first_row * width),
+                      call_address(plan, call, c->to), rows * width};
+    Routes routes = {(const int32_t *)call_address(plan, call, c->routes.experts), rows, c->routes.choices,
+                     c->routes.held, c->routes.returns};
+    Collective collective = {c->kind, c->over, dtype, &slots, 1, routes};
+    return slots.count ? device->link->transport->run(device->link, &collective, stream, diag) : OK;
+}
+
 static DType type_moved(const Plan *plan, const PlanCollective *c) {
     if (c->kind == COLLECTIVE_ALL_MAX)
         return DTYPE_I32;
@@ -34,6 +47,8 @@ Status run_collective(Device *device, const Call *call, const PlanKernel *kernel
                       Transfer *transfers, void *stream, Diag *diag) {
     const Plan *plan = device->plan;
     const PlanCollective *c = &kernel->collective;
+    if (c->kind == COLLECTIVE_ALL_TO_ALL)
+        return run_all_to_all(device, call, c, buckets, stream, diag);
     Collective collective = {c->kind, c->over, type_moved(plan, c), transfers};
     for (int i = 0; i < c->gradient_count && !call->defer_reduction; i++) {
         int32_t buffer = plan->arguments.items[c->first_gradient + i];
@@ -50,10 +65,10 @@ Status run_collective(Device *device, const Call *call, const PlanKernel *kernel
 
 /* ---- Connecting */
 
-/* Outside a step, a sharded tensor is gathered over its own axes, and the replicas' results over dp. */
+/* Outside a step, a sharded tensor is gathered over its own axes, peers over ep, and the replicas' results over dp. */
 Status connect_groups(Device *device, Diag *diag) {
     const Plan *plan = device->plan;
-    bool is_used[AXES_SETS] = {[AXES_DP] = true};
+    bool is_used[AXES_SETS] = {[AXES_DP] = true, [AXES_EP] = true};
     for (int i = 0; i < plan->tensors.count; i++)
         is_used[plan_tensor_divided(&plan->tensors.items[i])] = true;
     for (int i = 0; i < plan->kernels.count; i++)
@@ -74,7 +89,9 @@ static void note_collective(const Plan *plan, const PlanCollective *c, Largest l
         bytes += plan->buffers.items[plan->arguments.items[c->first_gradient + i]].bytes;
     if (c->moves == MOVES_ROWS)
         bytes = max64(plan->buffers.items[c->from].bytes, plan->buffers.items[c->to].bytes);
-    DType dtype = c->kind == COLLECTIVE_ALL_GATHER ? DTYPE_U8 : type_moved(plan, c);
+    if (c->kind == COLLECTIVE_ALL_TO_ALL) /* it cannot work in place */
+        bytes *= 2;
+    DType dtype = c->kind == COLLECTIVE_ALL_GATHER || c->kind == COLLECTIVE_ALL_TO_ALL ? DTYPE_U8 : type_moved(plan, c);
     int64_t *most = &largest[mesh_spanned(plan_mesh(plan), c->over)][c->kind][dtype];
     *most = max64(*most, bytes);
 }
@@ -92,10 +109,19 @@ static Status run_at_each_size(Device *device, Collective collective, char *scra
     return OK;
 }
 
+static Status send_at_each_size(Device *device, Collective collective, char *scratch, int64_t bytes, Diag *diag) {
+    for (int64_t count = bytes / 2 / link_ranks(device->link, collective.over); count; count /= 2) {
+        collective.transfers = &(Transfer){scratch, scratch + bytes / 2, count};
+        TRY(device->backend->exchange(device, &collective, diag));
+    }
+    return OK;
+}
+
 static Status warm_up(Device *device, Collective collective, int64_t bytes, Diag *diag) {
     char *scratch;
     TRY(device->backend->allocate(device, bytes, "connecting the ranks", &scratch, diag));
-    Status status = run_at_each_size(device, collective, scratch, bytes, diag);
+    Status status = (collective.kind == COLLECTIVE_ALL_TO_ALL ? send_at_each_size : run_at_each_size)(
+        device, collective, scratch, bytes, diag);
     device->backend->release(device, scratch);
     return status;
 }

@@ -131,6 +131,15 @@ static inline bool call_is_apart(const Call *call) { /* see DIM_APART */
     return call->first > STAGE_FORWARD || call->last < STAGE_BACKWARD;
 }
 
+static inline int device_rank(const Device *device) {
+    return device->link ? device->link->rank : 0;
+}
+
+/* Whether this rank has memory for the tensor. */
+static inline bool device_holds(const Device *device, int tensor) {
+    return plan_rank_holds(device->plan, device_rank(device), &device->plan->tensors.items[tensor]);
+}
+
 static inline char *call_address(const Plan *plan, const Call *call, int32_t index) {
     if (call->stand_ins && call->stand_ins[index])
         return call->stand_ins[index];

@@ -11,13 +11,24 @@
 typedef struct Communicator Communicator;
 typedef struct Link Link;
 
-/* `count` is of elements: those of one rank's shard for an all-gather or a reduce-scatter. A sum or a maximum may be in
- * place. */
+/* `count` is of elements: those of one rank's shard for an all-gather or a reduce-scatter, and of one slot for an
+ * all-to-all. A sum or a maximum may be in place. */
 typedef struct Transfer {
     const char *from;
     char *to;
     int64_t count;
 } Transfer;
+
+/* Which rows of an all-to-all are used. Each rank has a slot of tokens. On the way out it offers that to every rank,
+ * and gets one from each; on the way back it has a slot for each, and gets its own from each. A token's row is used
+ * between its own rank and those that have its experts. A transport may move the others too, or leave them as they are.
+ */
+typedef struct Routes {
+    const int32_t *experts; /* [ranks * rows, choices], the same on all ranks; on the device */
+    int64_t rows, choices;
+    int32_t held; /* the experts of each rank */
+    bool returns;
+} Routes;
 
 /* Only a sum has several transfers, which then travel together. A maximum is of i32, which orders amaxes too. */
 typedef struct Collective {
@@ -26,6 +37,7 @@ typedef struct Collective {
     DType dtype;
     const Transfer *transfers;
     int count;
+    Routes routes;
 } Collective;
 
 typedef struct Transport {

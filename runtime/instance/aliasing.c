@@ -20,7 +20,7 @@ static int list_occupied(const Instance *instance, TensorRole read, TensorRole w
     int count = 0;
     for (int i = 0; i < instance->plan->tensors.count; i++) {
         TensorRole role = instance->plan->tensors.items[i].role;
-        if (role != read && role != written)
+        if ((role != read && role != written) || !device_holds(instance->device, i))
             continue;
         uintptr_t start = (uintptr_t)instance->addresses[i], bytes = (uintptr_t)instance_bytes_now(instance, i);
         if (bytes)

@@ -15,6 +15,16 @@ static Status find_tensor(const Plan *plan, const char *name, int *index, Diag *
     return FAIL(diag, ERR_TENSOR, "the plan has no tensor '%s'%s", name, guess_hint(&guess).text);
 }
 
+static Status find_held_tensor(const Instance *instance, const char *name, int *index, Diag *diag) {
+    TRY(find_tensor(instance->plan, name, index, diag));
+    if (device_holds(instance->device, *index))
+        return OK;
+    return FAIL(
+        diag, ERR_TENSOR,
+        "rank %d does not hold '%s': it lies on those with the index %d along ep, from which it can be gathered",
+        device_rank(instance->device), name, instance->plan->tensors.items[*index].holder);
+}
+
 static Status report_misfit(const Plan *plan, const PlanTensor *wanted, const Tensor *given, Phrase detail,
                             Diag *diag) {
     return FAIL(diag, ERR_TENSOR, "'%s' is %s, but the model needs %s%s", plan_text(plan, wanted->name),
@@ -49,7 +59,7 @@ static Status check_buffer(const Instance *instance, const PlanTensor *wanted, c
 
 Status instance_bind(Instance *instance, const char *name, const Tensor *tensor, Diag *diag) {
     int index;
-    TRY(find_tensor(instance->plan, name, &index, diag));
+    TRY(find_held_tensor(instance, name, &index, diag));
     const PlanTensor *wanted = &instance->plan->tensors.items[index];
     TRY(check_bindable(name, wanted->role, diag));
     if (tensor) {
@@ -80,7 +90,7 @@ static bool is_read(const PlanTensor *tensor) {
 
 Status instance_get(Instance *instance, const char *name, Tensor *tensor, Diag *diag) {
     int index;
-    TRY(find_tensor(instance->plan, name, &index, diag));
+    TRY(find_held_tensor(instance, name, &index, diag));
     const PlanTensor *wanted = &instance->plan->tensors.items[index];
     const Binding *binding = &instance->bindings[index];
     bool is_trained = plan_trains_tensor(instance->plan, wanted);
@@ -222,7 +232,7 @@ Status instance_resolve(Instance *instance, Tape *tape, TensorRole role, Diag *d
     for (int i = 0; i < plan->tensors.count; i++) {
         const PlanTensor *wanted = &plan->tensors.items[i];
         Binding *binding = &instance->bindings[i];
-        if (wanted->role != (int32_t)role)
+        if (wanted->role != (int32_t)role || !device_holds(instance->device, i))
             continue;
         if (binding->is_bound)
             TRY(check_size(instance, wanted, &binding->tensor, diag));

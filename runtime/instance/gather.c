@@ -46,6 +46,38 @@ Status gather_bytes(Device *device, MeshAxes over, const void *from, int64_t byt
     return status;
 }
 
+/* As a maximum, in which the others have the lowest words. `staging` has room for them on the device. */
+static Status broadcast_staged(Device *device, bool is_root, char *data, int64_t size, int32_t *words, char *staging,
+                               Diag *diag) {
+    const Backend *backend = device->backend;
+    for (int64_t at = 0; at < size; at += STAGED_BYTES) {
+        int64_t bytes = min64(STAGED_BYTES, size - at), count = ceil_div(bytes, sizeof *words);
+        for (int64_t i = 0; i < count; i++)
+            words[i] = INT32_MIN;
+        if (is_root)
+            memcpy(words, data + at, (size_t)bytes);
+        TRY(backend->write(device, staging, words, count * (int64_t)sizeof *words, diag));
+        Transfer part = {staging, staging, count};
+        TRY(backend->exchange(device, &(Collective){COLLECTIVE_ALL_MAX, AXES_EP, DTYPE_I32, &part, 1}, diag));
+        if (!is_root)
+            TRY(backend->read(device, data + at, staging, bytes, diag));
+    }
+    return OK;
+}
+
+/* From one rank along ep to the others. */
+static Status broadcast(Device *device, bool is_root, void *data, int64_t bytes, Diag *diag) {
+    int64_t room = round_up(min64(bytes, STAGED_BYTES), sizeof(int32_t));
+    char *words, *staging = NULL;
+    TRY(block_create(room, "what one rank tells the others", &words, diag));
+    Status status = device->backend->allocate(device, room, "what one rank tells the others", &staging, diag);
+    if (status == OK)
+        status = broadcast_staged(device, is_root, data, bytes, (int32_t *)words, staging, diag);
+    device->backend->release(device, staging);
+    block_destroy(words);
+    return status;
+}
+
 /* Lists the ranks whose key is not that of rank 0, as "rank 1" or "ranks 1, 3"; empty if there are none. */
 static Status find_dissenters(Device *device, uint64_t key, Phrase *dissenters, Diag *diag) {
     char *gathered = NULL;
@@ -112,6 +144,17 @@ static Status bring_to_host(Gathering *g, Diag *diag) {
     g->own.data = g->copy;
     g->own.on_device = false;
     return OK;
+}
+
+/* The ranks that do not hold the tensor go on with a copy of the holder's. */
+static Status copy_from_holder(Gathering *g, Diag *diag) {
+    bool holds = plan_rank_holds(g->device->plan, device_rank(g->device), g->wanted);
+    TRY(broadcast(g->device, holds, &g->own, sizeof g->own, diag));
+    if (!holds) {
+        TRY(block_create(tensor_bytes(&g->own), g->name, &g->copy, diag));
+        g->own.data = g->copy;
+    }
+    return broadcast(g->device, holds, g->own.data, tensor_bytes(&g->own), diag);
 }
 
 /* Of a param that was given whole, only this rank's shard counts. */
@@ -196,6 +239,8 @@ static Status put_copy(const Gathering *g, Tensors *into, Diag *diag) {
 
 static Status gather(Gathering *g, Tensors *into, Diag *diag) {
     TRY(bring_to_host(g, diag));
+    if (g->wanted->has_peers)
+        TRY(copy_from_holder(g, diag));
     /* FP4 that the plan dequantizes has no shards of its own, so each rank has it whole. */
     bool is_packed = g->wanted->role == ROLE_PARAM && g->own.dtype == DTYPE_U8 && dtype_is_wide(g->wanted->dtype);
     if (is_like_a_param(g->wanted) && !is_packed)
@@ -246,9 +291,12 @@ Status instance_gather(Instance *instance, const char *name, const Tensor *own, 
     if (index == NONE)
         return FAIL(diag, ERR_TENSOR, "the plan has no tensor '%s'", name);
     Gathering g = {instance->device, &plan->tensors.items[index], plan_text(plan, plan->tensors.items[index].name)};
+    const Tensor nothing = {0};
     Tensor kept = plan_tensor_at(plan, g.wanted, NULL); /* read in place, since a get would keep a copy on the host */
     kept.data = g.wanted->role == ROLE_PARAM ? instance->resident->params[index] : instance->addresses[index];
     kept.on_device = !g.device->backend->uses_host_memory;
+    if (!device_holds(g.device, index))
+        own = &nothing;
     if (!own && (plan_trains_tensor(plan, g.wanted) || g.wanted->role == ROLE_OPTIMIZER_STATE))
         own = &kept;
     if (!own && g.wanted->role == ROLE_PARAM)

@@ -115,6 +115,8 @@ static Status allocate_own(Instance *instance, int index, Diag *diag) {
     const PlanTensor *tensor = &instance->plan->tensors.items[index];
     Binding *binding = &instance->bindings[index];
     binding->last = plan_tensor_at(instance->plan, tensor, NULL);
+    if (!device_holds(instance->device, index))
+        return OK;
     bool is_optional = tensor->role == ROLE_RESULT_GRAD && tensor->fill != FILL_NONE;
     bool is_written = tensor->role == ROLE_RESULT || tensor->role == ROLE_INPUT_GRAD ||
                       tensor->role == ROLE_PARAM_GRAD || tensor->role == ROLE_LAYER_STATE;

@@ -20,7 +20,7 @@ typedef struct Source {
 } Source;
 
 static Shard shard_on(const Device *device, const PlanTensor *tensor) {
-    return (Shard){device->plan, tensor, device->link ? device->link->rank : 0};
+    return (Shard){device->plan, tensor, device_rank(device)};
 }
 
 static bool is_as_wanted(const Source *source) {

@@ -29,6 +29,14 @@ static int choose_variant(const Instance *instance) {
     return instance_choose_variant(instance, needs_cold_schedule(instance));
 }
 
+/* A tensor that the rank does not hold has no address of its own. */
+static void address_peers(Instance *instance) {
+    const Plan *plan = instance->plan;
+    for (int i = 0; i < plan->tensors.count && plan_ranks(plan, AXES_EP) > 1; i++)
+        if (!plan->tensors.items[i].holder)
+            instance->addresses[i] = instance->addresses[plan_own_peer(plan, device_rank(instance->device), i)];
+}
+
 /* Not where backward touches a result's buffer, as when that is also bound as the result's gradient. */
 static bool can_results_trail(const Instance *instance, const Call *call) {
     if (!instance->plan->variants.items[call->variant].results_trail || call->first != STAGE_FORWARD ||
@@ -44,6 +52,7 @@ static bool can_results_trail(const Instance *instance, const Call *call) {
 
 static Status run_stages(Instance *instance, const Tape *tape, Call call, Diag *diag) {
     call.results_trail = can_results_trail(instance, &call);
+    address_peers(instance);
     call.dims = instance->dims;
     call.extents = instance->extents;
     call.tensors = instance->addresses;
@@ -75,7 +84,7 @@ static Status prepare_from_transients(Instance *instance, Call call, Diag *diag)
         if (status == OK)
             status = run_stages(instance, instance->tape, call, diag);
         if (instance->device->backend->uses_host_memory)
-            resident_evict_params(instance->resident, read, kernel->transient_count);
+            resident_evict_params(instance->resident, instance->device, read, kernel->transient_count);
     }
     resident_drop_transients(instance->resident, instance->device, NULL, 0);
     address_params(instance);

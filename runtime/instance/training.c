@@ -329,7 +329,7 @@ Status instance_write_checkpoint(Instance *instance, const Tensors *from, Diag *
 
     instance->resident->is_prepared = instance->has_micro_batch = instance->has_gradients = false;
     for (const PlanTensor *tensor = plan->tensors.items; tensor < plan->tensors.items + plan->tensors.count; tensor++)
-        if (is_in_checkpoint(plan, tensor))
+        if (is_in_checkpoint(plan, tensor) && plan_rank_holds(plan, device_rank(instance->device), tensor))
             TRY(device_write_shard(instance->device, tensor, tensors_find(from, plan_text(plan, tensor->name)),
                                    instance->addresses[tensor - plan->tensors.items], diag));
     const uint64_t *draws = tensors_find(from, DRAWS_NAME)->data;

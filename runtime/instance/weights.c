@@ -157,6 +157,8 @@ static Status note_frozen(Resident *resident, const Tensors *tensors, int index,
     const char *name = plan_text(plan, param->name);
     const Tensor *given = tensors_find(tensors, name), whole = plan_whole_type(plan, param);
     resident->frozen[index] = (FrozenRow){0};
+    if (!given) /* another rank's */
+        return OK;
     Tensor values = weight_type(tensors, tensors_find_named(tensors, name));
     if (!file_watch_find(given->data) || !(tensor_same_shape(&values, &whole) || tensor_same_shape(given, &whole)))
         return OK;
@@ -200,6 +202,10 @@ Status resident_refresh(const Weights *weights, Resident *resident, Device *devi
         const PlanTensor *tensor = &resident->plan->tensors.items[i];
         if (tensor->role != ROLE_PARAM || !(has_changed || was_replaced(resident, weights->tensors, tensor)))
             continue;
+        if (!device_holds(device, i)) {
+            TRY(note_frozen(resident, weights->tensors, i, diag));
+            continue;
+        }
         if (resident->generation == generation)
             TRY(start_generation(resident, weights->tensors, diag));
         TRY(tensor->transient ? param_check_source(&resident->checkpoint, resident->plan, i, diag)
@@ -221,7 +227,7 @@ void resident_drop_transients(Resident *resident, Device *device, const int32_t 
     for (int i = 0; i < resident->plan->tensors.count; i++) {
         bool stays = !resident->plan->tensors.items[i].transient;
         for (int k = 0; k < count && resident->params[i]; k++)
-            stays |= kept[k] == i;
+            stays |= plan_own_peer(resident->plan, device_rank(device), kept[k]) == i;
         if (stays)
             continue;
         if (resident->converted[i])
@@ -232,19 +238,21 @@ void resident_drop_transients(Resident *resident, Device *device, const int32_t 
 
 Status resident_fetch_transients(Resident *resident, Device *device, const int32_t *wanted, int count, Diag *diag) {
     for (int k = 0; k < count; k++) {
-        const PlanTensor *param = &resident->plan->tensors.items[wanted[k]];
-        if (!param->transient || param->stack_index || resident->params[wanted[k]])
+        int own = plan_own_peer(resident->plan, device_rank(device), wanted[k]);
+        const PlanTensor *param = &resident->plan->tensors.items[own];
+        if (!param->transient || param->stack_index || resident->params[own])
             continue;
         resident_drop_transients(resident, device, wanted, count);
         for (int part = 0; part < max64(param->stack_count, 1); part++)
-            TRY(param_resolve(resident, device, wanted[k] + part, diag));
+            TRY(param_resolve(resident, device, own + part, diag));
     }
     return OK;
 }
 
-void resident_evict_params(const Resident *resident, const int32_t *read, int count) {
+void resident_evict_params(const Resident *resident, const Device *device, const int32_t *read, int count) {
     for (int k = 0; k < count; k++) {
         Tensor type = plan_tensor_at(resident->plan, &resident->plan->tensors.items[read[k]], NULL);
-        file_watch_evict(resident->params[read[k]], tensor_bytes(&type));
+        file_watch_evict(resident->params[plan_own_peer(resident->plan, device_rank(device), read[k])],
+                         tensor_bytes(&type));
     }
 }

@@ -39,6 +39,6 @@ MUST_USE Status resident_fetch_transients(Resident *resident, Device *device, co
 void resident_drop_transients(Resident *resident, Device *device, const int32_t *kept, int count);
 
 /* Gives back the pages of those of the params that were read in their files. */
-void resident_evict_params(const Resident *resident, const int32_t *read, int count);
+void resident_evict_params(const Resident *resident, const Device *device, const int32_t *read, int count);
 
 #endif

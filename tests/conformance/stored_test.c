@@ -199,3 +199,34 @@ Test(conformance, ranks_keep_fp4_codes, .fini = remove_scratch) {
     expect_ranks_agree("256, 128", "", (Case){NULL, TYPE(U8, 2, 256, 64), TYPE(U8, 2, 256, 4)},
                        (Case){NULL, TYPE(U8, 2, 128, 64), TYPE(E4M3, 2, 128, 8), "_global_scale"});
 }
+
+/* `weight` is made of the params `names`, which the spec declares with that shape. */
+static void expect_experts_kept(const char *names, const char *shape, const char *weight, Case c) {
+    skip_without_gpus(2);
+    const char *params = "";
+    for (const char *name = names; *name; name++)
+        params = text_of("%s  param %c: f32[%s]\n", params, *name, shape);
+    const char *spec = text_of("layer f(x: f32[9, 64], chosen: i32[9, 1]) -> y {\n%s"
+                               "  h, counts = dispatch(x, chosen, groups = %d)\n"
+                               "  y = combine(grouped_linear(h, %s, counts), chosen, slice(x, 0, 1))\n}\n",
+                               params, names[1] ? (int)strlen(names) : 4, weight);
+    write_text("m.f8", spec);
+    Run *run = run_open((Run){spec, "none"});
+    for (const char *name = names; *name; name++)
+        store(run->params, text_of("%c", *name), c);
+    CHECK(f8_tensors_save(run->params, scratch_path("w"), error));
+    save_for_replicas(run->inputs, 2, "in");
+    run_close(run);
+    succeed_on(2, INFER "-o want --dp 2 --target cpu --fp8-recipe none");
+    EXPECT_HAS(succeed_on(2, INFER "-o got --ep 2 --weights-only --target " BACK_END).err, ", as stored");
+    expect_close_files("got", "want", 2e-5, weight);
+}
+
+Test(conformance, ranks_keep_the_codes_of_their_own_experts, .fini = remove_scratch) {
+    skip_unless_quick(false);
+    expect_experts_kept("ab", "32, 64", "stack([a, b])", (Case){NULL, TYPE(E4M3, 2, 32, 64), TYPE(F32, 2, 32, 1)});
+    expect_experts_kept("abcd", "32, 64", "stack([a, b, c, d])",
+                        (Case){NULL, TYPE(U8, 2, 32, 32), TYPE(E4M3, 2, 32, 4), "_global_scale"});
+    expect_experts_kept("w", "4, 64, 32", "transpose(w)",
+                        (Case){NULL, TYPE(U8, 4, 4, 32, 2, 16), TYPE(U8, 3, 4, 32, 2)});
+}

@@ -57,6 +57,31 @@ static void check_sums(Link *link, DType dtype) {
     require(!memcmp(own, want, (size_t)(COUNT * size)), "a sum in place differs");
 }
 
+/* Each rank has one expert. Rows go out and come back, and those that are not used stay as they were. */
+static void check_all_to_all(Link *link, int rows, int64_t width) {
+    enum { CHOICES = 2 };
+    static int32_t experts[RANKS * PERIOD][CHOICES];
+    for (int row = 0; row < RANKS * rows; row++) {
+        experts[row][0] = row % 4 - 1;
+        experts[row][1] = row % 5 == 0 ? 2 : NONE;
+    }
+    for (int returns = 0; returns < 2; returns++) {
+        for (int64_t row = 0; row < (int64_t)RANKS * rows; row++) {
+            int peer = (int)(row / rows), at = (int)(row % rows), host = returns ? peer : link->rank;
+            const int32_t *chosen = experts[(returns ? link->rank : peer) * rows + at];
+            memset(own + row * width, 1 + link->rank + (int)(row % 7) * RANKS, (size_t)width);
+            int sent = 1 + peer + (returns ? link->rank * rows + at : at) % 7 * RANKS;
+            memset(want + row * width, chosen[0] == host || chosen[1] == host ? sent : 0, (size_t)width);
+        }
+        memset(got, 0, sizeof got);
+        Transfer slots = {own, got, rows * width};
+        Collective all = {
+            COLLECTIVE_ALL_TO_ALL, AXES_ALL, DTYPE_E4M3, &slots, 1, {*experts, rows, CHOICES, 1, returns}};
+        require(link->transport->run(link, &all, NULL, &diag) == OK, "run:");
+        require(!memcmp(got, want, (size_t)(RANKS * slots.count)), "an all-to-all differs");
+    }
+}
+
 int main(void) {
     MpiGroup *group;
     Link *link;
@@ -65,6 +90,8 @@ int main(void) {
     require(mpi_link(group, mesh_of(RANKS, 1), &link, &diag) == OK && link->any_thread, "link:");
     for (DType dtype = DTYPE_F32; dtype <= DTYPE_F16; dtype++)
         check_sums(link, dtype);
+    check_all_to_all(link, PERIOD, 2500);
+    check_all_to_all(link, 2, 1450000); /* a row is more than a message */
     int32_t values[] = {link->rank, -1 - link->rank};
     run(link, COLLECTIVE_ALL_MAX, DTYPE_I32, &(Transfer){(char *)values, (char *)values, 2}, 1);
     require(values[0] == RANKS - 1 && values[1] == -1, "a maximum differs");

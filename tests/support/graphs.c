@@ -46,7 +46,7 @@ f8_compile_options options_of(const char *words) {
         else if (!strncmp(word, "precision:", 10))
             options.precision = word + 10;
         else if (strstr(word, "_recipe:") || strstr(word, "_type:") || !strncmp(word, "loss_chunks:", 12) ||
-                 !strncmp(word, "lora_", 5))
+                 !strncmp(word, "lora_", 5) || !strncmp(word, "ep:", 3))
             settings[options.setting_count++] =
                 (f8_setting){text_of("%.*s", (int)strcspn(word, ":"), word), strchr(word, ':') + 1};
         else if (is_flag(word))

@@ -58,9 +58,9 @@ Outcome succeed(const char *command);
 /* ---- graphs.c */
 
 /* Options are words separated by spaces: "train", a target (by default "cpu"), a recipe, a format, the name of any
- * flag, "zero_redundancy", "floor", "most_recent", "margin:N", "history:N", "tp:N", "dp:N", "chunks:N", "sequence",
- * "adamw", "freeze:GLOB", "recompute:GLOB", "precision:PATH", "wgrad_recipe:RECIPE", "lora_rank:N" and their kin, or
- * NAME=VALUE for a define. */
+ * flag, "zero_redundancy", "floor", "most_recent", "margin:N", "history:N", "tp:N", "dp:N", "ep:N", "chunks:N",
+ * "sequence", "adamw", "freeze:GLOB", "recompute:GLOB", "precision:PATH", "wgrad_recipe:RECIPE", "lora_rank:N" and
+ * their kin, or NAME=VALUE for a define. */
 f8_compile_options options_of(const char *words);
 f8_plan *compile_spec(const char *spec, const char *options);
 
@@ -158,7 +158,7 @@ f8_status use_instance(const Run *run, f8_weights *shared, const f8_instance_opt
 
 /* ---- ranks.c */
 
-extern const char parallel_mlp_spec[];
+extern const char parallel_mlp_spec[], divided_experts_spec[];
 
 const char *mpirun(const char *job); /* the shell command for a job such as "-n 2 fuse8 ..." */
 /* For a command whose sums must be as exact as FP32, as where ranks divide k and so the spans that integers round. */
@@ -166,6 +166,9 @@ const char *mpirun(const char *job); /* the shell command for a job such as "-n 
 
 Outcome succeed_on(int ranks, const char *command); /* 0 runs it without mpirun */
 f8_tensors *load_scratch(const char *name);
+
+/* Writes and gives a batch for each replica, which has the same numbers in another order. */
+f8_tensors *save_for_replicas(const f8_tensors *inputs, int replicas, const char *file);
 void expect_close_files(const char *got_file, const char *want_file, double tolerance, const char *what);
 
 /* Makes it one of format 1, which has no checksums, so that a test can edit it. */

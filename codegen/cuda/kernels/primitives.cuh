@@ -23,7 +23,7 @@ DEVICE Index padded(Index size, int multiple) {
 }
 
 // These mirror base/terms.h.
-enum { PANEL_WIDTH = 32, IGNORED_LABEL = -100 };
+enum { PANEL_WIDTH = 32, IGNORED_LABEL = -100, NO_ROW = -1 };
 
 DEVICE Index first_run(Index group, Index start, int unit) {
     return start / unit + group;
@@ -194,6 +194,12 @@ DEVICE Values<N> gather(Frame f, const char *table, Index entries, Index width, 
     return {};
 }
 
+template <Type T, int N>
+DEVICE Values<N> gather_any(Frame f, const char *table, Index entries, Index width, Values<1> id, int divisor,
+                            Index column, int line) {
+    return integer(id) == NO_ROW ? Values<N>{} : gather<T, N>(f, table, entries, width, id, divisor, column, line);
+}
+
 DEVICE bool label_counts(Frame f, Values<1> label, Index classes, int line) {
     bool counts = integer(label) >= 0 && integer(label) < classes;
     if (!counts && integer(label) != IGNORED_LABEL)
@@ -210,7 +216,8 @@ template <int N> DEVICE Values<N> column_indices(Index column) {
 }
 
 // After a fault all rows go to the first group, so that the kernels that still run stay within their buffers.
-DEVICE Values<1> group_offset(Frame f, const char *counts, int groups, Index rows, Index group, int line) {
+DEVICE Values<1> group_offset(Frame f, const char *counts, int groups, Index rows, bool has_spare, Index group,
+                              int line) {
     Index total = 0, before = 0;
     int negative = -1;
     for (int i = groups - 1; i >= 0; i--) {
@@ -219,11 +226,12 @@ DEVICE Values<1> group_offset(Frame f, const char *counts, int groups, Index row
         total += count;
         before += i < group ? count : 0;
     }
+    const bool fits = has_spare ? total <= rows : total == rows;
     if (negative >= 0)
         raise_fault(f.args.control, FAULT_NEGATIVE_COUNT, line, ((const int *)counts)[negative], negative);
-    else if (total != rows)
+    else if (!fits)
         raise_fault(f.args.control, FAULT_COUNT_SUM, line, total, rows);
-    return number_from_bits((int)(negative < 0 && total == rows ? before : group ? rows : 0));
+    return number_from_bits((int)(negative < 0 && fits ? before : group ? rows : 0));
 }
 
 // In double precision, because an FP32 angle is already off by 0.004 at position 100,000.

@@ -16,10 +16,13 @@ DEVICE int running_total(int x) {
 }
 
 // A bad id counts as 0, so that the order is still a permutation and later kernels stay within their buffers.
+// Where the sort SKIPS other ranks' ids, they count as one past the last, which no block owns.
 DEVICE int expert_at(Frame f, Index i) {
     const int id = ((const int *)f[IDS])[i];
-    if (id >= 0 && id < GROUPS)
-        return id;
+    if (id >= FIRST && id < FIRST + GROUPS)
+        return id - (int)FIRST;
+    if (SKIPS)
+        return GROUPS;
     raise_fault(f.args.control, FAULT_EXPERT, LINE, id, GROUPS);
     return 0;
 }
@@ -34,6 +37,8 @@ DEVICE void sort(Frame f) {
         const int id = expert_at(f, i);
         below += id < expert;
         own += id == expert;
+        if (SKIPS && id == GROUPS && expert == 0)
+            ((int *)f[PLACES])[i] = NO_ROW;
     }
     below = running_total(below);
     own = running_total(own);
@@ -56,7 +61,7 @@ DEVICE void sort(Frame f) {
         const int rank = running_total(is_own);
         if (is_own) {
             ((int *)f[PLACES])[i] = next + rank - 1;
-            if (f[SOURCES])
+            if (f[SOURCES] && next + rank <= ROOM)
                 ((int *)f[SOURCES])[next + rank - 1] = (int)i;
         }
         next += __shfl_sync(ALL_LANES, rank, WARP - 1);

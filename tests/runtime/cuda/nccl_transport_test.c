@@ -115,6 +115,16 @@ static void exercise(Link *link, MeshAxes over) {
     *(int32_t *)memory = rank;
     DO(run(link, COLLECTIVE_ALL_MAX, over, DTYPE_I32, 0, 1));
     NEED(*(int32_t *)memory == member(over, tp, members - 1));
+
+    for (int returns = 0; returns < 2; returns++) {
+        for (int place = 0; place < members; place++)
+            memory[place] = (char)(rank + 16 * place);
+        Collective all = {COLLECTIVE_ALL_TO_ALL,    over, DTYPE_E4M3, &(Transfer){memory, memory + 64, 1}, 1,
+                          .routes.returns = returns};
+        DO(link->transport->run(link, &all, stream, &diag));
+        for (int place = 0; place < members; place++)
+            NEED(memory[64 + place] == member(over, tp, place) + 16 * own * returns);
+    }
     DO(link->transport->check(link, &diag));
 }
 
@@ -124,7 +134,7 @@ static void every_shape(void) {
     NEED(nccl_link(nccl, mesh_of(3, 1), &wrong, &diag) == ERR_ARGUMENT);
     for (MeshAxes over = 1; over < AXES_SETS; over++)
         for (int i = 0; i < COUNT_OF(links); i++)
-            if (link_ranks(links[i], over) > 1)
+            if (link_ranks(links[i], over) > 1 && !(over & AXES_EP) == !(over & AXES_EDP))
                 exercise(links[i], over);
     for (int i = 0; i < COUNT_OF(links); i++)
         links[i]->transport->close(links[i]);

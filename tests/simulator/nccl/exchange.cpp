@@ -103,34 +103,60 @@ bool receive(const Operation &operation, int peer, uint64_t turn, bool is_first,
     return !sticky_error();
 }
 
-// A letter holds these bytes of the rank's part or, for a scatter, of every part.
+// A letter holds these bytes of the rank's part or, for a scatter or an all-to-all, of every part.
 void post(const Operation &operation, uint64_t turn, size_t offset, size_t bytes) {
     const Communicator &comm = *operation.comm;
     Seat &seat = comm.seat(comm.rank);
     seat.letter[turn % 2].signature = operation.signature;
-    for (int part = 0; part < (operation.kind == Kind::scatter ? comm.size : 1); part++)
-        memcpy(seat.letter[turn % 2].bytes + part * bytes,
-               pointer_to(operation.from + part * operation.part_bytes() + offset), bytes);
+    for (int part = 0; part < operation.parts_sent(); part++)
+        memcpy(seat.letter[turn % 2].bytes + part * bytes, pointer_to(operation.source(part) + offset), bytes);
     seat.letters = turn;
 }
 
 void collect(const Operation &operation, uint64_t turn, size_t offset, size_t bytes) {
     const Communicator &comm = *operation.comm;
-    char *to = pointer_to(operation.to + offset);
     for (int peer = 0; peer < comm.size; peer++) {
         const char *from =
-            comm.seat(peer).letter[turn % 2].bytes + (operation.kind == Kind::scatter ? comm.rank * bytes : 0);
-        if (operation.kind == Kind::gather || peer == 0)
-            memcpy(to + peer * operation.part_bytes(), from, bytes);
+            comm.seat(peer).letter[turn % 2].bytes + (operation.parts_sent() > 1 ? comm.rank * bytes : 0);
+        if (operation.kind == Kind::gather || operation.kind == Kind::all_to_all || peer == 0)
+            memcpy(pointer_to(operation.target(peer) + offset), from, bytes);
         else
-            combiner(operation.type)(to, from, bytes, operation.op);
+            combiner(operation.type)(pointer_to(operation.to + offset), from, bytes, operation.op);
     }
+}
+
+bool claim_memory(const Operation &operation, Footprint &footprint) {
+    bool is_apart = operation.kind == Kind::all_to_all;
+    size_t read = is_apart ? operation.part_bytes() : operation.bytes_read(),
+           written = is_apart ? operation.part_bytes() : operation.bytes_written();
+    for (int part = 0; part < (is_apart ? operation.comm->size : 1); part++) {
+        if (!check_memory(operation, operation.source(part), read) ||
+            !check_memory(operation, operation.target(part), written))
+            return false;
+        footprint.reads.add(operation.source(part), read);
+        footprint.writes.add(operation.target(part), written);
+    }
+    return true;
 }
 
 } // namespace
 
 const char *Operation::name() const {
-    return kind == Kind::gather ? "ncclAllGather" : kind == Kind::scatter ? "ncclReduceScatter" : "ncclAllReduce";
+    static const char *const names[] = {"ncclAllGather", "ncclReduceScatter", "ncclAllReduce",
+                                        "ncclSend",      "ncclRecv",          "ncclSend and ncclRecv"};
+    return names[int(kind)];
+}
+
+int Operation::parts_sent() const {
+    return kind == Kind::scatter || kind == Kind::all_to_all ? comm->size : 1;
+}
+
+Address Operation::source(int part) const {
+    return kind == Kind::all_to_all ? sources[part] : from + part * part_bytes();
+}
+
+Address Operation::target(int part) const {
+    return kind == Kind::all_to_all ? targets[part] : to + part * part_bytes();
 }
 
 size_t Operation::part_bytes() const {
@@ -138,11 +164,11 @@ size_t Operation::part_bytes() const {
 }
 
 size_t Operation::bytes_read() const {
-    return part_bytes() * (kind == Kind::scatter ? comm->size : 1);
+    return part_bytes() * parts_sent();
 }
 
 size_t Operation::bytes_written() const {
-    return part_bytes() * (kind == Kind::gather ? comm->size : 1);
+    return part_bytes() * (kind == Kind::gather || kind == Kind::all_to_all ? comm->size : 1);
 }
 
 size_t size_of(ncclDataType_t type) {
@@ -162,16 +188,13 @@ void exchange(const Operation &operation, Footprint &footprint) {
         footprint.stall = comm.stall;
         return;
     }
-    if (!check_memory(operation, operation.from, operation.bytes_read()) ||
-        !check_memory(operation, operation.to, operation.bytes_written()))
+    if (!claim_memory(operation, footprint))
         return;
-    footprint.reads.add(operation.from, operation.bytes_read());
-    footprint.writes.add(operation.to, operation.bytes_written());
     claim_order(comm, footprint);
     if (draw(4) == 0)
         usleep(draw(500));
 
-    size_t most = LETTER_BYTES / (operation.kind == Kind::scatter ? comm.size : 1) / 16 * 16;
+    size_t most = LETTER_BYTES / operation.parts_sent() / 16 * 16;
     for (size_t offset = 0; offset < operation.part_bytes(); offset += most) {
         size_t bytes = std::min(most, operation.part_bytes() - offset);
         uint64_t turn = comm.seat(comm.rank).letters + 1;

@@ -5,7 +5,8 @@
 
 namespace sim {
 
-enum class Kind { gather, scatter, reduce };
+// Sends and receives do not run alone: those of a group become one all_to_all.
+enum class Kind { gather, scatter, reduce, send, receive, all_to_all };
 
 struct Operation {
     Kind kind;
@@ -17,9 +18,14 @@ struct Operation {
     CUstream stream;
     Signature signature;
     std::shared_ptr<int> graph_reference;
+    int peer;                              // of a send or a receive
+    std::vector<Address> sources, targets; // of an all_to_all, by peer
 
     const char *name() const;
     size_t part_bytes() const;
+    int parts_sent() const;
+    Address source(int part) const;
+    Address target(int part) const;
     size_t bytes_read() const;
     size_t bytes_written() const;
 };

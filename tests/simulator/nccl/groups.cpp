@@ -1,4 +1,5 @@
 // The calls that put collectives on a stream. One on its own is a group of one.
+#include <algorithm>
 #include <cstdio>
 #include <utility>
 
@@ -69,6 +70,36 @@ Algorithm choose_algorithm(const Operations &operations) {
     return {int(kind), kind == Kind::gather ? ncclUint8 : operations[0].type, size_class};
 }
 
+bool is_with_one_peer(const Operation &operation) {
+    return operation.kind == Kind::send || operation.kind == Kind::receive;
+}
+
+bool overlap(Address a, Address b, size_t bytes) {
+    return a < b + bytes && b < a + bytes;
+}
+
+// The one pattern of sends and receives that is simulated: one of each with every rank, all alike.
+ncclResult_t join_pairs(Operations &operations) {
+    Operation all = operations[0];
+    all.kind = Kind::all_to_all;
+    all.sources = all.targets = std::vector<Address>(all.comm->size);
+    bool is_complete = operations.size() == 2 * all.sources.size();
+    for (const Operation &one : operations) {
+        Address &place = (one.kind == Kind::send ? all.sources : all.targets)[one.peer];
+        is_complete &= is_with_one_peer(one) && !place && one.count == all.count && one.type == all.type;
+        place = one.kind == Kind::send ? one.from : one.to;
+    }
+    if (!is_complete)
+        return refuse(ncclInvalidUsage, "sends and receives are simulated only as a group that is an all-to-all");
+    for (const Address &target : all.targets)
+        for (size_t peer = 0; peer < all.targets.size(); peer++)
+            if (overlap(target, all.sources[peer], all.part_bytes()) ||
+                (&target != &all.targets[peer] && overlap(target, all.targets[peer], all.part_bytes())))
+                return refuse(ncclInvalidArgument, "a receive's buffer overlaps another of its group");
+    operations = {all};
+    return ncclSuccess;
+}
+
 ncclResult_t launch(Operations operations) {
     if (operations.empty())
         return ncclSuccess;
@@ -82,6 +113,9 @@ ncclResult_t launch(Operations operations) {
             return refuse(ncclInvalidUsage, "groups of several streams or communicators are not simulated");
     if (!comm->meeting)
         return refuse(ncclInvalidUsage, "the communicator was destroyed before its group ended");
+    if (std::any_of(operations.begin(), operations.end(), is_with_one_peer))
+        if (ncclResult_t error = join_pairs(operations))
+            return error;
     Algorithm algorithm = choose_algorithm(operations);
     if (capture && !comm->connected.count(algorithm))
         return refuse(ncclInvalidUsage, "the first use of an algorithm, which connects the ranks for it, is captured");
@@ -114,6 +148,10 @@ ncclResult_t check(Operation &operation, ncclComm_t comm) {
         return error;
     if (!size_of(operation.type) || operation.count > SIZE_MAX / 16 / MOST_RANKS)
         return refuse(ncclInvalidArgument, "the type or the count is out of range");
+    if (is_with_one_peer(operation))
+        return operation.peer >= 0 && operation.peer < operation.comm->size
+                   ? ncclSuccess
+                   : refuse(ncclInvalidArgument, "the peer is out of range");
     if (operation.kind != Kind::gather) {
         if ((operation.type == ncclFloat8e4m3 || operation.type == ncclFloat8e5m2) && architecture() < 90)
             return refuse(ncclInvalidArgument, "FP8 reductions need sm_90");
@@ -125,9 +163,10 @@ ncclResult_t check(Operation &operation, ncclComm_t comm) {
 }
 
 ncclResult_t add(Kind kind, const void *from, void *to, size_t count, ncclDataType_t type, ncclRedOp_t op,
-                 ncclComm_t comm, CUstream stream) {
+                 ncclComm_t comm, CUstream stream, int peer = 0) {
     std::lock_guard lock(device_lock());
     Operation operation = {kind, address_of(from), address_of(to), count, type, op, nullptr, stream};
+    operation.peer = peer;
     if (ncclResult_t error = check(operation, comm))
         return in_group() ? group.error = error : error;
     if (!count)
@@ -183,4 +222,14 @@ ncclResult_t ncclReduceScatter(const void *sendbuff, void *recvbuff, size_t recv
 ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
                            ncclComm_t comm, cudaStream_t stream) {
     return add(Kind::reduce, sendbuff, recvbuff, count, datatype, op, comm, stream);
+}
+
+ncclResult_t ncclSend(const void *sendbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+    return add(Kind::send, sendbuff, nullptr, count, datatype, ncclSum, comm, stream, peer);
+}
+
+ncclResult_t ncclRecv(void *recvbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+    return add(Kind::receive, nullptr, recvbuff, count, datatype, ncclSum, comm, stream, peer);
 }

@@ -132,6 +132,23 @@ Test(nccl, collectives_in_place_over_several_letters) {
     });
 }
 
+Test(nccl, sends_and_receives_run_as_an_all_to_all) {
+    on_ranks({3}, [] {
+        constexpr size_t PART = 25000;
+        float *to = memory + 3 * PART;
+        DO(ncclGroupStart());
+        for (int peer = 0; peer < 3; peer++) {
+            DO(ncclSend(memory + peer * PART, PART, ncclFloat32, peer, comm, stream));
+            DO(ncclRecv(to + peer * PART, PART, ncclFloat32, peer, comm, stream));
+        }
+        DO(ncclGroupEnd());
+        for (size_t i = 0; i < 3 * PART; i++)
+            NEED(to[i] == float(i / PART + rank * PART + i % PART));
+        REFUSED(ncclSend(memory, 1, ncclFloat32, 0, comm, stream), ncclInvalidUsage, "only as a group");
+        REFUSED(ncclRecv(memory, 1, ncclFloat32, 3, comm, stream), ncclInvalidArgument, "peer");
+    });
+}
+
 Test(nccl, a_split_goes_by_color_and_key) {
     on_ranks({4, 0}, [] {
         ncclComm_t child = split(rank % 2, -rank);
