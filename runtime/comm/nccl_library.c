@@ -7,8 +7,15 @@
 Status nccl_library_open(NcclLibrary *api, Diag *diag) {
     Library library;
     TRY(library_open_cuda(&library, LIBRARY_NCCL, "NCCL", diag));
-    NCCL_FUNCTIONS(FIND)
+    NCCL_COLLECTIVE_FUNCTIONS(FIND)
     FIND(ncclGetErrorString, (int))
+    return OK;
+}
+
+Status nccl_library_find_pairs(NcclLibrary *api, Diag *diag) {
+    Library library;
+    TRY(library_open_cuda(&library, LIBRARY_NCCL, "NCCL", diag));
+    NCCL_PAIR_FUNCTIONS(FIND)
     return OK;
 }
 
