@@ -134,7 +134,14 @@ F8_API void f8_tensors_destroy(f8_tensors *tensors);
 
 /* Adds the tensors of a safetensors file, of a .json index and its shards, or of a model folder, replacing those of the
  * same name. Files are mapped, not read. Their tensors may be written to, which never changes the files. If a file
- * is changed in place, a call that would read its tensors fails with F8_ERROR_IO; one that is replaced does no harm. */
+ * is changed in place, a call that would read its tensors fails with F8_ERROR_IO; one that is replaced does no harm.
+ * That check compares the size and the time of modification as a call starts, and misses a file that has moved. A
+ * tensor is refused if a shard that sorts after its own has other values for it, since transformers would take those.
+ *
+ * A folder's weights are model.safetensors, the shards of its index, or the file that the config names as
+ * transformers_weights. They get the names of the model's params, so a base model's gain "model.", and the fused
+ * experts of transformers 5 are divided. With tie_word_embeddings, a head that is stored alone is the table, one that
+ * equals the table is left out, and one that differs is not tied. */
 F8_API f8_status f8_tensors_load(f8_tensors *tensors, const char *path, f8_error *error);
 
 /* The same for weights that are given beside a model's own, which the set holds first, if there are any. With either
@@ -333,7 +340,12 @@ F8_API f8_status f8_quantize(const char *folder, const char *output, const f8_qu
  * folder's own types; FP8 and FP4 ones become bf16. A name that the model lacks is an error, and so is a value that is
  * not finite in its type. `output` is created if need be, and each file in it is replaced atomically. It may hold an
  * earlier export from this folder, and no other model. Only the weights of that export are ever changed: any other file
- * that differs from the one to be written is an error. */
+ * that differs from the one to be written is an error, and one that was added stays.
+ *
+ * An earlier export is known by a mark in its weights' metadata, which stands for the source's config and weights, the
+ * output's name, and which files of the tokenizer and of generation there are. Codes are written as the values that
+ * they would run with: times the given scale, or else the folder's. A value head is written even if the folder has
+ * none. If the folder has no weights in safetensors, all must be given. Fused experts are refused. */
 F8_API f8_status f8_export(const char *folder, const f8_tensors *weights, const char *output, f8_error *error);
 
 /* The same by the family that the plan was compiled with. f8_export knows that only of weights that were gathered. */
@@ -350,7 +362,8 @@ F8_API f8_status f8_plan_export_adapter(const f8_plan *plan, const char *folder,
  * and passes what the plan's defines have set; an instance does the same for the last folder that its tensors
  * were loaded from. The second is for a folder to give to f8_export after training, and counts the defines too. Both
  * pass a spec's plan, and a path that has no model's config. `weights` are those that are to run, whose head unties a
- * tied model; NULL stands for the folder's own. */
+ * tied model; NULL stands for the folder's own. The runtime-only library cannot read a config, so its instances make no
+ * such check. */
 F8_API f8_status f8_plan_check_folder(const f8_plan *plan, const char *folder, const f8_tensors *weights,
                                       f8_error *error);
 F8_API f8_status f8_plan_check_export(const f8_plan *plan, const char *folder, f8_error *error);
@@ -366,7 +379,8 @@ F8_API f8_status f8_tensors_match_names(f8_tensors *tensors, const f8_tensors *o
 
 /* For weights that are to replace some of a folder's `own`. Fails if they look like a whole model and yet leave some of
  * those in use, as the weights of a tied model leave a head. f8_export does the same. `given` is NULL if `own` has them
- * too, from f8_tensors_load_weights or f8_tensors_overlay. */
+ * too, from f8_tensors_load_weights or f8_tensors_overlay. They look whole if they replace more than nine tenths of the
+ * folder's weights, or more than half and have a table or a head. */
 F8_API f8_status f8_plan_check_overlay(const f8_plan *plan, const f8_tensors *own, const f8_tensors *given,
                                        f8_error *error);
 
@@ -487,7 +501,8 @@ F8_API f8_status f8_plan_explain_on(const f8_plan *plan, const f8_cluster *clust
                                     f8_error *error);
 
 /* Names one purpose for which an instance takes memory on its device, and gives the bytes, at the dims' bounds and with
- * one tape. `threads` is 0 for the default. NULL past the last purpose. */
+ * one tape. `threads` is 0 for the default. NULL past the last purpose. `fuse8 explain --help` says what is left out.
+ */
 F8_API const char *f8_plan_memory(const f8_plan *plan, int32_t threads, size_t index, int64_t *bytes);
 
 typedef struct f8_error_row {
@@ -555,7 +570,16 @@ F8_API void f8_weights_changed(f8_weights *weights);
  * that all ranks make, in the same order: for such a plan, f8_instance_create, f8_instance_prepare and the steps too.
  * After F8_ERROR_DEVICE from one, all that is left is to destroy the handles and end the process. MPI cannot cancel a
  * transfer, so it then keeps 8 MiB for each instance. MPI_Init_thread has no timeout. Nor have MPI_Comm_split and
- * MPI_Finalize, so a barrier that has one comes first. */
+ * MPI_Finalize, so a barrier that has one comes first.
+ *
+ * NCCL needs all ranks to capture and to launch graphs together. On GPUs, every rank must therefore rebind its buffers
+ * at the same steps, and its dims must fall in the same buckets as the others'. A rank whose new addresses are those of
+ * a graph that it has kept launches that one, while another may capture. If your allocators can differ in that, set
+ * NCCL_GRAPH_REGISTER=0, since NCCL may otherwise wait for all ranks within a capture.
+ *
+ * NCCL connects the ranks when it first uses an algorithm, which it chooses by a collective's size. To keep that out of
+ * a capture, creating an instance runs each kind of collective at its largest size and at every half of that. An
+ * algorithm that wins only between two such sizes still connects during the capture, unless NCCL_RUNTIME_CONNECT=0. */
 typedef struct f8_communicator f8_communicator;
 
 #define F8_DEFAULT_TIMEOUT 600
@@ -696,7 +720,9 @@ F8_API f8_status f8_instance_write_state(f8_instance *instance, const f8_tensors
  * A spec that computes its positions, offsets or pages must always do so after a change.
  *
  * A model with refill_after also fails a step that does not say whether a sequence is longer than that, or that reads
- * keys from when it was not.
+ * keys from when it was not. To say so, follow the pages that the step touches with -2 for each page that the rest of
+ * the prompt needs, and then with -1. Feed a sequence again from position 0 when it grows past that length, and share
+ * no pages between short and long ones.
  *
  * Those checks, and the two before, run on the host, and not at all in a CUDA Graph of the caller's. So if those three
  * inputs are in device memory, a step waits to read them: from a change of weights until the cache is bound, and always
@@ -846,7 +872,13 @@ F8_API f8_status f8_instance_health(f8_instance *instance, f8_health *counters, 
 F8_API f8_status f8_instance_clear_health(f8_instance *instance, f8_error *error);
 
 /* ---- Training, for a plan with an optimizer. The instance trains FP32 copies of the params, and never writes to the
- * weights; after f8_weights_changed it starts from those again. f8_instance_gather reads a trained param. */
+ * weights; after f8_weights_changed it starts from those again. f8_instance_gather reads a trained param.
+ *
+ * A micro-batch weighs as much as the labels that count in the first mean cross_entropy that the loss depends on, and
+ * without one all weigh the same. The gradients that can be read carry that weight and the loss scale. The loss scale
+ * starts at 2^16, halves at each overflow down to 1, and doubles after 2,000 steps without one, up to 2^24. With
+ * shard_optimizer, params and gradients have the shape of the rank's slice, and F8_DEFER_REDUCTION defers nothing for
+ * those. A step in a CUDA Graph of the caller's keeps the learning rate and the dropout masks of its capture. */
 
 #define F8_TRUE_ZERO 1e-300 /* acts as 0 in an option where 0 itself means the default */
 
@@ -908,7 +940,8 @@ F8_API f8_status f8_instance_save_checkpoint(f8_instance *instance, const f8_ten
                                              const char *path, f8_error *error);
 
 /* For a checkpoint that is to serve as weights: holds the tensors that the set has against their checksums. Any other
- * set passes. */
+ * set passes. Wherever a checkpoint is used, its frozen weights are compared with those of its run too, except for
+ * those that are given on a GPU or as shards. */
 F8_API f8_status f8_checkpoint_verify(const f8_tensors *tensors, f8_error *error);
 
 /* ---- Sampling: the rules by which an engine picks the tokens of a request. */

@@ -1,5 +1,5 @@
-/* A family's mapping, which says how a config.json becomes the consts of its spec. docs/families.md describes the file.
- */
+/* A family's mapping, which says how a config.json becomes the consts of its spec. docs/families.md introduces the
+ * file, and `fuse8 import --help` lists its fields. */
 #ifndef FUSE8_HF_MAPPING_H
 #define FUSE8_HF_MAPPING_H
 

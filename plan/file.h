@@ -1,4 +1,6 @@
-/* The plan file. docs/formats.md gives the layout. */
+/* The plan file, which is little-endian. The header is followed by the spec, ended by a zero byte; by the options, as
+ * key=value strings that each end with a zero byte, and then one more; and by the body, which has the tables of plan.h,
+ * each a u64 count and its items, aligned to 8. The magic is 89 46 38 50 0D 0A 1A 0A. */
 #ifndef FUSE8_PLAN_FILE_H
 #define FUSE8_PLAN_FILE_H
 

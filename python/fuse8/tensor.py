@@ -404,7 +404,9 @@ def check_overlay(plan: Handle, own: Mapping[str, TensorLike], given: Mapping[st
 def load_tensors(path: PathLike) -> dict[str, Tensor]:
     """Maps a safetensors file, a .json index or a model folder. Writing to a tensor never changes the files.
 
-    A training checkpoint is refused unless it matches its checksums.
+    A training checkpoint is refused unless it matches its checksums. A folder's config goes with each tensor and its
+    copies, but not with other libraries' arrays, pickles or saved files. It says how a quantized linear's input is
+    cast, and a dict with all the names and most of the tensors is refused by a plan of another model.
     """
     loaded, path = TensorSet(), resolve(path)
     call("f8_tensors_load_weights", loaded.handle, encode(path))

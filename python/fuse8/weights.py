@@ -122,7 +122,8 @@ class Weights(Resource):
         """Adds or replaces tensors. After training, they must be frozen ones alone, or all the trained ones.
 
         It changes nothing if an open instance could not use them: for their shapes or types, as another model's, or as
-        most of a model without its head.
+        most of a model without its head. To keep the head on purpose, give `{**weights.tensors, **new}`. The names must
+        be those that the plans were compiled for.
         """
         viewed = with_scales(tensors)
         with self._between_steps():
