@@ -137,7 +137,9 @@ static Ref add_to(Graph *g, Ref total, Ref term) {
     return total ? build_binary(g, OP_ADD, DTYPE_F32, total, term) : term;
 }
 
-/* That of Switch Transformers, with the tokens of all routes pooled, as Mixtral has it. */
+/* That of Switch Transformers, with the tokens of all routes pooled, as Mixtral has it: weight * groups times the sum,
+ * over the experts, of the share of tokens that chose one times its mean probability. Sigmoids are first divided by
+ * their sum. */
 Value call_load_balancing_loss(Call *c) {
     enum { NODES_PER_ROUTE = 16 };
     Graph *g = c->g;
