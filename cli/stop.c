@@ -36,9 +36,11 @@ static bool is_ignored(int number) {
 }
 
 void catch_stop_signals(void) {
+    /* Left out are those of faults, SIGQUIT, which is meant to end a process at once, and the profilers' SIGPROF. */
+    static const int numbers[] = {SIGINT,  SIGTERM, SIGUSR1,   SIGUSR2, SIGHUP, SIGPIPE,
+                                  SIGXCPU, SIGALRM, SIGVTALRM, SIGPWR,  0};
     struct sigaction action = {.sa_handler = note_signal, .sa_flags = SA_RESTART};
-    for (const int *number = (const int[]){SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGHUP, SIGPIPE, SIGXCPU, 0}; *number;
-         number++)
+    for (const int *number = numbers; *number; number++)
         if (*number != SIGHUP || !is_ignored(*number))
             sigaction(*number, &action, NULL);
 }

@@ -1,4 +1,6 @@
 /* Where a training run may write, and what it keeps when it is stopped or resumed. */
+#include <signal.h>
+
 #include "tests/cli/failure.h"
 
 #define ANY_DATA "fuse8 train lm.f8 --init --target cpu --threads 1 --token-type u8 "
@@ -169,6 +171,16 @@ Test(run_folder, a_hang_up_is_ignored_under_nohup_and_an_echoed_signal_still_sav
         "run") "kill -HUP $pid; kill $pid; kill $pid; wait $pid");
     cr_expect_eq(outcome.status, 143, "%s", outcome.err);
     cr_expect_geq(position_of("run")[0], 3);
+}
+
+Test(run_folder, a_timer_or_a_power_failure_saves) {
+    static const int numbers[] = {SIGALRM, SIGVTALRM, SIGPWR};
+    for (int i = 0; i < COUNT_OF(numbers); i++) {
+        Outcome outcome = shell(text_of(ENDLESS "-o run" UNTIL_IT_STEPS("run") "kill -%d $pid; wait $pid", numbers[i]));
+        cr_expect_eq(outcome.status, 128 + numbers[i], "%s", outcome.err);
+        cr_expect_geq(position_of("run")[0], 3);
+        succeed("rm -r run");
+    }
 }
 
 Test(run_folder, a_hang_up_of_one_rank_saves_for_all) {
