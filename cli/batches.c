@@ -9,14 +9,16 @@ enum { IGNORED_LABEL = -100, PADDING_ID = 0 };
 static f8_status refuse_model(Model *model) {
     return model_fail(model, F8_ERROR_UNSUPPORTED,
                       "train needs a model whose first result is a scalar loss, and whose inputs are ids and labels of "
-                      "i32[batch, seq], perhaps with positions and offsets, or only ids of i32[batch, seq + 1]; "
-                      "examples/tiny-lm.f8 is one");
+                      "i32[batch, seq], perhaps with positions, token_mask and offsets, or only ids of "
+                      "i32[batch, seq + 1]; examples/tiny-lm.f8 is one");
 }
 
 /* The ids and the labels can have any names. */
 static InputKind kind_of(const Batches *batches, const char *name) {
     if (!strcmp(name, "positions"))
         return INPUT_POSITIONS;
+    if (!strcmp(name, "token_mask"))
+        return INPUT_MASK;
     if (!strcmp(name, "offsets"))
         return INPUT_OFFSETS;
     return !batches->inputs[INPUT_IDS].name && strcmp(name, "labels") != 0 ? INPUT_IDS : INPUT_LABELS;
@@ -165,7 +167,13 @@ static void add_token(Filler *f, int64_t id, int64_t label, int64_t position) {
         return;
     put(f, INPUT_IDS, f->tokens, id);
     put(f, INPUT_LABELS, f->tokens, label);
+    put(f, INPUT_MASK, f->tokens, 1);
     put(f, INPUT_POSITIONS, f->tokens++, position);
+}
+
+static void add_padding(Filler *f) {
+    add_token(f, PADDING_ID, IGNORED_LABEL, 0);
+    put(f, INPUT_MASK, f->tokens - 1, 0);
 }
 
 static void add_example(Filler *f, Example example) {
@@ -186,7 +194,7 @@ static void add_row(Filler *f, int64_t row) {
     for (int64_t index = 0; index < examples_in(f, row); index++)
         add_example(f, row_example(f->data, row, index));
     while (f->tokens < f->row_end)
-        add_token(f, PADDING_ID, IGNORED_LABEL, 0);
+        add_padding(f);
     put(f, INPUT_OFFSETS, ++f->examples, f->tokens);
 }
 

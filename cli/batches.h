@@ -5,8 +5,9 @@
 
 #include "cli/dataset.h"
 
-/* A model that shifts its ids itself has no labels. One that has the last two takes several examples in a row. */
-typedef enum InputKind { INPUT_IDS, INPUT_LABELS, INPUT_POSITIONS, INPUT_OFFSETS, INPUT_KINDS } InputKind;
+/* A model that shifts its ids itself has no labels. One that has positions and offsets takes several examples in a
+ * row. The mask is 0 for padding. */
+typedef enum InputKind { INPUT_IDS, INPUT_LABELS, INPUT_POSITIONS, INPUT_MASK, INPUT_OFFSETS, INPUT_KINDS } InputKind;
 
 typedef struct BatchInput {
     const char *name; /* NULL if the model lacks it */

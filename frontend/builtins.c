@@ -26,7 +26,7 @@ static const Builtin builtins[] = {
     {"route", call_route, OP_TOP_K, 2, 2, {"logits", "k", "normalize", "score", "bias", "groups", "top_groups"}},
     {"dispatch", call_dispatch, OP_DISPATCH, 3, 3, {"x", "experts", "groups"}},
     {"combine", call_combine, OP_COMBINE, 3, 3, {"rows", "experts", "weights"}},
-    {"load_balancing_loss", call_load_balancing_loss, OP_MUL, 1, 1, {"weight"}},
+    {"load_balancing_loss", call_load_balancing_loss, OP_MUL, 1, 1, {"weight", "mask"}},
     {"rmsnorm", call_norm, OP_RMSNORM, 2, 2, {"x", "gain", "eps", "zero_centered"}},
     {"layernorm", call_norm, OP_LAYERNORM, 3, 3, {"x", "gain", "bias", "eps", "zero_centered"}},
 #define UNARY(id, name, ...) {#name, call_function, OP_##id, 1, 1, {"x"}},

@@ -137,11 +137,40 @@ static Ref add_to(Graph *g, Ref total, Ref term) {
     return total ? build_binary(g, OP_ADD, DTYPE_F32, total, term) : term;
 }
 
+/* What a route adds to the load-balancing loss: for each expert, its tokens and their probabilities. */
+typedef struct Load {
+    Ref chosen, shares, tokens;
+} Load;
+
+static Load load_of_all(Call *c, Ref experts, Ref probabilities) {
+    Graph *g = c->g;
+    Node node = node_of(c, probabilities);
+    Ref counts = sort_result(c, sort_experts(c, experts, (int32_t)extent_bound(g->sizes, node.columns)), SORT_COUNTS);
+    Ref chosen = build_cast(g, counts, DTYPE_F32);
+    Ref shares = build_sum_to(g, probabilities, (Shape){1, {node.columns}}, DTYPE_F32);
+    return (Load){chosen, shares, build_size(g, node.rows)};
+}
+
+static Load load_of_masked(Call *c, Ref experts, Ref probabilities) {
+    Graph *g = c->g;
+    Ref mask = index_column(c, "mask", probabilities);
+    if (!mask)
+        return (Load){0};
+    Extent groups = node_of(c, probabilities).columns;
+    Ref counts = build_pointwise(g, (Node){OP_WHERE, DTYPE_F32, {mask, build_constant(g, 1), build_constant(g, 0)}});
+    Ref marks = build_broadcast(g, counts, node_of(c, experts).shape, DTYPE_F32);
+    Ref is_chosen = graph_add(g, (Node){OP_TAKE_GRAD, DTYPE_F32, {marks, experts}, .attrs.size = groups});
+    Ref chosen = build_sum_to(g, is_chosen, (Shape){1, {groups}}, DTYPE_F32);
+    Ref counted = build_binary(g, OP_MUL, DTYPE_F32, probabilities, counts);
+    Ref shares = build_sum_to(g, counted, (Shape){1, {groups}}, DTYPE_F32);
+    return (Load){chosen, shares, build_sum_to(g, counts, (Shape){0}, DTYPE_F32)};
+}
+
 /* That of Switch Transformers, with the tokens of all routes pooled, as Mixtral has it: weight * groups times the sum,
  * over the experts, of the share of tokens that chose one times its mean probability. Sigmoids are first divided by
  * their sum. */
 Value call_load_balancing_loss(Call *c) {
-    enum { NODES_PER_ROUTE = 16 };
+    enum { NODES_PER_ROUTE = 24 };
     Graph *g = c->g;
     double weight = number(c, "weight", 0);
     if (c->failed || !has_room_for_nodes(c->e, c->loc, (int64_t)NODES_PER_ROUTE * c->e->routes.count))
@@ -155,11 +184,12 @@ Value call_load_balancing_loss(Call *c) {
         Ref probabilities = route.sums_to_one ? route.scores : divide_by_sum(g, route.scores, true, DTYPE_F32);
         if (node_of(c, route.scores).columns != groups || extent_bound(g->sizes, groups) > MAX_GROUPS)
             return REFUSE("all routes must be among as many experts, within the limit of %d", MAX_GROUPS);
-        Ref counts =
-            sort_result(c, sort_experts(c, route.experts, (int32_t)extent_bound(g->sizes, groups)), SORT_COUNTS);
-        chosen = add_to(g, chosen, build_cast(g, counts, DTYPE_F32));
-        shares = add_to(g, shares, build_sum_to(g, probabilities, (Shape){1, {groups}}, DTYPE_F32));
-        tokens = add_to(g, tokens, build_size(g, node_of(c, route.scores).rows));
+        Load load = (given(c, "mask") ? load_of_masked : load_of_all)(c, route.experts, probabilities);
+        if (c->failed)
+            return tensor_value(0);
+        chosen = add_to(g, chosen, load.chosen);
+        shares = add_to(g, shares, load.shares);
+        tokens = add_to(g, tokens, load.tokens);
     }
     Ref total = build_sum_to(g, build_binary(g, OP_MUL, DTYPE_F32, chosen, shares), (Shape){0}, DTYPE_F32);
     Ref mean = divide_by_count(g, total, build_binary(g, OP_MUL, DTYPE_F32, tokens, tokens), DTYPE_F32);

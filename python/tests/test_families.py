@@ -334,6 +334,7 @@ def our_packed_gradients(folder: Path) -> Results:
         "input_ids": IDS,
         "labels": torch.cat([shifted(answer_of(each)) for each in EXAMPLES]).reshape(IDS.shape),
         "positions": torch.cat([torch.arange(len(each)) for each in EXAMPLES]).reshape(IDS.shape),
+        "token_mask": torch.ones_like(IDS),
         "offsets": torch.tensor([0, *map(len, EXAMPLES)]).cumsum(0),
     }
     return our_step(folder, "packed_training.f8", inputs)

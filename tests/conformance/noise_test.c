@@ -90,3 +90,18 @@ Test(conformance, the_load_balancing_loss_pools_all_routes) {
     cr_expect_float_eq(*values_named(run, "b.grad"), 0.25 * 0.75 / 9, 1e-7);
     run_close(run);
 }
+
+/* Without the second token, the experts are chosen 2 and 0 times, and have shares that add up to 1.25 and 0.75. */
+Test(conformance, the_load_balancing_loss_leaves_out_masked_tokens) {
+    const char *spec = "layer f(a: f32[3, 2], mask: i32[3]) -> loss {\n"
+                       "  weights, experts = route(a, k = 1)\n  loss = load_balancing_loss(0.5, mask = mask)\n}";
+    Run *run = open_on_back_end(spec, "train", NULL);
+    set_values(run, "a", (const double[]){log(3), 0, 0, log(3), 0, 0});
+    set_values(run, "mask", (const double[]){1, 0, 7});
+    set_values(run, "loss.grad", (const double[]){1});
+    run_step(run);
+    cr_expect_float_eq(*values_named(run, "loss"), 2 * 1.25 / 4, 1e-6);
+    cr_expect_float_eq(values_named(run, "a.grad")[0], 2 * 0.25 * 0.75 / 4, 1e-7);
+    cr_expect_eq(values_named(run, "a.grad")[2], 0);
+    run_close(run);
+}
