@@ -12,7 +12,7 @@ enum { MAGIC_BYTES = sizeof magic - 1, FORMAT = 1, MOST_NAME_BYTES = 1 << 26 };
 typedef struct Header {
     char magic[MAGIC_BYTES];
     uint32_t format, name_bytes;
-    uint64_t examples, tokens;
+    uint64_t examples, tokens, vocabulary;
 } Header;
 
 typedef struct Entry {
@@ -70,6 +70,7 @@ static f8_status read_header(Model *model, TokenFile *file, Header *header) {
     file->count = (int64_t)header->tokens;
     file->data += sizeof *header;
     file->examples.count = (int64_t)header->examples;
+    file->examples.vocabulary = header->vocabulary;
     file->examples.index = file->data + file->count * file->size;
     file->examples.names = (const char *)file->examples.index + header->examples * sizeof(Entry);
     if (!header->name_bytes || file->examples.names[header->name_bytes - 1])

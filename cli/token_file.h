@@ -8,9 +8,10 @@
 #include "cli/cli.h"
 
 typedef struct ExampleTable {
-    int64_t count;   /* 0 for a stream */
-    int64_t longest; /* in the tokens that a model sees */
-    int64_t learned; /* tokens */
+    int64_t count;       /* 0 for a stream */
+    int64_t longest;     /* in the tokens that a model sees */
+    int64_t learned;     /* tokens */
+    uint64_t vocabulary; /* a hash of the tokenizer's, or 0 */
     const unsigned char *index;
     const char *names;
 } ExampleTable;

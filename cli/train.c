@@ -8,6 +8,7 @@
 #include "cli/stop.h"
 #include "cli/train_data.h"
 #include "cli/train_validation.h"
+#include "cli/vocabulary.h"
 
 enum {
     MOST_BATCHES_TRIED = 16,    /* in search of one with labels */
@@ -395,6 +396,8 @@ static f8_status set_up(Trainer *t) {
     TRY(batches_open(model, o->ignored_tokens, &t->batches));
     TRY(dataset_open(model, o->data.tokens, o->token_type, t->batches.format, &t->data));
     TRY(validation_open(model, o, &t->batches, &t->validation));
+    TRY(vocabulary_check(model, t->arguments, &t->data.file));
+    TRY(vocabulary_check(model, t->arguments, &t->validation.data.file));
     t->windows_a_step = t->batches.sequences * o->micro_batches * model->info.dp;
     TRY(forecast_memory(model, t->arguments));
     TRY(model_instantiate(model, t->arguments));

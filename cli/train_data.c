@@ -79,13 +79,14 @@ int prepare_data(Arguments *arguments, PreparedData *prepared) {
     if (status != EXIT_DONE)
         return status;
     bool has_text = prepared->data || prepared->validation;
-    warn_of_unused(arguments->tokenizer && !has_text, "--tokenizer", "the data are read as tokens");
-    warn_of_unused(arguments->text_format && !has_text, "--text-format", "the data are read as tokens");
-    if (!is_folder(arguments->model))
-        return EXIT_DONE;
     int64_t data = token_file_longest_example(o->data.tokens);
     int64_t validation = o->validation.tokens ? token_file_longest_example(o->validation.tokens) : 0;
-    return data || validation ? fit_folder(arguments, prepared, data > validation ? data : validation) : EXIT_DONE;
+    bool has_examples = data || validation;
+    warn_of_unused(arguments->tokenizer && !has_text && !has_examples, "--tokenizer", "the data are read as tokens");
+    warn_of_unused(arguments->text_format && !has_text, "--text-format", "the data are read as tokens");
+    if (!has_examples || !is_folder(arguments->model))
+        return EXIT_DONE;
+    return fit_folder(arguments, prepared, data > validation ? data : validation);
 }
 
 void prepared_data_destroy(PreparedData *prepared) {

@@ -13,6 +13,7 @@ import numpy as np
 
 from ._examples import Example, ExampleEncoder
 from ._library import PathLike
+from ._text import open_text
 from .errors import ArgumentError, DataError, Error, FormatError
 from .token_file import _failing_to_write, _paths, _record_lines, _replacing
 from .tokenizer import Tokenizer
@@ -20,7 +21,8 @@ from .tokenizer import Tokenizer
 ENDING = ".f8data"
 FORMAT = 1
 _MAGIC = b"\x89F8D\r\n\x1a\n"
-_HEADER = struct.Struct("<8sIIQQ")  # the magic, the format, the bytes of the names, the examples and the tokens
+# The magic, the format, the bytes of the names, the examples, the tokens, and the hash of the vocabulary.
+_HEADER = struct.Struct("<8sIIQQQ")
 _ENTRY = struct.Struct("<QII")  # where an example's tokens end, its line, and where its file's name starts
 _LEARNED = 1 << 31
 
@@ -44,7 +46,26 @@ def _examples(encoder: ExampleEncoder, path: Path) -> Iterator[tuple[int, Exampl
         yield from ((number, each) for each in examples)
 
 
-def _write_examples(encoder: ExampleEncoder, paths: list[Path], file: BinaryIO) -> int:
+def _hash_of_token(text: str, token: int) -> int:
+    value = 0xCBF29CE484222325 + token
+    for byte in text.encode().partition(b"\0")[0]:
+        value = (value ^ byte) * 0x100000001B3 % 2**64
+    return value
+
+
+def _hash_of_vocabulary(folder: Path) -> int:
+    """Of tokenizer.json as it is stored, since the C command checks it without the settings beside that."""
+    with open_text(folder / "tokenizer.json") as lines:
+        definition = json.loads("".join(lines))
+    vocabulary = definition["model"]["vocab"]
+    is_unigram = isinstance(vocabulary, list)
+    tokens = [(text, at) for at, (text, _) in enumerate(vocabulary)] if is_unigram else list(vocabulary.items())
+    tokens += [(each["content"], each["id"]) for each in definition.get("added_tokens") or ()]
+    return sum(_hash_of_token(*each) for each in tokens) % 2**64
+
+
+def _write_examples(tokenizer: Tokenizer, paths: list[Path], file: BinaryIO) -> int:
+    encoder = ExampleEncoder(tokenizer)
     examples, tokens, names = 0, 0, b""
     file.seek(_HEADER.size)
     with tempfile.TemporaryFile(dir=Path(file.name).parent) as index:
@@ -63,7 +84,7 @@ def _write_examples(encoder: ExampleEncoder, paths: list[Path], file: BinaryIO) 
         shutil.copyfileobj(index, file)
     file.write(names)
     file.seek(0)
-    file.write(_HEADER.pack(_MAGIC, FORMAT, len(names), examples, tokens))
+    file.write(_HEADER.pack(_MAGIC, FORMAT, len(names), examples, tokens, _hash_of_vocabulary(tokenizer.folder)))
     return examples
 
 
@@ -85,4 +106,4 @@ def write_example_file(tokenizer: Tokenizer, records: Iterable[PathLike] | PathL
     with _failing_to_write(output):
         _check_replaceable(Path(output))
         with _replacing(Path(output)) as file:
-            return _write_examples(ExampleEncoder(tokenizer), _paths(records), file)
+            return _write_examples(tokenizer, _paths(records), file)

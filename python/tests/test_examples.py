@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 import struct
 import subprocess
 import sysconfig
@@ -45,8 +46,8 @@ def read_examples(path: Path) -> list[list[tuple[int, bool]]]:
     """As docs/formats.md describes the file."""
     data = path.read_bytes()
     _, _, _, count, size = struct.unpack_from("<8sIIQQ", data)
-    ends = np.frombuffer(data, "<u8", 2 * count, 32 + 4 * size)[::2]
-    examples = np.split(np.frombuffer(data, "<u4", size, 32), ends[:-1].astype(int))
+    ends = np.frombuffer(data, "<u8", 2 * count, 40 + 4 * size)[::2]
+    examples = np.split(np.frombuffer(data, "<u4", size, 40), ends[:-1].astype(int))
     return [[(token % 2**31, token >= 2**31) for token in each.tolist()] for each in examples]
 
 
@@ -205,3 +206,36 @@ def test_ranks_tokenize_once_and_never_into_a_folder_of_other_files(folder: Path
     assert (result.returncode, result.stderr.count("Tokenizing")) == (0, 1), result.stderr
     assert "and no run" in run(folder, "train model --data chats.jsonl -o model").stderr
     assert not (folder / "prepared").exists()
+
+
+def test_examples_of_another_vocabulary_are_refused(folder: Path) -> None:
+    folder.with_name("chats.jsonl").write_text(LINES)
+    run(folder, "tokenize model chats.jsonl -o chats.f8data")
+    shutil.copytree(folder, folder.with_name("first"))
+    definition = json.loads((folder / "tokenizer.json").read_text())
+    (folder / "tokenizer.json").write_text(json.dumps(definition, indent=1, sort_keys=True))
+    assert run(folder, "train model --data chats.f8data --steps 1 -o rewritten").returncode == 0
+    vocabulary = definition["model"]["vocab"]
+    vocabulary["cat"], vocabulary["dog"] = vocabulary["dog"], vocabulary["cat"]
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+    for data in ("chats.f8data", "chats.jsonl --validation chats.f8data"):
+        refusal = run(folder, f"train model --data {data} -o run").stderr
+        assert "chats.f8data was made with another vocabulary than that of model/tokenizer.json" in refusal
+    result = run(folder, "train model --data chats.f8data --tokenizer first --steps 1 -o named")
+    assert (result.returncode, "warning" in result.stderr) == (0, False), result.stderr
+
+
+def test_a_unigram_vocabulary_is_checked_too(folder: Path) -> None:
+    def write_tokenizer(*pieces: str) -> None:
+        model = {"type": "Unigram", "unk_id": 0, "vocab": [[each, -1.0] for each in pieces]}
+        (folder.with_name("unigram") / "tokenizer.json").write_text(json.dumps({"added_tokens": [], "model": model}))
+
+    folder.with_name("unigram").mkdir()
+    (folder.with_name("unigram") / "tokenizer_config.json").write_text('{"eos_token": "."}')
+    folder.with_name("text.jsonl").write_text('{"text": "aaa"}')
+    write_tokenizer("?", ".", "a", "é", "\0")
+    run(folder, "tokenize unigram text.jsonl -o text.f8data")
+    train = "train model --data text.f8data --tokenizer unigram -o"
+    assert (result := run(folder, f"{train} same")).returncode == 0, result.stderr
+    write_tokenizer("?", ".", "é", "a", "\0")
+    assert "another vocabulary" in run(folder, f"{train} other").stderr

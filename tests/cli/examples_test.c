@@ -65,6 +65,16 @@ Test(examples, validation_takes_each_example_once_however_they_are_packed) {
     cr_expect_float_eq(number_from("grep ^0, wide/log.csv | cut -d, -f3"), narrow, 2e-6);
 }
 
+Test(examples, padding_has_no_part_in_a_load_balancing_loss) {
+    succeed("sed -i 's/\"llama\"/\"mixtral\", \"num_local_experts\": 4, \"output_router_logits\": true, "
+            "\"router_aux_loss_coef\": 1, \"num_key_value_heads\": 2/; s/0[.]1,/0,/' m/config.json");
+    write_examples("two", "Qabcd\nQefgh\n");
+    succeed(EXACT "--data two --validation two --steps 1 -D seq=8 -D batch=1 -o full");
+    succeed(EXACT "--data two --validation two --steps 1 -D seq=8 -D batch=3 -o padded");
+    cr_expect_float_eq(number_from("grep ^0, padded/log.csv | cut -d, -f3"),
+                       number_from("grep ^0, full/log.csv | cut -d, -f3"), 2e-6);
+}
+
 Test(examples, a_folder_gets_a_length_that_fits_and_a_longer_example_is_named) {
     write_examples("long", text_of("Qab\n%0571d\nQcd\n%0650d\n", 0, 0));
     Outcome fitted = succeed(TRAIN "--data long --steps 1 -o run");
@@ -83,7 +93,7 @@ Test(examples, a_folder_gets_a_length_that_fits_and_a_longer_example_is_named) {
 }
 
 Test(examples, a_damaged_file_is_refused) {
-    enum { TOKENS = 32, INDEX = TOKENS + 4 * 7, NAMES = INDEX + 2 * 16, SIZE = NAMES + sizeof "chats.jsonl" };
+    enum { TOKENS = 40, INDEX = TOKENS + 4 * 7, NAMES = INDEX + 2 * 16, SIZE = NAMES + sizeof "chats.jsonl" };
     static const struct {
         int at, value, size;
         const char *words;
@@ -91,7 +101,7 @@ Test(examples, a_damaged_file_is_refused) {
         {8, 2, SIZE, "has the format 2, and this release reads 1"},
         {8, 1, 20, "is truncated, within its header"},
         {8, 1, 4, "is truncated or damaged"},
-        {8, 1, SIZE - 1, "it has 103 bytes, and its header says 104"},
+        {8, 1, SIZE - 1, "it has 111 bytes, and its header says 112"},
         {16, 0, SIZE, "a count that is out of range"},
         {31, 0x40, SIZE, "a count that is out of range"},
         {INDEX, 1, SIZE, "entry 0 of its index is out of range"},
@@ -118,8 +128,8 @@ Test(examples, resuming_names_a_file_whose_marks_or_bounds_have_changed) {
     succeed(TRAIN "--data marked --steps 1 -o run");
     char *bytes = read_file(scratch_path("marked"), NULL);
     write_examples("bounded", "QQa\nbQcd\n");
-    bytes[32 + 4 + 3] = '\x80';
-    write_bytes("marked", bytes, 32 + 7 * 4 + 2 * 16 + sizeof "chats.jsonl");
+    bytes[40 + 4 + 3] = '\x80';
+    write_bytes("marked", bytes, 40 + 7 * 4 + 2 * 16 + sizeof "chats.jsonl");
     expect_failure(TRAIN "--data marked --steps 2 -o run --resume", 1, "and marked is now 2 examples of 7 tokens");
     expect_failure(TRAIN "--data bounded --steps 2 -o run --resume", 1, "and bounded is now 2 examples of 7 tokens");
 }
@@ -150,6 +160,10 @@ Test(examples, a_run_that_is_killed_at_random_resumes_bit_for_bit) {
 
 Test(examples, so_does_one_of_several_ranks) {
     expect_resumes_after_kills(2, KEEP_BEST "--steps 30 --save-every 3 --dp 2", 1);
+}
+
+Test(examples, so_does_one_of_an_adapter) {
+    expect_resumes_after_kills(0, KEEP_BEST "--steps 40 --save-every 3 --lora-rank 4", 4);
 }
 
 Test(examples, so_does_one_with_a_sharded_optimizer_and_bf16_moments) {

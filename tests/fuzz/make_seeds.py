@@ -118,7 +118,7 @@ def write_tensors(folder: Path) -> None:
 def write_tokens(folder: Path) -> None:
     """The first byte chooses the longest row, and no raw type or u16."""
     ids = [1, 2, 3, 260, 5, 6, 7] * 5
-    examples = b"\x89F8D\r\n\x1a\n" + struct.pack("<IIQQ", 1, 2, 3, 7) + struct.pack("<7I", 1 << 31, *ids[:6])
+    examples = b"\x89F8D\r\n\x1a\n" + struct.pack("<IIQQQ", 1, 2, 3, 7, 0) + struct.pack("<7I", 1 << 31, *ids[:6])
     examples += b"".join(struct.pack("<QII", end, 1, 0) for end in (2, 5, 7)) + b"a\0"
     header = b"{'descr': '<u2', 'fortran_order': False, 'shape': (5, 7), }\n"
     raw = struct.pack(f"<{len(ids)}H", *ids)

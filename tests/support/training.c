@@ -10,7 +10,7 @@ const char *write_examples(const char *name, const char *text) {
     struct {
         char magic[8];
         uint32_t format, name_bytes;
-        uint64_t examples, tokens;
+        uint64_t examples, tokens, vocabulary;
     } header = {{'\x89', 'F', '8', 'D', '\r', '\n', '\x1A', '\n'}, 1, sizeof source};
     struct Entry {
         uint64_t end;

@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
                 print(f"Tokenizing {text}", file=sys.stderr)
                 with _replacing(output, mark=socket.gethostname()) as file:
                     if has_examples:
-                        example_file._write_examples(encoder, [text], file)
+                        example_file._write_examples(tokenizer, [text], file)
                     else:
                         _write_tokens(tokenizer, [text], format, file)
                     if _hash(text, *settings) != name:
