@@ -2,6 +2,7 @@
 
 import json
 import os
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import fuse8
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # whatever a test mistypes, it reaches no network
 
+COMMAND = Path(os.environ.get("FUSE8") or Path(sysconfig.get_path("scripts")) / "fuse8")
 WORDS = ["<s>", "</s>", "<unk>", "user", "assistant"]
 WORDS += ["the", "a", "cat", "dog", "sat", "ran", "on", "under", "mat", "tree", "and"]
 TEMPLATE = """{{ bos_token }}{% for message in messages %}

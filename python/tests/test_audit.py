@@ -5,17 +5,15 @@ import os
 import re
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pytest
-from conftest import WORDS, start_with_bos
+from conftest import COMMAND, WORDS, start_with_bos
 
 import fuse8
 
-COMMAND = Path(os.environ.get("FUSE8") or Path(sysconfig.get_path("scripts")) / "fuse8")
 MANUAL = Path(__file__).parents[2] / "docs" / "audit.md"
 SPEC = """
 layer f(x: f32[16, 32]) -> y {

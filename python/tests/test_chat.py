@@ -9,13 +9,13 @@ import shutil
 import signal
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import Mock
 
 import pytest
+from conftest import COMMAND
 
 import fuse8
 from fuse8._commands import context
@@ -23,7 +23,6 @@ from fuse8._commands import model as opening
 from fuse8._commands.chat import add_arguments
 from fuse8.plan import outline
 
-COMMAND = Path(sysconfig.get_path("scripts")) / "fuse8"
 ENDLESS = {"suppress_tokens": [0, 1, 2]}
 
 

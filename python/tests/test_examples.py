@@ -5,16 +5,15 @@ import json
 import shutil
 import struct
 import subprocess
-import sysconfig
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pytest
+from conftest import COMMAND
 
 import fuse8
 
-COMMAND = Path(sysconfig.get_path("scripts")) / "fuse8"
 SPECIALS = ["<s>", "<end>", "<turn>", "<other>"]
 MERGES = [("\n", "\n"), ("n", "o"), (" ", "no")]
 TURNS = "{% for m in messages %}<turn>{{ m.role }}\n{{ CONTENT }}<end>\n{% endfor %}"

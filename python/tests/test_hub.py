@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-import sysconfig
 import threading
 from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+from conftest import COMMAND
 
 import fuse8
 
-COMMAND = Path(sysconfig.get_path("scripts")) / "fuse8"
 COMMIT = "0123456789" * 4
 SETTINGS = {"config.json", "tokenizer.json", "tokenizer_config.json"}
 

@@ -1,18 +1,16 @@
 """A family that is not bundled, given as a mapping with its spec."""
 
 import json
-import os
 import subprocess
-import sysconfig
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pytest
+from conftest import COMMAND
 
 import fuse8
 
-COMMAND = Path(os.environ.get("FUSE8") or Path(sysconfig.get_path("scripts")) / "fuse8")
 MAPPING = """
 // A stack of gated residual layers.
 {

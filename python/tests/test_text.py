@@ -6,18 +6,16 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pytest
+from conftest import COMMAND
 
 import fuse8
 from fuse8 import token_file
-
-COMMAND = Path(sysconfig.get_path("scripts")) / "fuse8"
 
 
 def output_of(*command: object) -> str:

@@ -3,19 +3,18 @@
 import itertools
 import json
 import subprocess
-import sysconfig
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pytest
 import torch
+from conftest import COMMAND
 
 import fuse8
 from fuse8.torch import Layer
 
 UP, TABLE, HEAD = "model.layers.0.mlp.up_proj.weight", "model.embed_tokens.weight", "lm_head.weight"
-COMMAND = Path(sysconfig.get_path("scripts")) / "fuse8"
 IDS = list(range(3, 14))
 
 
