@@ -356,11 +356,7 @@ Test(audit, a_budget_of_error_takes_fp4_only_if_asked) {
 }
 
 static int64_t weight_bytes_under(const char *options) {
-    f8_plan *plan = compile_spec(stack_spec, options);
-    f8_plan_info info = F8_PLAN_INFO_INIT;
-    CHECK(f8_plan_describe(plan, &info, error));
-    f8_plan_destroy(plan);
-    return info.weight_bytes;
+    return figures_of(stack_spec, options).weight_bytes;
 }
 
 Test(audit, a_budget_of_bytes_is_spent_where_the_error_is) {

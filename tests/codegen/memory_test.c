@@ -37,14 +37,7 @@ Test(memory, a_deeper_stack_needs_no_more_workspace) {
     const char *spec =
         "const depth = 3\nlayer step(x) -> y {\n  param w: f32[64, 64]\n  y = x + linear(softmax(x), w)\n}\n"
         "layer f(x: f32[100, 64]) -> y {\n  y = x\n  for i in 0..depth { y = step(y, name = \"{i}\") }\n}";
-    int64_t bytes[2];
-    for (int deep = 0; deep < 2; deep++) {
-        f8_plan *plan = compile_spec(spec, deep ? "depth=60" : "");
-        f8_plan_info info = F8_PLAN_INFO_INIT;
-        CHECK(f8_plan_describe(plan, &info, error));
-        bytes[deep] = info.workspace_bytes;
-        f8_plan_destroy(plan);
-    }
+    int64_t bytes[] = {figures_of(spec, "").workspace_bytes, figures_of(spec, "depth=60").workspace_bytes};
     cr_expect(bytes[0] > 0 && bytes[1] <= bytes[0] + 1024, "%ld and %ld", bytes[0], bytes[1]);
 }
 

@@ -6,6 +6,21 @@ Run *open_on_back_end(const char *spec, const char *options, const char *dims) {
     return run_open((Run){spec, text_of("%s " BACK_END, options), dims});
 }
 
+void step_with_stored_params(Run *run, const char *words) {
+    f8_instance_destroy(run->instance);
+    f8_plan_destroy(run->plan);
+    f8_weights_changed(run->weights);
+    f8_compile_options options = options_of(text_of("%s " BACK_END, words));
+    options.weights = run->params;
+    CHECK(f8_compile_text(run->spec, "test.f8", &options, &run->plan, error));
+    CHECK(f8_instance_create(run->plan, run->weights,
+                             &(f8_instance_options){sizeof(f8_instance_options), run->cpu_kernels}, &run->instance,
+                             error));
+    for (size_t i = 0; i < f8_tensors_count(run->inputs); i++)
+        run_bind(run, f8_tensors_name(run->inputs, i));
+    run_step(run);
+}
+
 void skip_without_gpus(int count) {
     f8_gpu_info last = F8_GPU_INFO_INIT;
     if (on_real_gpu() && f8_gpu_describe((size_t)count - 1, &last, NULL) != F8_OK)

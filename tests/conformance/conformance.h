@@ -6,6 +6,10 @@
 #include "tests/support/support.h"
 
 Run *open_on_back_end(const char *spec, const char *options, const char *dims);
+
+/* Gives the run a new plan, which is compiled for its params as they now are, and takes a step. */
+void step_with_stored_params(Run *run, const char *words);
+
 void skip_without_gpus(int count); /* the CPU and the simulator have enough for any test */
 
 /* For a comparison of FP8 sums that does not go through expect_step_agrees. */

@@ -42,21 +42,6 @@ static void store(f8_tensors *set, const char *name, Case c) {
         add_number(set, text_of("%s%s", name, c.global), 0.7F + (float)(*name % 4));
 }
 
-static void compile_for_params(Run *run, const char *words) {
-    f8_instance_destroy(run->instance);
-    f8_plan_destroy(run->plan);
-    f8_weights_changed(run->weights);
-    f8_compile_options options = options_of(text_of("%s " BACK_END, words));
-    options.weights = run->params;
-    CHECK(f8_compile_text(run->spec, "test.f8", &options, &run->plan, error));
-    CHECK(f8_instance_create(run->plan, run->weights,
-                             &(f8_instance_options){sizeof(f8_instance_options), run->cpu_kernels}, &run->instance,
-                             error));
-    for (size_t i = 0; i < f8_tensors_count(run->inputs); i++)
-        run_bind(run, f8_tensors_name(run->inputs, i));
-    run_step(run);
-}
-
 static Run *open_stored(Case c, const char *sizes) {
     Run *run = run_open((Run){c.spec, text_of("none %s", sizes)});
     store(run->params, "w", c);
@@ -76,10 +61,10 @@ static int64_t bytes_kept(const Plan *plan) {
 
 static void expect_kept(Case c, const char *sizes) {
     Run *run = open_stored(c, sizes);
-    compile_for_params(run, text_of("none %s", sizes));
+    step_with_stored_params(run, text_of("none %s", sizes));
     f8_tensor y = tensor_of(run, "y");
     const double *want = values_of(&y);
-    compile_for_params(run, text_of("weights_only %s", sizes));
+    step_with_stored_params(run, text_of("weights_only %s", sizes));
     const Plan *plan = (const Plan *)run->plan;
     const char *what = text_of("%s by %s", tensor_type((Tensor *)&c.codes).text, tensor_type((Tensor *)&c.scales).text);
     EXPECT_HAS(plan_option(plan, "summary"), "as stored");
@@ -123,7 +108,7 @@ Test(conformance, fp4_weights_keep_their_codes) {
 
 Test(conformance, a_transposed_weight_with_scales_for_its_own_rows_is_dequantized) {
     Run *run = open_stored((Case){transposed, TYPE(E4M3, 2, 192, 160), TYPE(F32, 2, 192, 1)}, "");
-    compile_for_params(run, "");
+    step_with_stored_params(run, "");
     EXPECT_HAS(plan_option((const Plan *)run->plan, "summary"), "weights dequantized");
     run_close(run);
 }
@@ -148,7 +133,7 @@ Test(conformance, a_static_global_scale_bounds_nvfp4_inputs) {
         CHECK(f8_tensors_put(run->params, "weight_scale", &(f8_tensor){scales, F8_E4M3, 2, {1, 2}}, error));
         add_number(run->params, divides ? "weight_global_scale" : "weight_scale_2", divides ? 0.5F : 2);
         add_number(run->params, divides ? "input_global_scale" : "input_scale", divides ? 64 : 0x1p-6F);
-        compile_for_params(run, "");
+        step_with_stored_params(run, "");
         cr_expect_lt(relative_distance(values_named(run, "y"), (double[]){84, 4}, 2), 1e-6);
         run_close(run);
     }
@@ -164,7 +149,7 @@ Test(conformance, fbgemms_bound_clips_a_token) {
     CHECK(f8_tensors_put(run->params, "weight_scale", &(f8_tensor){scales, F8_F32, 2, {2, 1}}, error));
     ((Tensors *)run->params)->config =
         parsed_json("{\"quantization_config\": {\"quant_method\": \"fbgemm_fp8\", \"activation_scale_ub\": 896}}");
-    compile_for_params(run, "");
+    step_with_stored_params(run, "");
     cr_expect_lt(relative_distance(values_named(run, "y"), (double[]){896, 36, 448, 18}, 4), 1e-6);
     run_close(run);
 }

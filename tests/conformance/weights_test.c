@@ -45,21 +45,11 @@ static void store_in_fp8(Run *run, const char *name, QuantizedFormatId format) {
               tensors_put(params, text_of("%s_scale", name), &scales, NULL, diag) == OK);
 }
 
-/* Gives the run a plan for its params as they now are, with no recipe asked for. */
+/* With no recipe asked for. */
 static void follow_checkpoint(Run *run, const char *sizes) {
-    f8_instance_destroy(run->instance);
-    f8_plan_destroy(run->plan);
-    f8_weights_changed(run->weights);
-    f8_compile_options options = options_of(text_of("%s " BACK_END, sizes));
-    options.weights = run->params;
-    CHECK(f8_compile_text(run->spec, "test.f8", &options, &run->plan, error));
-    f8_instance_options same = {sizeof same, run->cpu_kernels};
-    CHECK(f8_instance_create(run->plan, run->weights, &same, &run->instance, error));
-    for (size_t i = 0; i < f8_tensors_count(run->inputs); i++)
-        run_bind(run, f8_tensors_name(run->inputs, i));
+    step_with_stored_params(run, sizes);
     const Plan *plan = (const Plan *)run->plan;
     cr_assert(dtype_is_fp8(plan->tensors.items[plan_find_tensor(plan, "weight")].dtype));
-    run_step(run);
 }
 
 Test(conformance, a_checkpoints_codes_give_what_casting_the_wide_weight_gives) {

@@ -16,24 +16,16 @@ static const char *plain_spec(void) {
     return spec_ending("loss", "loss = cross_entropy(logits, labels)");
 }
 
-static f8_plan_info info_with(const char *options) {
-    f8_plan *plan = compile_spec(plain_spec(), options);
-    f8_plan_info info = F8_PLAN_INFO_INIT;
-    CHECK(f8_plan_describe(plan, &info, error));
-    f8_plan_destroy(plan);
-    return info;
-}
-
 Test(loss_chunks, hold_an_eighth_of_the_logits_by_default) {
     enum { LOGIT_BYTES = 2048 * 8192 * 2 };
-    f8_plan_info whole = info_with("train loss_chunks:1");
+    f8_plan_info whole = figures_of(plain_spec(), "train loss_chunks:1");
     cr_expect_geq(whole.saved_bytes + whole.workspace_bytes, 2 * LOGIT_BYTES);
     for (const char *const *options = (const char *const[]){"train", "train adamw dp:2", "none", NULL}; *options;
          options++) {
-        f8_plan_info chunked = info_with(*options);
+        f8_plan_info chunked = figures_of(plain_spec(), *options);
         cr_expect_lt(chunked.saved_bytes + chunked.workspace_bytes, 2 * LOGIT_BYTES / 7, "%s", *options);
     }
-    cr_expect_eq(info_with("train").flops, whole.flops);
+    cr_expect_eq(figures_of(plain_spec(), "train").flops, whole.flops);
 }
 
 Test(loss_chunks, say_why_there_are_none) {

@@ -39,11 +39,7 @@ Test(merge, says_why_it_declines) {
 }
 
 static int64_t saved_bytes(const char *spec, const char *options) {
-    f8_plan *plan = compile_spec(spec, text_of("train tensorwise %s", options));
-    f8_plan_info info = F8_PLAN_INFO_INIT;
-    CHECK(f8_plan_describe(plan, &info, error));
-    f8_plan_destroy(plan);
-    return info.saved_bytes;
+    return figures_of(spec, text_of("train tensorwise %s", options)).saved_bytes;
 }
 
 Test(merge, saves_no_more_for_backward) {

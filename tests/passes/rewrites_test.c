@@ -36,11 +36,7 @@ Test(quantize_pass, inference_never_writes_state) {
 }
 
 static int64_t saved_bytes(const char *spec, const char *options) {
-    f8_plan *plan = compile_spec(spec, options);
-    f8_plan_info info = F8_PLAN_INFO_INIT;
-    CHECK(f8_plan_describe(plan, &info, error));
-    f8_plan_destroy(plan);
-    return info.saved_bytes;
+    return figures_of(spec, options).saved_bytes;
 }
 
 Test(quantize_pass, the_input_of_a_gemm_is_saved_in_fp8_only) {

@@ -75,6 +75,14 @@ f8_plan *compile_spec(const char *spec, const char *options) {
     return plan;
 }
 
+f8_plan_info figures_of(const char *spec, const char *options) {
+    f8_plan *plan = compile_spec(spec, options);
+    f8_plan_info info = F8_PLAN_INFO_INIT;
+    CHECK(f8_plan_describe(plan, &info, error));
+    f8_plan_destroy(plan);
+    return info;
+}
+
 typedef struct GraphJob {
     CompileRequest request;
     GraphTest *test;

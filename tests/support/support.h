@@ -63,6 +63,7 @@ Outcome succeed(const char *command);
  * their kin, or NAME=VALUE for a define. */
 f8_compile_options options_of(const char *words);
 f8_plan *compile_spec(const char *spec, const char *options);
+f8_plan_info figures_of(const char *spec, const char *options); /* the plan is gone, and so are the texts */
 
 /* Runs `test` with a graph from the front end, and the context to run passes with. */
 typedef void GraphTest(Graph *g, PassContext *cx, void *context);
