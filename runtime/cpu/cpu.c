@@ -116,13 +116,17 @@ static Status run_stage(Cpu *cpu, const PlanVariant *variant, Stage stage, Diag 
             TRY(comm_thread_wait(cpu->comm_thread, kernel->waits[COMM_STREAM], diag));
         TRY(run_kernel(&cpu->device, i, diag));
     }
-    if (stage == STAGE_FORWARD && call->results_trail && !frame_has_fault(frame))
-        return OK;
+    return OK;
+}
+
+static Status end_stage(Cpu *cpu, Diag *diag) {
+    Frame *frame = cpu->frame;
     if (cpu->comm_thread)
         TRY(comm_thread_wait(cpu->comm_thread, NONE, diag));
     if (cpu->any_fault)
         frame_raise(frame, (Fault){FAULT_ELSEWHERE});
     cpu->any_fault = false;
+    cpu->alarm |= frame_has_fault(frame) || atomic_load(&frame->met_nonfinite);
     return OK;
 }
 
@@ -184,9 +188,13 @@ static Status run_stages(Cpu *cpu, const Call *call, Diag *diag) {
     if (plan_given_dims(device->plan) < device->plan->dims.count)
         derive_sizes(cpu, &frame);
     TRY(check_bounds(cpu, &frame, diag));
-    for (Stage stage = call->first; stage <= call->last && !call->rehearse && !frame_has_fault(&frame); stage++) {
+    for (Stage stage = call->first; stage <= call->last && !call->rehearse; stage++) {
         TRY(run_stage(cpu, variant, stage, diag));
-        cpu->alarm |= frame_has_fault(&frame) || atomic_load(&frame.met_nonfinite);
+        if (stage == STAGE_FORWARD && call->results_trail)
+            continue; /* the communication thread is still using the frame */
+        TRY(end_stage(cpu, diag));
+        if (frame_has_fault(&frame))
+            break;
     }
     cpu->met_nonfinite |= atomic_load(&frame.met_nonfinite);
     return fault_status(device->plan, &frame.fault, diag);
