@@ -156,6 +156,8 @@ typedef enum Masks { MASKS_OFF, MASKS_SKIPPED, MASKS_NEW } Masks;
 MUST_USE Status instance_require_optimizer(const Instance *instance, Diag *diag);
 MUST_USE Status instance_set_masks(Instance *instance, Masks masks, Diag *diag);
 MUST_USE Status instance_read_progress(Instance *instance, float progress[PROGRESS_COLUMNS], Diag *diag);
+
+/* checkpoint.c */
 MUST_USE Status instance_read_checkpoint(Instance *instance, Tensors *into, Diag *diag);
 MUST_USE Status instance_save_checkpoint(Instance *instance, const Tensors *extras, bool only_params, const char *path,
                                          Diag *diag);
