@@ -170,7 +170,7 @@ static void watch_values(Prober *p) {
         if (!dtype_is_float(node.dtype) || node.op == OP_OUTPUT || !(is_given || node_does_work(&node)))
             continue;
         move_after(g, ref);
-        Ref amax = build_unary(g, OP_AMAX, DTYPE_F32, build_reshape(g, ref, shape_2d(node.rows, node.columns)));
+        Ref amax = build_unary(g, OP_AMAX, DTYPE_F32, build_matrix(g, ref));
         const char *op = is_given ? op_names[node.op] : node_label(&node);
         if (node.op == OP_MATMUL)
             op = gemm_role_names[node.attrs.gemm];

@@ -26,10 +26,6 @@ static Attrs precision_attrs(Call *c) {
     return attrs;
 }
 
-static Ref as_matrix(const Call *c, Ref x) {
-    return build_reshape(c->g, x, shape_2d(node_of(c, x).rows, node_of(c, x).columns));
-}
-
 static Value multiply(const Call *c, Ref x, Ref w, Ref bias, Ref offsets, Attrs attrs) {
     Node input = node_of(c, x), weight = node_of(c, w);
     Node matmul = {OP_MATMUL,
@@ -37,8 +33,8 @@ static Value multiply(const Call *c, Ref x, Ref w, Ref bias, Ref offsets, Attrs 
                    {[MATMUL_BIAS] = bias, [MATMUL_OFFSETS] = offsets},
                    .attrs = attrs,
                    .name = site_name(c, w)};
-    matmul.operands[MATMUL_A] = as_matrix(c, x);
-    matmul.operands[MATMUL_B] = as_matrix(c, w);
+    matmul.operands[MATMUL_A] = build_matrix(c->g, x);
+    matmul.operands[MATMUL_B] = build_matrix(c->g, w);
     Shape shape = shape_with_columns(input.shape, weight.shape.axes[weight.shape.rank - 2]);
     return tensor_value(build_reshape(c->g, graph_add(c->g, matmul), shape));
 }

@@ -42,6 +42,10 @@ Ref build_reshape(Graph *g, Ref x, Shape shape) {
     return graph_add(g, (Node){OP_RESHAPE, node->dtype, {x}, shape});
 }
 
+Ref build_matrix(Graph *g, Ref x) {
+    return build_reshape(g, x, shape_2d(node_at(g, x)->rows, node_at(g, x)->columns));
+}
+
 /* Gives x all the rows of `to`, unless it has a single row, which pointwise ops broadcast themselves. */
 static Ref repeat_rows(Graph *g, Ref x, const Shape *to) {
     const Node *node = node_at(g, x);

@@ -15,6 +15,7 @@ Ref build_unary(Graph *g, Op op, DType dtype, Ref x);
 /* These add nothing where nothing would change. */
 Ref build_cast(Graph *g, Ref x, DType dtype);
 Ref build_reshape(Graph *g, Ref x, Shape shape);
+Ref build_matrix(Graph *g, Ref x); /* with all axes but the last joined */
 
 /* These broadcast as NumPy does. */
 Ref build_pointwise(Graph *g, Node node);

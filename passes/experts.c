@@ -152,10 +152,6 @@ static int count_chunks(const Divider *d, const Section *section, int64_t rows_o
     return (int)max64(min64(fit, MOST_CHUNKS), 1);
 }
 
-static Ref as_matrix(Graph *g, Ref x) {
-    return build_reshape(g, x, shape_2d(node_at(g, x)->rows, node_at(g, x)->columns));
-}
-
 static Ref sort_result(Graph *g, Ref sort, int index) {
     return graph_add(g, (Node){OP_RESULT, DTYPE_I32, {sort}, .attrs.index = index});
 }
@@ -198,7 +194,7 @@ static void route_chunks(const Divider *d, Section *section) {
         return;
     }
     section->rows = extent_of(g->sizes, rows);
-    section->experts = as_matrix(g, sort.operands[0]);
+    section->experts = build_matrix(g, sort.operands[0]);
     section->chunk_count = (int)ceil_div(tokens, slot);
     section->chunks = NEW(g->scratch, Chunk, section->chunk_count);
     for (int i = 0; i < section->chunk_count; i++) {
@@ -223,7 +219,8 @@ static Ref travel(Graph *g, const Section *section, const Chunk *chunk, Op op, R
     const char *label = g->cursor.label;
     g->cursor.label = NULL;
     Ref moved = graph_add(
-        g, (Node){op, node_at(g, x)->dtype, {as_matrix(g, x), chunk->routes, section->experts}, .attrs = chunk->slot});
+        g,
+        (Node){op, node_at(g, x)->dtype, {build_matrix(g, x), chunk->routes, section->experts}, .attrs = chunk->slot});
     g->cursor.label = label;
     return moved;
 }

@@ -35,10 +35,6 @@ typedef struct Chunker {
     Ref *copies;         /* by node, in the chunk or the stage in hand */
 } Chunker;
 
-static Ref as_matrix(Graph *g, Ref ref) {
-    return build_reshape(g, ref, shape_2d(node_at(g, ref)->rows, node_at(g, ref)->columns));
-}
-
 static void stand_for(Graph *g, const Node *node) {
     g->cursor.loc = node->loc;
     g->cursor.label = node->label;
@@ -48,7 +44,7 @@ static void stand_for(Graph *g, const Node *node) {
 static Ref check_labels(const Chunker *c) {
     Graph *g = c->g;
     Ref labels = node_at(g, c->head.loss)->operands[1];
-    return graph_add(g, (Node){OP_CHECK_LABELS, DTYPE_F32, {as_matrix(g, labels)}, .attrs.size = c->head.classes});
+    return graph_add(g, (Node){OP_CHECK_LABELS, DTYPE_F32, {build_matrix(g, labels)}, .attrs.size = c->head.classes});
 }
 
 static void sort_by_label(Chunker *c, Ref counts) {
@@ -61,7 +57,7 @@ static void sort_by_label(Chunker *c, Ref counts) {
 /* Labels go as FP32, which holds them exactly. */
 static Ref in_chunk_order(const Chunker *c, Ref ref) {
     Graph *g = c->g;
-    Ref rows = as_matrix(g, ref);
+    Ref rows = build_matrix(g, ref);
     if (!c->places)
         return rows;
     DType own = node_at(g, ref)->dtype, moved = own == DTYPE_I32 ? DTYPE_F32 : own;
@@ -92,7 +88,7 @@ static Ref chunk_operand(Chunker *c, Ref ref, int operand, Attrs slice) {
     if (head_has(g, &c->head, seen))
         return c->copies[graph_storage(g, seen)];
     if (!head_reads_rows(g, &c->head, ref, operand))
-        return node_at(g, seen)->shape.rank > 2 ? as_matrix(g, seen) : seen;
+        return node_at(g, seen)->shape.rank > 2 ? build_matrix(g, seen) : seen;
     if (!c->copies[seen])
         c->copies[seen] =
             graph_add(g, (Node){OP_SLICE_ROWS, node_at(g, seen)->dtype, {c->sorted[seen]}, .attrs = slice});
@@ -180,7 +176,7 @@ static Ref *chunk_forward(Chunker *c) {
 static Ref result_of_whole_step(const Chunker *c, Ref result) {
     Graph *g = c->g;
     Attrs attrs = {.size = extent_sub(g->sizes, EXTENT_ONE, c->chunks->apart)};
-    return graph_add(g, (Node){OP_SLICE_ROWS, node_at(g, result)->dtype, {as_matrix(g, result)}, .attrs = attrs});
+    return graph_add(g, (Node){OP_SLICE_ROWS, node_at(g, result)->dtype, {build_matrix(g, result)}, .attrs = attrs});
 }
 
 /* Backward does again what forward does with the head's results, and its own readers of those follow. */
