@@ -22,12 +22,12 @@ typedef struct Adopter {
     const char **obstacle;             /* by the first param of a weight: why its codes cannot be used */
     Ref *codes;                        /* the same: they, as its linears read them; 0 until one has */
     ScaleBuilder scales;
-    Map dgrads; /* by dgrad_key */
 } Adopter;
 
 typedef struct Adoptee {
     Ref ref, first; /* the matmul, and the first param of its weight */
     StoredLinear linear;
+    Ref dgrad; /* or 0 */
 } Adoptee;
 
 typedef VEC(Adoptee) Adoptees;
@@ -153,6 +153,7 @@ static void note_obstacle(Adopter *a, Ref first, const Node *user, const char *o
 static Adoptees find_adoptees(Adopter *a) {
     Graph *g = a->g;
     Adoptees adoptees = {0};
+    Map latest = {0}; /* by dgrad_key, which the chunks of a loss share: the last Fprop so far */
     for (Ref ref = 1; ref < g->nodes.count; ref++) {
         Node *node = node_at(g, ref);
         bool is_on_the_way = node->op == OP_TRANSPOSE && node_is_param(operand_storage(g, node, 0));
@@ -160,8 +161,10 @@ static Adoptees find_adoptees(Adopter *a) {
             if (node->op != OP_MATMUL || i != MATMUL_B)
                 note_obstacle(a, graph_origin(g, node->operands[i]), node, "it is not only a linear's weight");
         Adoptee adoptee;
-        if (node->op == OP_MATMUL && node->attrs.gemm == GEMM_DGRAD)
-            *map_name_slot(g->scratch, &a->dgrads, dgrad_key(g, node)) = ref;
+        int fprop =
+            node->op == OP_MATMUL && node->attrs.gemm == GEMM_DGRAD ? map_find_name(&latest, dgrad_key(g, node)) : NONE;
+        if (fprop != NONE)
+            adoptees.items[fprop].dgrad = ref;
         if (node->op != OP_MATMUL || node->attrs.gemm != GEMM_FPROP)
             continue;
         if (!describe_linear(a, ref, &adoptee)) {
@@ -174,6 +177,7 @@ static Adoptees find_adoptees(Adopter *a) {
         follow_checkpoint(a->cx, node, adoptee.linear.stored[0]);
         adoptee.linear.matmul = *node;
         note_obstacle(a, adoptee.first, node, find_obstacle(a, &adoptee.linear));
+        *map_name_slot(g->scratch, &latest, dgrad_key(g, node)) = adoptees.count;
         PUSH(g->scratch, adoptees, adoptee);
     }
     return adoptees;
@@ -276,12 +280,11 @@ static void adopt_weight(Adopter *a, const Adoptee *adoptee) {
     Node matmul = with_codes(a, adoptee);
     *node_at(a->g, adoptee->ref) = matmul;
     remark_applied(&a->cx->remarks, matmul.loc, "the weight keeps the checkpoint's codes and scales");
-    Ref dgrad = map_find_name(&a->dgrads, dgrad_key(a->g, &matmul));
-    if (dgrad == NONE)
+    if (!adoptee->dgrad)
         return;
     matmul = with_codes(a, adoptee);
     const Ref *operands = matmul.operands;
-    give_codes_to_dgrad(a->g, a->cx, dgrad,
+    give_codes_to_dgrad(a->g, a->cx, adoptee->dgrad,
                         (WeightCodes){operands[MATMUL_B], operands[MATMUL_B_SCALE], operands[MATMUL_B_GLOBAL]});
 }
 
@@ -345,9 +348,8 @@ void pass_adopt(Graph *g, PassContext *cx) {
     for (int i = 0; i < adoptees.count; i++) {
         const Adoptee *adoptee = &adoptees.items[i];
         bool keeps_codes = !a.obstacle[adoptee->first];
-        Ref dgrad = map_find_name(&a.dgrads, dgrad_key(g, &adoptee->linear.matmul));
-        if (dgrad != NONE)
-            follow_checkpoint(cx, node_at(g, dgrad), adoptee->linear.stored[0]);
+        if (adoptee->dgrad)
+            follow_checkpoint(cx, node_at(g, adoptee->dgrad), adoptee->linear.stored[0]);
         if (keeps_codes)
             adopt_weight(&a, adoptee);
         if ((keeps_codes || adoptee->linear.stored[0]->inputs) && takes_static_scale(&a, &adoptee->linear))

@@ -111,3 +111,11 @@ Test(adapter, a_quantized_checkpoint_keeps_its_codes) {
     }
     f8_tensors_destroy(none);
 }
+
+Test(adapter, a_head_that_is_stored_quantized_gives_the_same_step_in_chunks) {
+    succeed("fuse8 quantize m --quantize-head -o q");
+    succeed("fuse8 train q" OPTIONS "--lora-rank 4 --steps 1 --loss-chunks 1 -o whole");
+    succeed("fuse8 train q" OPTIONS "--lora-rank 4 --steps 1 --loss-chunks 3 -o chunked");
+    cr_expect_float_eq(logged("chunked", 1, 2) / logged("whole", 1, 2), 1, 1e-6, "the loss");
+    cr_expect_float_eq(logged("chunked", 1, 5) / logged("whole", 1, 5), 1, 1e-6, "the gradient's norm");
+}
