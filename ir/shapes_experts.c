@@ -126,7 +126,7 @@ bool shape_send_tokens(const Check *c) {
     REQUIRE(x->shape.rank == 2 && x->rows == c->in[SENT_EXPERTS]->rows && extent_is_constant(c->sizes, x->columns),
             "needs a row of a fixed width for each token, but got %s", TYPE(x));
     int64_t width = ceil_div(extent_bound(c->sizes, x->columns), max64(x->attrs.blocking.block.depth, 1));
-    Extent columns = x->op == OP_RESULT ? extent_of(c->sizes, width) : x->columns;
+    Extent columns = dtype_is_code(x->dtype) ? x->columns : extent_of(c->sizes, width);
     return need_routes(c) && take_shape(c, shape_2d(c->in[SENT_ROUTES]->rows, columns));
 }
 

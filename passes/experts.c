@@ -46,6 +46,7 @@ typedef struct Divider {
     PassContext *cx;
     Section **of_sort, **of_rows; /* by node */
     Ref *own_weights;             /* the same: the rank's part of a weight or a bias */
+    bool *is_from_inputs;         /* the same: each replica has a value of its own */
 } Divider;
 
 static int ep_of(const Graph *g) {
@@ -74,9 +75,22 @@ static bool is_noise(const Graph *g, const Node *reader, const Node *node, int *
     return is_made;
 }
 
+/* In a weight, or in another operand that all rows share. */
+static bool reads_own_inputs(const Divider *d, const Node *node) {
+    for (int i = 0; i < MAX_OPERANDS; i++) {
+        bool is_shared =
+            node->op == OP_MATMUL ? i == MATMUL_B || i == MATMUL_BIAS : node_operand(d->g, node, i)->rows == EXTENT_ONE;
+        if (is_shared && !d->of_rows[node->operands[i]] && d->is_from_inputs[node->operands[i]])
+            return true;
+    }
+    return false;
+}
+
 /* Why the node cannot run on the rows of one rank's experts; NULL if it can. */
 static const char *find_obstacle(const Divider *d, Section *section, const Node *node) {
     const Graph *g = d->g;
+    if (reads_own_inputs(d, node))
+        return "also reads what a replica makes of its own inputs, which the expert's rank does not have";
     if (node->op == OP_MATMUL)
         return node->attrs.groups && sort_of_groups(g, node) == section->sort &&
                        d->of_rows[node->operands[MATMUL_A]] == section && !d->of_rows[node->operands[MATMUL_B]] &&
@@ -122,6 +136,9 @@ static void find_sections(Divider *d) {
     for (Ref ref = 1; ref < g->nodes.count && !g->diag->errors; ref++) {
         const Node *node = node_at(g, ref);
         Section *section = section_read_by(d, node);
+        d->is_from_inputs[ref] = node->op == OP_INPUT && node->attrs.role == ROLE_INPUT;
+        for (int i = 0; i < MAX_OPERANDS; i++)
+            d->is_from_inputs[ref] |= d->is_from_inputs[node->operands[i]];
         if (ends_section(d, node))
             continue;
         const char *obstacle = section ? find_obstacle(d, section, node) : NULL;
@@ -314,6 +331,7 @@ static bool can_divide(const Divider *d) {
 void pass_divide_experts(Graph *g, PassContext *cx) {
     int count = g->nodes.count;
     Divider d = {g, cx, NEW(g->scratch, Section *, count), NEW(g->scratch, Section *, count)};
+    d.is_from_inputs = NEW(g->scratch, bool, count);
     find_sections(&d);
     if (!can_divide(&d))
         return;

@@ -250,7 +250,8 @@ static void freeze_base(Graph *g, LoraSites sites) {
             node->attrs.frozen = true;
     for (const LoraSite *site = sites.items; site < sites.items + sites.count; site++)
         for (int i = 0; i < site->readers.count && site->kind == LORA_LINEAR; i++)
-            node_at(g, site->readers.items[i])->attrs.shares_weight = true;
+            node_at(g, site->readers.items[i])->attrs.shares_weight =
+                site->inputs != EXTENT_ZERO && site->outputs != EXTENT_ZERO;
 }
 
 void pass_lora(Graph *g, PassContext *cx) {

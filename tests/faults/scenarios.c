@@ -5,7 +5,7 @@
 static Run *trained, *served, *cached, *chunked;
 static f8_plan *adapting;
 static f8_tensors *adapter;
-static f8_compile_options training_options, divided_options;
+static f8_compile_options training_options, divided_options, expert_options;
 
 static const char spec[] = "import \"fuse8:layers.f8\"\n"
                            "dim tokens <= 9\n"
@@ -55,6 +55,7 @@ void set_up_scenarios(void) {
     trained = run_open((Run){spec, "train adamw history:4", .threads = 1});
     chunked = run_open((Run){spec_with_head, "train nvfp4 adamw moment_type:bf16 loss_chunks:2", .threads = 1});
     training_options = options_of(trained->options);
+    expert_options = options_of("rowwise ep:2");
     divided_options = options_of("train rowwise adamw tp:2 dp:2 sequence chunks:2 shard_optimizer loss_chunks:2");
     CHECK(f8_tensors_save(served->params, "model/model.safetensors", error));
     CHECK(f8_export("model", served->params, "earlier/out", error));
@@ -107,6 +108,11 @@ static f8_status compile_for_ranks(uint64_t *digest, f8_error *error) {
     f8_status status = f8_compile_text(spec_with_head, "head.f8", &divided_options, &plan, error);
     THEN(f8_plan_explain_on(plan, &(f8_cluster)F8_CLUSTER_INIT, F8_EXPLAIN_TEXT, &text, error));
     return digest_plan(digest_text(status, &text, digest), &plan, digest);
+}
+
+static f8_status compile_for_experts(uint64_t *digest, f8_error *error) {
+    f8_plan *plan = NULL;
+    return digest_plan(f8_compile_text(divided_experts_spec, "moe.f8", &expert_options, &plan, error), &plan, digest);
 }
 
 static f8_status import_own_family(uint64_t *digest, f8_error *error) {
@@ -262,6 +268,7 @@ const Scenario scenarios[] = {
     {"compiling a spec", compile_spec_file},
     {"compiling a folder", compile_folder},
     {"compiling for ranks", compile_for_ranks},
+    {"compiling for divided experts", compile_for_experts},
     {"importing by a mapping", import_own_family},
     {"outlining", outline},
     {"checking weights", check_weights},

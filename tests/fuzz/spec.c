@@ -23,6 +23,7 @@ static const char *const option_sets[] = {
     "target=cpu\0" TRAIN "recipe=nvfp4\0optimizer=adamw\0moment_type=bf16\0loss_chunks=3\0",
     "target=cpu\0" TRAIN "optimizer=adamw\0dp=2\0shard_optimizer=1\0",
     "target=cpu\0" TRAIN "recipe=blockwise\0lora_rank=2\0",
+    "target=cpu\0" TRAIN "recipe=rowwise\0ep=2\0overlap_chunks=2\0",
 };
 
 typedef struct Elaboration {

@@ -23,6 +23,8 @@ Test(experts_pass, what_cannot_be_divided_is_named) {
     expect_refusal("linear(h, x)", "ep:2", F8_ERROR_SPEC,
                    "m.f8:5:7: error: --ep cannot divide the rows of the dispatch at line 3: linear");
     expect_refusal("h + x", "ep:2", F8_ERROR_SPEC, "also reads rows from elsewhere");
+    expect_refusal("h * mean(x, 0)", "ep:2", F8_ERROR_SPEC, "what a replica makes of its own inputs");
+    expect_refusal("grouped_linear(h, w * mean(x, 0), counts)", "ep:2", F8_ERROR_SPEC, "of its own inputs");
     expect_refusal("transpose(h)", "ep:2", F8_ERROR_SPEC, "does not work on each row by itself");
 }
 

@@ -98,12 +98,19 @@ void write_adapted_linear(Writer *w, const char *result) {
 
 /* ---- Experts */
 
+/* A rank has the inputs of only one replica. */
+static const char *draw_of_experts(Writer *w, Axes axes) {
+    if (w->ep == 1)
+        return draw_partner(w, axes);
+    return use(w, add_param(w, axes, one_in(w, 5) ? ORIGIN_FROZEN : ORIGIN_PARAM));
+}
+
 /* One tensor, or a param for each expert, as most checkpoints have them. */
 static const char *draw_expert_weights(Writer *w, Axis groups, Axis outputs, Axis inputs) {
     if (one_in(w, 6))
-        return text_of("transpose(%s)", draw_partner(w, with_last_axis(matrix_of(groups, inputs), outputs)));
+        return text_of("transpose(%s)", draw_of_experts(w, with_last_axis(matrix_of(groups, inputs), outputs)));
     if (!one_in(w, 3) || w->count > MOST_VALUES / 2)
-        return draw_partner(w, with_last_axis(matrix_of(groups, outputs), inputs));
+        return draw_of_experts(w, with_last_axis(matrix_of(groups, outputs), inputs));
     const char *list = "", *stem = text_of("e%d", w->count), *shape = axes_text(matrix_of(outputs, inputs));
     const char *type = dtype_names[draw_dtype(w)];
     w->layers = text_of("%slayer %s() -> weight {\n  param weight: %s%s\n}\n", w->layers, stem, type, shape);
@@ -115,7 +122,7 @@ static const char *draw_expert_weights(Writer *w, Axis groups, Axis outputs, Axi
 static Variable *multiply_groups(Writer *w, Variable *x, const char *counts, Axis groups) {
     Axis width = draw_width(w, x);
     const char *weight = draw_expert_weights(w, groups, width, last_axis(x->axes));
-    const char *bias = one_in(w, 3) ? draw_partner(w, matrix_of(groups, width)) : "none";
+    const char *bias = one_in(w, 3) ? draw_of_experts(w, matrix_of(groups, width)) : "none";
     return assign(w, x->dtype, with_columns(x->axes, width), "grouped_linear(%s, %s, %s, %s%s)", use(w, x), weight,
                   counts, bias, draw_precision(w));
 }
@@ -158,8 +165,9 @@ bool write_experts(Writer *w, Variable *x) {
     for (int left = 1 + draw(w, 2); left; left--) {
         rows = multiply_groups(w, rows, use(w, counts), groups);
         if (one_in(w, 2))
-            rows =
-                assign(w, x->dtype, rows->axes, ONE_OF(w, "silu(%s)", "softmax(%s)", "dropout(%s, 0.1)"), use(w, rows));
+            rows = assign(w, x->dtype, rows->axes,
+                          ONE_OF(w, "silu(%s)", "softmax(%s)", routed.bound > 1 ? "dropout(%s, 0.1)" : "-%s"),
+                          use(w, rows));
         for (Variable *inner = w->values + first_inner; inner < w->values + w->count; inner++)
             inner->is_private = w->ep > 1 && inner->origin == ORIGIN_COMPUTED;
     }

@@ -30,11 +30,32 @@ Test(random_meshes, programs_compile) {
     try_seeds(on_gpu() ? 1 : 200, try_program);
 }
 
-Test(random_meshes, a_gemm_of_frozen_weights_follows_the_product_of_its_scales) {
-    const char *spec = "layer f(x: f32[4, 8]) -> y {\n"
-                       "  frozen param a: f32[4, 8]\n"
-                       "  frozen param b: f32[8, 8]\n"
-                       "  y = x + linear(a, b)\n"
-                       "}\n";
-    with_graph(spec, "train nvfp4 sm_120", generate_code, "sm_120");
+Test(random_meshes, what_they_once_found_compiles) {
+    static const char *const cases[][2] = {
+        {"layer f(x: f32[4, 8]) -> y {\n"
+         "  frozen param a: f32[4, 8]\n"
+         "  frozen param b: f32[8, 8]\n"
+         "  y = x + linear(a, b)\n"
+         "}\n",
+         "train nvfp4"},
+        {"layer f(x: f32[4, 8]) -> y {\n"
+         "  param a: f32[0, 8]\n"
+         "  param b: f32[8, 0]\n"
+         "  y = linear(linear(x, a), b)\n"
+         "}\n",
+         "train rowwise lora_rank:2"},
+        {"layer f(x: f32[4, 2]) -> y {\n"
+         "  param tokens: f32[4, 64]\n"
+         "  param w: f32[2, 8, 64]\n"
+         "  param last: f32[8, 8]\n"
+         "  weights, experts = route(x, k = 1)\n"
+         "  rows, counts = dispatch(tokens, experts, groups = 2)\n"
+         "  y = linear(combine(grouped_linear(rows, w, counts), experts, weights), last, recipe = delayed)\n"
+         "}\n",
+         "mxfp8 ep:2"},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        f8_plan_destroy(compile_spec(cases[i][0], cases[i][1]));
+        with_graph(cases[i][0], text_of("%s sm_120", cases[i][1]), generate_code, "sm_120");
+    }
 }

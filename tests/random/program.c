@@ -2,8 +2,6 @@
 #include "base/training.h"
 #include "tests/random/writer.h"
 
-enum { HAS_EP = 0 };
-
 typedef struct Draft {
     Writer writer;
     const char *head; /* the dims */
@@ -143,12 +141,11 @@ static void choose_recipe(Draft *d) {
 static void choose_layout(Draft *d, int ranks) {
     Writer *w = &d->writer;
     int dp = draw_divisor(w, ranks), chunks = 1 + draw(w, one_in(w, 2) ? 3 : 8);
-    w->ep = HAS_EP && one_in(w, 2) ? draw_divisor(w, dp) : 1;
+    w->ep = one_in(w, 2) ? draw_divisor(w, dp) : 1;
     dp = w->trains || w->ep > 1 ? dp : 1;
     w->tp = ranks / dp;
     d->program.dp = dp;
-    d->program.layout = text_of("tp:%d dp:%d%s chunks:%d%s", w->tp, dp, w->ep > 1 ? text_of(" ep:%d", w->ep) : "",
-                                chunks, perhaps(w, 2, " sequence"));
+    d->program.layout = text_of("tp:%d dp:%d ep:%d chunks:%d%s", w->tp, dp, w->ep, chunks, perhaps(w, 2, " sequence"));
     d->program.is_all_f32 = w->is_all_f32 = one_in(w, 2);
     if (w->is_all_f32) {
         w->dtype = DTYPE_F32;

@@ -65,7 +65,8 @@ static f8_tensors *collect_outputs(const Trial *t, const Run *run) {
     f8_tensor_info info = F8_TENSOR_INFO_INIT;
     for (size_t i = 0; f8_plan_tensor(t->alone, i, &info, NULL) == F8_OK; i++) {
         bool is_trained = t->optimizes && info.role == F8_PARAM && !info.frozen;
-        if (is_trained || info.role == F8_PARAM_GRAD || info.role == F8_LAYER_STATE) {
+        bool is_one_state = info.role == F8_LAYER_STATE && t->program.dp == 1;
+        if (is_trained || info.role == F8_PARAM_GRAD || is_one_state) {
             CHECK(f8_instance_gather(run->instance, info.name, NULL, outputs, error));
         } else if (info.role == F8_RESULT || info.role == F8_INPUT_GRAD) {
             f8_tensor live = tensor_of(run, info.name), copy = live;
