@@ -31,6 +31,7 @@ typedef struct Trainer {
     int64_t steps, windows_a_step, skipped_in_a_row;
     int64_t applied_before; /* the updates of a finished run that this one extends */
     f8_progress progress;
+    LogEntry start;              /* validated, unless the run has resumed or has no data for it */
     double mean_ms, mean_tokens; /* of the latest steps */
     bool is_terminal;
 } Trainer;
@@ -252,6 +253,13 @@ static f8_status fail_when_diverged(Trainer *t) {
                       t->folder.checkpoint, has_earlier ? "is left as it was" : "has them");
 }
 
+static void warn_if_worse(const Trainer *t, LogEntry last) {
+    double loss = t->validation.best_step ? t->validation.best_loss : last.validation_loss;
+    if (!t->model->place.rank && t->start.is_validated && loss > t->start.validation_loss)
+        fprintf(stderr, "fuse8: warning: the validation loss was lower before training: %.4f, and now %.4f\n",
+                t->start.validation_loss, loss);
+}
+
 static f8_status finish(Trainer *t, LogEntry last) {
     if (t->progress.applied == t->applied_before)
         return fail_without_update(t);
@@ -266,6 +274,7 @@ static f8_status finish(Trainer *t, LogEntry last) {
         return model_fail(t->model, cause.status,
                           "%s; the training is saved, and --resume tries again to write the model", cause.message);
     }
+    warn_if_worse(t, last);
     char what[128] = "The trained model is";
     if (t->validation.best_step)
         snprintf(what, sizeof what, "The model of step %" PRId64 ", which had the lowest validation loss, %.4f, is",
@@ -282,6 +291,7 @@ static f8_status run_steps(Trainer *t) {
     if (!t->run.position.step && t->validation.batches) {
         TRY(review(t, &entry));
         TRY(run_folder_log(model, &t->folder, entry));
+        t->start = entry;
     }
     bool is_save_due = false;
     while (t->run.position.step < t->steps) {

@@ -12,13 +12,24 @@ f8_status fail_to_resume(Model *model, const char *checkpoint) {
     return model_fail(model, cause.status, "cannot resume from %s: %s", checkpoint, cause.message);
 }
 
+/* The library can name only a tensor, where the cause may be an option that was left out. */
+static f8_status fail_to_fit(Model *model, const char *path, const f8_tensors *checkpoint, RunRecord *saved) {
+    f8_error cause = model->error;
+    if (run_record_load(model, checkpoint, saved) == F8_OK && run_record_compare_trained(model, saved) != F8_OK) {
+        f8_error change = model->error;
+        model_fail(model, cause.status, "%s; %s", change.message, cause.message);
+    } else {
+        model->error = cause;
+    }
+    return fail_to_resume(model, path);
+}
+
 static f8_status restore(Model *model, const char *path, ReadKind kind, f8_tensors *checkpoint, RunRecord *saved) {
     TRY(f8_tensors_load(checkpoint, path, &model->error));
     f8_file_guard_remove(path); /* the one kind of input that is meant to be replaced */
-    if ((kind == READ_ALL && f8_instance_write_checkpoint(model->instance, checkpoint, &model->error) != F8_OK) ||
-        run_record_load(model, checkpoint, saved) != F8_OK)
-        return fail_to_resume(model, path);
-    return F8_OK;
+    if (kind == READ_ALL && f8_instance_write_checkpoint(model->instance, checkpoint, &model->error) != F8_OK)
+        return fail_to_fit(model, path, checkpoint, saved);
+    return run_record_load(model, checkpoint, saved) == F8_OK ? F8_OK : fail_to_resume(model, path);
 }
 
 f8_status checkpoint_read(Model *model, const char *path, ReadKind kind, RunRecord *record) {

@@ -191,6 +191,20 @@ f8_status run_record_compare(Model *model, const RunRecord *saved, const RunReco
     return F8_OK;
 }
 
+f8_status run_record_compare_trained(Model *model, const RunRecord *saved) {
+    RunRecord now = {0};
+    for (Setting setting = FIRST_COMPILE_OPTION; setting < SETTING_COUNT && name_of(setting).key; setting++) {
+        Name name = name_of(setting);
+        if (strncmp(name.key, "lora_", strlen("lora_")) != 0 && strcmp(name.key, "freeze") != 0)
+            continue;
+        set_compile_option(&now, setting, model->plan);
+        if (differs(saved, &now, setting))
+            return model_fail(model, F8_ERROR_DATA, "%s was %s, and is now %s", name.words, saved->settings[setting],
+                              now.settings[setting]);
+    }
+    return F8_OK;
+}
+
 static f8_status store_copy(Model *model, f8_tensors *checkpoint, const char *name, f8_tensor tensor) {
     const void *source = tensor.data;
     TRY(f8_tensors_allocate(checkpoint, name, &tensor, &model->error));

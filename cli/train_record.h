@@ -52,6 +52,10 @@ int64_t run_record_steps(const RunRecord *record); /* that the run was to take; 
 /* Fails, or for the free settings warns, with the name and both values of each that differs. */
 f8_status run_record_compare(Model *model, const RunRecord *saved, const RunRecord *now, const char *data_path);
 
+/* For a checkpoint that does not fit the plan. Fails with the first option that differs among those that decide which
+ * params are trained, and otherwise leaves the model's error alone. */
+f8_status run_record_compare_trained(Model *model, const RunRecord *saved);
+
 f8_status run_record_store(Model *model, const RunRecord *record, f8_tensors *checkpoint);
 f8_status run_record_load(Model *model, const f8_tensors *checkpoint, RunRecord *record);
 

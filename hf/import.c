@@ -114,7 +114,9 @@ Status import_config(Import import, char **spec, Promised *promised, Diag *diag)
 static Status import_for_weights(const char *folder, Import import, char **spec, Promised *promised, Diag *diag) {
     char *path = path_join(folder, "config.json");
     Json *config = NULL;
-    Status status = path ? json_read_object(path, &config, diag) : FAIL_MEMORY(diag);
+    Status status = !path ? FAIL_MEMORY(diag) : path_exists(path) ? OK : refuse_adapter_as_model(folder, diag);
+    if (status == OK)
+        status = json_read_object(path, &config, diag);
     if (status == OK)
         status = quantization_complete(folder, &config, diag);
     import.path = path;

@@ -56,16 +56,19 @@ static Status find_file(const char *folder, const char *name, char **path, Diag 
     return OK;
 }
 
+Status refuse_adapter_as_model(const char *folder, Diag *diag) {
+    char *path;
+    TRY(find_file(folder, "adapter_config.json", &path, diag));
+    if (!path)
+        return OK;
+    free(path);
+    return FAIL(diag, ERR_UNSUPPORTED,
+                "%s has an adapter_config.json; give the model that it adapts, and this folder as its adapter", folder);
+}
+
 /* The file or index that transformers would load. `config` may be NULL. */
 static Status find_weights(const char *folder, const Json *config, char **path, Absence *absence, Diag *diag) {
-    TRY(find_file(folder, "adapter_config.json", path, diag));
-    if (*path) {
-        free(*path);
-        *path = NULL;
-        return FAIL(diag, ERR_UNSUPPORTED,
-                    "%s has an adapter_config.json; give the model that it adapts, and this folder as its adapter",
-                    folder);
-    }
+    TRY(refuse_adapter_as_model(folder, diag));
     const Json *named = json_get(config, "transformers_weights");
     if (named)
         return find_named_file(folder, json_string_value(named), path, diag);

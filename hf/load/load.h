@@ -29,4 +29,6 @@ typedef struct ContextLimit {
 
 ContextLimit context_limit_of(const Json *config);
 
+MUST_USE Status refuse_adapter_as_model(const char *folder, Diag *diag);
+
 #endif

@@ -76,6 +76,15 @@ Test(adapter, a_run_that_is_killed_resumes_bit_for_bit) {
         cr_expect(strncmp(name, "model.", strlen("model.")) != 0 || strstr(name, ".lora_"), "%s", name);
 }
 
+Test(adapter, resuming_names_an_option_that_has_changed) {
+    succeed(ADAPT "--steps 1 -o run");
+    expect_failure(TRAIN "--steps 2 -o run --resume", 1, "--lora-rank was 4, and is now 0");
+    expect_failure(ADAPT "--lora-alpha 8 --steps 2 -o run --resume", 1, "--lora-alpha was 0, and is now 8");
+    expect_failure(ADAPT "--lora-targets '*.q_proj' --steps 2 -o run --resume", 1,
+                   "--lora-targets was not given, and is now *.q_proj");
+    expect_failure("fuse8 train run/adapter" OPTIONS "-o other", 1, "give the model that it adapts");
+}
+
 Test(adapter, ranks_train_as_one_does) {
 #define EXACT ADAPT "--steps 3 --recipe none --epsilon 1e-4 "
     succeed(EXACT "--micro-batches 2 -o one");

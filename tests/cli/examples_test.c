@@ -154,6 +154,13 @@ Test(examples, the_model_is_that_of_the_best_checkpoint) {
     expect_failure(OVERFIT "--keep-best -o other", 2, "--keep-best needs data to validate on");
 }
 
+Test(examples, a_best_model_that_is_worse_than_the_first_gets_a_warning) {
+    write_examples("digits", "Q0123\nQ4567\n");
+    EXPECT_HAS(succeed(TRAIN "--data data -D seq=32 --lr 0.3 --validation digits --keep-best --steps 3 -o worse").err,
+               "warning: the validation loss was lower before training");
+    cr_expect_null(strstr(succeed(OVERFIT "--validation data --keep-best --steps 3 -o better").err, "warning"));
+}
+
 Test(examples, a_run_that_is_killed_at_random_resumes_bit_for_bit) {
     expect_resumes_after_kills(0, KEEP_BEST "--steps 40 --save-every 3", 4);
 }
