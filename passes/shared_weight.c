@@ -49,6 +49,8 @@ void give_codes_to_dgrad(Graph *g, PassContext *cx, Ref dgrad, WeightCodes weigh
         g->cursor = (Cursor){gemm.loc, "scale", STAGE_PREPARE};
         Shape shape = {1, {gemm.attrs.groups ? groups : gemm.columns}};
         weight.scale = build_broadcast(g, build_constant(g, 1), shape, DTYPE_F32);
+    } else if (gemm.attrs.groups) { /* as a matrix, those of experts with one row would pass for scales of lines */
+        weight.scale = build_reshape(g, weight.scale, (Shape){1, {groups}});
     }
     gemm.operands[MATMUL_B] = weight.codes;
     gemm.operands[MATMUL_B_SCALE] = weight.scale;

@@ -53,6 +53,11 @@ Test(random_meshes, what_they_once_found_compiles) {
          "  y = linear(combine(grouped_linear(rows, w, counts), experts, weights), last, recipe = delayed)\n"
          "}\n",
          "mxfp8 ep:2"},
+        {"layer f(x: f32[5, 5], counts: i32[2]) -> y {\n"
+         "  param w: f32[2, 1, 5]\n"
+         "  y = grouped_linear(x, w, counts)\n"
+         "}\n",
+         "train rowwise lora_rank:2"},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {
         f8_plan_destroy(compile_spec(cases[i][0], cases[i][1]));
