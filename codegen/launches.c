@@ -80,10 +80,9 @@ static bool completes_collective(const Graph *g, const Launch *regions, const La
 
 /* A region trails if all its readers do. Nothing can where forward ends in a barrier, as for faults. */
 static void mark_trailing(const Graph *g, Launch *regions) {
-    bool has_backward = false, *is_awaited = NEW(g->arena, bool, g->region_count + 1);
+    bool *is_awaited = NEW(g->arena, bool, g->region_count + 1);
     for (Launch *region = regions + g->region_count; region > regions; region--) {
-        has_backward |= region->stage == STAGE_BACKWARD;
-        if (region->stage == STAGE_FORWARD && (region->is_barrier || !has_backward))
+        if (region->stage == STAGE_FORWARD && region->is_barrier)
             return;
         region->trails = region->stage == STAGE_FORWARD && !is_awaited[region->region] &&
                          (region->communicates || completes_collective(g, regions, region));

@@ -53,6 +53,8 @@ static void note_concurrency(Launch *launches, int index, const Clock *known, co
  * waited for all on it that does not trail. */
 static Clock join_streams(const Launch *launches, int start, const Clock *after, const Clock *last, int streams) {
     Clock joined = clock_at(start - 1);
+    if (launches[start].stage != STAGE_BACKWARD)
+        return joined;
     int first = start;
     while (first && launches[first - 1].stage == STAGE_FORWARD)
         first--;

@@ -12,7 +12,7 @@ typedef struct Launch {
     int32_t chunk, chunks;
     bool communicates;
     bool is_barrier;   /* it needs all launches that come before it in its stage, whatever its operands */
-    bool trails;       /* it only delivers a result of forward, so backward need not wait for it */
+    bool trails;       /* it only delivers a result of forward, so no other work need wait for it */
     Indices nodes;     /* in order */
     Indices producers; /* the earlier launches of its stage that it needs */
 

@@ -306,10 +306,12 @@ static int shard_unit(const Graph *g, const PassContext *cx) {
 }
 
 /* The first and last chunk's transfers are in the open, so eight chunks can hide seven eighths. A chunk must still make
- * a GEMM that runs at full speed. */
+ * a GEMM that runs at full speed. On a CPU that takes more rows in training, where each chunk packs the weights again.
+ */
 static int default_chunks(const Graph *g, const PassContext *cx, Extent tokens) {
-    enum { MOST_CHUNKS = 8, CPU_CHUNK_ROWS = 128, GPU_CHUNK_ROWS = 2048 };
-    int64_t fit = extent_bound(g->sizes, tokens) / (cx->target->architecture ? GPU_CHUNK_ROWS : CPU_CHUNK_ROWS);
+    enum { MOST_CHUNKS = 8, CPU_INFERENCE_ROWS = 128, CPU_TRAINING_ROWS = 256, GPU_ROWS = 2048 };
+    int rows = cx->target->architecture ? GPU_ROWS : is_training(cx) ? CPU_TRAINING_ROWS : CPU_INFERENCE_ROWS;
+    int64_t fit = extent_bound(g->sizes, tokens) / rows;
     return (int)max64(min64(fit, MOST_CHUNKS), 1);
 }
 
