@@ -280,8 +280,6 @@ static Status run(Link *link, const Collective *collective, void *stream, Diag *
         return FAIL(diag, ERR_INTERNAL, "what travels as bytes cannot be reduced");
     if (!comm)
         return fail_unconnected(over, diag);
-    if (collective->kind == COLLECTIVE_ALL_TO_ALL && !self->nccl->api.ncclRecv)
-        TRY(nccl_library_find_pairs(&self->nccl->api, diag));
     double start = seconds_now();
     int result = enqueue_group(self, collective, comm, stream);
     return link_status(self, settle(self->nccl, comm, result, start), calls[collective->kind], diag);

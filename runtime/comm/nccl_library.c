@@ -7,15 +7,8 @@
 Status nccl_library_open(NcclLibrary *api, Diag *diag) {
     Library library;
     TRY(library_open_cuda(&library, LIBRARY_NCCL, "NCCL", diag));
-    NCCL_COLLECTIVE_FUNCTIONS(FIND)
+    NCCL_FUNCTIONS(FIND)
     FIND(ncclGetErrorString, (int))
-    return OK;
-}
-
-Status nccl_library_find_pairs(NcclLibrary *api, Diag *diag) {
-    Library library;
-    TRY(library_open_cuda(&library, LIBRARY_NCCL, "NCCL", diag));
-    NCCL_PAIR_FUNCTIONS(FIND)
     return OK;
 }
 

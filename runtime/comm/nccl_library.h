@@ -22,7 +22,7 @@ typedef struct NcclConfig {
     int tuning[6];
 } NcclConfig;
 
-#define NCCL_COLLECTIVE_FUNCTIONS(X)                                                 \
+#define NCCL_FUNCTIONS(X)                                                            \
     X(ncclGetVersion, (int *))                                                       \
     X(ncclGetUniqueId, (NcclId *))                                                   \
     X(ncclCommInitRankConfig, (NcclComm *, int, NcclId, int, NcclConfig *))          \
@@ -36,15 +36,11 @@ typedef struct NcclConfig {
     X(ncclCommUserRank, (NcclComm, int *))                                           \
     X(ncclGroupStart, (void))                                                        \
     X(ncclGroupEnd, (void))                                                          \
+    X(ncclSend, (const void *, size_t, int, int, NcclComm, void *))                  \
+    X(ncclRecv, (void *, size_t, int, int, NcclComm, void *))                        \
     X(ncclAllGather, (const void *, void *, size_t, int, NcclComm, void *))          \
     X(ncclReduceScatter, (const void *, void *, size_t, int, int, NcclComm, void *)) \
     X(ncclAllReduce, (const void *, void *, size_t, int, int, NcclComm, void *))
-
-#define NCCL_PAIR_FUNCTIONS(X)                                      \
-    X(ncclSend, (const void *, size_t, int, int, NcclComm, void *)) \
-    X(ncclRecv, (void *, size_t, int, int, NcclComm, void *))
-
-#define NCCL_FUNCTIONS(X) NCCL_COLLECTIVE_FUNCTIONS(X) NCCL_PAIR_FUNCTIONS(X)
 
 /* X(ours, value, NCCL's name) */
 #define NCCL_CONSTANTS(X)                  \
@@ -67,7 +63,6 @@ typedef struct NcclLibrary {
 } NcclLibrary;
 
 MUST_USE Status nccl_library_open(NcclLibrary *api, Diag *diag);
-MUST_USE Status nccl_library_find_pairs(NcclLibrary *api, Diag *diag); /* which only an all-to-all needs */
 
 /* NCCL's defaults, but non-blocking: only such a communicator can be given up at a time limit. */
 NcclConfig nccl_config(void);
