@@ -120,12 +120,8 @@ static void declare_params(Graph *g, const PassContext *cx, Adapter *adapter, DT
     }
 }
 
-static Ref as_matrix(Graph *g, Ref x) {
-    return build_reshape(g, x, shape_2d(node_at(g, x)->rows, node_at(g, x)->columns));
-}
-
 static Ref multiply(Graph *g, const Node *reader, Ref x, Ref factor, const char *name, Parallel parallel) {
-    Node gemm = {OP_MATMUL, reader->dtype, {x, as_matrix(g, factor)}, .name = name};
+    Node gemm = {OP_MATMUL, reader->dtype, {x, build_matrix(g, factor)}, .name = name};
     gemm.attrs = (Attrs){.recipe = RECIPE_NONE, .groups = reader->attrs.groups, .parallel = parallel, .is_lora = true};
     gemm.operands[MATMUL_OFFSETS] = reader->operands[MATMUL_OFFSETS];
     return graph_add(g, gemm);
@@ -197,7 +193,7 @@ static void adapt_lookup(Graph *g, const Adapter *adapter, Ref ref) {
     Node lookup = *node_at(g, ref);
     Ref original = displace(g, ref);
     lookup.operands[1] = transposed(g, adapter->params[LORA_A]);
-    add_product(g, adapter, ref, original, as_matrix(g, graph_add(g, lookup)));
+    add_product(g, adapter, ref, original, build_matrix(g, graph_add(g, lookup)));
 }
 
 static void adapt_matrix(Graph *g, const Adapter *adapter) {
