@@ -38,22 +38,12 @@ def peak_bytes(command: Sequence[str]) -> int:
         return int(report.read()) * 1024
 
 
-def run_fuse8(s: Settings, recipe: str, held_out: Path, run: Path) -> Result:
+def run_fuse8(s: Settings, precision: Sequence[str], held_out: Path, run: Path) -> Result:
     """Its peak includes writing the merged model."""
     train = ["train", s.model, "--target", "cpu", "--data", s.tokens, "--steps", s.steps, "-o", run]
-    train += [
-        "--lora-rank",
-        s.rank,
-        "--lora-alpha",
-        s.alpha,
-        "--lr",
-        s.rate,
-        "--lr-schedule",
-        "constant",
-        "--warmup",
-        0,
-    ]
-    train += ["--threads", s.threads, *fuse8.defines({"batch": s.batch, "seq": s.seq}), *fuse8.recipe_options(recipe)]
+    train += ["--lora-rank", s.rank, "--lora-alpha", s.alpha, "--lr", s.rate]
+    train += ["--lr-schedule", "constant", "--warmup", 0]
+    train += ["--threads", s.threads, *fuse8.defines({"batch": s.batch, "seq": s.seq}), *precision]
     peak = peak_bytes(fuse8.command(*train))
     rates = [float(row["tokens_per_s"]) for row in csv.DictReader((run / "log.csv").read_text().splitlines())]
     return Result(median(rates), peak, validation_loss(s, run / "adapter", held_out))
@@ -82,7 +72,8 @@ def compare(arguments: argparse.Namespace, folder: Path) -> bool:
     s = Settings(str(model), str(tokens), dtype=arguments.peft_dtype, **shared)
 
     before = validation_loss(s, None, held_out)
-    ours, theirs = run_fuse8(s, arguments.recipe, held_out, folder / "fuse8"), run_peft(s, held_out, folder / "peft")
+    precision = [*fuse8.recipe_options(arguments.recipe), *["--quantize-head"] * arguments.quantize_head]
+    ours, theirs = run_fuse8(s, precision, held_out, folder / "fuse8"), run_peft(s, held_out, folder / "peft")
     print(f"{fuse8.device_name('cpu')}, {s.threads} threads. {arguments.model}, rank {s.rank}.")
     print(f"{s.steps} steps of {s.batch} x {s.seq} tokens. The validation loss starts at {before:.4f}.")
     rows = [
@@ -111,6 +102,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=options.positive, default=default, metavar="N", help=meaning)
     parser.add_argument("--rate", type=float, default=1e-3, help="the learning rate, which is constant")
     parser.add_argument("--recipe", choices=fuse8.RECIPES, default="rowwise", help="of fuse8's frozen weights")
+    parser.add_argument("--quantize-head", action="store_true", help="give fuse8's output head that recipe too")
     parser.add_argument(
         "--peft-dtype", choices=("float32", "bfloat16"), default="float32", help="BF16 is slow on a CPU that lacks it"
     )
