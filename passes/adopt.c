@@ -161,8 +161,8 @@ static Adoptees find_adoptees(Adopter *a) {
             if (node->op != OP_MATMUL || i != MATMUL_B)
                 note_obstacle(a, graph_origin(g, node->operands[i]), node, "it is not only a linear's weight");
         Adoptee adoptee;
-        int fprop =
-            node->op == OP_MATMUL && node->attrs.gemm == GEMM_DGRAD ? map_find_name(&latest, dgrad_key(g, node)) : NONE;
+        bool can_follow = adoptees.count && node->op == OP_MATMUL && node->attrs.gemm == GEMM_DGRAD;
+        int fprop = can_follow ? map_find_name(&latest, dgrad_key(g, node)) : NONE;
         if (fprop != NONE)
             adoptees.items[fprop].dgrad = ref;
         if (node->op != OP_MATMUL || node->attrs.gemm != GEMM_FPROP)

@@ -17,13 +17,13 @@ static const char *plain_spec(void) {
 }
 
 Test(loss_chunks, hold_an_eighth_of_the_logits_by_default) {
-    enum { LOGIT_BYTES = 2048 * 8192 * 2 };
+    const int64_t logit_bytes = INT64_C(2048) * 8192 * 2;
     f8_plan_info whole = figures_of(plain_spec(), "train loss_chunks:1");
-    cr_expect_geq(whole.saved_bytes + whole.workspace_bytes, 2 * LOGIT_BYTES);
+    cr_expect_geq(whole.saved_bytes + whole.workspace_bytes, 2 * logit_bytes);
     for (const char *const *options = (const char *const[]){"train", "train adamw dp:2", "none", NULL}; *options;
          options++) {
         f8_plan_info chunked = figures_of(plain_spec(), *options);
-        cr_expect_lt(chunked.saved_bytes + chunked.workspace_bytes, 2 * LOGIT_BYTES / 7, "%s", *options);
+        cr_expect_lt(chunked.saved_bytes + chunked.workspace_bytes, 2 * logit_bytes / 7, "%s", *options);
     }
     cr_expect_eq(figures_of(plain_spec(), "train").flops, whole.flops);
 }
