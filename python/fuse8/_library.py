@@ -1,5 +1,6 @@
 """Loads libfuse8, calls it, and destroys its handles in order."""
 
+import contextlib
 import ctypes
 import functools
 import operator
@@ -25,6 +26,8 @@ def library() -> ctypes.CDLL:
 
     ctypes resolves every symbol at once, so the library never mixes that runtime's calls with another's.
     """
+    with contextlib.suppress(OSError):  # one that is loaded already then comes before the wheel's own copy
+        ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD | os.RTLD_GLOBAL)
     path = os.environ.get("FUSE8_LIBRARY") or str(Path(__file__).with_name("libfuse8.so"))
     try:
         loaded = ctypes.CDLL(path)

@@ -254,7 +254,7 @@ def test_quantize_stores_the_codes_that_a_plan_would_cast(family: str, recipe: s
 @pytest.mark.parametrize(
     ("family", "rules", "words"),
     [
-        ("mixtral", "*.experts.* nvfp4", "global scale"),
+        ("mixtral", "*.experts.* nvfp4 input_amax=4", "global scale"),
         ("mixtral", "*.w1.* mxfp4", "all experts to be FP4"),
         ("mixtral", "*.w1.* rowwise\n*.w2.* mxfp4", "all experts to be FP4"),
         ("mixtral", "*.experts.* mxfp8\n*.self_attn.* rowwise", "to have no blocks"),

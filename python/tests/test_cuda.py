@@ -11,7 +11,7 @@ import torch
 
 import fuse8
 from fuse8 import _dlpack
-from fuse8._commands.context import choose_sizes
+from fuse8._commands.context import Cache, Room, choose_sizes
 from fuse8.torch import Layer, _executable, _program
 
 LINEAR = """
@@ -203,7 +203,7 @@ def test_deterministic_algorithms_switch_cudnn_off(
 @pytest.mark.usefixtures("driver")
 def test_the_cache_takes_most_of_the_gpus_free_memory(folder: Path) -> None:
     plan = fuse8.compile(folder, mode="serve", target="cuda")
-    sizes = choose_sizes(plan, {}, context_limit=4096, sequences=2**40)
+    sizes = choose_sizes(Cache.of(plan), Room.of(plan), {}, context_limit=4096, sequences=2**40)
     token = 2 * 32 * 4  # keys and values of one layer, in f32
     assert sizes["max_length"] == 4096
     assert 0.6 < sizes["cache_tokens"] * token / fuse8.free_gpu_memory() <= 0.8

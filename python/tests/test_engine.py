@@ -60,7 +60,8 @@ def test_a_spec_or_a_plan_serves_with_a_folders_weights(folder: Path, tmp_path: 
     assert (
         fuse8.LanguageModel(fuse8.Plan.load(plan), weights=fuse8.load_tensors(folder)).generate("the cat") == expected
     )
-    weights = fuse8.load_tensors(folder / "model.safetensors")
+    (apart := tmp_path / "apart.safetensors").write_bytes((folder / "model.safetensors").read_bytes())
+    weights = fuse8.load_tensors(apart)
     bare = fuse8.LanguageModel(fuse8.Plan.load(plan), weights=weights)
     assert len(list(bare.generate_ids([5], max_new_tokens=3))) == 3
     with pytest.raises(fuse8.FileError, match="tokenizer=FOLDER"):

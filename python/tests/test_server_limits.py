@@ -1,6 +1,7 @@
 """What the server refuses, and how it bears clients that leave, signals and failures."""
 
 import contextlib
+import io
 import json
 import os
 import re
@@ -252,9 +253,10 @@ def test_a_second_ctrl_c_ends_the_requests(folder: Path) -> None:
 def refusal(monkeypatch: pytest.MonkeyPatch, *arguments: object) -> str:
     monkeypatch.setattr(sys, "argv", ["fuse8", "serve", *map(str, arguments)])
     monkeypatch.delenv("FUSE8_API_KEY", raising=False)
-    with pytest.raises(SystemExit) as ending:
+    with pytest.raises(SystemExit) as ending, contextlib.redirect_stderr(io.StringIO()) as errors:
         main()
-    return str(ending.value)
+    assert ending.value.code in (1, 2)
+    return errors.getvalue()
 
 
 def test_the_command_refuses_before_it_binds(folder: Path, monkeypatch: pytest.MonkeyPatch) -> None:

@@ -52,7 +52,9 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
 
 
 def _fail(problem: Exception) -> NoReturn:
-    if sys.stdout:
+    try:
+        print(end="", flush=True)
+    except OSError:
         with contextlib.suppress(OSError):  # or Python would try again at its exit, and report that too
             sys.stdout.close()
     with contextlib.suppress(OSError):

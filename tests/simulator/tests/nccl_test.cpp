@@ -143,7 +143,7 @@ Test(nccl, sends_and_receives_run_as_an_all_to_all) {
         }
         DO(ncclGroupEnd());
         for (size_t i = 0; i < 3 * PART; i++)
-            NEED(to[i] == float(i / PART + rank * PART + i % PART));
+            NEED(size_t(to[i]) == i / PART + rank * PART + i % PART);
         REFUSED(ncclSend(memory, 1, ncclFloat32, 0, comm, stream), ncclInvalidUsage, "only as a group");
         REFUSED(ncclRecv(memory, 1, ncclFloat32, 3, comm, stream), ncclInvalidArgument, "peer");
     });
