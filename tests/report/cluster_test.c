@@ -21,10 +21,11 @@ static Json *estimated(const char *model, const char *options, f8_cluster cluste
     char *text;
     cluster.size = sizeof cluster;
     CHECK(f8_plan_explain_on(plan, &cluster, F8_EXPLAIN_JSON, &text, error));
-    Json *root = parsed_json(text);
+    Json **root = kept(sizeof(Json *));
+    *root = parsed_json(text);
     f8_text_destroy(text);
     f8_plan_destroy(plan);
-    return json_get(root, "cluster");
+    return json_get(*root, "cluster");
 }
 
 static double figure(const Json *object, const char *key) {
