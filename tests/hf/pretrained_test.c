@@ -129,6 +129,7 @@ Test(pretrained, a_live_instance_refuses_an_added_tensor_that_it_would_not_use) 
         f8_instance_destroy(instance);
         f8_weights_destroy(weights);
     }
+    f8_plan_destroy(plan);
 }
 
 Test(pretrained, a_live_instance_checks_each_folder_that_is_loaded) {
